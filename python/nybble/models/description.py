@@ -1,0 +1,111 @@
+"""A model as plain data: the one description that the NumPy path and the decode plan both read."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A tensor that the checkpoint must hold. Matrices are ``[outputs, inputs]``."""
+
+    name: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Norm:
+    """``x / sqrt(mean(x^2) + eps) * (offset + weight)``."""
+
+    weight: Tensor
+    eps: float
+    offset: float = 0.0
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Causal grouped-query attention with rotary positions."""
+
+    query: Tensor  # when gated, each head's query rows are followed by its gate rows
+    key: Tensor
+    value: Tensor
+    output: Tensor
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    frequencies: tuple[float, ...]  # radians per position; dimension i turns with i + len(frequencies)
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    gated: bool = False
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """Gated DeltaNet. Value head ``j`` uses key head ``j // (value_heads // key_heads)``."""
+
+    qkv: Tensor  # all queries, then all keys, then all values
+    gate: Tensor  # z
+    decay: Tensor  # a
+    beta: Tensor  # b
+    conv: Tensor  # [channels, 1, taps]; the last tap meets the current token
+    a_log: Tensor
+    dt_bias: Tensor
+    norm: Norm  # over each value head
+    output: Tensor
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+
+
+@dataclass(frozen=True)
+class Mlp:
+    """``down(silu(gate x) * up x)``."""
+
+    gate: Tensor
+    up: Tensor
+    down: Tensor
+
+
+@dataclass(frozen=True)
+class Layer:
+    """``x += mixer(mixer_norm(x))``, then ``x += mlp(mlp_norm(x))``."""
+
+    mixer_norm: Norm
+    mixer: Attention | DeltaNet
+    mlp_norm: Norm
+    mlp: Mlp
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A decoder-only language model. A tied head is the same tensor as the embedding."""
+
+    embedding: Tensor
+    layers: tuple[Layer, ...]
+    final_norm: Norm
+    head: Tensor
+    max_positions: int
+
+    @property
+    def vocab_size(self) -> int:
+        return self.embedding.shape[0]
+
+    @property
+    def hidden_size(self) -> int:
+        return self.embedding.shape[1]
+
+    def tensors(self) -> list[Tensor]:
+        """Every tensor that the model reads, once each."""
+        return list(dict.fromkeys(_walk(self)))
+
+
+def _walk(node: object) -> Iterator[Tensor]:
+    if isinstance(node, Tensor):
+        yield node
+    elif isinstance(node, tuple):
+        for item in node:
+            yield from _walk(item)
+    elif is_dataclass(node):
+        for field in fields(node):
+            yield from _walk(getattr(node, field.name))
