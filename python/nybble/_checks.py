@@ -1,0 +1,35 @@
+"""Checks of plain values, whose errors name the argument, what came and what is needed."""
+
+import reprlib
+from numbers import Integral, Real
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 60
+
+
+def show(value: object) -> str:
+    """A value as one short line, however large it is."""
+    return one_line(_SHORT.repr(value))
+
+
+def one_line(message: object) -> str:
+    return " ".join(str(message).split())
+
+
+def integer(name: str, value: object, low: int, high: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} is {show(value)}, but must be an integer")
+    if int(value) < low or (high is not None and int(value) > high):
+        bounds = f"at least {low}" if high is None else f"from {low} to {high}"
+        raise ValueError(f"{name} is {show(int(value))}, but must be {bounds}")
+    return int(value)
+
+
+def number(name: str, value: object, low: float, high: float, *, above: bool = False) -> float:
+    """A real number from `low` (or `above` it) to `high`, which NaN never is."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} is {show(value)}, but must be a number")
+    if not value <= high or value < low or (above and value == low):
+        bounds = f"above {low:g} and at most {high:g}" if above else f"from {low:g} to {high:g}"
+        raise ValueError(f"{name} is {show(value)}, but must be {bounds}")
+    return float(value)

@@ -1,0 +1,69 @@
+"""Checkpoints in folders and on the hub."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from nybble._checks import show
+from nybble.checkpoint.files import read_json, read_text
+from nybble.checkpoint.safetensors import Safetensors, ShardedSafetensors
+
+Source = str | os.PathLike[str]
+
+_INDEX = "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+_ESSENTIAL = ("config.json", "tokenizer.json", "tokenizer_config.json")
+_OPTIONAL = ("generation_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json", _INDEX)
+
+
+class Checkpoint:
+    """A model's files. From the hub, the small ones arrive at once and the weights when they are first read."""
+
+    def __init__(self, source: Source) -> None:
+        if not isinstance(source, str | os.PathLike):
+            raise TypeError(f"source is {show(source)}, but must be a hub id or a folder")
+        self.name = os.fspath(source)
+        self.folder = Path(os.path.expanduser(self.name))  # noqa: PTH111 (pathlib raises for an unknown user)
+        self._on_hub = not self.folder.is_dir()
+        if self.folder.is_file():
+            raise ValueError(f"source is the file {self.name!r}, but must be a folder with config.json and safetensors")
+        if not self.name or (self._on_hub and not isinstance(source, str)):
+            raise ValueError(f"source is {self.name!r}, but there is no such folder")
+        if self._on_hub:
+            from nybble.checkpoint import hub
+
+            self.folder = hub.snapshot(self.name, _ESSENTIAL + _OPTIONAL, essential=_ESSENTIAL)
+
+    def config(self) -> dict[str, Any]:
+        return read_json(self._locate("config.json"))
+
+    def json(self, name: str) -> dict[str, Any]:
+        """An optional JSON file; empty if there is none."""
+        return read_json(self.folder / name)
+
+    def text(self, name: str) -> str | None:
+        """An optional text file."""
+        path = self.folder / name
+        return read_text(path) if path.exists() else None
+
+    def tensors(self) -> Mapping[str, NDArray[Any]]:
+        if not (self.folder / _INDEX).exists() and self._has(_SINGLE):
+            return Safetensors(self.folder / _SINGLE)
+        if self._has(_INDEX):
+            return ShardedSafetensors(self.folder / _INDEX, self._locate)
+        raise ValueError(f"{self.name} has neither {_SINGLE} nor {_INDEX}; nybble reads weights from safetensors")
+
+    def _has(self, name: str) -> bool:
+        if self._on_hub and not (self.folder / name).exists():
+            from nybble.checkpoint import hub
+
+            hub.download(self.name, self.folder, name)
+        return (self.folder / name).is_file()
+
+    def _locate(self, name: str) -> Path:
+        if not self._has(name):
+            raise ValueError(f"{self.name} has no {name}, which the model needs")
+        return self.folder / name

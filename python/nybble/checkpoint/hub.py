@@ -1,0 +1,47 @@
+"""Repositories of the Hugging Face hub. What the cache holds is used without asking the network."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+from huggingface_hub import errors, hf_hub_download, snapshot_download, try_to_load_from_cache
+
+from nybble._checks import one_line
+
+
+def snapshot(repo: str, files: Sequence[str], *, essential: Sequence[str]) -> Path:
+    """The cache's folder for `repo`. Unless it has all `essential` files, those of `files` that exist are fetched."""
+    with _explained(repo):
+        cached = [path for name in essential if isinstance(path := try_to_load_from_cache(repo, name), str)]
+        if len(cached) == len(essential):
+            return Path(cached[0]).parent
+        return Path(snapshot_download(repo, allow_patterns=list(files)))
+
+
+def download(repo: str, folder: Path, name: str) -> None:
+    """Add a file to a snapshot's folder, from the same commit. A file that the repository lacks stays absent."""
+    with _explained(repo):
+        try:
+            hf_hub_download(repo, name, revision=folder.name)
+        except errors.RemoteEntryNotFoundError:
+            return
+
+
+@contextmanager
+def _explained(repo: str) -> Iterator[None]:
+    """The client's errors run to paragraphs; say which of a few things went wrong."""
+    try:
+        yield
+    except errors.HFValidationError:
+        raise ValueError(f"source is {repo!r}, which is neither a folder nor a hub id such as owner/name") from None
+    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, httpx.HTTPError) as error:
+        cause = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
+        if isinstance(cause, errors.GatedRepoError):
+            raise ValueError(f"{repo} is gated: accept its terms on the hub, then run `hf auth login`") from None
+        if isinstance(cause, errors.RepositoryNotFoundError):
+            raise ValueError(f"source is {repo!r}, which is neither a folder nor a hub model open to you") from None
+        if isinstance(cause, errors.HfHubHTTPError):
+            answer = one_line(f"{cause.response.status_code} {cause.response.reason_phrase}")
+            raise ConnectionError(f"cannot download {repo}: the hub answered {answer}") from error
+        raise ConnectionError(f"cannot download {repo}: the hub is out of reach, and the cache lacks it") from error

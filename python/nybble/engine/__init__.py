@@ -1,0 +1,1 @@
+"""Models, contexts and text generation, on top of one backend per kind of device."""

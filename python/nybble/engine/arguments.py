@@ -1,0 +1,58 @@
+"""What callers pass to `Model` and `Context`, checked and put in the one form that backends take."""
+
+import secrets
+from collections.abc import Iterable, Mapping
+
+from nybble import frameworks
+from nybble._checks import integer, number, show
+from nybble.engine.backend import Sampling
+
+_TINY = 1e-30  # smaller values change nothing more, and would vanish in the kernel's float32
+
+
+def token_ids(name: str, tokens: object, vocab_size: int) -> list[int]:
+    """A flat sequence or array of ids, as a list."""
+    if frameworks.is_array(tokens):
+        shape, dtype = frameworks.shape(tokens), frameworks.dtype_name(tokens)
+        if len(shape) != 1:
+            raise ValueError(f"{name} has shape {list(shape)}, but must be one sequence of token ids")
+        if shape[0] and not dtype.startswith(("int", "uint")):
+            raise TypeError(f"{name} has dtype {dtype}, but token ids must be integers")
+        tokens = frameworks.to_numpy(tokens).tolist()
+    if isinstance(tokens, str | bytes | bytearray | Mapping) or not isinstance(tokens, Iterable):
+        raise TypeError(f"{name} is {show(tokens)}, but must be a sequence of token ids")
+    return [token_id(f"{name}[{i}]", token, vocab_size) for i, token in enumerate(tokens)]
+
+
+def token_id(name: str, token: object, vocab_size: int) -> int:
+    """An integer, or an array that holds just one."""
+    if type(token) is int and 0 <= token < vocab_size:  # long prompts pass through here token by token
+        return token
+    if frameworks.is_array(token) and frameworks.shape(token) in ((), (1,)):
+        token = frameworks.to_numpy(token).item()
+    return integer(name, token, 0, vocab_size - 1)
+
+
+def sampling(
+    vocab_size: int, temperature: object, top_k: object, top_p: object, repetition_penalty: object, seed: object
+) -> Sampling:
+    heat = number("temperature", temperature, 0, 1e6)
+    kept = vocab_size if top_k is None else integer("top_k", top_k, 1)
+    return Sampling(
+        temperature=heat if heat > _TINY else 0.0,
+        top_k=kept if kept < vocab_size else None,
+        top_p=max(number("top_p", top_p, 0, 1, above=True), _TINY),
+        repetition_penalty=number("repetition_penalty", repetition_penalty, 1e-6, 1e6),
+        seed=secrets.randbits(64) if seed is None else integer("seed", seed, 0, 2**64 - 1),
+    )
+
+
+def stop_strings(stop: object) -> tuple[str, ...]:
+    if stop is None:
+        return ()
+    strings = tuple(stop) if isinstance(stop, Iterable) and not isinstance(stop, str | bytes) else (stop,)
+    if not all(isinstance(string, str) for string in strings):
+        raise TypeError(f"stop is {show(stop)}, but must be a string or several")
+    if "" in strings:
+        raise ValueError("stop has an empty string, but each must have at least one character")
+    return tuple(map(str, strings))

@@ -1,0 +1,60 @@
+"""Arrays of any framework. An adapter is imported only when an array of its kind arrives."""
+
+import sys
+from importlib import import_module
+from typing import Any, Protocol, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = Any
+"""An array of NumPy, torch, CuPy or JAX, or any other DLPack producer."""
+
+_ARRAY_CLASSES = {"numpy": "ndarray", "torch": "Tensor", "cupy": "ndarray", "jax": "Array"}
+
+
+class _Adapter(Protocol):
+    def to_numpy(self, x: Array) -> NDArray[Any]: ...
+    def like(self, array: NDArray[Any], x: Array) -> Array: ...
+    def dtype_name(self, x: Array) -> str: ...
+    def cuda_device(self, x: Array) -> int | None: ...
+
+
+def is_array(x: object) -> bool:
+    return hasattr(x, "__dlpack__")
+
+
+def to_numpy(x: Array) -> NDArray[Any]:
+    """`x` on the host, sharing its memory if it is there already."""
+    return _adapter(x).to_numpy(x)
+
+
+def like(array: NDArray[Any], x: object) -> Array:
+    """A copy of `array` in the framework and on the device of `x`; in NumPy if `x` belongs to no known framework."""
+    return _adapter(x).like(array, x) if is_array(x) else np.array(array)
+
+
+def dtype_name(x: Array) -> str:
+    """NumPy's name for the type of the elements, such as "bfloat16"."""
+    return _adapter(x).dtype_name(x)
+
+
+def shape(x: Array) -> tuple[int, ...]:
+    if hasattr(x, "shape"):
+        return tuple(x.shape)
+    from nybble.frameworks import dlpack
+
+    return dlpack.shape(x)
+
+
+def cuda_device(x: Array) -> int | None:
+    """The index of the GPU that holds `x`, if one does."""
+    return _adapter(x).cuda_device(x)
+
+
+def _adapter(x: object) -> _Adapter:
+    if not is_array(x):
+        raise TypeError(f"got a {type(x).__name__}, but need an array of NumPy, torch, CuPy, JAX or DLPack")
+    # A framework that nobody has imported cannot have made x.
+    kinds = (name for name, cls in _ARRAY_CLASSES.items() if isinstance(x, getattr(sys.modules.get(name), cls, ())))
+    return cast(_Adapter, import_module(f"{__name__}.{next(kinds, 'dlpack')}"))

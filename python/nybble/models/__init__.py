@@ -1,0 +1,39 @@
+"""From config.json to an `Architecture`. A new architecture is one short file and one row of `_ARCHITECTURES`."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from nybble.models import llama, qwen3, qwen3_5
+from nybble.models.config import Config
+from nybble.models.decoder import EMBEDDING, HEAD, Decoder, refuse_unsupported
+from nybble.models.description import Architecture
+
+_ARCHITECTURES = {
+    "llama": llama.describe,
+    "qwen3": qwen3.describe,
+    "qwen3_5": qwen3_5.describe,
+    "qwen3_5_text": qwen3_5.describe,
+}
+_PREFIXES = ("model.", "model.language_model.", "language_model.", "")
+_MLX_PREFIX = "language_model.model."
+
+
+def describe(config: Mapping[str, Any], names: Collection[str] = ()) -> Architecture:
+    """The text model of `config`, with its tensors named as they are among a checkpoint's `names`."""
+    top = Config(config)
+    top.get("model_type")
+    describe_decoder = _ARCHITECTURES[top.choice("model_type", *_ARCHITECTURES)]
+    text = top.section("text_config") or top
+    for level in (top, text):
+        refuse_unsupported(level)
+
+    # Re-saved configs can disagree with themselves about the tie, and then the tensors decide.
+    flags = {level.flag("tie_word_embeddings") for level in (top, text) if "tie_word_embeddings" in level}
+    tied = True in flags and (False not in flags or HEAD not in names)
+    return describe_decoder(Decoder(text, _prefix(names), tied))
+
+
+def _prefix(names: Collection[str]) -> str:
+    if _MLX_PREFIX + EMBEDDING in names:
+        raise ValueError(f"the tensors are named {_MLX_PREFIX}*, as in MLX exports, which alter them; use the original")
+    return next((prefix for prefix in _PREFIXES if prefix + EMBEDDING in names), _PREFIXES[0])

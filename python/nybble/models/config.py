@@ -1,0 +1,83 @@
+"""Typed access to config.json."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from nybble._checks import integer, number, show
+
+
+class Config:
+    """One object of config.json. A null counts as absent, and a setting with no default must be present."""
+
+    def __init__(self, values: object, name: str = "config") -> None:
+        if not isinstance(values, Mapping):
+            raise TypeError(f"{name} is {show(values)}, but must be a dict of settings")
+        self._values = {key: value for key, value in values.items() if value is not None}
+        self.name = name
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._values
+
+    def __bool__(self) -> bool:
+        return bool(self._values)
+
+    def get(self, key: str, default: object = None) -> Any:
+        value = self._values.get(key, default)
+        if value is None:
+            raise ValueError(f"{self.name} has no {key}, which the model needs")
+        return value
+
+    def section(self, key: str) -> "Config":
+        return Config(self.get(key, {}), f"{self.name}.{key}")
+
+    def size(self, key: str, default: int | None = None, *, limit: int = 1 << 20) -> int:
+        return integer(f"{self.name}.{key}", self.get(key, default), 1, limit)
+
+    def positive(self, key: str, default: float | None = None, *, limit: float = 1e30) -> float:
+        return number(f"{self.name}.{key}", self.get(key, default), 0, limit, above=True)
+
+    def flag(self, key: str) -> bool:
+        value = self.get(key, False)
+        if not isinstance(value, bool):
+            raise TypeError(f"{self.name}.{key} is {show(value)}, but must be true or false")
+        return value
+
+    def choice(self, key: str, *supported: object) -> Any:
+        """A setting of which only some values are implemented. The first is its default."""
+        value = self.get(key, supported[0])
+        if value not in supported:
+            raise ValueError(f"{self.name}.{key} is {show(value)}, but nybble supports only {_listed(supported)}")
+        return value
+
+    def choices(self, key: str, default: list[str], *supported: str) -> list[str]:
+        """A list as long as `default`, of which every entry is supported."""
+        values = self.get(key, default)
+        if not isinstance(values, list | tuple) or len(values) != len(default):
+            raise ValueError(f"{self.name}.{key} is {show(values)}, but must be a list of {len(default)} names")
+        for value in values:
+            if value not in supported:
+                raise ValueError(f"{self.name}.{key} has {show(value)}, but nybble supports only {_listed(supported)}")
+        return list(values)
+
+    def refuse(self, feature: str, *keys: str) -> None:
+        """Raise if any of `keys` switches on a feature that is not implemented."""
+        for key in keys:
+            if value := self._values.get(key):
+                raise ValueError(f"{self.name}.{key} is {show(value)}, but nybble does not support {feature}")
+
+    def refuse_others(self, *known: str) -> None:
+        for key, value in self._values.items():
+            if key not in known:
+                raise ValueError(f"{self.name}.{key} is {show(value)}, but nybble does not support that option")
+
+    def heads(self, many: str, few: str) -> tuple[int, int]:
+        """Two head counts, of which the first shares the second evenly."""
+        heads = self.size(many, limit=4096)
+        shared = self.size(few, heads)
+        if heads % shared:
+            raise ValueError(f"{self.name}.{many} is {heads}, but must be a multiple of {few}, which is {shared}")
+        return heads, shared
+
+
+def _listed(values: tuple[object, ...]) -> str:
+    return ", ".join(map(repr, values))

@@ -1,0 +1,45 @@
+"""Qwen3.5's text model: Gated DeltaNet layers, with gated attention in every few."""
+
+from dataclasses import replace
+
+from nybble.models.decoder import Decoder
+from nybble.models.description import Architecture, DeltaNet
+
+
+def describe(decoder: Decoder) -> Architecture:
+    decoder = replace(decoder, norm_offset=1.0)
+    decoder.config.choice("attn_output_gate", True)
+    decoder.config.choice("output_gate_type", "silu", "swish")
+    interval = decoder.config.size("full_attention_interval", 4)
+    pattern = ["linear_attention" if (i + 1) % interval else "full_attention" for i in range(decoder.depth)]
+    mixers = [
+        decoder.attention(i, head_dim=256, normed=True, gated=True, rotated=0.25)
+        if kind == "full_attention"
+        else _delta_net(decoder, f"layers.{i}.linear_attn")
+        for i, kind in enumerate(decoder.layer_types(pattern, "linear_attention"))
+    ]
+    return decoder.assemble(mixers, max_positions=32768)
+
+
+def _delta_net(decoder: Decoder, at: str) -> DeltaNet:
+    config, hidden = decoder.config, decoder.hidden
+    value_heads, key_heads = config.heads("linear_num_value_heads", "linear_num_key_heads")
+    key_dim = config.size("linear_key_head_dim", 128, limit=4096)
+    value_dim = config.size("linear_value_head_dim", 128, limit=4096)
+    values = value_heads * value_dim
+    channels = 2 * key_heads * key_dim + values
+    return DeltaNet(
+        qkv=decoder.tensor(f"{at}.in_proj_qkv.weight", channels, hidden),
+        gate=decoder.tensor(f"{at}.in_proj_z.weight", values, hidden),
+        decay=decoder.tensor(f"{at}.in_proj_a.weight", value_heads, hidden),
+        beta=decoder.tensor(f"{at}.in_proj_b.weight", value_heads, hidden),
+        conv=decoder.tensor(f"{at}.conv1d.weight", channels, 1, config.size("linear_conv_kernel_dim", 4, limit=64)),
+        a_log=decoder.tensor(f"{at}.A_log", value_heads),
+        dt_bias=decoder.tensor(f"{at}.dt_bias", value_heads),
+        norm=replace(decoder.norm(f"{at}.norm", value_dim), offset=0.0),  # the one norm that scales by plain w
+        output=decoder.tensor(f"{at}.out_proj.weight", hidden, values),
+        key_heads=key_heads,
+        value_heads=value_heads,
+        key_dim=key_dim,
+        value_dim=value_dim,
+    )
