@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from nybble._checks import show
 from nybble.checkpoint.files import read_json, read_text
-from nybble.checkpoint.safetensors import Safetensors, ShardedSafetensors
 
 Source = str | os.PathLike[str]
 
@@ -33,9 +32,7 @@ class Checkpoint:
         if not self.name or (self._on_hub and not isinstance(source, str)):
             raise ValueError(f"source is {self.name!r}, but there is no such folder")
         if self._on_hub:
-            from nybble.checkpoint import hub
-
-            self.folder = hub.snapshot(self.name, _ESSENTIAL + _OPTIONAL, essential=_ESSENTIAL)
+            self.folder = _hub_folder(self.name)
 
     def config(self) -> dict[str, Any]:
         return read_json(self._locate("config.json"))
@@ -50,6 +47,8 @@ class Checkpoint:
         return read_text(path) if path.exists() else None
 
     def tensors(self) -> Mapping[str, NDArray[Any]]:
+        from nybble.checkpoint.safetensors import Safetensors, ShardedSafetensors  # ml_dtypes is slow to import
+
         if not (self.folder / _INDEX).exists() and self._has(_SINGLE):
             return Safetensors(self.folder / _SINGLE)
         if self._has(_INDEX):
@@ -67,3 +66,13 @@ class Checkpoint:
         if not self._has(name):
             raise ValueError(f"{self.name} has no {name}, which the model needs")
         return self.folder / name
+
+
+def _hub_folder(repo: str) -> Path:
+    """A cached model needs no network. A cached tokenizer alone is not enough: its download skips optional files."""
+    from nybble.checkpoint import hub
+
+    weights = hub.cached(repo, _INDEX) or hub.cached(repo, _SINGLE)
+    if weights and all(weights.with_name(name).exists() for name in _ESSENTIAL):
+        return weights.parent
+    return hub.snapshot(repo, _ESSENTIAL + _OPTIONAL)

@@ -1,4 +1,4 @@
-"""Repositories of the Hugging Face hub. What the cache holds is used without asking the network."""
+"""Repositories of the Hugging Face hub, and their local cache."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,13 +10,17 @@ from huggingface_hub import errors, hf_hub_download, snapshot_download, try_to_l
 from nybble._checks import one_line
 
 
-def snapshot(repo: str, files: Sequence[str], *, essential: Sequence[str]) -> Path:
-    """The cache's folder for `repo`. Unless it has all `essential` files, those of `files` that exist are fetched."""
+def cached(repo: str, name: str) -> Path | None:
+    """A file of the main branch, if the cache has it."""
     with _explained(repo):
-        cached = [path for name in essential if isinstance(path := try_to_load_from_cache(repo, name), str)]
-        if len(cached) == len(essential):
-            return Path(cached[0]).parent
-        return Path(snapshot_download(repo, allow_patterns=list(files)))
+        path = try_to_load_from_cache(repo, name)
+    return Path(path) if isinstance(path, str) else None
+
+
+def snapshot(repo: str, names: Sequence[str]) -> Path:
+    """Fetch those of `names` that the repository has, and return their folder in the cache."""
+    with _explained(repo):
+        return Path(snapshot_download(repo, allow_patterns=list(names)))
 
 
 def download(repo: str, folder: Path, name: str) -> None:

@@ -1,7 +1,7 @@
 """What callers pass to `Model` and `Context`, checked and put in the one form that backends take."""
 
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 
 from nybble import frameworks
 from nybble._checks import integer, number, show
@@ -19,7 +19,7 @@ def token_ids(name: str, tokens: object, vocab_size: int) -> list[int]:
         if shape[0] and not dtype.startswith(("int", "uint")):
             raise TypeError(f"{name} has dtype {dtype}, but token ids must be integers")
         tokens = frameworks.to_numpy(tokens).tolist()
-    if isinstance(tokens, str | bytes | bytearray | Mapping) or not isinstance(tokens, Iterable):
+    if isinstance(tokens, str | bytes | bytearray | Mapping | Set) or not isinstance(tokens, Iterable):
         raise TypeError(f"{name} is {show(tokens)}, but must be a sequence of token ids")
     return [token_id(f"{name}[{i}]", token, vocab_size) for i, token in enumerate(tokens)]
 

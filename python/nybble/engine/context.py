@@ -1,7 +1,7 @@
 """One sequence of tokens and the caches that go with it."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from contextlib import closing
 
 import numpy as np
@@ -66,7 +66,8 @@ class Context:
         sampling = arguments.sampling(self._vocab_size, temperature, top_k, top_p, repetition_penalty, seed)
         stops = self._stop_tokens
         if stop_tokens is not None:
-            stops = frozenset(arguments.token_ids("stop_tokens", stop_tokens, self._vocab_size))
+            listed = list(stop_tokens) if isinstance(stop_tokens, Set) else stop_tokens
+            stops = frozenset(arguments.token_ids("stop_tokens", listed, self._vocab_size))
         with self._lock:
             if not len(self):
                 raise ValueError("the context is empty, but decode needs logits to sample from; call prefill first")

@@ -7,9 +7,6 @@ from contextlib import contextmanager
 from math import prod
 from typing import TYPE_CHECKING
 
-import ml_dtypes  # noqa: F401 (teaches NumPy the name bfloat16)
-import numpy as np
-
 from nybble import frameworks
 from nybble._checks import integer, show
 from nybble.engine.backend import Advance, Backend
@@ -20,7 +17,7 @@ from nybble.models.description import Architecture, Tensor
 if TYPE_CHECKING:
     from nybble.runtime import driver
 
-_DTYPES = ("bfloat16", "float16", "float32")
+_DTYPE_SIZES = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 
 class Placement:
@@ -38,7 +35,7 @@ class Placement:
             array = _checked(tensor, arrays)
             stays = self._gpu is not None and frameworks.cuda_device(array) is not None
             ready[tensor.name] = array if stays else frameworks.to_numpy(array)
-        size = sum(prod(frameworks.shape(x)) * np.dtype(frameworks.dtype_name(x)).itemsize for x in ready.values())
+        size = sum(prod(frameworks.shape(x)) * _DTYPE_SIZES[frameworks.dtype_name(x)] for x in ready.values())
         with _progress(size) as advance:
             if self._gpu is None:
                 return CpuBackend(architecture, ready, advance)
@@ -71,8 +68,8 @@ def _checked(tensor: Tensor, arrays: Mapping[str, Array]) -> Array:
     array = arrays[name]
     if not frameworks.is_array(array):
         raise TypeError(f"tensor {name} is a {type(array).__name__}, but must be an array")
-    if (dtype := frameworks.dtype_name(array)) not in _DTYPES:
-        raise TypeError(f"tensor {name} has dtype {dtype}, but must have one of {', '.join(_DTYPES)}")
+    if (dtype := frameworks.dtype_name(array)) not in _DTYPE_SIZES:
+        raise TypeError(f"tensor {name} has dtype {dtype}, but must have one of {', '.join(_DTYPE_SIZES)}")
     if (shape := frameworks.shape(array)) != tensor.shape:
         raise ValueError(f"tensor {name} has shape {list(shape)}, but the config needs {list(tensor.shape)}")
     return array

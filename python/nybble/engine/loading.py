@@ -45,6 +45,6 @@ def _with_stored_head(architecture: Architecture, tensors: Mapping[str, NDArray[
     embedding = architecture.embedding
     if architecture.head != embedding or HEAD not in tensors or embedding.name not in tensors:
         return architecture
-    if np.array_equal(*(tensors[name].reshape(-1).view(np.uint8) for name in (HEAD, embedding.name))):
+    if np.array_equal(tensors[HEAD], tensors[embedding.name]):
         return architecture
     return replace(architecture, head=Tensor(HEAD, embedding.shape))

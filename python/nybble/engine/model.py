@@ -13,7 +13,7 @@ from nybble.engine.pieces import Detokenizer, StopFinder
 from nybble.engine.stops import find_stop_tokens
 from nybble.engine.stream import Reply, Stream
 from nybble.engine.text import Text
-from nybble.frameworks import Array
+from nybble.frameworks import Array, is_array
 from nybble.models import describe
 from nybble.models.description import Architecture
 
@@ -97,7 +97,7 @@ class Model:
             raise ValueError("template_options is given, but only a list of messages goes through the chat template")
         elif isinstance(prompt, str):
             prompt = self._need_text("a text prompt").encode(prompt)
-        elif isinstance(prompt, Mapping | bytes) or not (isinstance(prompt, Iterable) or hasattr(prompt, "__dlpack__")):
+        elif isinstance(prompt, Mapping | bytes) or not (isinstance(prompt, Iterable) or is_array(prompt)):
             raise TypeError(f"prompt is {show(prompt)}, but must be a string, a list of messages or token ids")
         return arguments.token_ids("prompt", prompt, self._architecture.vocab_size)
 

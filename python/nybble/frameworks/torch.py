@@ -11,7 +11,8 @@ _CARRIERS = {1: "uint8", 2: "int16"}
 
 def to_numpy(x: torch.Tensor) -> NDArray[Any]:
     if dtype := getattr(ml_dtypes, dtype_name(x), None):
-        return to_numpy(x.detach().view(getattr(torch, _CARRIERS[x.element_size()]))).view(dtype)
+        carrier = x.detach().view(getattr(torch, _CARRIERS[x.element_size()]))
+        return np.asarray(to_numpy(carrier).view(dtype))
     return np.asarray(x.numpy(force=True))
 
 

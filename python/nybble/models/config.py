@@ -13,6 +13,7 @@ class Config:
         if not isinstance(values, Mapping):
             raise TypeError(f"{name} is {show(values)}, but must be a dict of settings")
         self._values = {key: value for key, value in values.items() if value is not None}
+        self.declared = frozenset(values)
         self.name = name
 
     def __contains__(self, key: str) -> bool:
@@ -33,8 +34,10 @@ class Config:
     def size(self, key: str, default: int | None = None, *, limit: int = 1 << 20) -> int:
         return integer(f"{self.name}.{key}", self.get(key, default), 1, limit)
 
-    def positive(self, key: str, default: float | None = None, *, limit: float = 1e30) -> float:
-        return number(f"{self.name}.{key}", self.get(key, default), 0, limit, above=True)
+    def positive(self, key: str, default: float | None = None, *, low: float = 0, limit: float = 1e30) -> float:
+        """Here a null is refused. No tensor's shape would reveal that the default was the wrong guess."""
+        value = self._values.get(key) if key in self.declared else self.get(key, default)
+        return number(f"{self.name}.{key}", value, low, limit, above=True)
 
     def flag(self, key: str) -> bool:
         value = self.get(key, False)

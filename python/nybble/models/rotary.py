@@ -17,7 +17,7 @@ def frequencies(config: Config, head_dim: int, *, partial: float | None = None) 
     rope.refuse_others(*_COMMON, *_MULTIMODAL, *(_LLAMA3 if kind == "llama3" else ()))
 
     def holder(key: str) -> Config:
-        return rope if key in rope else config
+        return rope if key in rope.declared else config
 
     if partial is None:
         share = holder("partial_rotary_factor").choice("partial_rotary_factor", 1.0)
@@ -27,7 +27,7 @@ def frequencies(config: Config, head_dim: int, *, partial: float | None = None) 
     if width == 0 or width % 2:
         raise ValueError(f"{config.name} rotates {width} of {head_dim} head dimensions, but needs an even number")
 
-    theta = holder("rope_theta").positive("rope_theta", 10_000)
+    theta = holder("rope_theta").positive("rope_theta", 10_000, low=1)
     plain = tuple(theta ** (-i / width) for i in range(0, width, 2))
     return _llama3(plain, rope) if kind == "llama3" else plain
 

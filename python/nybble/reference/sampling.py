@@ -61,6 +61,6 @@ def gumbel(seed: int, position: int, ids: NDArray[np.intp]) -> NDArray[np.float6
 
 def _mix(z: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """The finalizer of splitmix64."""
-    z = (z ^ (z >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> 27)) * np.uint64(0x94D049BB133111EB)
-    return z ^ (z >> 31)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return z ^ (z >> np.uint64(31))

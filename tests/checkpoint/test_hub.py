@@ -1,0 +1,150 @@
+"""The real hub client, against a hub that the test serves itself."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import huggingface_hub
+import pytest
+import torch
+
+import nybble
+from support.checkpoints import write_json, write_model, write_tokenizer
+from support.errors import refused
+from support.models import TINY, arrays_of, random_model
+
+COMMIT = "c" * 40
+CONFIG = TINY["llama"]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0]
+        hub.requests.append(path)
+        files = {file.name: file.read_bytes() for file in hub.folder.iterdir()}
+        if hub.refusal:
+            self.answer(*hub.refusal)
+        elif "/tree/" in path:
+            listing = [{"type": "file", "path": name, "size": len(files[name]), "oid": "0" * 40} for name in files]
+            self.answer(200, body=json.dumps(listing).encode())
+        elif path.startswith("/api/"):
+            record = {"id": "owner/name", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+            self.answer(200, body=json.dumps(record).encode())
+        elif (name := path.rpartition("/")[2]) in files:
+            self.answer(200, body=files[name])
+        else:
+            self.answer(404, "EntryNotFound")
+
+    do_HEAD = do_GET
+
+    def answer(self, status, code="", body=b""):
+        self.send_response(status)
+        self.send_header("X-Error-Code", code)
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", hashlib.sha256(body).hexdigest())
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    server = HTTPServer(("127.0.0.1", 0), Handler)
+    server.folder, server.requests, server.refusal = write_tokenizer(tmp_path / "repo"), [], None
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    settings = {
+        "ENDPOINT": endpoint,
+        "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        "HF_HUB_DISABLE_TELEMETRY": True,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(huggingface_hub.constants, name, value)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    unplug(server)
+
+
+def unplug(hub):
+    hub.shutdown()
+    hub.server_close()
+
+
+@pytest.mark.parametrize("shards", [None, 2])
+def test_only_needed_files_are_fetched_and_only_once(hub, shards):
+    write_model(hub.folder, CONFIG, arrays_of(random_model(CONFIG)), shards)
+    for unwanted in ("unwanted.bin", "unwanted.safetensors"):
+        (hub.folder / unwanted).write_bytes(b"0")
+    if shards:
+        index = hub.folder / "model.safetensors.index.json"
+        placed = json.loads(index.read_text())["weight_map"]
+        write_json(index, {"weight_map": placed | {"model.visual.weight": "unwanted.safetensors"}})
+    expected = nybble.load(hub.folder, device="cpu").generate("Hi", max_tokens=4)
+
+    assert nybble.load("owner/name", device="cpu").generate("Hi", max_tokens=4) == expected
+    assert not [path for path in hub.requests if "unwanted" in path]
+    hub.requests.clear()
+    assert nybble.load("owner/name", device="cpu").generate("Hi", max_tokens=4) == expected
+    assert not hub.requests
+
+
+def test_a_cache_that_holds_only_the_tokenizer_is_completed(hub):
+    write_model(hub.folder, CONFIG, arrays_of(random_model(CONFIG)))
+    write_json(hub.folder / "generation_config.json", {"eos_token_id": list(range(CONFIG["vocab_size"]))})
+    huggingface_hub.snapshot_download("owner/name", allow_patterns=["config.json", "tokenizer*"])
+    assert nybble.load("owner/name", device="cpu").generate("Hi").finish_reason == "stop"
+
+
+def test_a_cached_model_without_a_tokenizer_needs_no_network(hub):
+    write_model(hub.folder, CONFIG, arrays_of(random_model(CONFIG)))
+    (hub.folder / "tokenizer.json").unlink()
+    expected = nybble.load("owner/name", device="cpu").generate([1], max_tokens=4)
+    unplug(hub)
+    assert nybble.load("owner/name", device="cpu").generate([1], max_tokens=4) == expected
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
+    write_model(hub.folder, {"model_type": "gpt2"}, {"x": torch.ones(1)})
+    with refused("gpt2"):
+        nybble.load("owner/name", device="cpu")
+    assert not [path for path in hub.requests if path.endswith("safetensors")]
+
+
+def test_a_repository_without_safetensors(hub):
+    write_json(hub.folder / "config.json", CONFIG)
+    with refused("reads weights from safetensors"):
+        nybble.load("owner/name", device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("refusal", "kind", "message"),
+    [
+        ((404, "RepoNotFound"), ValueError, "neither a folder nor a hub model"),
+        ((403, "GatedRepo"), ValueError, "gated"),
+        ((403,), ConnectionError, "answered 403"),
+    ],
+)
+def test_refusals(hub, refusal, kind, message):
+    hub.refusal = refusal
+    with refused(message, kind):
+        nybble.load("owner/name", device="cpu")
+
+
+def test_no_network(hub):
+    unplug(hub)
+    with refused("cannot download owner/name: the hub is out of reach", ConnectionError):
+        nybble.load("owner/name", device="cpu")
+
+
+@pytest.mark.parametrize("source", ["./no/such/folder", "/no such folder", "a/b/c", "~nobody-at-all/x"])
+def test_a_mistyped_folder_is_not_asked_for(hub, source):
+    with refused("neither a folder nor a hub id"):
+        nybble.load(source, device="cpu")
+    assert not hub.requests

@@ -1,0 +1,164 @@
+import io
+import json
+import sys
+
+import pytest
+import torch
+
+import nybble
+from support.checkpoints import CHATML, END_OF_TEXT, IM_END, write_json, write_model, write_tokenizer
+from support.errors import refused
+from support.models import TINY, arrays_of, oracle_logits, random_model, random_tokens, relative_error
+
+CONFIG = TINY["qwen3_5-ratio1"]
+TOKENS = random_tokens(CONFIG, 12)
+NORM = "model.norm.weight"
+
+
+@pytest.fixture(scope="module")
+def oracle():
+    return random_model(CONFIG)
+
+
+@pytest.fixture
+def folder(tmp_path, oracle):
+    return write_tokenizer(write_model(tmp_path / "mes modèles" / "模型 1", CONFIG, arrays_of(oracle)))
+
+
+def error_of(source, oracle):
+    logits = nybble.load(source, device="cpu").context().prefill(TOKENS, all_logits=True)
+    return relative_error(logits, oracle_logits(oracle, TOKENS))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_what_transformers_saves(tmp_path, oracle, dtype):
+    random_model(CONFIG).to(dtype).save_pretrained(tmp_path, max_shard_size="200KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    assert error_of(tmp_path, oracle) < 1e-3
+
+
+@pytest.mark.parametrize("name", ["qwen3_5-ratio1", "qwen3_5-ratio2"])
+@pytest.mark.parametrize("others", [[], ["mtp.norm.weight", "mtp.fc.weight", "model.visual.merger.norm.bias"]])
+def test_the_layout_of_released_qwen3_5(tmp_path, name, others):
+    oracle, text = random_model(TINY[name]), dict(TINY[name])
+    config = {"model_type": "qwen3_5", "tie_word_embeddings": text.pop("tie_word_embeddings"), "text_config": text}
+    arrays = {name: torch.ones(3) for name in others}
+    for tensor, array in arrays_of(oracle).items():
+        wide = tensor.endswith(("A_log", "linear_attn.norm.weight"))
+        arrays[tensor.replace("model.", "model.language_model.")] = array if wide else array.bfloat16()
+    assert error_of(write_model(tmp_path, config, arrays, shards=1), oracle) < 1e-3
+
+
+def test_a_stored_head_that_differs_from_the_embedding_is_used(tmp_path):
+    oracle = random_model(CONFIG | {"tie_word_embeddings": False})
+    assert error_of(write_model(tmp_path, CONFIG, arrays_of(oracle)), oracle) < 1e-3
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_on_windows(folder, oracle, encoding):
+    (folder / "chat_template.jinja").write_text(CHATML)
+    chat = [{"role": "user", "content": "Hi"}]
+    expected = nybble.load(folder, device="cpu").tokenize(chat)
+    for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
+        path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
+    assert error_of(str(folder), oracle) < 1e-3
+    assert nybble.load(folder, device="cpu").tokenize(chat) == expected
+
+
+@pytest.mark.parametrize(
+    ("file", "entry", "expected"),
+    [
+        ("config.json", {}, set()),
+        ("config.json", {"eos_token_id": [5, 6, 10**6, -1]}, {5, 6}),
+        ("config.json", {"eos_token_id": 5, "text_config": CONFIG | {"eos_token_id": 7}}, {5, 7}),
+        ("generation_config.json", {"eos_token_id": 0}, {0}),
+        ("tokenizer_config.json", {"eos_token": "<|im_end|>"}, {IM_END}),
+        ("special_tokens_map.json", {"eos_token": {"content": "<|endoftext|>"}}, {END_OF_TEXT}),
+        ("tokenizer_config.json", {"eos_token": "<|endoftext|>", "chat_template": CHATML}, {END_OF_TEXT, IM_END}),
+    ],
+)
+def test_every_source_of_stop_tokens(folder, file, entry, expected):
+    path = folder / file
+    write_json(path, (json.loads(path.read_text()) if path.exists() else {}) | entry)
+    assert nybble.load(folder, device="cpu")._stop_tokens == expected
+
+
+@pytest.mark.parametrize(
+    ("file", "contents", "message"),
+    [
+        ("config.json", None, "has no config.json"),
+        ("config.json", b'{"model_type": ', "config.json is not valid JSON.*line 1"),
+        ("config.json", b"[]", "must hold a JSON object"),
+        ("config.json", b'{"name": "\xe9"}', "not UTF-8"),
+        ("model.safetensors", None, "neither model.safetensors nor"),
+        ("tokenizer.json", b"{}", "tokenizer .* cannot be read"),
+        ("tokenizer_config.json", b'{"chat_template": 3}', "chat_template is 3"),
+    ],
+)
+def test_bad_files(folder, file, contents, message):
+    (folder / file).unlink()
+    if contents is not None:
+        (folder / file).write_bytes(contents)
+    with refused(message):
+        nybble.load(folder, device="cpu")
+
+
+def test_bad_sources(folder):
+    for source, kind, message in [
+        (folder / "missing", ValueError, "no such folder"),
+        ("", ValueError, "no such folder"),
+        (folder / "config.json", ValueError, "must be a folder"),
+        (None, TypeError, "source is None"),
+    ]:
+        with refused(message, kind):
+            nybble.load(source, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "message"),
+    [
+        ({"device": "gpu"}, ValueError, "device is 'gpu'"),
+        ({"device": "cuda:-1"}, ValueError, "device is"),
+        ({"device": 0}, TypeError, "device is 0"),
+        ({"blocks": 4}, ValueError, "blocks is 4.*CPU"),
+        ({"blocks": 0}, ValueError, "blocks is 0"),
+        ({"quantize": "nvfp4"}, ValueError, "quantize is 'nvfp4'"),
+    ],
+)
+def test_bad_options(folder, options, kind, message):
+    with refused(message, kind):
+        nybble.load(folder, **{"device": "cpu"} | options)
+
+
+@pytest.mark.parametrize(
+    ("change", "kind", "message"),
+    [
+        ({NORM: None}, ValueError, "model.norm.weight is missing"),
+        ({NORM: torch.ones(81)}, ValueError, r"model.norm.weight has shape \[81\].*\[80\]"),
+        ({NORM: torch.ones(80, dtype=torch.int8)}, TypeError, "model.norm.weight has dtype int8"),
+        ({NORM: [1.0] * 80}, TypeError, "model.norm.weight is a list"),
+        ({"model.layers.3.self_attn.q_proj.bias": torch.ones(192)}, ValueError, "q_proj.bias"),
+    ],
+)
+def test_bad_tensors(oracle, change, kind, message):
+    arrays = {name: array for name, array in (arrays_of(oracle) | change).items() if array is not None}
+    with refused(message, kind):
+        nybble.Model.from_arrays(CONFIG, arrays, device="cpu")
+
+
+def test_from_arrays_with_a_tokenizer(folder, oracle):
+    model = nybble.Model.from_arrays(oracle.config.to_dict(), oracle.state_dict(), device="cpu", tokenizer=folder)
+    assert (model.device, model.blocks, model.max_blocks) == ("cpu", None, None)
+    assert model.generate("Hi", max_tokens=5) == nybble.load(folder, device="cpu").generate("Hi", max_tokens=5)
+    with refused("has no tokenizer.json"):
+        nybble.Model.from_arrays(CONFIG, oracle.state_dict(), device="cpu", tokenizer=folder.parent)
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_progress_is_drawn_only_on_a_terminal(folder, monkeypatch, terminal):
+    screen = io.StringIO()
+    screen.isatty = lambda: terminal
+    monkeypatch.setattr(sys, "stderr", screen)
+    monkeypatch.setenv("TERM", "xterm")
+    nybble.load(folder, device="cpu")
+    assert ("Loading" in screen.getvalue()) == terminal
