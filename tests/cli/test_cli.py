@@ -1,0 +1,150 @@
+import io
+import os
+import signal
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+import nybble
+from nybble.cli import main
+from nybble.runtime import driver
+from support.checkpoints import CHATML, write_model, write_tokenizer
+from support.models import SMOL, TINY, arrays_of, random_model
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A model with no stop token."""
+    folder = write_model(
+        tmp_path_factory.mktemp("cli") / "un modèle", TINY["llama"], arrays_of(random_model(TINY["llama"]))
+    )
+    return str(write_tokenizer(folder, chat_template=CHATML.replace("<|im_end|>", "")))
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments):
+        with pytest.raises(SystemExit) as ending:
+            main(list(arguments))
+        return ending.value.code, *capsys.readouterr()
+
+    return run
+
+
+def message(role, content):
+    return {"role": role, "content": content}
+
+
+def test_a_real_answer(run):
+    status, out, err = run("generate", "What is the capital of France?", "--model", SMOL)
+    assert status == 0
+    assert "Paris" in out
+    assert "tokens/s" in err
+    assert "tokens/s" not in out
+
+
+@pytest.mark.parametrize(
+    ("flags", "prompt", "options"),
+    [
+        ("--raw", "Hi", {}),
+        ("--system Brief", [message("system", "Brief"), message("user", "Hi")], {}),
+        (
+            "--temperature 2 --top-k 40 --top-p 0.8 --repetition-penalty 1.5 --seed 5 --stop e --stop A",
+            [message("user", "Hi")],
+            {"temperature": 2, "top_k": 40, "top_p": 0.8, "repetition_penalty": 1.5, "seed": 5, "stop": ["e", "A"]},
+        ),
+    ],
+)
+def test_flags_reach_the_model(run, folder, flags, prompt, options):
+    status, out, _ = run("generate", "Hi", "--model", folder, "--device", "cpu", "--max-tokens", "30", *flags.split())
+    assert (status, out) == (
+        0,
+        nybble.load(folder, device="cpu").generate(prompt, max_tokens=30, **options).text + "\n",
+    )
+
+
+def test_chat_remembers_earlier_turns(run, folder, monkeypatch):
+    model, turns = nybble.load(folder, device="cpu"), [message("user", "One")]
+    first = model.generate(turns, max_tokens=9).text
+    second = model.generate([*turns, message("assistant", first), message("user", "Two")], max_tokens=9).text
+    monkeypatch.setattr(sys, "stdin", io.StringIO("One\r\n\nTwo"))
+    assert run("chat", "--model", folder, "--device", "cpu", "--max-tokens", "9")[:2] == (0, f"{first}\n{second}\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ([""], "prompt is empty"),
+        (["Hi", "--top-p", "2"], "top_p is 2"),
+        (["Hi", "--top-k", "many"], "--top-k"),
+        (["Hi", "--max-tokens", "0"], "--max-tokens"),
+        (["Hi", "--raw", "--system", "Brief"], "--system"),
+        (["Hi", "--device", "tpu"], "device is 'tpu'"),
+        (["Hi", "--device", "cpu", "--blocks", "2"], "blocks is 2"),
+        (["Hi", "--model", "./no/such/folder"], "neither a folder"),
+        (["Hi", "--colour"], "--colour"),
+        ([], "Missing argument"),
+    ],
+)
+def test_bad_input_is_one_line(run, folder, arguments, expected):
+    status, out, err = run("generate", "--model", folder, *arguments)
+    assert status != 0
+    assert (out, err.count("\n")) == ("", 1)
+    assert expected in err
+
+
+@pytest.mark.parametrize("error", [MemoryError("too\nlittle"), RuntimeError("too little"), OSError("too little")])
+def test_failures_are_one_line(run, folder, monkeypatch, error):
+    def fail(*_, **__):
+        raise error
+
+    monkeypatch.setattr(nybble, "load", fail)
+    assert run("generate", "Hi", "--model", folder) == (1, "", "nybble: too little\n")
+
+
+def test_no_arguments_show_the_commands(run):
+    status, out, _ = run()
+    assert status == 0
+    assert all(command in out for command in ("generate", "chat", "bench", "info"))
+
+
+def test_without_a_gpu(run, folder, monkeypatch):
+    monkeypatch.setattr(driver, "device_count", lambda: 0)
+    status, out, _ = run("info")
+    assert status == 0
+    assert nybble.__version__ in out
+    assert "No GPU" in out
+    assert " on cpu " in run("generate", "Hi", "--model", folder, "--max-tokens", "1")[2]
+
+
+def test_info_lists_gpus_usable_or_not(run, monkeypatch):
+    def get(index):
+        if index == 1:
+            raise RuntimeError("no tier was built for it")
+        sizes = {"capability": (9, 0), "multiprocessors": 132, "shared_memory": 232_448}
+        return SimpleNamespace(name="H100", tier="sm_90a", memory=lambda: (2**30, 2**33), **sizes)
+
+    monkeypatch.setattr(driver, "device_count", lambda: 2)
+    monkeypatch.setattr(driver.Device, "get", get)
+    first, second = run("info")[1].splitlines()[-2:]
+    assert all(fact in first for fact in ("cuda:0: H100", "9.0", "sm_90a", "132", "227 KiB", "1.0 of 8.0 GiB"))
+    assert second == "cuda:1: no tier was built for it"
+
+
+@pytest.mark.parametrize("ending", ["interrupt", "closed pipe"])
+def test_a_long_generation_ends_quietly(folder, ending):
+    # A shell's background job would pass on an ignored SIGINT.
+    script = "import signal, runpy; signal.signal(2, signal.default_int_handler); runpy.run_module('nybble')"
+    command = [sys.executable, "-c", script, "generate", "Hi", "--model", folder, "--max-tokens", "60000"]
+    environment = os.environ | {"PYTHONIOENCODING": "ascii", "PYTHONUNBUFFERED": ""}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=environment) as process:
+        assert len(process.stdout.read(20)) == 20
+        if ending == "interrupt":
+            process.send_signal(signal.SIGINT)
+            process.stdout.read()
+        else:
+            process.stdout.close()
+        assert [line.split()[0] for line in process.stderr] == [b"Loaded"]
+    assert process.returncode == (130 if ending == "interrupt" else 1)
