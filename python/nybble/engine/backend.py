@@ -19,7 +19,7 @@ class NonFiniteLogitsError(RuntimeError):
 @dataclass(frozen=True)
 class Sampling:
     temperature: float = 0.0  # 0 is greedy
-    top_k: int | None = None
+    top_k: int | None = None  # below the size of the vocabulary
     top_p: float = 1.0
     repetition_penalty: float = 1.0
     seed: int = 0  # in [0, 2^64)

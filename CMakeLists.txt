@@ -1,0 +1,41 @@
+cmake_minimum_required(VERSION 3.25)
+project(nybble LANGUAGES CXX)
+
+set(NYBBLE_ARCHS "auto" CACHE STRING "Tiers to build: auto, all, none, or a list such as sm_90a,sm_80")
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
+find_package(nanobind CONFIG REQUIRED)
+include(cmake/Packages.cmake)
+include(cmake/Tiers.cmake)
+
+nybble_resolve_tiers(tiers "${NYBBLE_ARCHS}")
+message(STATUS "nybble: building tiers [${tiers}]")
+if(tiers)
+  nybble_find_nvcc()
+  enable_language(CUDA)
+endif()
+
+file(GLOB host_sources CONFIGURE_DEPENDS cpp/*.cpp)
+nanobind_add_module(_core STABLE_ABI NB_STATIC NOMINSIZE ${host_sources})
+nybble_find_in_package(dlpack_include tvm_ffi include/dlpack/dlpack.h)
+target_include_directories(_core PRIVATE cuda)
+target_include_directories(_core SYSTEM PRIVATE "${dlpack_include}/include")
+target_compile_options(_core PRIVATE -Wall -Wextra)
+# The module carries its own cudart, which must not meet a framework's.
+target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+
+set(tier_list "")
+foreach(tier IN LISTS tiers)
+  nybble_add_tier(${tier})
+  target_link_libraries(_core PRIVATE nybble_${tier})
+  string(APPEND tier_list "NYBBLE_BUILT(${tier})\n")
+endforeach()
+file(CONFIGURE OUTPUT generated/built_tiers.inc CONTENT "${tier_list}")
+target_include_directories(_core PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/generated")
+
+install(TARGETS _core LIBRARY DESTINATION nybble)

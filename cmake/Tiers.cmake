@@ -1,0 +1,47 @@
+# One static library per tier, all from the same sources.
+
+# Best first. Each has the code to generate, and the oldest and newest compute capabilities that run it.
+set(NYBBLE_ALL_TIERS sm_90a sm_80)
+set(NYBBLE_TIER_sm_90a 90a-real 90 90)
+set(NYBBLE_TIER_sm_80 80 80 9999)
+
+# Turns the value of NYBBLE_ARCHS into a list of tiers, best first.
+function(nybble_resolve_tiers result request)
+  string(REGEX REPLACE "[, ]+" ";" wanted "${request}")
+  if(request STREQUAL "none")
+    set(wanted "")
+  elseif(request STREQUAL "all")
+    set(wanted ${NYBBLE_ALL_TIERS})
+  elseif(request STREQUAL "auto" OR request STREQUAL "")
+    execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader OUTPUT_VARIABLE found ERROR_QUIET)
+    string(REGEX MATCHALL "[0-9]+\\.[0-9]" wanted "${found}")
+    list(TRANSFORM wanted REPLACE "^9\\.0$" sm_90a)
+    list(TRANSFORM wanted REPLACE "^[0-9].*" sm_80)
+    if(NOT wanted)
+      set(wanted sm_80)
+    endif()
+  endif()
+
+  set(tiers "")
+  foreach(tier IN LISTS NYBBLE_ALL_TIERS)
+    if(tier IN_LIST wanted)
+      list(APPEND tiers ${tier})
+      list(REMOVE_ITEM wanted ${tier})
+    endif()
+  endforeach()
+  if(wanted)
+    message(FATAL_ERROR "NYBBLE_ARCHS has '${wanted}'. Use auto, all, none, or some of: ${NYBBLE_ALL_TIERS}")
+  endif()
+  set(${result} ${tiers} PARENT_SCOPE)
+endfunction()
+
+function(nybble_add_tier tier)
+  list(POP_FRONT NYBBLE_TIER_${tier} code oldest newest)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/cuda/*.cu")
+  add_library(nybble_${tier} STATIC ${sources})
+  set_target_properties(nybble_${tier} PROPERTIES CUDA_ARCHITECTURES ${code} CUDA_RUNTIME_LIBRARY Static)
+  target_include_directories(nybble_${tier} PRIVATE "${PROJECT_SOURCE_DIR}/cuda")
+  target_compile_definitions(nybble_${tier} PRIVATE NYBBLE_TIER=${tier} NYBBLE_TIER_VERSION=${oldest}
+                                                    NYBBLE_TIER_NEWEST=${newest})
+  target_compile_options(nybble_${tier} PRIVATE -Xfatbin=-compress-all)
+endfunction()

@@ -1,0 +1,136 @@
+#include "records.h"
+
+#include <type_traits>
+#include <utility>
+
+#include "formats/dense.h"
+#include "megakernel/plan.h"
+
+namespace nb = nanobind;
+
+namespace nybble {
+namespace {
+
+using namespace megakernel;
+
+// What numpy.dtype takes to describe a T.
+template <class T>
+nb::object& format() {
+  static auto* described = new nb::object;  // never destroyed, since the interpreter is gone by then
+  if constexpr (std::is_enum_v<T>) {
+    return format<std::underlying_type_t<T>>();
+  } else if constexpr (!std::is_class_v<T>) {
+    const char code[] = {std::is_floating_point_v<T> ? 'f' : std::is_signed_v<T> ? 'i' : 'u', '0' + sizeof(T), '\0'};
+    *described = nb::str(code);
+  }
+  return *described;
+}
+
+template <class Struct>
+class Record {
+ public:
+  Record(nb::module_& plan, const char* name) {
+    nb::dict description;
+    description["names"] = names_, description["formats"] = formats_, description["offsets"] = offsets_;
+    description["itemsize"] = sizeof(Struct);
+    plan.attr(name) = format<Struct>() = description;
+  }
+
+  template <class T>
+  Record& operator()(const char* name, T Struct::* member) {
+    const Struct probe = {};
+    names_.append(name), formats_.append(format<T>());
+    offsets_.append(reinterpret_cast<const char*>(&(probe.*member)) - reinterpret_cast<const char*>(&probe));
+    return *this;
+  }
+
+ private:
+  nb::list names_, formats_, offsets_;
+};
+
+#define FIELD(name) (#name, &Struct::name)
+#define RECORD(Name, fields)            \
+  {                                     \
+    using Struct = Name;                \
+    Record<Struct>{plan, #Name} fields; \
+  }
+
+void bind_records(nb::module_& plan) {
+  // clang-format off
+  RECORD(Port, FIELD(offset) FIELD(stride) FIELD(tag))
+  RECORD(Product, FIELD(weights) FIELD(norm) FIELD(taps) FIELD(rows) FIELD(columns) FIELD(batch_tiles)
+                  FIELD(tiles_per_chunk) FIELD(prologue) FIELD(epilogue) FIELD(eps) FIELD(norm_width)
+                  FIELD(filtered_rows) FIELD(activated_rows) FIELD(history))
+  RECORD(Embed, FIELD(table) FIELD(columns))
+  RECORD(Attention, FIELD(query_norm) FIELD(key_norm) FIELD(turns) FIELD(head_dim) FIELD(rotating_pairs) FIELD(group)
+                    FIELD(caches_per_kv_head) FIELD(query_stride) FIELD(key_offset) FIELD(value_offset)
+                    FIELD(first_cache) FIELD(splits) FIELD(page_shift) FIELD(round_pages) FIELD(eps) FIELD(scale))
+  RECORD(Delta, FIELD(decay) FIELD(key_heads) FIELD(value_heads) FIELD(key_dim) FIELD(value_dim) FIELD(state))
+  RECORD(Sample, FIELD(ballots) FIELD(counts))
+  RECORD(Phase, FIELD(kind) FIELD(queue) FIELD(input) FIELD(side) FIELD(output)
+                FIELD(product) FIELD(embed) FIELD(attention) FIELD(delta) FIELD(sample))
+  RECORD(Share, FIELD(first) FIELD(count))
+  RECORD(Mailbox, FIELD(cancel) FIELD(status))
+  RECORD(Sampling, FIELD(seed) FIELD(temperature) FIELD(top_p) FIELD(repetition_penalty) FIELD(top_k))
+  RECORD(Launch, FIELD(phases) FIELD(shares) FIELD(exchange) FIELD(residual) FIELD(phase_count) FIELD(vocabulary)
+                 FIELD(input_bytes) FIELD(slots) FIELD(patience) FIELD(position) FIELD(caches) FIELD(cache_bytes)
+                 FIELD(state) FIELD(logits) FIELD(steps) FIELD(stop_count) FIELD(prompt) FIELD(all_logits)
+                 FIELD(sampling) FIELD(stop_tokens) FIELD(seen) FIELD(appended) FIELD(mailbox) FIELD(timeline))
+  // clang-format on
+}
+
+void bind_enums(nb::module_& plan) {
+  nb::enum_<Kind>(plan, "Kind", nb::is_arithmetic())
+      .value("SAMPLE", Kind::kSample)
+      .value("EMBED", Kind::kEmbed)
+      .value("PRODUCT", Kind::kProduct)
+      .value("ATTENTION", Kind::kAttention)
+      .value("MERGE", Kind::kMerge)
+      .value("DELTA", Kind::kDelta);
+  nb::enum_<Prologue>(plan, "Prologue", nb::is_arithmetic())
+      .value("PLAIN", Prologue::kPlain)
+      .value("NORM", Prologue::kNorm)
+      .value("GATED_NORM", Prologue::kGatedNorm);
+  nb::enum_<Epilogue>(plan, "Epilogue", nb::is_arithmetic())
+      .value("RESIDUAL", Epilogue::kResidual)
+      .value("SWIGLU", Epilogue::kSwiglu)
+      .value("PUBLISH", Epilogue::kPublish)
+      .value("LOGITS", Epilogue::kLogits);
+  nb::enum_<Status>(plan, "Status", nb::is_arithmetic())
+      .value("OK", Status::kOk)
+      .value("TIMED_OUT", Status::kTimedOut)
+      .value("NON_FINITE", Status::kNonFinite);
+}
+
+}  // namespace
+
+void bind_plan(nb::module_ plan) {
+  bind_records(plan);
+  bind_enums(plan);
+  const std::pair<const char*, int> constants[] = {
+      {"CONSUMERS", kConsumers},
+      {"SLOT_BYTES", kSlotBytes},
+      {"MAX_SLOTS", kMaxSlots},
+      {"CONTROL_BYTES", kControlBytes},
+      {"COPIES", kCopies},
+      {"CHUNK_COLUMNS", kChunkColumns},
+      {"BATCH_CHUNKS", kBatchChunks},
+      {"UNIT", kUnit},
+      {"MAX_HEAD_DIM", kMaxHeadDim},
+      {"MAX_GROUP", kMaxGroup},
+      {"MAX_SPLITS", kMaxSplits},
+      {"ROUND_TOKENS", kRoundTokens},
+      {"QUERY_BYTES", kQueryBytes},
+      {"PARTIAL_EXTRA", kPartialExtra},
+      {"MAX_KEY_DIM", kMaxKeyDim},
+      {"MAX_VALUE_DIM", kMaxValueDim},
+      {"TAPS", kTaps},
+      {"BALLOT_WORDS", kBallotWords},
+      {"BINS", kBins},
+      {"TILE_ROWS", Dense::kTileRows},
+      {"COLUMN_MULTIPLE", Dense::kColumnMultiple},
+  };
+  for (const auto& [name, value] : constants) plan.attr(name) = value;
+}
+
+}  // namespace nybble

@@ -1,0 +1,13 @@
+// What differs between tiers. Each is compiled from the same sources with NYBBLE_TIER naming its namespace.
+#pragma once
+
+#include "portable.h"
+
+namespace nybble {
+
+struct Arch {
+  static constexpr int kVersion = NYBBLE_TIER_VERSION;
+  static constexpr bool kBulkCopy = kVersion >= 90;
+};
+
+}  // namespace nybble

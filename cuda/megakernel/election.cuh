@@ -1,0 +1,122 @@
+// Reductions over the whole grid. Every block publishes its part and reduces all parts in the same order, so all reach
+// the same bits in one hand-off.
+#pragma once
+
+#include "megakernel/consumer.cuh"
+#include "warp.cuh"
+
+namespace nybble::megakernel {
+
+constexpr int32_t kNobody = INT32_MAX;
+constexpr int32_t kCancelled = 1, kFailed = 2;  // bits of Ballot::halt
+
+NYBBLE_DEVICE Ballot blank_ballot() { return {-INFINITY, kNobody, 0.0f, -INFINITY, 0.0f, 0.0f, 0}; }
+
+NYBBLE_DEVICE void nominate(Ballot& ballot, float score, int32_t id, float logit) {
+  if (score > ballot.score || (score == ballot.score && id < ballot.id))
+    ballot.score = score, ballot.id = id, ballot.logit = logit;
+}
+
+NYBBLE_DEVICE void combine(Ballot& ballot, const Ballot& other) {
+  nominate(ballot, other.score, other.id, other.logit);
+  ballot.peak = fmaxf(ballot.peak, other.peak);
+  ballot.above += other.above, ballot.total += other.total;
+  ballot.halt |= other.halt;
+}
+
+class Election {
+ public:
+  // Combines the ballots of all threads of the grid. It is also a barrier for them.
+  NYBBLE_DEVICE Ballot vote(const Consumer& self, const Sample& p, Ballot ballot) {
+    const Exchange& exchange = self.exchange;
+    const Port port = exchange.round_of(p.ballots, ballot_rounds_++);
+    ballot = block_combine(self, ballot);
+    if (self.thread < kCopies * 4) {
+      // A field crosses as two halves, since ties and thresholds need all 32 bits.
+      const int part = self.thread % 4;
+      auto pick = [part](uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+        return part < 2 ? (part == 0 ? a : b) : (part == 2 ? c : d);
+      };
+      auto bits = [](float x) { return __float_as_uint(x); };
+      const uint32_t x = pick(bits(ballot.score), bits(ballot.logit), bits(ballot.above), ballot.halt);
+      const uint32_t y = pick(ballot.id, bits(ballot.peak), bits(ballot.total), 0);
+      exchange.publish_copy(port, self.thread / 4, blockIdx.x * kBallotWords + part * 4, x >> 16, x & 0xffff, y >> 16,
+                            y & 0xffff);
+    }
+    ballot = blank_ballot();
+    for (int block = self.thread; block < gridDim.x; block += kConsumers) {
+      Parcel<4> parts[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) parts[i] = exchange.expect<4>(port, block * kBallotWords + i * 4);
+      exchange.await(parts);
+      auto integer = [&](int i) -> int32_t {
+        return parts[i / 2].integer(i % 2 * 2) << 16 | parts[i / 2].integer(i % 2 * 2 + 1);
+      };
+      auto real = [&](int i) { return __uint_as_float(integer(i)); };
+      combine(ballot, {real(0), integer(1), real(2), real(3), real(4), real(5), integer(6)});
+      if (missing(parts)) ballot.halt = kFailed;
+    }
+    return block_combine(self, ballot);
+  }
+
+  // A histogram of the grid. `fill(count)` calls count(bin) for each of a thread's items. Lane i gets bin i's total.
+  template <class Fill>
+  NYBBLE_DEVICE uint32_t tally(const Consumer& self, const Sample& p, Fill fill) {
+    static_assert(kBins == 32);
+    constexpr int kDepth = 3, kWords = kDepth * kConsumers * 4;
+    const Exchange& exchange = self.exchange;
+    const Port port = exchange.round_of(p.counts, count_rounds_++);
+    auto& counts = control().counts;
+    self.sync();
+    if (self.warp == 0) counts.own[self.lane] = counts.all[self.lane] = 0;
+    self.sync();
+    fill([&](uint32_t bin) { atomicAdd(&counts.own[bin], 1u); });
+    self.sync();
+    if (self.warp < kCopies)
+      exchange.publish_copy(port, self.warp, blockIdx.x * kBins + self.lane, counts.own[self.lane]);
+
+    uint32_t sums[4] = {};
+    for (int base = self.thread * 4; base < gridDim.x * kBins; base += kWords) {
+      Parcel<4> parts[kDepth];
+#pragma unroll
+      for (int i = 0; i < kDepth; ++i) {
+        const int at = base + i * kConsumers * 4;
+        parts[i] = exchange.expect<4>(port, at, at < gridDim.x * kBins);
+      }
+      exchange.await(parts);
+#pragma unroll
+      for (int i = 0; i < kDepth * 4; ++i) sums[i % 4] += parts[i / 4].integer(i % 4);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      sums[i] += __shfl_xor_sync(kAllLanes, sums[i], 8);
+      sums[i] += __shfl_xor_sync(kAllLanes, sums[i], 16);
+      if (self.lane < 8) atomicAdd(&counts.all[self.lane * 4 + i], sums[i]);
+    }
+    self.sync();
+    return counts.all[self.lane];
+  }
+
+ private:
+  NYBBLE_DEVICE static Ballot warp_combine(Ballot b, int lanes) {
+#pragma unroll 1
+    for (int distance = lanes / 2; distance; distance /= 2) {
+      auto other = [distance](auto x) { return __shfl_xor_sync(kAllLanes, x, distance); };
+      combine(b, {other(b.score), other(b.id), other(b.logit), other(b.peak), other(b.above), other(b.total),
+                  other(b.halt)});
+    }
+    return b;
+  }
+
+  NYBBLE_DEVICE static Ballot block_combine(const Consumer& self, Ballot ballot) {
+    ballot = warp_combine(ballot, 32);
+    self.sync();
+    if (self.lane == 0) control().ballots[self.warp] = ballot;
+    self.sync();
+    return warp_combine(control().ballots[self.lane % kWarps], kWarps);
+  }
+
+  int ballot_rounds_ = 0, count_rounds_ = 0;
+};
+
+}  // namespace nybble::megakernel

@@ -1,0 +1,126 @@
+// How blocks hand vectors to each other, with no barrier and no fence.
+//
+// A word of the exchange is 24 bits of data over an 8-bit tag that says which phase wrote it. A reader polls the data
+// itself until the tag is the one that it expects, which takes one trip through L2 where a flag would take two. The
+// plan guarantees that a word's tag changes at every write, and that its readers are done before the next write.
+#pragma once
+
+#include "megakernel/plan.h"
+#include "ptx/memory.cuh"
+
+namespace nybble::megakernel {
+
+constexpr uint32_t kTagMask = 0xff;
+
+// The float that survives the exchange: 16 significant bits. Cutting, unlike rounding, keeps a NaN a NaN.
+NYBBLE_DEVICE float exchangeable(float x) { return __uint_as_float(__float_as_uint(x) & ~kTagMask); }
+
+// N consecutive words on their way from another block. One that is not wanted reads as zeros.
+template <int N>
+struct Parcel {
+  const uint32_t* from;
+  uint32_t tag;
+  uint32_t words[N];
+
+  NYBBLE_DEVICE bool missing() const {
+    uint32_t difference = 0;
+#pragma unroll
+    for (int i = 0; i < N; ++i) difference |= words[i] ^ tag;
+    return difference & kTagMask;
+  }
+  NYBBLE_DEVICE float operator[](int i) const { return exchangeable(__uint_as_float(words[i])); }
+  NYBBLE_DEVICE uint32_t integer(int i) const { return words[i] >> 8; }
+};
+
+template <int N>
+NYBBLE_DEVICE void poll(Parcel<N>& parcel) {
+  if (parcel.missing()) ptx::load_relaxed(parcel.words, parcel.from);
+}
+
+template <int N, int M>
+NYBBLE_DEVICE void poll(Parcel<N> (&parcels)[M]) {
+#pragma unroll
+  for (auto& parcel : parcels) poll(parcel);
+}
+
+template <int N>
+NYBBLE_DEVICE bool missing(const Parcel<N>& parcel) {
+  return parcel.missing();
+}
+
+template <int N, int M>
+NYBBLE_DEVICE bool missing(const Parcel<N> (&parcels)[M]) {
+  bool any = false;
+#pragma unroll
+  for (const auto& parcel : parcels) any |= parcel.missing();
+  return any;
+}
+
+class Exchange {
+ public:
+  NYBBLE_DEVICE explicit Exchange(const Launch& launch) : launch_(launch) {}
+
+  // Every step runs the same plan, so the top bit of a tag tells this step from the last.
+  NYBBLE_DEVICE void begin_step(int step) { parity_ = step % 2 << 7; }
+
+  template <int N>
+  NYBBLE_DEVICE Parcel<N> expect(const Port& port, int index, bool wanted = true) const {
+    Parcel<N> parcel{launch_.exchange + (port.offset + blockIdx.x % kCopies * port.stride + index), tag(port)};
+#pragma unroll
+    for (uint32_t& word : parcel.words) word = wanted ? 0 : parcel.tag;
+    return parcel;
+  }
+
+  // Polls parcels, or arrays of them, until all have come. Once any block has run out of patience every wait ends
+  // early, and the kernel computes nonsense until it leaves at the end of the next step.
+  template <class... Parcels>
+  NYBBLE_DEVICE void await(Parcels&... parcels) const {
+    for (uint32_t polls = 1;; ++polls) {
+      (poll(parcels), ...);
+      if (!(missing(parcels) | ...)) return;
+      if (polls % 256 == 0 && give_up(polls)) return;
+    }
+  }
+
+  NYBBLE_DEVICE bool given_up() const {
+    uint32_t flag[1];
+    ptx::load_relaxed(flag, launch_.exchange);
+    return flag[0];
+  }
+
+  // Writes floats, or integers below 2^24, to one copy.
+  template <class... Values>
+  NYBBLE_DEVICE void publish_copy(const Port& port, int copy, int index, Values... values) const {
+    const uint32_t words[] = {payload(values) | tag(port)...};
+    ptx::store_relaxed(launch_.exchange + (port.offset + copy * port.stride + index), words);
+  }
+
+  NYBBLE_DEVICE void publish(const Port& port, int index, float value) const {
+    const Port held = port;  // in registers: each store would otherwise reload it
+#pragma unroll
+    for (int copy = 0; copy < kCopies; ++copy) publish_copy(held, copy, index, value);
+  }
+
+  // For buffers that are used a varying number of times in a step: consecutive rounds alternate between two halves.
+  NYBBLE_DEVICE Port round_of(const Port& port, int round) const {
+    return {port.offset + round % 2 * kCopies * port.stride, port.stride, (1 + round / 2 % 2) ^ parity_};
+  }
+
+ private:
+  NYBBLE_DEVICE uint32_t tag(const Port& port) const { return port.tag ^ parity_; }
+  NYBBLE_DEVICE static uint32_t payload(float value) { return __float_as_uint(value) & ~kTagMask; }
+  NYBBLE_DEVICE static uint32_t payload(uint32_t value) { return value << 8; }
+
+  // Patience counts polls, not time, so that it is not spent while the process is preempted or stopped.
+  NYBBLE_DEVICE bool give_up(uint32_t polls) const {
+    if (polls < launch_.patience) return given_up();
+    ptx::store_relaxed(launch_.exchange, {1u});
+    ptx::store_to_host(&launch_.mailbox->status, static_cast<int32_t>(Status::kTimedOut));
+    return true;
+  }
+
+  const Launch& launch_;
+  uint32_t parity_ = 0;
+};
+
+}  // namespace nybble::megakernel

@@ -1,0 +1,57 @@
+// Joins the splits of attention, and applies the output gate if the model has one.
+//
+// A warp makes kUnit outputs of one head, with its lanes across the splits. It waits only for those that the sequence
+// has reached.
+#pragma once
+
+#include "activations.cuh"
+#include "megakernel/consumer.cuh"
+#include "warp.cuh"
+
+namespace nybble::megakernel {
+
+NYBBLE_DEVICE void run_merge(const Consumer& self, const Task& task) {
+  constexpr int kDepth = kMaxSplits / 32;
+  const Attention& p = task.attention;
+  const Exchange& exchange = self.exchange;
+  const int reached = min(p.splits, (self.position() >> p.page_shift) + 1);
+  const bool gated = p.query_stride > p.head_dim;
+
+  for (int unit = self.warp; unit < task.share.count; unit += kWarps) {
+    const int output = (task.share.first + unit) * kUnit, head = output / p.head_dim, column = output % p.head_dim;
+    Parcel<kUnit> parts[kDepth];
+    Parcel<2> stats[kDepth];
+    auto gate = exchange.expect<kUnit>(task.side, head * p.query_stride + p.head_dim + column, gated);
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) {
+      const int split = i * 32 + self.lane, item = head / p.group * p.splits + split;
+      const int at = (item * p.group + head % p.group) * (p.head_dim + kPartialExtra);
+      parts[i] = exchange.expect<kUnit>(task.input, at + column, split < reached);
+      stats[i] = exchange.expect<2>(task.input, at + p.head_dim, split < reached);
+    }
+    exchange.await(parts, stats, gate);
+    self.record(Moment::kFed);
+
+    float peaks[kDepth], peak = -INFINITY;
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) {
+      peaks[i] = i * 32 + self.lane < reached ? stats[i][0] : -INFINITY;
+      peak = fmaxf(peak, peaks[i]);
+    }
+    peak = warp_max(peak);
+    float total = 0, out[kUnit] = {};
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) {
+      const float weight = exp2f(peaks[i] - peak);
+      total += weight * stats[i][1];
+#pragma unroll
+      for (int j = 0; j < kUnit; ++j) out[j] += weight * parts[i][j];
+    }
+    total = warp_sum(total);
+#pragma unroll
+    for (int j = 0; j < kUnit; ++j) out[j] = __fdividef(warp_sum(out[j]), total) * (gated ? sigmoid(gate[j]) : 1.0f);
+    if (self.lane < kCopies) exchange.publish_copy(task.output, self.lane, output, out[0], out[1], out[2], out[3]);
+  }
+}
+
+}  // namespace nybble::megakernel

@@ -1,0 +1,173 @@
+// The records of a decode plan. Python builds them through dtypes that cpp/records.cpp derives from these structs.
+#pragma once
+
+#include "portable.h"
+
+namespace nybble::megakernel {
+
+constexpr int kWarps = 16;  // consumer warps; one more warp feeds them
+constexpr int kConsumers = kWarps * 32;
+constexpr int kThreads = kConsumers + 32;
+
+constexpr int kSlotBytes = 8192;  // of the ring
+constexpr int kMaxSlots = 32;
+constexpr int kControlBytes = 7424;  // shared memory before the input vector and the ring
+
+constexpr int kCopies = 4;  // of each exchanged vector, so that the polls of 132 blocks spread over L2
+
+constexpr int kChunkColumns = 512;  // a slot holds this much of one tile of 8 rows
+constexpr int kBatchChunks = 128;   // chunks whose sums wait in shared memory at one time
+constexpr int kUnit = 4;            // outputs that one warp computes in the delta rule and in the merge
+
+constexpr int kMaxHeadDim = 256;
+constexpr int kMaxGroup = 8;    // query heads that share one pass over a cache
+constexpr int kMaxSplits = 64;  // blocks that share one cache
+constexpr int kRoundTokens = 128;
+constexpr int kQueryBytes = kMaxGroup * (kMaxHeadDim + 8) * 2;
+constexpr int kPartialExtra = 8;  // words after a split's output: its maximum, its sum, and padding to a sector
+
+constexpr int kMaxKeyDim = 128;
+constexpr int kMaxValueDim = 128;
+constexpr int kTaps = 4;
+
+constexpr int kBallotWords = 16;
+constexpr int kBins = 32;
+
+// A vector in the exchange, as one phase writes it.
+struct Port {
+  uint32_t offset;  // in words
+  uint32_t stride;  // between copies
+  uint32_t tag;     // 1 to 127
+};
+
+enum class Kind : int16_t { kSample, kEmbed, kProduct, kAttention, kMerge, kDelta };
+
+enum class Prologue : int32_t {
+  kPlain,
+  kNorm,       // RMSNorm over the vector
+  kGatedNorm,  // RMSNorm over each head, times the vector at `side`
+};
+
+enum class Epilogue : int32_t {
+  kResidual,  // adds to the residual stream and publishes that
+  kSwiglu,    // even rows gate odd rows
+  kPublish,   // after a causal filter on the first `filtered_rows` and SiLU on the first `activated_rows`
+  kLogits,
+};
+
+// Shares count tiles of 8 rows.
+struct Product {
+  const uint8_t* weights;
+  const float* norm;  // [columns]
+  const float* taps;  // [filtered_rows, kTaps]
+  int32_t rows, columns;
+  int32_t batch_tiles;
+  uint32_t tiles_per_chunk;  // 2^16 / (chunks per tile), rounded up: a multiplier that stands in for a division
+  Prologue prologue;
+  Epilogue epilogue;
+  float eps;
+  int32_t norm_width;
+  int32_t filtered_rows, activated_rows;
+  uint32_t history;  // offset of the filter's history in the state
+};
+
+// Shares count tiles of 8 columns.
+struct Embed {
+  const uint16_t* table;
+  int32_t columns;
+};
+
+// For kAttention, shares count (cache, split) pairs; for kMerge, units of the output.
+struct Attention {
+  const float* query_norm;  // [head_dim], or null
+  const float* key_norm;
+  const double* turns;  // per position, for each rotating pair
+  int32_t head_dim, rotating_pairs;
+  int32_t group;  // query heads per cache
+  int32_t caches_per_kv_head;
+  int32_t query_stride, key_offset, value_offset;  // in the input; a query stride of 2 * head_dim means gates
+  int32_t first_cache;
+  int32_t splits;
+  int32_t page_shift;  // log2 of the tokens in a page
+  int32_t round_pages;
+  float eps, scale;  // the scale includes log2(e)
+};
+
+// Shares count units of the output.
+struct Delta {
+  const float* decay;  // [value_heads, 2]: -exp(A_log) and dt_bias
+  int32_t key_heads, value_heads, key_dim, value_dim;
+  uint32_t state;
+};
+
+// Shares count tiles of 8 logits. Each port has room for two rounds.
+struct Sample {
+  Port ballots, counts;
+};
+
+struct Phase {
+  Kind kind;
+  int16_t queue;  // chunks of this phase that may be in flight
+  Port input, side, output;
+  union {
+    Product product;
+    Embed embed;
+    Attention attention;
+    Delta delta;
+    Sample sample;
+  };
+};
+
+// One block's part of a phase.
+struct Share {
+  int32_t first, count;
+};
+
+enum class Status : int32_t { kOk, kTimedOut, kNonFinite };
+
+// Pinned host memory, shared with a running kernel.
+struct Mailbox {
+  int32_t cancel;  // from the host: make the next step the last
+  int32_t status;
+};
+
+struct Sampling {
+  uint64_t seed;
+  float temperature, top_p, repetition_penalty;
+  int32_t top_k;  // 0 for none
+};
+
+struct Launch {
+  // The model.
+  const Phase* phases;
+  const Share* shares;  // [blocks, phase_count]
+  uint32_t* exchange;   // all zero at the start; word 0 tells every block that one has given up
+  float* residual;
+  int32_t phase_count, vocabulary;
+  int32_t input_bytes, slots;  // of shared memory
+  uint32_t patience;           // polls before a wait gives up
+
+  // The sequence.
+  int32_t position;
+  uint8_t* caches;
+  uint64_t cache_bytes;  // of one
+  float* state;
+  float* logits;
+
+  // The call.
+  int32_t steps, stop_count;
+  const int32_t* prompt;  // the tokens to append, or null to sample them
+  float* all_logits;      // [steps, vocabulary], or null
+  Sampling sampling;
+  const int32_t* stop_tokens;
+  uint8_t* seen;      // [vocabulary], for the repetition penalty
+  int32_t* appended;  // [steps], pinned: each step's token, written as the step begins
+  Mailbox* mailbox;
+  uint64_t* timeline;  // [blocks, phase_count, 3] for the last step, or null
+};
+
+constexpr int shared_bytes(const Launch& launch) {
+  return kControlBytes + launch.input_bytes + launch.slots * kSlotBytes;
+}
+
+}  // namespace nybble::megakernel

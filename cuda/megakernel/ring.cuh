@@ -1,0 +1,79 @@
+// The ring in shared memory through which weights and cached keys and values reach the consumers.
+//
+// None of that data depends on the current token, so the producer keeps memory busy while the consumers wait for other
+// blocks. The ring is deep, to last through a hand-off, but the queue of copies in flight is short: polls wait behind
+// it, and take twice as long with 40 KB in flight as with 16.
+#pragma once
+
+#include "megakernel/shared.cuh"
+#include "ptx/copy.cuh"
+
+namespace nybble::megakernel {
+
+struct Slot {
+  int index = 0, lap = 0;
+};
+
+class Ring {
+ public:
+  NYBBLE_DEVICE explicit Ring(const Launch& launch) : launch_(launch) {}
+
+  NYBBLE_DEVICE int slots() const { return launch_.slots; }
+
+  NYBBLE_DEVICE uint8_t* data(Slot slot) const {
+    return input_memory() + launch_.input_bytes + slot.index * kSlotBytes;
+  }
+
+  // `count` is at most one lap.
+  NYBBLE_DEVICE Slot after(Slot slot, int count) const {
+    slot.index += count;
+    if (slot.index >= slots()) slot.index -= slots(), ++slot.lap;
+    return slot;
+  }
+
+  NYBBLE_DEVICE void wait_until_free(Slot slot) const { control().empty[slot.index].wait(~slot.lap & 1); }
+
+  // Parity cannot tell this lap from the one before last: the slot's previous chunk must be known to have landed.
+  NYBBLE_DEVICE void wait_until_full(Slot slot) const { control().full[slot.index].wait(slot.lap & 1); }
+
+ private:
+  const Launch& launch_;
+};
+
+class RingReader : public Ring {
+ public:
+  using Ring::Ring;
+
+  // The slot of the chunk that comes `count` after the oldest unfinished one.
+  NYBBLE_DEVICE Slot peek(int count) const { return after(head_, count); }
+
+  // One thread calls this, after all readers of the slot are done.
+  NYBBLE_DEVICE void release(Slot slot) const { control().empty[slot.index].arrive(); }
+
+  NYBBLE_DEVICE void advance(int count) {
+    for (head_.index += count; head_.index >= slots(); head_.index -= slots()) ++head_.lap;
+  }
+
+ private:
+  Slot head_;
+};
+
+class RingWriter : Ring {
+ public:
+  NYBBLE_DEVICE RingWriter(const Launch& launch, int lane) : Ring(launch), policy_(ptx::evict_first()), lane_(lane) {}
+
+  NYBBLE_DEVICE void push(const void* from, int bytes, int queue) {
+#pragma unroll 1
+    for (; in_flight_ >= queue; --in_flight_, oldest_ = after(oldest_, 1)) wait_until_full(oldest_);
+    wait_until_free(next_);
+    ptx::copy_async(data(next_), from, bytes, control().full[next_.index], policy_, lane_);
+    ++in_flight_, next_ = after(next_, 1);
+  }
+
+ private:
+  uint64_t policy_;
+  int lane_, in_flight_ = 0;
+  Slot next_, oldest_;
+};
+
+}  // namespace nybble::megakernel

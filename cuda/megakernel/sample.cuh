@@ -1,0 +1,131 @@
+// Chooses the step's token from the last logits, exactly and without sorting. A block looks only at the logits that it
+// computed itself.
+//
+// The draw is the largest of logit + temperature * Gumbel noise, which takes one vote. Top-k first finds its threshold
+// five bits at a time. Top-p rejects: if too much mass lies above the winner, the best token above it wins instead, so
+// at top_p = 0.95 one more vote nearly always ends it.
+#pragma once
+
+#include "megakernel/election.cuh"
+
+namespace nybble::megakernel {
+
+struct Choice {
+  int token;
+  bool is_last;
+};
+
+// Unsigned integers in the order of the floats.
+NYBBLE_DEVICE uint32_t rank_of(float x) {
+  const uint32_t bits = __float_as_uint(x == 0.0f ? 0.0f : x);
+  return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
+// The next output of splitmix64, `steps` after `state`.
+NYBBLE_DEVICE uint64_t splitmix(uint64_t state, uint64_t steps) {
+  uint64_t z = state + 0x9e3779b97f4a7c15ull * (steps + 1);
+  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9ull;
+  z = (z ^ z >> 27) * 0x94d049bb133111ebull;
+  return z ^ z >> 31;
+}
+
+// Winning draws come from the small values of u, where a float is dense.
+NYBBLE_DEVICE float gumbel(uint64_t key, int id) {
+  const float u = (static_cast<uint32_t>(splitmix(key, id) >> 32) + 0.5f) * 0x1p-32f;
+  return -logf(-log1pf(-u));
+}
+
+// Calls visit(id, logit after the repetition penalty) for this thread's part of the block's share.
+template <class Visit>
+NYBBLE_DEVICE void for_each_logit(const Consumer& self, const Task& task, Visit visit) {
+  const Launch& launch = self.launch;
+  const float penalty = launch.sampling.repetition_penalty;
+  const int end = min((task.share.first + task.share.count) * 8, launch.vocabulary);
+  for (int first = task.share.first * 8 + self.thread * 4; first < end; first += kConsumers * 4) {
+    float4 logits = *reinterpret_cast<const float4*>(launch.logits + first);
+    uint32_t seen = penalty == 1.0f ? 0 : *reinterpret_cast<const uint32_t*>(launch.seen + first);
+#pragma unroll 1
+    for (int id = first; id < min(first + 4, end); ++id, seen >>= 8, logits = {logits.y, logits.z, logits.w, 0.0f})
+      visit(id, seen & 1 ? (logits.x > 0 ? logits.x / penalty : logits.x * penalty) : logits.x);
+  }
+}
+
+// A rank that the top k logits and their ties reach, and no others.
+NYBBLE_DEVICE uint32_t top_k_floor(const Consumer& self, const Task& task, Election& election, uint32_t k) {
+  uint32_t floor = 0;
+  for (int shift = 27;; shift = max(shift - 5, 0)) {
+    uint32_t reaching = election.tally(self, task.sample, [&](auto count) {
+      for_each_logit(self, task, [&](int, float logit) {
+        if (rank_of(logit) >= floor) count(min((rank_of(logit) - floor) >> shift, kBins - 1u));
+      });
+    });
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const uint32_t higher = __shfl_down_sync(kAllLanes, reaching, distance);
+      if (self.lane + distance < 32) reaching += higher;
+    }
+    const int bin = max(__popc(__ballot_sync(kAllLanes, reaching >= k)) - 1, 0);
+    floor += static_cast<uint32_t>(bin) << shift;
+    if (__shfl_sync(kAllLanes, reaching, bin) == k || shift == 0) return floor;
+  }
+}
+
+// Returns the winner's ballot. Within a prompt it only carries `halt` to all blocks.
+NYBBLE_DEVICE Ballot draw(const Consumer& self, const Task& task, Election& election, int32_t halt) {
+  const Sampling& s = self.launch.sampling;
+  const bool sampled = !self.launch.prompt, greedy = s.temperature == 0.0f;
+  const uint64_t key = splitmix(s.seed, self.position());
+  const uint32_t floor = sampled && !greedy && s.top_k ? top_k_floor(self, task, election, s.top_k) : 0;
+
+  Ballot winner = blank_ballot();
+  for (bool first = true;; first = false) {
+    Ballot ballot = blank_ballot();
+    if (sampled) {
+      for_each_logit(self, task, [&](int id, float logit) {
+        ballot.peak = fmaxf(ballot.peak, fabsf(logit) < INFINITY ? logit : INFINITY);
+        if (rank_of(logit) < floor) return;
+        if (!first) {
+          const float mass = __expf((logit - winner.peak) / s.temperature);
+          ballot.total += mass;
+          if (logit <= winner.logit) return;
+          ballot.above += mass;
+        }
+        nominate(ballot, greedy ? logit : logit + s.temperature * gumbel(key, id), id, logit);
+      });
+    }
+    ballot.halt = halt;
+    ballot = election.vote(self, task.sample, ballot);
+    if (!first && (ballot.id == kNobody || !(ballot.above >= s.top_p * ballot.total))) return winner;
+    winner = ballot;
+    if (!sampled || greedy || s.top_p == 1.0f || winner.peak == INFINITY || winner.halt & kFailed) return winner;
+  }
+}
+
+NYBBLE_DEVICE Choice run_sample(const Consumer& self, const Task& task, Election& election) {
+  const Launch& launch = self.launch;
+  const bool reports = blockIdx.x == 0 && self.thread == 0;
+  int32_t halt = self.thread == 32 && self.exchange.given_up() ? kFailed : 0;
+  if (reports && ptx::load_from_host(&launch.mailbox->cancel)) halt = kCancelled;
+  self.sync();  // for the head's logits
+
+  const Ballot winner = draw(self, task, election, halt);
+  self.record(Moment::kFed);
+  const bool finite = winner.peak != INFINITY, valid = finite && !(winner.halt & kFailed);
+  // Without a valid token the step runs all the same, since its weights are already on their way.
+  const int token =
+      launch.prompt ? launch.prompt[self.step] : min(static_cast<uint32_t>(winner.id), launch.vocabulary - 1u);
+  bool is_last = self.step + 1 == launch.steps || winner.halt || !finite;
+  if (!launch.prompt) {
+#pragma unroll 1
+    for (int i = 0; i < launch.stop_count; ++i) is_last |= token == __ldg(launch.stop_tokens + i);
+    if (self.thread == 0 && static_cast<uint32_t>(token / 8 - task.share.first) < task.share.count)
+      launch.seen[token] = 1;
+  }
+  if (reports) {
+    if (!finite) ptx::store_to_host(&launch.mailbox->status, static_cast<int32_t>(Status::kNonFinite));
+    if (valid) ptx::store_to_host(launch.appended + self.step, token);
+  }
+  return {token, is_last};
+}
+
+}  // namespace nybble::megakernel

@@ -1,0 +1,77 @@
+// The block's shared memory: Control, then the input vector, then the ring.
+#pragma once
+
+#include "megakernel/plan.h"
+#include "ptx/barrier.cuh"
+
+namespace nybble::megakernel {
+
+struct Task : Phase {
+  Share share;
+};
+
+struct Ballot {
+  float score;  // of the best candidate so far
+  int32_t id;
+  float logit;
+  float peak;          // the largest logit, or infinity if one is not finite
+  float above, total;  // probability masses
+  int32_t halt;
+};
+
+// A phase writes `squares` and the input vector before its first barrier and does not read them after its last. It
+// writes the union only after its first barrier. So phases need no barrier between them.
+struct Control {
+  Task tasks[kWarps + 1];
+  ptx::Mbarrier full[kMaxSlots], empty[kMaxSlots];
+  alignas(16) float squares[kWarps];
+  int32_t progress;  // twice the steps begun, plus 1 if the latest is the last
+  union alignas(16) {
+    float sums[kBatchChunks][8];
+    float scores[kMaxGroup][kRoundTokens + 8];  // the padding spreads the heads over the banks
+    Ballot ballots[kWarps];
+    struct {
+      uint32_t own[kBins], all[kBins];
+    } counts;
+  };
+};
+static_assert(sizeof(Control) <= kControlBytes && kControlBytes % 128 == 0);
+
+NYBBLE_DEVICE Control& control() { return *reinterpret_cast<Control*>(ptx::dynamic_shared_memory()); }
+
+NYBBLE_DEVICE uint8_t* input_memory() { return ptx::dynamic_shared_memory() + kControlBytes; }
+
+// Walks a block's tasks round and round. Each warp has its own copy of the current one in shared memory, and the
+// next one in a register, so that no phase starts with a trip to L2.
+class TaskReader {
+ public:
+  NYBBLE_DEVICE TaskReader(const Launch& launch, int warp, int lane)
+      : launch_(launch), task_(control().tasks[warp]), lane_(lane) {
+    fetch(0);
+  }
+
+  NYBBLE_DEVICE const Task& read(int index) {
+    __syncwarp();
+    reinterpret_cast<uint32_t*>(&task_)[lane_] = word_;
+    __syncwarp();
+    fetch(index + 1 < launch_.phase_count ? index + 1 : 0);
+    return task_;
+  }
+
+ private:
+  static constexpr int kPhaseWords = sizeof(Phase) / 4;
+  static_assert(sizeof(Task) == 32 * 4, "a lane carries one word");
+
+  NYBBLE_DEVICE void fetch(int index) {
+    const auto* phase = reinterpret_cast<const uint32_t*>(launch_.phases + index);
+    const auto* share = reinterpret_cast<const uint32_t*>(launch_.shares + blockIdx.x * launch_.phase_count + index);
+    word_ = __ldg(lane_ < kPhaseWords ? phase + lane_ : share + (lane_ - kPhaseWords));
+  }
+
+  const Launch& launch_;
+  Task& task_;
+  int lane_;
+  uint32_t word_;
+};
+
+}  // namespace nybble::megakernel

@@ -1,0 +1,42 @@
+// Named barriers and mbarriers.
+#pragma once
+
+#include "arch.cuh"
+#include "ptx/address.cuh"
+
+namespace nybble::ptx {
+
+// __syncthreads for `kThreads` of the block's threads.
+template <int kId, int kThreads>
+NYBBLE_DEVICE void named_sync() {
+  asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
+}
+
+struct alignas(8) Mbarrier {
+  uint64_t state;
+
+  NYBBLE_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+
+  NYBBLE_DEVICE void arrive() {
+    asm volatile("{ .reg .b64 old; mbarrier.arrive.shared.b64 old, [%0]; }" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // Waits for the end of the phase with this parity. The barrier must be in that phase or the next.
+  NYBBLE_DEVICE void wait(int parity) {
+    if constexpr (Arch::kVersion >= 90) {
+      asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }"
+                   :
+                   : "r"(shared_address(this)), "r"(parity)
+                   : "memory");
+    } else {
+      asm volatile("{ .reg .pred done; again: mbarrier.test_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }"
+                   :
+                   : "r"(shared_address(this)), "r"(parity)
+                   : "memory");
+    }
+  }
+};
+
+}  // namespace nybble::ptx

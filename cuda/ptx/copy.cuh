@@ -1,0 +1,48 @@
+// Asynchronous copies from global to shared memory.
+#pragma once
+
+#include "ptx/barrier.cuh"
+
+namespace nybble::ptx {
+
+// A cache policy for data that is read once: it leaves L2 before anything else does.
+NYBBLE_DEVICE uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+// How many lanes of a warp take part in `copy_async`. Each arrives once on its barrier.
+constexpr int kCopyLanes = Arch::kBulkCopy ? 1 : 32;
+
+// Copies `bytes`, a multiple of 16, and completes a phase of `landed`.
+NYBBLE_DEVICE void copy_async(void* to, const void* from, int bytes, Mbarrier& landed, uint64_t policy, int lane) {
+  const uint32_t target = shared_address(to), barrier = shared_address(&landed);
+  if constexpr (Arch::kBulkCopy) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+        :
+        : "r"(target), "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
+        : "memory");
+  } else {
+    for (int at = lane * 16; at < bytes; at += kCopyLanes * 16)
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+                   :
+                   : "r"(target + at), "l"(static_cast<const uint8_t*>(from) + at)
+                   : "memory");
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+  }
+}
+
+// The bulk copy engine is a separate proxy: it is ordered with a thread's ordinary stores only through these fences.
+NYBBLE_DEVICE void fence_shared_for_copies() {
+  if constexpr (Arch::kBulkCopy) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+NYBBLE_DEVICE void fence_global_for_copies() {
+  __threadfence();
+  if constexpr (Arch::kBulkCopy) asm volatile("fence.proxy.async.global;" ::: "memory");
+}
+
+}  // namespace nybble::ptx

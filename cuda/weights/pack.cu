@@ -1,0 +1,14 @@
+#include <algorithm>
+
+#include "launch.cuh"
+#include "weights/pack.cuh"
+
+namespace nybble::NYBBLE_TIER {
+
+void pack(const PackParams& p, Stream stream) {
+  constexpr int kThreads = 256;
+  const int64_t blocks = std::clamp<int64_t>(p.rows * p.columns / (8 * kThreads), 1, 4096);
+  launch_kernel("pack", pack_kernel, p, {dim3(blocks), kThreads}, stream);
+}
+
+}  // namespace nybble::NYBBLE_TIER

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "portable.h"
+
+namespace nybble {
+
+enum class Dtype : int32_t { kBfloat16, kFloat16, kFloat32 };
+
+// Rounds a matrix to bf16 and writes it into rows first_row, first_row + row_step, ... of a Dense one.
+struct PackParams {
+  const void* source;
+  Dtype dtype;
+  int64_t rows, columns;
+  int64_t row_stride, column_stride;  // of the source, in elements
+  uint16_t* target;
+  int64_t first_row, row_step;
+};
+
+}  // namespace nybble

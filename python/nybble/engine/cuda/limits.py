@@ -1,0 +1,22 @@
+"""The sizes that the decode kernel takes. The CPU takes any."""
+
+from nybble.engine.cuda.records import kernel
+from nybble.models.description import Architecture, Attention
+
+
+def check_sizes(architecture: Architecture) -> None:
+    for mixer in (layer.mixer for layer in architecture.layers):
+        if isinstance(mixer, Attention):
+            _need("head_dim", mixer.head_dim, 16, kernel.MAX_HEAD_DIM)
+            continue
+        _need("linear_key_head_dim", mixer.key_dim, 4, kernel.MAX_KEY_DIM)
+        _need("linear_value_head_dim", mixer.value_dim, 4, kernel.MAX_VALUE_DIM)
+        if mixer.value_dim.bit_count() != 1:
+            raise ValueError(f"linear_value_head_dim is {mixer.value_dim}, but on a GPU it must be a power of two")
+        _need("linear_conv_kernel_dim", mixer.conv.shape[2], 1, kernel.TAPS)
+
+
+def _need(name: str, size: int, multiple: int, most: int) -> None:
+    if size % multiple or size > most:
+        rule = f"at most {most}" if multiple == 1 else f"a multiple of {multiple} up to {most}"
+        raise ValueError(f"{name} is {size}, but on a GPU it must be {rule}")

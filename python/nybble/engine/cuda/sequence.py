@@ -1,0 +1,133 @@
+"""One sequence's caches on a GPU, and the host's side of a running kernel."""
+
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble.engine.backend import NonFiniteLogitsError, Sampling
+from nybble.engine.cuda.records import MAILBOX, Fields, kernel, round_up
+from nybble.runtime.driver import Event, pauses
+
+if TYPE_CHECKING:
+    from nybble.engine.cuda.backend import CudaBackend
+
+_ALL_LOGITS_BYTES = 64 << 20  # per launch
+
+
+class CudaSequence:
+    def __init__(self, backend: "CudaBackend", capacity: int) -> None:
+        self.tokens: list[int] = []
+        self._backend, self._gpu, self._capacity = backend, backend.gpu, capacity
+        gpu, plan, vocabulary = backend.gpu, backend.plan, round_up(backend.vocab_size, kernel.TILE_ROWS)
+        cache_bytes = -(-capacity // plan.page_tokens) * plan.page_bytes
+        purpose = f"a context of {capacity} tokens"
+        self._caches = gpu.allocate(plan.caches * cache_bytes, purpose)
+        self._state = gpu.allocate(4 * plan.state_floats, purpose)
+        self._logits = gpu.allocate(4 * vocabulary, purpose)
+        self._seen = gpu.allocate(vocabulary, purpose)
+        self._ids = gpu.allocate(4 * max(capacity, vocabulary), purpose)  # a prompt, or the stop tokens
+        pinned = gpu.allocate_pinned(MAILBOX.itemsize + 4 * capacity)
+        self._mailbox = pinned.host_view()[: MAILBOX.itemsize].view(MAILBOX)
+        self._appended = pinned.host_view()[MAILBOX.itemsize :].view(np.int32)
+        self._fields = {
+            "caches": self._caches.address,
+            "cache_bytes": cache_bytes,
+            "state": self._state.address,
+            "logits": self._logits.address,
+            "seen": self._seen.address,
+            "mailbox": pinned.address,
+            "appended": pinned.address + MAILBOX.itemsize,
+        }
+        self._running: Event | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        """The caches need no clearing: the kernel never uses what lies past the position."""
+        self._settle()
+        self._gpu.zero(self._state)
+        self._mailbox["status"] = kernel.Status.OK
+        self.tokens = []
+
+    def copy(self) -> "CudaSequence":
+        self._settle()
+        twin = CudaSequence(self._backend, self._capacity)
+        for name in ("_caches", "_state", "_logits"):
+            self._gpu.copy(getattr(twin, name), getattr(self, name))
+        twin._mailbox[:] = self._mailbox
+        twin.tokens = self.tokens.copy()
+        return twin
+
+    def append(self, tokens: list[int], all_logits: bool) -> NDArray[np.float32]:
+        vocabulary = self._backend.vocab_size
+        if not all_logits:
+            logits = np.empty(vocabulary, np.float32)
+            self._feed(tokens, {})
+            self._gpu.download(logits, self._logits.address)
+            return logits
+        rows = np.empty((len(tokens), vocabulary), np.float32)
+        count = min(len(tokens), max(1, _ALL_LOGITS_BYTES // rows[0].nbytes))
+        scratch = self._gpu.allocate(count * rows[0].nbytes, "the logits")
+        for start in range(0, len(tokens), count):
+            self._feed(tokens[start : start + count], {"all_logits": scratch.address})
+            self._gpu.download(rows[start : start + count], scratch.address)
+        return rows
+
+    def decode(self, n: int, sampling: Sampling, stop_tokens: frozenset[int]) -> Generator[int, None, None]:
+        self._settle()
+        if sampling.repetition_penalty != 1:
+            seen = np.zeros(self._seen.nbytes, np.uint8)
+            seen[self.tokens] = 1
+            self._gpu.upload(self._seen.address, seen)
+        self._gpu.upload(self._ids.address, np.array(list(stop_tokens), np.int32))
+        options = {**asdict(sampling), "top_k": sampling.top_k or 0}
+        yield from self._run(n, {"sampling": options, "stop_tokens": self._ids.address, "stop_count": len(stop_tokens)})
+
+    def _feed(self, tokens: list[int], fields: Fields) -> None:
+        self._settle()
+        self._gpu.upload(self._ids.address, np.array(tokens, np.int32))
+        with closing(self._run(len(tokens), {**fields, "prompt": self._ids.address})) as appended:
+            for _ in appended:
+                pass
+
+    def _run(self, steps: int, fields: Fields) -> Generator[int, None, None]:
+        """Launch the kernel, and yield each token as its step begins."""
+        self._raise_for_status()
+        self._appended[:steps] = -1
+        self._mailbox["cancel"] = 0
+        self._steps, read = steps, 0
+        self._running = event = self._backend.launch(
+            {**self._fields, **fields, "position": len(self.tokens), "steps": steps}
+        )
+        try:
+            for _ in pauses():
+                ended = event.done()
+                while read < steps and self._appended[read] >= 0:
+                    yield int(self._appended[read])
+                    read += 1
+                if ended:
+                    break
+        finally:
+            self._settle()
+        self._raise_for_status()
+
+    def _settle(self) -> None:
+        """End the running kernel, if there is one, and take note of what it appended."""
+        if self._running is None:
+            return
+        self._mailbox["cancel"] = 1
+        for _ in pauses():
+            if self._running.done():
+                break
+        appended = self._appended[: self._steps]
+        self.tokens, self._running = self.tokens + appended[appended >= 0].tolist(), None
+
+    def _raise_for_status(self) -> None:
+        """A failed step leaves nonsense in the caches, so its status stands until a reset."""
+        if self._mailbox["status"][0] == kernel.Status.NON_FINITE:
+            raise NonFiniteLogitsError
+        if self._mailbox["status"][0] == kernel.Status.TIMED_OUT:
+            raise RuntimeError("the decode kernel gave up waiting for one of its blocks; reset the context")

@@ -1,0 +1,1 @@
+"""The GPU as the engine sees it: devices, memory and streams, without any array framework."""

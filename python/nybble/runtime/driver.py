@@ -1,0 +1,193 @@
+"""GPUs through the CUDA driver API. Nothing here touches the driver until it is asked to."""
+
+import ctypes
+import functools
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+from numpy.typing import NDArray
+
+from nybble import _core
+
+
+def _call(function: Callable[..., Any], *arguments: object) -> Any:
+    status, *results = function(*arguments)
+    if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise MemoryError(f"the GPU is out of memory ({function.__name__})")
+    if status != cu.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"{function.__name__} failed with {status.name}")
+    return results[0] if len(results) == 1 else results
+
+
+@functools.cache
+def _obstacle() -> str | None:
+    """Start the driver, or say why that cannot be done."""
+    try:
+        (status,) = cu.cuInit(0)
+    except (RuntimeError, OSError):
+        return "no NVIDIA driver was found"
+    if status == cu.CUresult.CUDA_ERROR_NO_DEVICE:
+        return "no GPU is visible"
+    return None if status == cu.CUresult.CUDA_SUCCESS else f"the NVIDIA driver did not start ({status.name})"
+
+
+def device_count() -> int:
+    return 0 if _obstacle() else int(_call(cu.cuDeviceGetCount))
+
+
+def version() -> str | None:
+    """The newest CUDA that the driver runs, such as "13.0"."""
+    if _obstacle():
+        return None
+    number = _call(cu.cuDriverGetVersion)
+    return f"{number // 1000}.{number % 1000 // 10}"
+
+
+def built_tiers() -> list[str]:
+    return [tier.name for tier in _core.built_tiers()]
+
+
+class Buffer:
+    """Memory that the GPU can address, freed with this object."""
+
+    def __init__(self, address: int, nbytes: int, free: Callable[[], object]) -> None:
+        self.address = address
+        self.nbytes = nbytes
+        weakref.finalize(self, free).atexit = False
+
+    def host_view(self) -> NDArray[np.uint8]:
+        """The bytes of a pinned buffer. The view keeps it alive."""
+        memory: Any = (ctypes.c_uint8 * self.nbytes).from_address(self.address)
+        memory.owner = self
+        return np.frombuffer(memory, np.uint8)
+
+
+class Event:
+    """A point in a device's stream."""
+
+    def __init__(self, handle: object) -> None:
+        self.handle = handle
+        weakref.finalize(self, cu.cuEventDestroy, handle).atexit = False
+
+    def done(self) -> bool:
+        (status,) = cu.cuEventQuery(self.handle)
+        if status not in (cu.CUresult.CUDA_SUCCESS, cu.CUresult.CUDA_ERROR_NOT_READY):
+            raise RuntimeError(f"a kernel failed with {status.name}")
+        return bool(status == cu.CUresult.CUDA_SUCCESS)
+
+    def seconds_since(self, earlier: "Event") -> float:
+        _call(cu.cuEventSynchronize, self.handle)
+        return float(_call(cu.cuEventElapsedTime, earlier.handle, self.handle)) / 1e3
+
+
+def pauses() -> Iterator[None]:
+    """The rhythm of a polling loop, which unlike a blocking wait lets Ctrl-C through: it spins for a moment, so that
+    one token's latency stays low, and then sleeps between turns."""
+    spin_until = time.perf_counter() + 2e-3
+    while True:
+        yield
+        if time.perf_counter() > spin_until:
+            time.sleep(1e-4)
+
+
+class Device:
+    """One GPU with one stream, on which all of the engine's work takes turns."""
+
+    @staticmethod
+    def get(index: int) -> "Device":
+        if obstacle := _obstacle():
+            raise RuntimeError(f"cannot use cuda:{index}: {obstacle}; choose the device 'cpu' to run without a GPU")
+        if index >= (count := device_count()):
+            raise RuntimeError(f"cannot use cuda:{index}: the GPUs here are numbered 0 to {count - 1}")
+        return _open(index, os.environ.get("NYBBLE_TIER", ""))
+
+    def __init__(self, index: int, forced_tier: str) -> None:
+        handle = _call(cu.cuDeviceGet, index)
+
+        def attribute(name: str) -> int:
+            key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(_call(cu.cuDeviceGetAttribute, key, handle))
+
+        self.index = index
+        self.name: str = _call(cu.cuDeviceGetName, 256, handle).partition(b"\0")[0].decode()
+        self.pci_address: str = _call(cu.cuDeviceGetPCIBusId, 32, handle).partition(b"\0")[0].decode()
+        self.capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
+        self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
+        self.shared_memory = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.kernels = _core.choose_tier(10 * self.capability[0] + self.capability[1], forced_tier)
+        self.tier: str = self.kernels.name
+        self.lock = threading.RLock()  # held over several calls that must not be interleaved with another thread's
+        self._context = _call(cu.cuDevicePrimaryCtxRetain, handle)
+        self.stream_handle = int(self._call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self.stream = _core.Stream(index, self.stream_handle)
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        """Frameworks read their current device from the same state, so it is put back afterwards."""
+        _call(cu.cuCtxPushCurrent, self._context)
+        try:
+            yield
+        finally:
+            cu.cuCtxPopCurrent()
+
+    def _call(self, function: Callable[..., Any], *arguments: object) -> Any:
+        with self._current():
+            return _call(function, *arguments)
+
+    def memory(self) -> tuple[int, int]:
+        """Free and total bytes."""
+        free, total = self._call(cu.cuMemGetInfo)
+        return free, total
+
+    def allocate(self, nbytes: int, purpose: str) -> Buffer:
+        try:
+            address = int(self._call(cu.cuMemAlloc, max(nbytes, 1)))
+        except MemoryError:
+            raise MemoryError(
+                f"too little GPU memory for {purpose}: {nbytes / 1e9:.2f} GB are needed, and {self.name} has "
+                f"{self.memory()[0] / 1e9:.2f} GB free"
+            ) from None
+        return Buffer(address, nbytes, lambda: self._free(cu.cuMemFree, address))
+
+    def allocate_pinned(self, nbytes: int) -> Buffer:
+        address = int(self._call(cu.cuMemHostAlloc, nbytes, cu.CU_MEMHOSTALLOC_DEVICEMAP))
+        return Buffer(address, nbytes, lambda: self._free(cu.cuMemFreeHost, address))
+
+    def _free(self, function: Callable[[int], object], address: int) -> None:
+        with self._current():
+            cu.cuStreamSynchronize(self.stream_handle)
+            function(address)
+
+    def upload(self, address: int, array: NDArray[Any]) -> None:
+        """The driver stages pageable memory before it returns, so `array` may change afterwards."""
+        array = np.ascontiguousarray(array)
+        if array.nbytes:
+            self._call(cu.cuMemcpyHtoDAsync, address, array.ctypes.data, array.nbytes, self.stream_handle)
+
+    def download(self, array: NDArray[Any], address: int) -> None:
+        """Fill a contiguous, pageable array. The driver returns once that is done."""
+        self._call(cu.cuMemcpyDtoHAsync, array.ctypes.data, address, array.nbytes, self.stream_handle)
+
+    def zero(self, buffer: Buffer) -> None:
+        self._call(cu.cuMemsetD8Async, buffer.address, 0, buffer.nbytes, self.stream_handle)
+
+    def copy(self, target: Buffer, source: Buffer) -> None:
+        self._call(cu.cuMemcpyDtoDAsync, target.address, source.address, source.nbytes, self.stream_handle)
+
+    def record(self) -> Event:
+        event = Event(self._call(cu.cuEventCreate, 0))
+        self._call(cu.cuEventRecord, event.handle, self.stream_handle)
+        return event
+
+    def synchronize(self) -> None:
+        self._call(cu.cuStreamSynchronize, self.stream_handle)
+
+
+_open = functools.cache(Device)
