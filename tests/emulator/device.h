@@ -1,0 +1,102 @@
+// Enough of CUDA to run the kernels' own sources on a CPU. Each thread is a fiber, and ptx/ here stands in for
+// cuda/ptx/.
+//
+// It checks indices and protocols, with blocks running in random order and copies landing late. It says nothing about
+// speed or about the memory model.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __grid_constant__
+#define __launch_bounds__(...)
+
+struct alignas(16) uint4 {
+  uint32_t x, y, z, w;
+};
+struct alignas(16) float4 {
+  float x, y, z, w;
+};
+struct alignas(8) float2 {
+  float x, y;
+};
+struct Index {
+  unsigned x;
+};
+extern Index threadIdx, blockIdx, blockDim, gridDim;
+
+namespace emulator {
+
+void launch(int blocks, int threads, int shared_bytes, const std::function<void()>& kernel);
+
+uint8_t* shared_memory();
+
+// Lets other threads run.
+void yield();
+
+// Sleeps until the word differs from `value`.
+void sleep_while(const uint32_t& word, uint32_t value);
+
+void barrier(int id, int threads);
+
+// Runs `action` at some later time.
+void defer(std::function<void()> action);
+
+// Waits for the warp, and returns what each lane brought. That stays valid until the warp's next collective.
+struct alignas(8) Offer {
+  uint8_t bytes[24];
+};
+const Offer* gather_offers(const Offer& own);
+
+template <class T>
+auto gather(const T& value) {
+  static_assert(sizeof(T) <= sizeof(Offer));
+  Offer own;
+  std::memcpy(&own, &value, sizeof value);
+  return [offers = gather_offers(own)](int lane) {
+    T result;
+    std::memcpy(&result, offers + lane, sizeof result);
+    return result;
+  };
+}
+
+inline int lane() { return threadIdx.x % 32; }
+
+}  // namespace emulator
+
+inline void __syncthreads() { emulator::barrier(0, blockDim.x); }
+inline void __syncwarp() { emulator::gather(0); }
+inline void __nanosleep(unsigned) { emulator::yield(); }
+inline void __threadfence() {}
+
+auto __shfl_sync(unsigned, auto value, int lane) { return emulator::gather(value)(lane); }
+auto __shfl_xor_sync(unsigned, auto value, int mask) { return emulator::gather(value)(emulator::lane() ^ mask); }
+auto __shfl_down_sync(unsigned, auto value, int distance) {
+  return emulator::gather(value)(emulator::lane() + (emulator::lane() + distance < 32 ? distance : 0));
+}
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  const auto votes = emulator::gather(vote);
+  unsigned mask = 0;
+  for (int lane = 0; lane < 32; ++lane) mask |= unsigned{votes(lane)} << lane;
+  return mask;
+}
+
+auto __ldg(const auto* from) { return *from; }
+auto __ldcg(const auto* from) { return *from; }
+inline void atomicAdd(uint32_t* to, uint32_t value) { *to += value; }
+
+using std::max, std::min;
+inline int __popc(unsigned x) { return std::popcount(x); }
+inline uint32_t __float_as_uint(float x) { return std::bit_cast<uint32_t>(x); }
+inline float __uint_as_float(uint32_t x) { return std::bit_cast<float>(x); }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float rsqrtf(float x) { return 1.0f / std::sqrt(x); }
+#define __expf std::exp
+#define __sincosf sincosf

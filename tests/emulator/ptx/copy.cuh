@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+
+#include "ptx/barrier.cuh"
+
+namespace nybble::ptx {
+
+constexpr int kCopyLanes = 1;
+
+inline uint64_t evict_first() { return 0; }
+
+// Reads as early and writes as late as a real copy might, and spoils the target in between.
+inline void copy_async(void* to, const void* from, int bytes, Mbarrier& landed, uint64_t, int) {
+  std::memset(to, 0xff, bytes);
+  emulator::defer([to, &landed, data = std::string(static_cast<const char*>(from), bytes)] {
+    std::memcpy(to, data.data(), data.size());
+    landed.arrive();
+  });
+}
+
+inline void fence_shared_for_copies() {}
+inline void fence_global_for_copies() {}
+
+}  // namespace nybble::ptx

@@ -1,0 +1,33 @@
+// The fragment layouts of the PTX manual.
+#pragma once
+
+#include <array>
+
+#include "portable.h"
+
+namespace nybble::ptx {
+
+inline void load_fragments(uint32_t (&m)[4], const void* row, bool transposed) {
+  if (reinterpret_cast<uintptr_t>(row) % 16) std::abort();
+  const auto rows = emulator::gather(static_cast<const uint16_t*>(row));
+  const int g = emulator::lane() / 4, c = emulator::lane() % 4;
+  for (int i = 0; i < 4; ++i) {
+    auto at = [&](int column) -> uint32_t { return transposed ? rows(8 * i + column)[g] : rows(8 * i + g)[column]; };
+    m[i] = at(2 * c) | at(2 * c + 1) << 16;
+  }
+}
+
+inline void load_matrices(uint32_t (&m)[4], const void* row) { load_fragments(m, row, false); }
+inline void load_matrices_transposed(uint32_t (&m)[4], const void* row) { load_fragments(m, row, true); }
+
+inline void mma_bf16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  const auto registers = emulator::gather(std::array{a[0], a[1], a[2], a[3], b0, b1});
+  const int g = emulator::lane() / 4, c = emulator::lane() % 4;
+  auto half = [](uint32_t pair, int k) { return __uint_as_float(k % 2 ? pair & 0xffff0000 : pair << 16); };
+  for (int i = 0; i < 4; ++i)
+    for (int k = 0; k < 16; ++k)
+      d[i] += half(registers(4 * g + k / 2 % 4)[i / 2 + k / 8 * 2], k) *
+              half(registers(4 * (2 * c + i % 2) + k / 2 % 4)[4 + k / 8], k);
+}
+
+}  // namespace nybble::ptx

@@ -1,0 +1,186 @@
+"""The decode kernel on small models: emulated everywhere, and on each tier where there is a GPU."""
+
+import functools
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+import nybble
+from nybble.engine.cuda import backend, sequence
+from nybble.engine.cuda.plan import Plan
+from support.accuracy import Case
+from support.models import ODD, TINY, random_model
+
+HYBRID = "qwen3_5-ratio3"
+_ONE_LAYER = {**TINY["llama"], "num_hidden_layers": 1, "intermediate_size": 40}
+CONFIGS = {
+    **TINY,
+    "odd-widths": {**TINY[HYBRID], "hidden_size": 35, "intermediate_size": 51, "linear_conv_kernel_dim": 3},
+    "wide-mlp": {**_ONE_LAYER, "hidden_size": 25, "intermediate_size": 8712},
+    "wide-stream": {**_ONE_LAYER, "hidden_size": 4104, "num_attention_heads": 1, "num_key_value_heads": 1},
+    "group-of-12": {**_ONE_LAYER, "num_attention_heads": 12, "num_key_value_heads": 1},
+    "pages-of-16": {**TINY[HYBRID], "head_dim": 256, "num_key_value_heads": 1, "linear_num_value_heads": 2},
+    "pages-of-32": {**_ONE_LAYER, "head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 1},
+}
+
+
+@functools.cache
+def case(name, length=70):
+    return Case.random(CONFIGS[name], length)
+
+
+def emulated(device):
+    return device.tier == "emulated"
+
+
+def prefilled(model, tokens, capacity=None):
+    context = model.context(capacity or len(tokens) + 16)
+    return context, context.prefill(tokens)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_logits_match_transformers(device, name):
+    tokens = case(name).tokens[: 4 if emulated(device) and name.startswith("wide") else 70]
+    case(name).check(case(name).model().context(100).prefill(tokens, all_logits=True))
+
+
+@pytest.mark.parametrize("name", ["pages-of-16", "pages-of-32"])
+def test_every_length_across_pages_splits_and_rounds(device, name):
+    """A split's first page, its second, and its second round each begin at some length; so does the cache's end."""
+    long = case(name, 210 if emulated(device) else 2300)
+    for blocks in (1, 2) if emulated(device) else (1, 7, None):
+        long.check(long.model(blocks=blocks).context(len(long.tokens)).prefill(long.tokens, all_logits=True))
+
+
+@pytest.mark.parametrize("name", [HYBRID, "llama"])
+def test_any_grid(device, name):
+    if emulated(device):
+        device.multiprocessors, device.shared_memory = 13, 48 * 1024
+    tokens = case(name).tokens[: 6 if emulated(device) else 70]
+    for blocks in (1, 7, device.multiprocessors - 1):
+        model = case(name).model(blocks=blocks)
+        assert (model.blocks, model.max_blocks) == (blocks, device.multiprocessors)
+        case(name).check(model.context(100).prefill(tokens, all_logits=True))
+
+
+def test_a_grid_that_cannot_be_resident_is_refused(device):
+    with pytest.raises(ValueError, match=f"blocks is {device.multiprocessors + 1}, but at most"):
+        case("llama").model(blocks=device.multiprocessors + 1)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (ODD["llama-odd"], "head_dim is 10, but on a GPU it must be a multiple of 16"),
+        ({**TINY[HYBRID], "linear_key_head_dim": 132}, "linear_key_head_dim is 132"),
+        ({**TINY[HYBRID], "linear_value_head_dim": 24}, "linear_value_head_dim is 24"),
+        ({**TINY[HYBRID], "linear_conv_kernel_dim": 5}, "linear_conv_kernel_dim is 5"),
+        ({**_ONE_LAYER, "hidden_size": 5, "intermediate_size": 70000}, "70000 inputs"),
+    ],
+)
+def test_sizes_beyond_the_kernel_are_named(device, config, message):
+    with pytest.raises(ValueError, match=message):
+        nybble.Model.from_arrays(config, random_model(config).state_dict(), device="cuda")
+
+
+def test_bits_do_not_depend_on_launches_or_capacity(device, monkeypatch):
+    model, tokens = case(HYBRID).model(), case(HYBRID).tokens[:9]
+    whole = model.context(100).prefill(tokens, all_logits=True)
+    stepped = model.context(4096)
+    np.testing.assert_array_equal([stepped.step(token) for token in tokens], whole)
+    np.testing.assert_array_equal(model.context(9).prefill(tokens), whole[-1])
+    monkeypatch.setattr(sequence, "_ALL_LOGITS_BYTES", 4 * whole[0].nbytes)
+    np.testing.assert_array_equal(model.context(9).prefill(tokens, all_logits=True), whole)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_stored_type_gives_the_same_weights(device, dtype):
+    source = case(HYBRID)
+    narrow = {name: array.to(dtype) for name, array in source.arrays.items()}
+    wide = {name: array.float() for name, array in narrow.items()}
+    models = [nybble.Model.from_arrays(source.config, arrays, device="cuda") for arrays in (narrow, wide)]
+    np.testing.assert_array_equal(*(prefilled(model, source.tokens[:2])[1] for model in models))
+
+
+def test_reset_and_copy(device):
+    model, tokens = case(HYBRID).model(), case(HYBRID).tokens
+    context, expected = prefilled(model, tokens[:3])
+    twin = context.copy()
+    after = context.step(5)
+    np.testing.assert_array_equal(twin.copy().step(5), after)
+    assert twin.decode(1) == [expected.argmax()]
+    context.reset()
+    np.testing.assert_array_equal(context.prefill(tokens[:3]), expected)
+
+
+def test_nan_is_an_error_and_a_reset_clears_it(device):
+    source = case("qwen3_5-ratio2")
+    arrays = {name: array.clone() for name, array in source.arrays.items()}
+    arrays["model.embed_tokens.weight"][7, 3] = float("nan")
+    context, expected = prefilled(nybble.Model.from_arrays(source.config, arrays, device="cuda"), [1, 2])
+    with pytest.raises(RuntimeError, match="NaN"):
+        context.prefill([7, 3, 4])
+    for options in ({}, {"temperature": 1.0, "top_k": 5, "top_p": 0.5}):
+        with pytest.raises(RuntimeError, match="NaN"):
+            context.copy().decode(4, **options)
+    context.reset()
+    np.testing.assert_array_equal(context.prefill([1, 2]), expected)
+
+
+def test_decode_stops_at_a_stop_token_and_at_the_capacity(device):
+    model, prompt, options = case(HYBRID).model(), case(HYBRID).tokens[:2], {"temperature": 3.0, "seed": 1}
+    start, _ = prefilled(model, prompt, capacity=8)
+    free = start.copy().decode(100, **options)
+    assert len(set(free)) == len(free) == 6
+    for count in (1, 3):
+        context = start.copy()
+        assert context.decode(6, stop_tokens=[free[5], free[count - 1]], **options) == free[:count]
+        assert len(context) == 2 + count
+        np.testing.assert_array_equal(context.step(9), prefilled(model, [*prompt, *free[:count], 9])[1])
+
+
+def test_tokens_stream_while_the_kernel_runs_and_closing_cancels_it(device):
+    model = case("llama").model()
+    context, _ = prefilled(model, [1], capacity=60000)
+    running = context._sequence.decode(59000, sequence.Sampling(), frozenset())
+    first = [next(running) for _ in range(3)]
+    running.close()
+    held = context._sequence.tokens
+    assert held[:4] == [1, *first]
+    assert len(held) < 50000
+    np.testing.assert_array_equal(context.copy().step(9), prefilled(model, [*held, 9])[1])
+
+
+def test_a_wait_with_no_writer_ends_in_an_error(device, monkeypatch):
+    def forgetful(plan):
+        shares = whole(plan)
+        shares["count"][0, 1] -= 1  # nobody embeds these columns
+        return shares
+
+    whole = Plan.shares
+    with monkeypatch.context() as patch:
+        patch.setattr(Plan, "shares", forgetful)
+        patch.setattr(backend, "_PATIENCE", 256)
+        broken = case("pages-of-32").model(blocks=2)
+    with pytest.raises(RuntimeError, match="gave up waiting"):
+        broken.context(5000).prefill([1] * 5000)
+    case("llama").check(case("llama").model().context(4).prefill(case("llama").tokens[:4], all_logits=True))
+
+
+def test_models_in_two_threads_take_turns(device):
+    models = [case(HYBRID).model(), case("llama").model()] * 2
+    steps = 3 if emulated(device) else 1000
+    results = [None] * len(models)
+
+    def run(index):
+        context, _ = prefilled(models[index], [1], capacity=steps + 1)
+        results[index] = [context.decode(1)[0] for _ in range(steps)]
+
+    threads = [threading.Thread(target=run, args=(index,)) for index in range(len(models))]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert results == [prefilled(model, [1], capacity=steps + 1)[0].decode(steps) for model in models]

@@ -1,0 +1,170 @@
+"""Plans are data, so they are checked without running them, by a model of what each kind of phase reads and writes."""
+
+from collections import defaultdict
+
+import numpy as np
+import pytest
+
+from nybble.engine.cuda.plan import Epilogue, Kind, Plan, Prologue
+from nybble.engine.cuda.records import LAUNCH, PHASE, kernel
+from nybble.models import describe
+from support.models import TINY
+from support.shapes import QWEN3_5_0_8B
+
+SHARED_MEMORY = 227 * 1024
+
+
+def items(phase, vocabulary):
+    """How many things the phase's shares must divide."""
+    kind, attention, delta = phase["kind"], phase["attention"], phase["delta"]
+    if kind == Kind.SAMPLE:
+        return -(-vocabulary // 8)
+    if kind == Kind.EMBED:
+        return -(-phase["embed"]["columns"] // 8)
+    if kind == Kind.PRODUCT:
+        return -(-phase["product"]["rows"] // 8)
+    if kind == Kind.DELTA:
+        return delta["value_heads"] * delta["value_dim"] // 4
+    heads = attention["key_offset"] // attention["query_stride"]
+    return (
+        heads * attention["head_dim"] // 4 if kind == Kind.MERGE else heads // attention["group"] * attention["splits"]
+    )
+
+
+def accesses(phase, first, count, position):
+    """Yields (port, start, stop) for the words that a block reads or writes. Writes are to "output"."""
+    kind, end = phase["kind"], first + count
+    if kind == Kind.EMBED:
+        yield "output", 8 * first, 8 * end
+    elif kind == Kind.PRODUCT:
+        p = phase["product"]
+        yield "input", 0, -(-p["columns"] // 4) * 4
+        if p["prologue"] == Prologue.GATED_NORM:
+            yield "side", 0, p["columns"]
+        if p["epilogue"] != Epilogue.LOGITS:
+            width = 4 if p["epilogue"] == Epilogue.SWIGLU else 8
+            yield "output", width * first, width * end
+    elif kind == Kind.DELTA:
+        p = phase["delta"]
+        keys, values = p["key_heads"] * p["key_dim"], p["value_heads"] * p["value_dim"]
+        yield "input", 2 * keys + 4 * first, 2 * keys + 4 * end
+        for head in range(4 * first // p["value_dim"], (4 * end - 1) // p["value_dim"] + 1):
+            key = head // (p["value_heads"] // p["key_heads"]) * p["key_dim"]
+            yield from (("input", at, at + p["key_dim"]) for at in (key, keys + key))
+            a = 2 * keys + 2 * values + head
+            yield from (("input", at, at + 1) for at in (a, a + p["value_heads"]))
+        yield "output", 4 * first, 4 * end
+    elif kind in (Kind.ATTENTION, Kind.MERGE):
+        yield from attention_accesses(kind, phase["attention"], range(first, end), position)
+
+
+def attention_accesses(kind, p, share, position):
+    dim, group, splits, page = p["head_dim"], p["group"], p["splits"], position >> p["page_shift"]
+    record = dim + kernel.PARTIAL_EXTRA
+    for item in share:
+        if kind == Kind.ATTENTION:
+            cache, split = divmod(item, splits)
+            for head in range(group if split <= page else 0):
+                query, at = (cache * group + head) * p["query_stride"], (item * group + head) * record
+                yield from [("input", query, query + dim), ("output", at, at + dim + 2)]
+            for offset in (p["key_offset"], p["value_offset"]) if split == page % splits else ():
+                at = offset + cache // p["caches_per_kv_head"] * dim
+                yield "input", at, at + dim
+        else:
+            head, column = divmod(4 * item, dim)
+            for split in range(min(splits, page + 1)):
+                at = ((head // group * splits + split) * group + head % group) * record
+                yield from [("input", at + column, at + column + 4), ("input", at + dim, at + dim + 2)]
+            if p["query_stride"] > dim:
+                gate = head * p["query_stride"] + dim + column
+                yield "side", gate, gate + 4
+            yield "output", 4 * item, 4 * item + 4
+
+
+def as_dict(record):
+    return {name: as_dict(record[name]) for name in record.dtype.names} if record.dtype.names else record.item()
+
+
+def check(plan, vocabulary, position, records=None):
+    phases = [as_dict(record) for record in (plan.phases(lambda _: 0) if records is None else records)]
+    shares = plan.shares()
+    tags, writers = np.zeros(plan.exchange_words, int), np.zeros(plan.exchange_words, int)
+    # Sets of tasks, as bits. A step begins with a barrier, so only one step's hazards matter.
+    precedes, readers = {}, defaultdict(int)
+    for index, phase in enumerate(phases):
+        first, count = shares[:, index]["first"], shares[:, index]["count"]
+        assert (first == np.cumsum(count) - count).all(), "shares overlap"
+        assert count.sum() == items(phase, vocabulary), "shares miss some work"
+        assert 1 <= phase["queue"] <= plan.slots
+        if phase["kind"] == Kind.PRODUCT and phase["product"]["epilogue"] in (Epilogue.RESIDUAL, Epilogue.LOGITS):
+            owner = 1 if phase["product"]["epilogue"] == Epilogue.RESIDUAL else 0
+            assert (shares[:, index] == shares[:, owner]).all(), "private rows changed hands"
+        spans = [
+            (index * plan.blocks + block, *span)
+            for block in np.flatnonzero(count).tolist()
+            for span in accesses(phase, int(first[block]), int(count[block]), position)
+        ]
+        for task, name, start, stop in sorted(spans, key=lambda span: span[1] == "output"):
+            port = phase[name]
+            words = slice(port["offset"] + start, port["offset"] + stop)
+            assert words.stop + (kernel.COPIES - 1) * port["stride"] <= plan.exchange_words
+            assert not port["stride"] or stop <= port["stride"], "copies overlap"
+            precedes.setdefault(task, 1 << task)
+            earlier = set(writers[words].tolist())
+            if name == "output":
+                assert (tags[words] != port["tag"]).all(), "a write does not change the tag"
+                for writer in earlier - {0}:
+                    assert (readers[writer] | 1 << writer) & ~precedes[task] == 0, "a buffer is reused too soon"
+                tags[words], writers[words] = port["tag"], task
+                continue
+            assert (tags[words] == port["tag"]).all(), "a wait has no writer"
+            for writer in earlier:
+                precedes[task] |= precedes[writer]
+                readers[writer] |= 1 << task
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_every_grid(name):
+    architecture = describe(TINY[name])
+    for blocks in range(1, 149):
+        check(Plan(architecture, blocks, SHARED_MEMORY), architecture.vocab_size, position=[0, 64, 200][blocks % 3])
+
+
+@pytest.mark.parametrize(("blocks", "position"), [(1, 0), (7, 111), (108, 16), (131, 15), (132, 520), (188, 32768)])
+def test_the_headline_model(blocks, position):
+    architecture = describe(QWEN3_5_0_8B)
+    plan = Plan(architecture, blocks, SHARED_MEMORY)
+    check(plan, architecture.vocab_size, position)
+    assert kernel.CONTROL_BYTES + plan.input_bytes + plan.slots * kernel.SLOT_BYTES <= SHARED_MEMORY
+
+
+def test_the_checker_finds_planted_faults():
+    architecture = describe(TINY["llama"])
+    plan = Plan(architecture, 7, SHARED_MEMORY)
+    records = plan.phases(lambda _: 0)
+    records[2]["input"]["tag"] += 1
+    with pytest.raises(AssertionError, match="no writer"):
+        check(plan, architecture.vocab_size, 0, records)
+    records = plan.phases(lambda _: 0)
+    records[7]["output"] = records[7]["input"]  # the down projection, in place
+    records[7]["output"]["tag"] += 50
+    with pytest.raises(AssertionError, match="too soon"):
+        check(plan, architecture.vocab_size, 0, records)
+
+
+def test_the_multiplier_divides_exactly():
+    chunks = np.arange(kernel.BATCH_CHUNKS)
+    for per_tile in range(1, kernel.BATCH_CHUNKS + 1):
+        config = {**TINY["llama"], "num_hidden_layers": 1, "intermediate_size": per_tile * kernel.CHUNK_COLUMNS}
+        down = Plan(describe(config), 1, SHARED_MEMORY).phases(lambda _: 0)[7]["product"]
+        np.testing.assert_array_equal(chunks * down["tiles_per_chunk"] >> 16, chunks // per_tile)
+
+
+@pytest.mark.parametrize("dtype", [LAUNCH, *(PHASE[name] for name in PHASE.names if PHASE[name].names)])
+def test_records_list_every_field(dtype):
+    """A field that the binding forgot would leave a hole that alignment does not explain."""
+    aligned = np.dtype(
+        [(name, f"u{dtype[name].itemsize}") for name in dtype.names if not dtype[name].names], align=True
+    )
+    nested = sum(dtype[name].itemsize for name in dtype.names if dtype[name].names)
+    assert aligned.itemsize + nested == dtype.itemsize

@@ -1,0 +1,101 @@
+"""Whole models at their real sizes. Run with -s to see the errors."""
+
+import functools
+import gc
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import nybble
+from nybble.models import describe
+from support.accuracy import Case
+from support.models import SMOL, TINY
+from support.shapes import LLAMA_3_2_1B, QWEN3_5_0_8B
+
+QUESTION = [{"role": "user", "content": "Why is the sky blue?"}]
+
+
+@functools.cache
+def smol():
+    """The tokens are the float32 model's own answer to a question."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).cuda()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_tensors="pt").to("cuda")
+    tokens = model.generate(**prompt, do_sample=False, min_new_tokens=100, max_new_tokens=100)[0].tolist()
+    return Case.of(model.config.to_dict(), model, tokens)
+
+
+@functools.cache
+def full_size(name):
+    return Case.random({"qwen3.5-0.8b": QWEN3_5_0_8B, "llama-3.2-1b": LLAMA_3_2_1B}[name], 160, device="cuda")
+
+
+def check(case, model):
+    error = case.check(model.context(len(case.tokens)).prefill(case.tokens, all_logits=True))
+    print(f"error against float32: {error:.4f}; transformers in bf16: {case.bf16_error:.4f}")
+
+
+def test_real_weights(gpu):
+    model = nybble.load(SMOL, device="cuda")
+    check(smol(), model)
+    answer = model.generate(QUESTION, max_tokens=100).text
+    assert "blue" in answer
+    assert "light" in answer
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-0.8b", "llama-3.2-1b"])
+def test_real_shapes(gpu, name):
+    check(full_size(name), full_size(name).model())
+
+
+def test_bits_repeat(gpu):
+    case = full_size("qwen3.5-0.8b")
+    context = case.model().context(1200)
+
+    def run():
+        context.reset()
+        context.prefill(case.tokens[:8])
+        return context.decode(1100, temperature=1.0, top_k=20, top_p=0.95, seed=0), context.step(0).tobytes()
+
+    assert run() == run()
+
+
+def test_memory_is_the_weights_and_the_caches_and_comes_back(gpu):
+    case, capacity = full_size("qwen3.5-0.8b"), 32768
+    gc.collect()
+    before = gpu.memory()[0]
+    context = case.model().context(capacity)
+    context.prefill(case.tokens)
+    context.decode(8, temperature=1.0, top_k=20)
+    weights = 2 * sum(np.prod(tensor.shape) for tensor in describe(case.config).tensors())
+    caches = capacity * 12 * 2**10 + 18 * 2**20
+    extra = before - gpu.memory()[0] - weights - caches
+    print(f"beyond the weights and the caches: {extra / 1e6:.0f} MB")
+    assert extra <= 256e6
+    del context
+    assert before - gpu.memory()[0] <= 8e6
+
+
+def test_too_little_memory_is_one_clear_line(gpu):
+    case = Case.random({**TINY["llama"], "max_position_embeddings": 2**29}, 4)
+    model = case.model()
+    with pytest.raises(MemoryError, match=r"too little GPU memory for a context of 536870912 tokens: .* GB free$"):
+        model.context(2**29)
+    case.check(model.context(4).prefill(case.tokens, all_logits=True))
+
+
+@pytest.mark.parametrize("framework", ["torch", "cupy", "jax.numpy"])
+def test_arrays_that_live_on_the_gpu(gpu, framework, monkeypatch):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    module = pytest.importorskip(framework)
+    move = (lambda x: torch.tensor(x, device="cuda")) if framework == "torch" else module.asarray
+    case = Case.random(TINY["qwen3_5-ratio3"], 8)
+    # Transposed twice, so that torch and CuPy hold the matrices by columns.
+    arrays = {name: move(x.numpy().T.copy()).T if x.ndim == 2 else move(x.numpy()) for name, x in case.arrays.items()}
+    tokens = move(np.array(case.tokens, np.int32))
+    logits = nybble.Model.from_arrays(case.config, arrays).context(8).prefill(tokens, all_logits=True)
+    assert type(logits) is type(tokens)
+    assert logits.__dlpack_device__() == tokens.__dlpack_device__()
+    case.check(np.array(logits.tolist()))
