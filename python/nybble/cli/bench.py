@@ -1,0 +1,45 @@
+"""`nybble bench`."""
+
+import time
+from typing import Annotated, Any
+
+import numpy as np
+from typer import Option
+
+from nybble.cli import options
+from nybble.engine import speed
+
+
+def bench(
+    source: options.Source = options.DEFAULT_MODEL,
+    device: options.Device = "auto",
+    blocks: options.Blocks = None,
+    prompt_tokens: Annotated[int, Option(min=2, help="The length of the random prompt.")] = 520,
+    tokens: Annotated[int, Option(min=1, help="Tokens to decode in each run.")] = 128,
+    temperature: options.Temperature = 0.0,
+    top_k: options.TopK = None,
+    top_p: options.TopP = 1.0,
+) -> None:
+    """Measure how fast a model decodes, and how near that is to the GPU's limit."""
+    model = options.load_model(source, device, blocks)
+    architecture, on_gpu = model._architecture, model.device != "cpu"
+    if prompt_tokens + tokens > architecture.max_positions:
+        raise ValueError(f"--prompt-tokens and --tokens add up to more than the model's {architecture.max_positions}")
+    sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": 0}
+    context = model.context(prompt_tokens + tokens)
+    prompt = np.random.default_rng(0).integers(architecture.vocab_size, size=prompt_tokens - 1)  # a run adds one
+    began = time.perf_counter()
+    context.prefill(prompt)
+    print(f"Prefill  {len(prompt) / (time.perf_counter() - began):,.0f} tokens/s")
+    rate = speed.tokens_per_second(context, tokens, runs=7 if on_gpu else 1, **sampling)
+    print(f"Decode   {rate:,.0f} tokens/s, for {tokens} tokens after {prompt_tokens}")
+    if not on_gpu:
+        return
+
+    from nybble.runtime import driver, meters
+
+    gpu = driver.Device.get(int(model.device.removeprefix("cuda:")))
+    read, limit = rate * speed.bytes_per_token(architecture, prompt_tokens + tokens // 2), meters.read_limit(gpu)
+    print(f"Memory   {read / 1e9:,.0f} GB/s, {read / limit:.0%} of the {limit / 1e9:,.0f} GB/s that {gpu.name} reads")
+    efficiency = speed.tokens_per_joule(context, tokens, lambda: meters.joules(gpu), **sampling)
+    print(f"Energy   {efficiency:.2f} tokens/J" if efficiency else "Energy   unknown: NVML does not report it")
