@@ -20,12 +20,23 @@ if(tiers)
   enable_language(CUDA)
 endif()
 
-file(GLOB host_sources CONFIGURE_DEPENDS cpp/*.cpp)
+set(generated "${CMAKE_CURRENT_BINARY_DIR}/generated")
+file(MAKE_DIRECTORY "${generated}")
+add_custom_command(OUTPUT "${generated}/tables.h" DEPENDS cmake/tables.py VERBATIM
+                   COMMAND Python::Interpreter "${PROJECT_SOURCE_DIR}/cmake/tables.py" "${generated}/tables.h")
+add_custom_target(tables DEPENDS "${generated}/tables.h")
+include_directories(cuda "${generated}")
+
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS cpp/*.cpp)
 nanobind_add_module(_core STABLE_ABI NB_STATIC NOMINSIZE ${host_sources})
-nybble_find_in_package(dlpack_include tvm_ffi include/dlpack/dlpack.h)
-target_include_directories(_core PRIVATE cuda)
-target_include_directories(_core SYSTEM PRIVATE "${dlpack_include}/include")
-target_compile_options(_core PRIVATE -Wall -Wextra)
+add_dependencies(_core tables)
+nybble_find_in_package(tvm_ffi tvm_ffi include/dlpack/dlpack.h)
+nybble_find_in_package(jaxlib jaxlib include/xla/ffi/api/ffi.h)
+target_include_directories(_core PRIVATE cpp)
+target_include_directories(_core SYSTEM PRIVATE "${tvm_ffi}/include" "${jaxlib}/include")
+# Without contraction, here and in cuda/weights/jobs.cu, the host and the GPU round alike.
+target_compile_options(_core PRIVATE -Wall -ffp-contract=off -fno-strict-aliasing)
+set_source_files_properties(cuda/weights/jobs.cu PROPERTIES COMPILE_OPTIONS -fmad=false)
 # The module carries its own cudart, which must not meet a framework's.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 
@@ -35,7 +46,6 @@ foreach(tier IN LISTS tiers)
   target_link_libraries(_core PRIVATE nybble_${tier})
   string(APPEND tier_list "NYBBLE_BUILT(${tier})\n")
 endforeach()
-file(CONFIGURE OUTPUT generated/built_tiers.inc CONTENT "${tier_list}")
-target_include_directories(_core PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/generated")
+file(CONFIGURE OUTPUT "${generated}/built_tiers.inc" CONTENT "${tier_list}")
 
 install(TARGETS _core LIBRARY DESTINATION nybble)

@@ -40,7 +40,7 @@ function(nybble_add_tier tier)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/cuda/*.cu")
   add_library(nybble_${tier} STATIC ${sources})
   set_target_properties(nybble_${tier} PROPERTIES CUDA_ARCHITECTURES ${code} CUDA_RUNTIME_LIBRARY Static)
-  target_include_directories(nybble_${tier} PRIVATE "${PROJECT_SOURCE_DIR}/cuda")
+  add_dependencies(nybble_${tier} tables)
   target_compile_definitions(nybble_${tier} PRIVATE NYBBLE_TIER=${tier} NYBBLE_TIER_VERSION=${oldest}
                                                     NYBBLE_TIER_NEWEST=${newest})
   target_compile_options(nybble_${tier} PRIVATE -Xfatbin=-compress-all)

@@ -1,8 +1,7 @@
-#include "records.h"
-
 #include <type_traits>
 #include <utility>
 
+#include "bindings.h"
 #include "formats/dense.h"
 #include "megakernel/plan.h"
 

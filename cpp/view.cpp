@@ -1,53 +1,114 @@
 #include "view.h"
 
-#include <cstring>
-#include <stdexcept>
-
-namespace nb = nanobind;
+#include <numeric>
 
 namespace nybble {
 namespace {
 
+// The first three are in the order of Dtype.
 constexpr struct {
   const char* name;
-  DLDataType dtype;
-} kDtypes[] = {{"bfloat16", {kDLBfloat, 16, 1}}, {"float16", {kDLFloat, 16, 1}}, {"float32", {kDLFloat, 32, 1}}};
+  Element element;
+} kElements[] = {
+    {"bfloat16", {kDLBfloat, 16, 1}},
+    {"float16", {kDLFloat, 16, 1}},
+    {"float32", kFloat32},
+    {"float64", {kDLFloat, 64, 1}},
+    {"bool", {kDLBool, 8, 1}},
+    {"float8_e4m3fn", {kDLFloat8_e4m3fn, 8, 1}},
+    {"uint8", kUint8},
+    {"uint16", {kDLUInt, 16, 1}},
+    {"uint32", {kDLUInt, 32, 1}},
+    {"uint64", {kDLUInt, 64, 1}},
+    {"int8", {kDLInt, 8, 1}},
+    {"int16", {kDLInt, 16, 1}},
+    {"int32", kInt32},
+    {"int64", {kDLInt, 64, 1}},
+};
 
-std::vector<int64_t> contiguous_strides(const std::vector<int64_t>& shape) {
-  std::vector<int64_t> strides(shape.size(), 1);
+Shape contiguous_strides(const Shape& shape) {
+  Shape strides(shape.size(), 1);
   for (size_t i = shape.size(); i-- > 1;) strides[i - 1] = strides[i] * shape[i];
   return strides;
 }
 
-const DLTensor& tensor_in(const nb::capsule& capsule) {
-  const char* name = capsule.name() ? capsule.name() : "";
-  if (std::strcmp(name, "dltensor") == 0) return static_cast<DLManagedTensor*>(capsule.data())->dl_tensor;
-  if (std::strcmp(name, "dltensor_versioned") != 0) throw nb::type_error("expected an unused DLPack capsule");
-  const auto* managed = static_cast<DLManagedTensorVersioned*>(capsule.data());
-  if (managed->version.major != DLPACK_MAJOR_VERSION) throw nb::type_error("the DLPack capsule's version is too new");
-  return managed->dl_tensor;
+// The first byte that a view covers, and the one after its last.
+std::pair<intptr_t, intptr_t> extent(const View& view) {
+  const int64_t bytes = view.element.bits / 8;
+  intptr_t begin = reinterpret_cast<intptr_t>(view.data), end = begin + bytes;
+  for (size_t i = 0; i < view.shape.size(); ++i)
+    (view.strides[i] < 0 ? begin : end) += (view.shape[i] - 1) * view.strides[i] * bytes;
+  return {begin, end};
 }
 
 }  // namespace
 
-View View::from_capsule(nb::capsule capsule) {
-  const DLTensor& t = tensor_in(capsule);
-  std::vector<int64_t> shape(t.shape, t.shape + t.ndim);
-  auto strides = t.strides ? std::vector<int64_t>(t.strides, t.strides + t.ndim) : contiguous_strides(shape);
-  return {static_cast<char*>(t.data) + t.byte_offset, t.dtype, t.device, shape, strides, capsule};
+std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
+  stream << '[';
+  for (size_t i = 0; i < shape.size(); ++i) stream << (i ? ", " : "") << shape[i];
+  return stream << ']';
 }
 
-View View::from_address(uintptr_t address, std::vector<int64_t> shape, const std::string& dtype, int device) {
-  for (const auto& known : kDtypes)
-    if (dtype == known.name)
-      return {reinterpret_cast<void*>(address), known.dtype, {kDLCUDA, device}, shape, contiguous_strides(shape), {}};
-  throw std::invalid_argument("unknown dtype " + dtype);
+Element Element::named(std::string_view name) {
+  for (const auto& known : kElements)
+    if (name == known.name) return known.element;
+  fail<TypeError>("nybble takes no arrays of dtype ", name);
 }
 
-std::string View::dtype_name() const {
-  for (const auto& known : kDtypes)
-    if (dtype.code == known.dtype.code && dtype.bits == known.dtype.bits && dtype.lanes == 1) return known.name;
-  return "DLPack type " + std::to_string(dtype.code) + " of " + std::to_string(dtype.bits) + " bits";
+Element Element::of(Dtype dtype) { return kElements[static_cast<int>(dtype)].element; }
+
+std::string Element::name() const {
+  for (const auto& known : kElements)
+    if (*this == known.element) return known.name;
+  return "DLPack type " + std::to_string(code) + " of " + std::to_string(bits) + " bits";
+}
+
+std::optional<Dtype> Element::as_float() const {
+  for (const Dtype dtype : {Dtype::kBfloat16, Dtype::kFloat16, Dtype::kFloat32})
+    if (*this == of(dtype)) return dtype;
+  return {};
+}
+
+View View::of(const DLTensor& t) {
+  View view = contiguous(static_cast<char*>(t.data) + t.byte_offset, {t.dtype}, t.device, {t.shape, t.shape + t.ndim});
+  if (t.strides) view.strides.assign(t.strides, t.strides + t.ndim);
+  return view;
+}
+
+View View::contiguous(void* data, Element element, DLDevice device, Shape shape) {
+  Shape strides = contiguous_strides(shape);
+  return {data, element, device, std::move(shape), std::move(strides)};
+}
+
+std::string View::place() const { return on_gpu() ? "cuda:" + std::to_string(device.device_id) : "the CPU"; }
+
+int64_t View::size() const { return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies()); }
+
+bool View::is_contiguous() const {
+  int64_t expected = 1;
+  for (size_t i = shape.size(); i-- > 0; expected *= shape[i])
+    if (shape[i] != 1 && strides[i] != expected) return size() == 0;
+  return true;
+}
+
+bool View::overlaps(const View& other) const {
+  const auto [begin, end] = extent(*this);
+  const auto [other_begin, other_end] = extent(other);
+  return begin < other_end && other_begin < end && size() && other.size();
+}
+
+View View::merged(size_t kept) const {
+  View result = {data, element, device, {1}, {0}};
+  for (size_t i = 0; i < shape.size(); ++i) {
+    const bool merges = i + kept < shape.size();
+    if (merges && shape[i] == 1) continue;
+    if (merges && (result.shape.back() == 1 || result.strides.back() == shape[i] * strides[i])) {
+      result.shape.back() *= shape[i], result.strides.back() = strides[i];
+    } else {
+      result.shape.push_back(shape[i]), result.strides.push_back(strides[i]);
+    }
+  }
+  return result;
 }
 
 }  // namespace nybble

@@ -3,15 +3,41 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 #ifdef __CUDACC__
 #define NYBBLE_HOST_DEVICE __host__ __device__ __forceinline__
 #else
 #define NYBBLE_HOST_DEVICE inline
 #endif
+#ifdef __CUDA_ARCH__
+#define NYBBLE_UNROLL _Pragma("unroll")
+#else
+#define NYBBLE_UNROLL
+#endif
 #define NYBBLE_DEVICE __device__ __forceinline__
 
 namespace nybble {
+
+enum class Dtype : int32_t { kBfloat16, kFloat16, kFloat32 };
+
+template <class To, class From>
+NYBBLE_HOST_DEVICE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class T>
+NYBBLE_HOST_DEVICE constexpr T least(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+NYBBLE_HOST_DEVICE constexpr T greatest(T a, T b) {
+  return a < b ? b : a;
+}
 
 template <class T>
 NYBBLE_HOST_DEVICE constexpr T ceil_div(T a, T b) {

@@ -1,4 +1,4 @@
-#include "launch.cuh"
+#include "runtime.cuh"
 
 #define NYBBLE_QUOTE_TEXT(text) #text
 #define NYBBLE_QUOTE(macro) NYBBLE_QUOTE_TEXT(macro)
@@ -10,9 +10,19 @@ Tier tier() {
       .name = NYBBLE_QUOTE(NYBBLE_TIER),
       .oldest = NYBBLE_TIER_VERSION,
       .newest = NYBBLE_TIER_NEWEST,
+      .cuda_version = CUDART_VERSION,
+      .capability = capability,
+      .current_device = current_device,
       .pack = pack,
       .decode = decode,
       .read = read,
+      .row_peaks = row_peaks,
+      .quantize = quantize,
+      .dequantize = dequantize,
+      .stage_input = stage_input,
+      .linear = run_linear,
+      .prefers_fp8 = prefers_fp8,
+      .linear_tiles = linear_tiles(),
   };
 }
 

@@ -1,8 +1,10 @@
 // The whole interface between the host code and a tier's static library.
 #pragma once
 
+#include "linear/linear.h"
 #include "megakernel/plan.h"
 #include "weights/pack.h"
+#include "weights/quantize.h"
 
 namespace nybble {
 
@@ -15,10 +17,22 @@ struct Stream {
 struct Tier {
   const char* name;
   int oldest, newest;  // compute capabilities that can run it, as 10 * major + minor
+  int cuda_version;    // that compiled it, as 1000 * major + 10 * minor
+  int (*capability)(int device);
+  int (*current_device)();
 
   void (*pack)(const PackParams&, Stream);
   void (*decode)(const megakernel::Launch&, int blocks, Stream);
   void (*read)(const void* memory, size_t bytes, Stream);
+
+  void (*row_peaks)(const RowPeaks&, Stream);
+  void (*quantize)(const QuantizeParams&, size_t bytes, Stream);
+  void (*dequantize)(const DequantizeParams&, Stream);
+
+  void (*stage_input)(const StageParams&, Stream);
+  void (*linear)(const LinearParams&, Stream);
+  bool (*prefers_fp8)(LayoutId, int64_t tokens);
+  int linear_tiles;
 };
 
 }  // namespace nybble

@@ -1,8 +1,10 @@
 import copy
+import functools
 
 import pytest
 
 import emulator
+from nybble import _core
 from nybble.runtime import driver
 
 # The sm_80 tier also runs within the 99 KB of shared memory that most of its GPUs have.
@@ -20,9 +22,9 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs on a real GPU")
 
 
-def _real_device(request, monkeypatch):
-    tier, shared_memory = GPUS[request.param]
-    monkeypatch.setenv("NYBBLE_TIER", tier)
+def _real_device(request, monkeypatch, tier=None, shared_memory=None):
+    if tier:
+        monkeypatch.setenv("NYBBLE_TIER", tier)
     try:
         device = copy.copy(driver.Device.get(0))
     except RuntimeError as error:
@@ -37,19 +39,40 @@ def _install(device, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def emulator_library(tmp_path_factory):
-    return emulator.build(tmp_path_factory.mktemp("emulator"))
+def emulated_tiers(tmp_path_factory):
+    return functools.cache(lambda version: emulator.build(tmp_path_factory.mktemp("emulator"), version))
+
+
+@pytest.fixture
+def emulate(emulated_tiers):
+    """Gives a function that puts the emulated tier of a compute capability in charge, and returns its kernels."""
+    yield lambda version: _core.override_tier(emulated_tiers(version))
+    _core.override_tier(0)
 
 
 @pytest.fixture(params=_GPU_PARAMS)
 def gpu(request, monkeypatch):
     """Makes "cuda" mean a real GPU, on each tier in turn."""
-    return _install(_real_device(request, monkeypatch), monkeypatch)
+    return _install(_real_device(request, monkeypatch, *GPUS[request.param]), monkeypatch)
+
+
+@pytest.fixture(params=[pytest.param("default", marks=pytest.mark.gpu)])
+def any_gpu(request, monkeypatch):
+    """A real GPU, on the tier that it would use anyway."""
+    return _real_device(request, monkeypatch)
 
 
 @pytest.fixture(params=["emulated", *_GPU_PARAMS])
-def device(request, monkeypatch):
+def device(request, monkeypatch, emulate):
     """Like `gpu`, and first an emulated one."""
     if request.param == "emulated":
-        return _install(emulator.EmulatedDevice(request.getfixturevalue("emulator_library")), monkeypatch)
-    return _install(_real_device(request, monkeypatch), monkeypatch)
+        return _install(emulator.EmulatedDevice(emulate(90)), monkeypatch)
+    return _install(_real_device(request, monkeypatch, *GPUS[request.param]), monkeypatch)
+
+
+@pytest.fixture(params=["emulated-90", "emulated-80", *_GPU_PARAMS[:2]])
+def tier(request, monkeypatch, emulate):
+    """The kernels that ops run on: of each tier, emulated and real. Their tiles fit the tier's smallest GPU."""
+    if request.param.startswith("emulated"):
+        return emulate(int(request.param.removeprefix("emulated-")))
+    return _real_device(request, monkeypatch, request.param).kernels

@@ -137,7 +137,7 @@ NYBBLE_DEVICE void score_tile(const Consumer& self, const Attention& p, const ui
   auto accumulate = [&](float (&sum)[4], int i) {
     uint32_t a[4];
     ptx::load_matrices(a, keys + i * 256);
-    ptx::mma_bf16(sum, a, query[i * 8], query[i * 8 + 4]);
+    ptx::mma<Dtype::kBfloat16>(sum, a, query[i * 8], query[i * 8 + 4]);
   };
   const int steps = p.head_dim / 16;
 #pragma unroll 2
@@ -177,8 +177,8 @@ struct RunningSoftmax {
       const uint32_t a[4] = {ptx::pack_bf16(p[0], p[1]), 0, ptx::pack_bf16(p[2], p[3]), 0};
       uint32_t b[4];
       ptx::load_matrices_transposed(b, values(t));
-      ptx::mma_bf16(out[0], a, b[0], b[1]);
-      ptx::mma_bf16(out[1], a, b[2], b[3]);
+      ptx::mma<Dtype::kBfloat16>(out[0], a, b[0], b[1]);
+      ptx::mma<Dtype::kBfloat16>(out[1], a, b[2], b[3]);
     }
   }
 };

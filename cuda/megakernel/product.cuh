@@ -42,8 +42,8 @@ NYBBLE_DEVICE float multiply_chunk(const uint8_t* chunk, const uint4* x, int col
     const uint4 b = x[i * 8 + lane % 8];
     ptx::load_matrices(first, chunk + i * 1024 + lane * 16);
     ptx::load_matrices(second, chunk + i * 1024 + 512 + lane * 16);
-    ptx::mma_bf16(even, first, b.x, b.y);
-    ptx::mma_bf16(odd, second, b.z, b.w);
+    ptx::mma<Dtype::kBfloat16>(even, first, b.x, b.y);
+    ptx::mma<Dtype::kBfloat16>(odd, second, b.z, b.w);
   };
   if (columns >= kChunkColumns) {
 #pragma unroll

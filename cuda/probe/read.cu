@@ -1,5 +1,5 @@
 // Reads memory and does nothing else: the limit that benchmarks compare with.
-#include "launch.cuh"
+#include "runtime.cuh"
 
 namespace nybble::NYBBLE_TIER {
 namespace {
@@ -24,10 +24,8 @@ __global__ void read_kernel(const ReadParams p) {
 }  // namespace
 
 void read(const void* memory, size_t bytes, Stream stream) {
-  int multiprocessors;
-  check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, stream.device), "read");
   const ReadParams p = {static_cast<const uint4*>(memory), bytes / sizeof(uint4)};
-  launch_kernel("read", read_kernel, p, {dim3(multiprocessors * 16), 512}, stream);
+  launch_kernel<read_kernel>("read", p, {multiprocessors(stream.device) * 16, 512}, stream);
 }
 
 }  // namespace nybble::NYBBLE_TIER

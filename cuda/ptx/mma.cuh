@@ -22,11 +22,20 @@ NYBBLE_DEVICE void load_matrices_transposed(uint32_t (&m)[4], const void* row) {
 }
 
 // d[16 x 8] += a[16 x 16] * b[8 x 16]^T. The matrices of `a` run down, then across; those of `b` run across.
-NYBBLE_DEVICE void mma_bf16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-      "{%0, %1, %2, %3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+template <Dtype kType>
+NYBBLE_DEVICE void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define NYBBLE_MMA(types)                                   \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." types        \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, " \
+      "{%0, %1, %2, %3};"                                   \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])      \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (kType == Dtype::kFloat16) {
+    NYBBLE_MMA("f16.f16");
+  } else {
+    NYBBLE_MMA("bf16.bf16");
+  }
+#undef NYBBLE_MMA
 }
 
 }  // namespace nybble::ptx

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "launch.cuh"
+#include "runtime.cuh"
 #include "weights/pack.cuh"
 
 namespace nybble::NYBBLE_TIER {
@@ -8,7 +8,7 @@ namespace nybble::NYBBLE_TIER {
 void pack(const PackParams& p, Stream stream) {
   constexpr int kThreads = 256;
   const int64_t blocks = std::clamp<int64_t>(p.rows * p.columns / (8 * kThreads), 1, 4096);
-  launch_kernel("pack", pack_kernel, p, {dim3(blocks), kThreads}, stream);
+  launch_kernel<pack_kernel>("pack", p, {blocks, kThreads}, stream);
 }
 
 }  // namespace nybble::NYBBLE_TIER

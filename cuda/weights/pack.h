@@ -4,8 +4,6 @@
 
 namespace nybble {
 
-enum class Dtype : int32_t { kBfloat16, kFloat16, kFloat32 };
-
 // Rounds a matrix to bf16 and writes it into rows first_row, first_row + row_step, ... of a Dense one.
 struct PackParams {
   const void* source;

@@ -4,43 +4,52 @@ import ctypes
 import mmap
 import os
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 
+from nybble import _core
 from nybble.runtime.driver import Buffer
 
 HERE = Path(__file__).parent
-_DTYPES = ["bfloat16", "float16", "float32"]
+ROOT = HERE.parents[1]
 _libc = ctypes.CDLL(None)
 _stream = ThreadPoolExecutor(1)  # runs kernels one at a time and beside the caller, as a GPU does
 
 
-def build(folder):
-    library = folder / "emulator.so"
-    flags = "-std=c++20 -O2 -shared -fPIC -fvisibility-inlines-hidden -fno-strict-aliasing -U_FORTIFY_SOURCE"
-    checks = "-fsanitize=alignment,bounds,shift -fsanitize-undefined-trap-on-error"
-    tier = "-DNYBBLE_TIER=emulated -DNYBBLE_TIER_VERSION=90"
-    includes = [f"-I{HERE}", f"-I{HERE.parents[1] / 'cuda'}"]
-    options = f"{flags} {checks} {tier}".split()
-    subprocess.run([os.environ.get("CXX", "c++"), *options, *includes, *HERE.glob("*.cpp"), "-o", library], check=True)
-    return ctypes.CDLL(library)
+def build(folder, version):
+    """Compiles the tier of this compute capability, and returns the address of its table of launchers."""
+    folder.mkdir(exist_ok=True)
+    subprocess.run([sys.executable, ROOT / "cmake/tables.py", folder / "tables.h"], check=True)
+    flags = "-std=c++20 -O1 -shared -fPIC -fvisibility=hidden -fno-strict-aliasing -ffp-contract=off -U_FORTIFY_SOURCE"
+    checks = "-fsanitize=alignment -fsanitize-undefined-trap-on-error"
+    tier = f"-DNYBBLE_TIER=emulated -DNYBBLE_TIER_VERSION={version} -DNYBBLE_TIER_NEWEST={version}"
+    includes = [f"-I{path}" for path in (HERE, ROOT / "cuda", folder)]
+    command = [os.environ.get("CXX", "c++"), *f"{flags} {checks} {tier}".split(), *includes, *HERE.glob("*.cpp")]
+    subprocess.run([*command, "-o", folder / "emulator.so"], check=True)
+    table = ctypes.CDLL(folder / "emulator.so").emulated_tier
+    table.restype = ctypes.c_void_p
+    return table()
 
 
 class EmulatedDevice:
     """Stands in for `nybble.runtime.driver.Device`. New memory is full of NaN, and ends at a guard page."""
 
     index, name, tier = 0, "an emulated GPU", "emulated"
-    stream = stream_handle = None
+    stream, stream_handle = _core.Stream(0, 0), 0
 
-    def __init__(self, library, multiprocessors=3, shared_memory=227 * 1024):
+    def __init__(self, kernels, multiprocessors=3, shared_memory=227 * 1024):
         self.multiprocessors, self.shared_memory = multiprocessors, shared_memory
         self.lock = threading.RLock()
-        self.kernels = SimpleNamespace(pack=self._pack, decode=self._decode)
-        self._library = library
+        self.kernels = SimpleNamespace(
+            pack=partial(_stream.submit, kernels.pack), decode=partial(_stream.submit, kernels.decode)
+        )
 
     def allocate(self, nbytes, purpose=None):
         padded = -(-nbytes // 16) * 16
@@ -71,9 +80,5 @@ class EmulatedDevice:
     def synchronize(self):
         self.record().result()
 
-    def _pack(self, view, target, first_row, row_step, stream):
-        arguments = (view.address, _DTYPES.index(view.dtype), *view.shape, *view.strides, target, first_row, row_step)
-        _stream.submit(self._library.pack, *map(ctypes.c_int64, arguments))
-
-    def _decode(self, launch, blocks, stream):
-        _stream.submit(self._library.decode, launch, blocks)
+    def current(self):
+        return nullcontext()

@@ -34,9 +34,12 @@ extern Index threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
-void launch(int blocks, int threads, int shared_bytes, const std::function<void()>& kernel);
+// Runs `together` consecutive blocks at a time.
+void launch(int blocks, int together, int threads, int shared_bytes, const std::function<void()>& kernel);
 
+// Of this block, or of one of those that run together with it.
 uint8_t* shared_memory();
+uint8_t* shared_memory(int rank);
 
 // Lets other threads run.
 void yield();
@@ -45,6 +48,7 @@ void yield();
 void sleep_while(const uint32_t& word, uint32_t value);
 
 void barrier(int id, int threads);
+void barrier_of_all_blocks();
 
 // Runs `action` at some later time.
 void defer(std::function<void()> action);
@@ -76,7 +80,9 @@ inline void __syncwarp() { emulator::gather(0); }
 inline void __nanosleep(unsigned) { emulator::yield(); }
 inline void __threadfence() {}
 
-auto __shfl_sync(unsigned, auto value, int lane) { return emulator::gather(value)(lane); }
+auto __shfl_sync(unsigned, auto value, int lane, int width = 32) {
+  return emulator::gather(value)(emulator::lane() / width * width + lane);
+}
 auto __shfl_xor_sync(unsigned, auto value, int mask) { return emulator::gather(value)(emulator::lane() ^ mask); }
 auto __shfl_down_sync(unsigned, auto value, int distance) {
   return emulator::gather(value)(emulator::lane() + (emulator::lane() + distance < 32 ? distance : 0));
@@ -89,6 +95,7 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 }
 
 auto __ldg(const auto* from) { return *from; }
+auto __ldcs(const auto* from) { return *from; }
 auto __ldcg(const auto* from) { return *from; }
 inline void atomicAdd(uint32_t* to, uint32_t value) { *to += value; }
 
@@ -97,6 +104,7 @@ inline int __popc(unsigned x) { return std::popcount(x); }
 inline uint32_t __float_as_uint(float x) { return std::bit_cast<uint32_t>(x); }
 inline float __uint_as_float(uint32_t x) { return std::bit_cast<float>(x); }
 inline float __fdividef(float a, float b) { return a / b; }
+inline float __frcp_rn(float x) { return 1.0f / x; }
 inline float rsqrtf(float x) { return 1.0f / std::sqrt(x); }
 #define __expf std::exp
 #define __sincosf sincosf

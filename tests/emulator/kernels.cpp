@@ -1,16 +1,40 @@
-// The kernels, compiled for the CPU and called through ctypes.
+// A whole tier, compiled for the CPU.
+// clang-format off
 #include "device.h"
-#include "megakernel/kernel.cuh"
-#include "weights/pack.cuh"
+#include "runtime.cuh"
+// clang-format on
 
-using namespace nybble;
+#include <stdexcept>
 
-extern "C" void decode(const megakernel::Launch* launch, int blocks) {
-  emulator::launch(blocks, megakernel::kThreads, shared_bytes(*launch), [&] { NYBBLE_TIER::decode_kernel(*launch); });
-}
+#include "linear/launcher.cuh"
 
-extern "C" void pack(const void* source, int64_t dtype, int64_t rows, int64_t columns, int64_t row_stride,
-                     int64_t column_stride, uint16_t* target, int64_t first_row, int64_t row_step) {
-  const PackParams p = {source, Dtype(dtype), rows, columns, row_stride, column_stride, target, first_row, row_step};
-  emulator::launch(2, 32, 0, [&] { NYBBLE_TIER::pack_kernel(p); });
+namespace nybble::NYBBLE_TIER {
+
+// A layout takes seconds to compile, so products have only enough of them to take every path through Decoder. The
+// others differ in their traits alone, which `dequantize` runs on the host.
+#define LEAVE_OUT(name, ...)                                                     \
+  template <>                                                                    \
+  void launch_linear<layouts::name>(const LinearParams&, LinearChoice, Stream) { \
+    throw std::runtime_error("left out of the emulator");                        \
+  }
+// clang-format off
+LEAVE_OUT(fp16) LEAVE_OUT(fp32) LEAVE_OUT(e2m1_fp16_16) LEAVE_OUT(e4m3_e8m0_32) LEAVE_OUT(int4_32)
+LEAVE_OUT(int4_fp32_32) LEAVE_OUT(int8_fp32_32) LEAVE_OUT(q4_1) LEAVE_OUT(q5_0) LEAVE_OUT(q5_1) LEAVE_OUT(tq2_0)
+LEAVE_OUT(q3_k) LEAVE_OUT(q4_k) LEAVE_OUT(q5_k) LEAVE_OUT(iq4_nl) LEAVE_OUT(iq3_xxs) LEAVE_OUT(iq2_s) LEAVE_OUT(iq2_xs)
+LEAVE_OUT(iq2_xxs) LEAVE_OUT(iq1_s) LEAVE_OUT(tq1_0)
+// clang-format on
+
+}  // namespace nybble::NYBBLE_TIER
+
+#include "linear/linear.cu"
+#include "linear/stage.cu"
+#include "megakernel/launch.cu"
+#include "probe/read.cu"
+#include "tier.cu"
+#include "weights/jobs.cu"
+#include "weights/pack.cu"
+
+extern "C" [[gnu::visibility("default")]] const nybble::Tier* emulated_tier() {
+  static const nybble::Tier tier = nybble::NYBBLE_TIER::tier();
+  return &tier;
 }

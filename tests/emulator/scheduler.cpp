@@ -48,10 +48,13 @@ struct Grid {
   std::vector<Fiber> fibers;
   std::unique_ptr<char[]> stacks;
   std::vector<std::function<void()>> deferred;
+  int first_block;
+  Barrier barrier;
   jmp_buf scheduler;
 }* grid;
 
-size_t current() { return blockIdx.x * blockDim.x + threadIdx.x; }
+int rank() { return blockIdx.x - grid->first_block; }
+size_t current() { return rank() * blockDim.x + threadIdx.x; }
 
 void run_fiber() {
   grid->kernel();
@@ -77,7 +80,7 @@ size_t run_warp(int block, int warp) {
   for (uint32_t before = ~collectives.generation; before != collectives.generation;) {
     before = collectives.generation;
     for (int lane = 0; lane < 32; ++lane) {
-      blockIdx.x = block, threadIdx.x = warp * 32 + lane;
+      blockIdx.x = grid->first_block + block, threadIdx.x = warp * 32 + lane;
       Fiber& fiber = grid->fibers[current()];
       if (fiber.ended || (fiber.watched && *fiber.watched == fiber.unchanged)) continue;
       fiber.watched = nullptr;
@@ -88,14 +91,12 @@ size_t run_warp(int block, int warp) {
   return ended;
 }
 
-}  // namespace
-
-void launch(int blocks, int threads, int shared_bytes, const std::function<void()>& kernel) {
-  const int warps = threads / 32;
+void run_blocks(int first, int blocks, int shared_bytes, const std::function<void()>& kernel) {
+  const int threads = blockDim.x, warps = threads / 32;
   const Block poisoned = {std::vector<uint4>(shared_bytes / 16, {~0u, ~0u, ~0u, ~0u}), std::vector<Warp>(warps)};
   Grid launched = {kernel, std::vector<Block>(blocks, poisoned), std::vector<Fiber>(blocks * threads),
                    std::make_unique_for_overwrite<char[]>(blocks * threads * kStackBytes)};
-  grid = &launched, gridDim.x = blocks, blockDim.x = threads;
+  grid = &launched, launched.first_block = first;
 
   static std::minstd_rand random;
   for (size_t running = launched.fibers.size(); running;) {
@@ -109,7 +110,17 @@ void launch(int blocks, int threads, int shared_bytes, const std::function<void(
   }
 }
 
-uint8_t* shared_memory() { return reinterpret_cast<uint8_t*>(grid->blocks[blockIdx.x].shared.data()); }
+}  // namespace
+
+void launch(int blocks, int together, int threads, int shared_bytes, const std::function<void()>& kernel) {
+  gridDim.x = blocks, blockDim.x = threads;
+  for (int first = 0; first < blocks; first += together) run_blocks(first, together, shared_bytes, kernel);
+}
+
+uint8_t* shared_memory(int rank) { return reinterpret_cast<uint8_t*>(grid->blocks.at(rank).shared.data()); }
+uint8_t* shared_memory() { return shared_memory(rank()); }
+
+void barrier_of_all_blocks() { grid->barrier.wait(grid->fibers.size()); }
 
 void yield() {
   if (!_setjmp(grid->fibers[current()].registers)) _longjmp(grid->scheduler, 1);
@@ -121,12 +132,12 @@ void sleep_while(const uint32_t& word, uint32_t value) {
   yield();
 }
 
-void barrier(int id, int threads) { grid->blocks[blockIdx.x].barriers[id].wait(threads); }
+void barrier(int id, int threads) { grid->blocks[rank()].barriers[id].wait(threads); }
 
 void defer(std::function<void()> action) { grid->deferred.push_back(std::move(action)); }
 
 const Offer* gather_offers(const Offer& own) {
-  Warp& warp = grid->blocks[blockIdx.x].warps[threadIdx.x / 32];
+  Warp& warp = grid->blocks[rank()].warps[threadIdx.x / 32];
   Offer* offers = warp.offers[warp.barrier.generation % 2];
   offers[lane()] = own;
   warp.barrier.wait(32);

@@ -13,12 +13,14 @@ void named_sync() {
 
 // Like the hardware's, it remembers only the parity of its phase.
 struct alignas(8) Mbarrier {
-  uint16_t expected, arrived;
+  uint32_t expected : 6, arrived : 6, bytes : 20;
   uint32_t phase;
 
-  void init(int arrivals) { *this = {static_cast<uint16_t>(arrivals), 0, 0}; }
-  void arrive() {
-    if (++arrived == expected) arrived = 0, phase ^= 1;
+  void init(uint32_t arrivals) { *this = {arrivals, 0, 0, 0}; }
+  void arrive() { ++arrived, receive(0); }
+  void receive(int count) {
+    bytes -= count;
+    if (arrived == expected && bytes == 0) arrived = 0, phase ^= 1;
   }
   void wait(uint32_t parity) {
     if (phase == parity) emulator::sleep_while(phase, parity);

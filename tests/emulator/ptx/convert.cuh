@@ -1,17 +1,18 @@
 #pragma once
 
-#include "portable.h"
+#include "formats/numbers.h"
 
 namespace nybble::ptx {
 
-inline uint32_t pack_bf16(float low, float high) {
-  auto narrow = [](float x) {
-    const uint32_t bits = __float_as_uint(x);
-    return std::isnan(x) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  };
-  return narrow(low) | narrow(high) << 16;
+inline uint32_t pack_bf16(float low, float high) { return Bf16::pack(low, high); }
+inline float fp16_to_float(uint16_t bits) { return Fp16::value(bits); }
+
+inline uint32_t pack_e4m3(float a, float b, float c, float d) {
+  return E4M3::nearest(a) | E4M3::nearest(b) << 8 | E4M3::nearest(c) << 16 | E4M3::nearest(d) << 24;
 }
 
-inline float fp16_to_float(uint16_t bits) { return std::bit_cast<_Float16>(bits); }
+inline uint32_t interleave_as_e4m3(uint32_t a, uint32_t b) {
+  return pack_e4m3(Fp16::value(a & 0xffff), Fp16::value(b & 0xffff), Fp16::value(a >> 16), Fp16::value(b >> 16));
+}
 
 }  // namespace nybble::ptx

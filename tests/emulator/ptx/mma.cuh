@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "portable.h"
+#include "formats/numbers.h"
 
 namespace nybble::ptx {
 
@@ -20,10 +20,12 @@ inline void load_fragments(uint32_t (&m)[4], const void* row, bool transposed) {
 inline void load_matrices(uint32_t (&m)[4], const void* row) { load_fragments(m, row, false); }
 inline void load_matrices_transposed(uint32_t (&m)[4], const void* row) { load_fragments(m, row, true); }
 
-inline void mma_bf16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+template <Dtype kType>
+[[gnu::noinline]] void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   const auto registers = emulator::gather(std::array{a[0], a[1], a[2], a[3], b0, b1});
   const int g = emulator::lane() / 4, c = emulator::lane() % 4;
-  auto half = [](uint32_t pair, int k) { return __uint_as_float(k % 2 ? pair & 0xffff0000 : pair << 16); };
+  using T = std::conditional_t<kType == Dtype::kFloat16, Fp16, Bf16>;
+  auto half = [](uint32_t pair, int k) { return T::value(pair >> k % 2 * 16 & 0xffff); };
   for (int i = 0; i < 4; ++i)
     for (int k = 0; k < 16; ++k)
       d[i] += half(registers(4 * g + k / 2 % 4)[i / 2 + k / 8 * 2], k) *

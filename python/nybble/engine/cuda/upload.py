@@ -60,7 +60,7 @@ class _Packer:
             return
         # Naming our stream makes it wait for the framework's. torch exports nothing that is part of a graph.
         array = array.detach() if hasattr(array, "detach") else array
-        view = _core.View.from_capsule(array.__dlpack__(stream=device.stream_handle))
+        view = _core.View(array.__dlpack__(stream=device.stream_handle))
         device.kernels.pack(view, target, first_row, step, device.stream)
         device.synchronize()  # while the capsule still holds the memory
         self._advance(view.shape[0] * view.shape[1] * np.dtype(view.dtype).itemsize)

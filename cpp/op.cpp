@@ -1,0 +1,59 @@
+#include "op.h"
+
+#include "tiers.h"
+
+namespace nybble {
+namespace {
+
+std::vector<Op>& ops() {
+  static std::vector<Op> list;
+  return list;
+}
+
+bool has_regular_rows(const View& view) {
+  const View rows = view.merged(1);
+  return rows.shape.size() == 2 && (rows.shape[1] == 1 || rows.strides[1] == 1) &&
+         (rows.shape[0] == 1 || rows.strides[0] >= rows.shape[1]);
+}
+
+void check_result(const Op& op, const View& result, const Result& planned, std::span<const View> arrays) {
+  if (result.element != planned.element)
+    fail<TypeError>(op.name, ": out is ", result.element.name(), ", but must be ", planned.element.name());
+  if (result.shape != planned.shape) fail(op.name, ": out has shape ", result.shape, ", but needs ", planned.shape);
+  if (!result.is_contiguous() && !(planned.strided_rows && has_regular_rows(result)))
+    fail(op.name, ": out has strides ", result.strides, ", but must be contiguous",
+         planned.strided_rows ? " along its rows, which must be evenly spaced" : "");
+  for (const View& array : arrays)
+    if (result.overlaps(array)) fail(op.name, ": out overlaps an input; give it memory of its own");
+}
+
+}  // namespace
+
+Declaration::Declaration(Op op) { ops().push_back(op); }
+
+const std::vector<Op>& declared_ops() { return ops(); }
+
+const Op& find_op(std::string_view name) {
+  for (const Op& op : ops())
+    if (name == op.name) return op;
+  fail("there is no op named ", name);
+}
+
+void run_op(const Op& op, std::span<const View> arrays, std::span<const int64_t> integers, std::span<const Result> plan,
+            std::span<const View> results, void* stream) {
+  if (results.size() != plan.size()) fail(op.name, ": got ", results.size(), " results, but needs ", plan.size());
+  const View& first = arrays.front();
+  for (const auto& views : {arrays, results}) {
+    for (const View& view : views) {
+      const bool on_host = view.device.device_type == kDLCPU || view.device.device_type == kDLCUDAHost;
+      if (!on_host && !view.on_gpu()) fail(op.name, ": an array is on neither the CPU nor a CUDA device");
+      if (view.on_gpu() != first.on_gpu() || (view.on_gpu() && view.device.device_id != first.device.device_id))
+        fail(op.name, ": arrays are on both ", first.place(), " and ", view.place(), "; move them to one device");
+    }
+  }
+  for (size_t i = 0; i < plan.size(); ++i) check_result(op, results[i], plan[i], arrays);
+  const int device = first.device.device_id;
+  op.run({arrays, integers}, results, {first.on_gpu() ? &tier_for(device) : nullptr, {device, stream}});
+}
+
+}  // namespace nybble

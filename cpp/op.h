@@ -1,0 +1,74 @@
+// An op is declared once, as a plan and a run over arrays and integers. The Python call, the XLA handler and the torch
+// custom op are all generic over that.
+#pragma once
+
+#include <span>
+
+#include "tier.h"
+#include "view.h"
+
+namespace nybble {
+
+// Hands out an op's arrays and integers in the order in which Python listed them.
+class Arguments {
+ public:
+  Arguments(std::span<const View> arrays, std::span<const int64_t> integers) : arrays_(arrays), integers_(integers) {}
+
+  const View& array() { return take(arrays_); }
+  int64_t integer() { return take(integers_); }
+  bool has_more() const { return !arrays_.empty() || !integers_.empty(); }
+
+  template <class Enum>
+  Enum choice(Enum last) {
+    const int64_t value = integer();
+    if (value < 0 || value > static_cast<int64_t>(last)) fail("an op was given the unknown option ", value);
+    return static_cast<Enum>(value);
+  }
+
+ private:
+  template <class T>
+  static const T& take(std::span<const T>& items) {
+    if (items.empty()) fail("an op was given too few arguments");
+    const T& first = items.front();
+    items = items.subspan(1);
+    return first;
+  }
+
+  std::span<const View> arrays_;
+  std::span<const int64_t> integers_;
+};
+
+struct Result {
+  Element element;
+  Shape shape;
+  bool strided_rows = false;  // whether the op takes an `out` with gaps between its rows
+};
+
+// Where an op runs. There is no tier on the host.
+struct Target {
+  const Tier* tier;
+  Stream stream;
+};
+
+struct Op {
+  const char* name;
+  int outputs;  // the results after these are scratch
+
+  // Checks the arguments, whose data may be null, and describes the results.
+  std::vector<Result> (*plan)(Arguments);
+  void (*run)(Arguments, std::span<const View> results, Target);
+};
+
+// A static one of these adds an op to the list.
+struct Declaration {
+  explicit Declaration(Op op);
+};
+
+const std::vector<Op>& declared_ops();
+const Op& find_op(std::string_view name);
+
+// Checks that the arrays share a device and that the results are as planned, and runs the op.
+void run_op(const Op& op, std::span<const View> arrays, std::span<const int64_t> integers, std::span<const Result> plan,
+            std::span<const View> results, void* stream);
+
+}  // namespace nybble

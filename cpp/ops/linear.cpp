@@ -1,0 +1,155 @@
+// linear: (x, bias if any, weights...; out dtype, swiglu, fp8, has bias, tile, splits, weights...) -> y
+#include <algorithm>
+
+#include "ops/weight.h"
+
+namespace nybble {
+namespace {
+
+constexpr int64_t kScratchAlignment = 256;
+
+class Linear {
+ public:
+  explicit Linear(Arguments a)
+      : x_(a.array()), y_dtype_(a.choice(Dtype::kFloat32)), swiglu_(a.integer()), fp8_(a.integer()) {
+    if (a.integer()) bias_ = &a.array();
+    choice_ = {static_cast<int>(a.integer()), static_cast<int>(a.integer())};
+    do {
+      rows_ += weights_.emplace_back(a).view.rows;
+    } while (a.has_more());
+    check();
+    x_rows_ = x_.merged(1);
+    tokens_ = x_.size() / x_.shape.back();
+    if (tokens_ >= 1 << 30) fail("linear: x has ", tokens_, " rows, but must have fewer than 2^30");
+    if (x_rows_.shape.size() > kMaxTokenDims + 1) fail("linear: x has too many strided dimensions; make it contiguous");
+
+    // Scratch is the staged x, then its scales, then the gate where two launches make one SwiGLU.
+    int64_t staged_width = 0;
+    for (const WeightArgument& w : weights_)
+      if (needs_staging(w)) staged_width = std::max(staged_width, width(w));
+    scales_at_ = round_up(tokens_ * staged_width * 2, kScratchAlignment);
+    gate_at_ = scales_at_ + (fp8_ ? round_up(tokens_ * 4, kScratchAlignment) : 0);
+    scratch_bytes_ = gate_at_ + (swiglu_ && !fuses_swiglu() ? tokens_ * outputs() * 4 : 0);
+  }
+
+  std::vector<Result> plan() const {
+    Shape y = x_.shape;
+    y.back() = outputs();
+    return {{Element::of(y_dtype_), y, /*strided_rows=*/true}, {kUint8, {scratch_bytes_}}};
+  }
+
+  void run(const View& y, uint8_t* scratch, Target target) const {
+    if (!target.tier) fail("linear: the kernel needs arrays on a GPU");
+    if (!tokens_) return;
+    LinearParams p = {};
+    p.x_dtype = *x_.element.as_float(), p.tokens = tokens_, p.choice = choice_;
+    p.y = y.data, p.y_dtype = y_dtype_, p.y_stride = y.merged(1).strides[0];
+    const int64_t y_bytes = y.element.bits / 8;
+    const WeightArgument* staged_for = nullptr;
+
+    auto product = [&](LinearParams part, const WeightArgument& w, int64_t rows_before, int64_t first, int64_t count) {
+      part.w = w.view, part.first_row = first, part.outputs = count;
+      if (bias_) {
+        part.bias_dtype = *bias_->element.as_float(), part.bias_stride = bias_->strides[0];
+        part.bias = bias_->as<uint8_t>() + rows_before * part.bias_stride * (bias_->element.bits / 8);
+      }
+      provide_input(part, w, staged_for, scratch, target);
+      target.tier->linear(part, target.stream);
+    };
+
+    if (!swiglu_) {
+      for (int64_t before = 0; const WeightArgument& w : weights_) {
+        p.y = y.as<uint8_t>() + before * y_bytes;
+        product(p, w, before, 0, w.view.rows);
+        before += w.view.rows;
+      }
+    } else if (fuses_swiglu()) {
+      p.up_offset = outputs();
+      product(p, weights_[0], 0, 0, outputs());
+    } else {
+      LinearParams gate = p;
+      gate.y = scratch + gate_at_, gate.y_dtype = Dtype::kFloat32, gate.y_stride = outputs();
+      product(gate, weights_[0], 0, 0, outputs());
+      p.gate = static_cast<const float*>(gate.y);
+      const bool is_pair = weights_.size() == 2;
+      product(p, weights_.back(), is_pair ? outputs() : 0, is_pair ? 0 : outputs(), outputs());
+    }
+  }
+
+ private:
+  void check() const {
+    const auto dtype = x_.element.as_float();
+    if (!dtype || (x_.on_gpu() && dtype == Dtype::kFloat32))
+      fail<TypeError>("linear: x is ", x_.element.name(), ", but must be bfloat16 or float16",
+                      x_.on_gpu() ? " on a GPU; cast it first" : " or float32");
+    for (const WeightArgument& w : weights_) {
+      if (w.shape.size() != 2) fail("linear: the weight has shape ", w.shape, ", but must be one matrix, [N, K]");
+      if (x_.shape.empty() || x_.shape.back() != w.shape[1])
+        fail("linear: x has shape ", x_.shape, ", but a weight of shape ", w.shape, " needs [..., ", w.shape[1], "]");
+    }
+    if (swiglu_ && (rows_ % 2 || weights_.size() > 2 || (weights_.size() == 2 && weights_[0].view.rows != rows_ / 2)))
+      fail("linear: swiglu needs one weight with an even number of rows, or a gate and an up weight of one shape");
+    if (bias_ && !bias_->element.as_float())
+      fail<TypeError>("linear: bias is ", bias_->element.name(), ", but must be bfloat16, float16 or float32");
+    if (bias_ && bias_->shape != Shape{rows_})
+      fail("linear: bias has shape ", bias_->shape, ", but needs [", rows_, "]");
+  }
+
+  int64_t outputs() const { return swiglu_ ? rows_ / 2 : rows_; }
+  bool fuses_swiglu() const { return weights_.size() == 1 && outputs() % kTileRows == 0; }
+  static int64_t width(const WeightArgument& w) { return round_up<int64_t>(w.stored_columns, 128); }
+
+  bool needs_staging(const WeightArgument& w) const {
+    const Shape &shape = x_rows_.shape, &strides = x_rows_.strides;
+    const bool is_regular = shape.size() == 2 && shape[1] % 64 == 0 && strides[1] == 1 &&
+                            (tokens_ <= 1 || (strides[0] >= shape[1] && strides[0] % 8 == 0));
+    return fp8_ || w.has_order || !is_regular || reinterpret_cast<uintptr_t>(x_.data) % 16;
+  }
+
+  // Points `p` at x, or at a staged copy. Weights that follow each other share one where they can.
+  void provide_input(LinearParams& p, const WeightArgument& w, const WeightArgument*& staged_for, uint8_t* scratch,
+                     Target target) const {
+    if (!needs_staging(w)) {
+      p.x = x_.data, p.x_pieces = x_.shape.back() / 64;
+      p.x_stride = 2 * (tokens_ > 1 ? x_rows_.strides[0] : x_.shape.back());
+      return;
+    }
+    auto as_bytes = [&](const WeightArgument& w) { return fp8_ && target.tier->prefers_fp8(w.view.layout, tokens_); };
+    float* scales = fp8_ ? reinterpret_cast<float*>(scratch + scales_at_) : nullptr;
+    p.x = scratch, p.x_is_fp8 = as_bytes(w), p.token_scales = scales;
+    p.x_stride = width(w) * (p.x_is_fp8 ? 1 : 2), p.x_pieces = p.x_stride / 128;
+    if (staged_for && staged_for->order == w.order && as_bytes(*staged_for) == p.x_is_fp8) return;
+
+    StageParams stage = {};
+    stage.x = x_.as<uint16_t>(), stage.dtype = p.x_dtype, stage.tokens = tokens_;
+    stage.columns = x_.shape.back(), stage.column_stride = x_.strides.back();
+    stage.token_dims = x_rows_.shape.size() - 1;
+    std::copy_n(x_rows_.shape.begin(), stage.token_dims, stage.token_sizes);
+    std::copy_n(x_rows_.strides.begin(), stage.token_dims, stage.token_strides);
+    stage.staging = p.x_is_fp8 ? Staging::kFp8 : fp8_ ? Staging::kRoundedToFp8 : Staging::kCopy;
+    stage.order = w.order, stage.width = width(w), stage.staged = scratch, stage.token_scales = scales;
+    if (w.has_order && width(w) != w.stored_columns) fail("linear: dense weights cannot have an order of columns");
+    target.tier->stage_input(stage, target.stream);
+    staged_for = &w;
+  }
+
+  const View& x_;
+  Dtype y_dtype_;
+  bool swiglu_, fp8_;
+  const View* bias_ = nullptr;
+  LinearChoice choice_;
+  std::vector<WeightArgument> weights_;
+  View x_rows_;
+  int64_t rows_ = 0, tokens_, scales_at_, gate_at_, scratch_bytes_;
+};
+
+const Declaration linear({
+    .name = "linear",
+    .outputs = 1,
+    .plan = [](Arguments a) { return Linear(a).plan(); },
+    .run = [](Arguments a, std::span<const View> results,
+              Target target) { Linear(a).run(results[0], results[1].as<uint8_t>(), target); },
+});
+
+}  // namespace
+}  // namespace nybble

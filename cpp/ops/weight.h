@@ -1,0 +1,34 @@
+// A weight among an op's arguments.
+#pragma once
+
+#include "op.h"
+
+namespace nybble {
+
+struct LayoutInfo {
+  const char* name;
+  int columns, block_bytes, scale_bytes;  // of a block; scale_bytes of one row of it
+  int code_width, code_bytes;
+};
+
+LayoutInfo describe_layout(LayoutId id);
+
+LayoutId read_layout(Arguments& arguments);
+
+// The shapes of the `data` and `factors` of weights of this shape, [..., rows, columns].
+std::vector<Result> plan_weight(LayoutId layout, const Shape& shape);
+
+WeightView view_weight(LayoutId layout, const View& data, const View& factors, int64_t rows);
+
+// Integers: layout, rows, columns, whether it has an order. Arrays: data, factors, and the order if so.
+struct WeightArgument {
+  WeightView view;
+  Shape shape;
+  int64_t stored_columns;
+  bool has_order;
+  const int32_t* order;  // [stored_columns]
+
+  explicit WeightArgument(Arguments& arguments);
+};
+
+}  // namespace nybble

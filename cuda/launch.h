@@ -1,0 +1,40 @@
+// What launchers describe their work with, and the launchers that each tier defines.
+#pragma once
+
+#include "tier.h"
+
+namespace nybble {
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  int shared_bytes = 0;
+  int cluster = 1;
+  bool cooperative = false;
+  bool overlaps = false;  // it may start before the previous kernel ends: see ptx/cluster.cuh
+};
+
+// Four dimensions of 8-byte elements, the fastest first, for Hopper's copy engine.
+struct TensorShape {
+  const void* data;
+  int64_t sizes[4];
+  int64_t strides[3];  // in bytes
+  int32_t box[4];
+  bool swizzled;  // rows of 128 bytes, as wgmma reads them
+};
+
+namespace NYBBLE_TIER {
+
+void pack(const PackParams&, Stream);
+void decode(const megakernel::Launch&, int blocks, Stream);
+void read(const void* memory, size_t bytes, Stream);
+void row_peaks(const RowPeaks&, Stream);
+void quantize(const QuantizeParams&, size_t bytes, Stream);
+void dequantize(const DequantizeParams&, Stream);
+void stage_input(const StageParams&, Stream);
+void run_linear(const LinearParams&, Stream);
+bool prefers_fp8(LayoutId, int64_t tokens);
+int linear_tiles();
+
+}  // namespace NYBBLE_TIER
+}  // namespace nybble

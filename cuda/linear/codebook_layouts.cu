@@ -1,0 +1,7 @@
+#include "linear/launcher.cuh"
+
+namespace nybble::NYBBLE_TIER {
+
+NYBBLE_CODEBOOK_LAYOUTS(NYBBLE_INSTANTIATE)
+
+}  // namespace nybble::NYBBLE_TIER

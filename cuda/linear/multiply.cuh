@@ -1,0 +1,124 @@
+// One warp's product of one block of columns: sums[rows x tokens] += weight * x^T.
+//
+// The weight is operand A, since only that can come from registers, where it is decoded. It also lets the other
+// dimension be as small as 8 tokens.
+#pragma once
+
+#include "linear/tiles.cuh"
+#include "ptx/convert.cuh"
+#include "ptx/mma.cuh"
+#include "ptx/wgmma.cuh"
+
+namespace nybble::linear {
+
+template <class C>
+struct Multiplier {
+  using L = typename C::L;
+  using T = typename C::T;
+  static constexpr int kTiles = 2 * C::kBands, kTileStride = C::kDepth * L::kBlockBytes;
+
+  typename C::Table table;
+  int lane;
+  float gains[kTiles];
+  float sums[C::kBands][C::kTokens / 8][4] = {};
+
+  // `busy` is called when the first products have been issued.
+  NYBBLE_DEVICE void multiply(const uint8_t* blocks, const uint8_t* x, auto busy) {
+    if constexpr (C::kFp8) {
+      multiply_fp8(blocks, ptx::swizzled_descriptor(x), busy);
+    } else {
+      Decoder<L, T> decoders[kTiles];
+#pragma unroll
+      for (int i = 0; i < kTiles; ++i) decoders[i].load(blocks + i * kTileStride, lane, gains[i]);
+#pragma unroll
+      for (int batch = 0; batch < L::kColumns / 32; ++batch) {
+        uint32_t a[C::kBands][2][4];
+#pragma unroll
+        for (int i = 0; i < C::kBands * 8; ++i)
+          a[i / 8][i / 4 % 2][i % 4] = decoders[i / 8 * 2 + i % 2].operand(batch * 4 + i / 2 % 4, table);
+        const int at = batch / 2 * C::kPieceBytes + batch % 2 * 64;
+        if constexpr (C::kWgmma) {
+          issue_wgmma(a, ptx::swizzled_descriptor(x) + at / 16);
+        } else {
+          issue_mma(a, x, at);
+        }
+        if (batch == 0) busy();
+        if constexpr (C::kWgmma) ptx::wgmma_wait<1>();  // the next batch is decoded while this one runs
+      }
+      if constexpr (C::kWgmma) ptx::wgmma_wait<0>(), ptx::pin(sums);
+    }
+  }
+
+ private:
+  NYBBLE_DEVICE void issue_wgmma(uint32_t (&a)[C::kBands][2][4], uint64_t x) {
+    constexpr auto kOperands = T::kType == Dtype::kFloat16 ? ptx::Operands::kFp16 : ptx::Operands::kBf16;
+    ptx::pin(a);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < 2 * C::kBands; ++i) {
+      const int band = i % C::kBands, step = i / C::kBands;
+      ptx::wgmma<kOperands>(sums[band], a[band][step], x + 2 * step, true);
+    }
+    ptx::wgmma_commit();
+  }
+
+  NYBBLE_DEVICE void issue_mma(const uint32_t (&a)[C::kBands][2][4], const uint8_t* x, int at) {
+    const uint8_t* row = x + ((at + lane / 8 * 16) ^ lane % 8 * 16) + lane % 8 * 128;
+#pragma unroll
+    for (int group = 0; group < C::kTokens / 8; ++group) {
+      uint32_t b[4];
+      ptx::load_matrices(b, row + group * 1024);
+#pragma unroll
+      for (int i = 0; i < 2 * C::kBands; ++i) {
+        const int band = i % C::kBands, step = i / C::kBands;
+        ptx::mma<T::kType>(sums[band][group], a[band][step], b[2 * step], b[2 * step + 1]);
+      }
+    }
+  }
+
+  // The FP8 tensor cores keep only some 14 bits of a running sum, so each block's is added up in fp32, which is also
+  // where its scale comes in. The other warpgroup multiplies meanwhile.
+  NYBBLE_DEVICE void multiply_fp8(const uint8_t* blocks, uint64_t x, auto busy) {
+#pragma unroll
+    for (int band = 0; band < C::kBands; ++band) {
+      uint32_t a[4][4];
+      float scales[2], part[C::kTokens / 8][4];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) scales[i] = decode_fp8(a, i, blocks + (2 * band + i) * kTileStride);
+      ptx::pin(a);
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int step = 0; step < 4; ++step) ptx::wgmma<ptx::Operands::kE4M3>(part, a[step], x + 2 * step, step > 0);
+      ptx::wgmma_commit();
+      if (band == 0) busy();
+      ptx::wgmma_wait<0>();
+      ptx::pin(part);
+#pragma unroll
+      for (int i = 0; i < C::kTokens / 2; ++i) sums[band][i / 4][i % 4] += part[i / 4][i % 4] * scales[i / 2 % 2];
+    }
+  }
+
+  // Writes the upper or lower 8 rows of `a`, relative to the scale that it returns. That is exact for 4-bit integers,
+  // and for E2M1 whose scales within the block are no more than 2^8 apart.
+  NYBBLE_DEVICE float decode_fp8(uint32_t (&a)[4][4], int lower, const uint8_t* block) const {
+    const auto& scales = L::scales(block, lane / 4);
+    float scale = scales.at(0).scale;
+    if constexpr (std::is_same_v<typename L::Codes, E4M3Codes>) {
+      const auto codes = L::Codes::load(block, lane);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) a[i / 2][i % 2 * 2 + lower] = codes.word(2 * i);
+    } else {
+#pragma unroll
+      for (int group = 1; group < L::kGroups; ++group) scale = fmaxf(scale, scales.at(group).scale);
+      Decoder<L, Fp16> decoder;
+      decoder.load(block, lane, fabsf(scale) < 0x1p-126f ? 0.0f : __frcp_rn(scale));
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        a[i / 2][i % 2 * 2 + lower] =
+            ptx::interleave_as_e4m3(decoder.operand(2 * i, table), decoder.operand(2 * i + 1, table));
+    }
+    return scale;
+  }
+};
+
+}  // namespace nybble::linear

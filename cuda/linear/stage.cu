@@ -1,0 +1,12 @@
+#include "linear/stage.cuh"
+#include "runtime.cuh"
+
+namespace nybble::NYBBLE_TIER {
+
+void stage_input(const StageParams& p, Stream stream) {
+  const Grid grid = {p.tokens, kStageThreads, kStageThreads / 32 * 4};
+  if (p.dtype == Dtype::kFloat16) return launch_kernel<stage_kernel<Fp16>>("linear", p, grid, stream);
+  launch_kernel<stage_kernel<Bf16>>("linear", p, grid, stream);
+}
+
+}  // namespace nybble::NYBBLE_TIER

@@ -1,0 +1,50 @@
+// Which part of the product a block does.
+#pragma once
+
+#include "linear/linear.h"
+#include "linear/tiles.cuh"
+#include "ptx/tensor_copy.cuh"
+
+namespace nybble::linear {
+
+struct Launch : LinearParams {
+  int row_tiles, token_tiles, splits;
+  int lookahead;
+  ptx::TensorMap x_map, w_map;
+};
+
+// Without the maps, which only Hopper needs.
+template <class C>
+Launch plan_launch(const LinearParams& p, int splits) {
+  const int rows = p.first_row % kTileRows + p.outputs;
+  return {p, ceil_div(rows, p.up_offset ? C::kRows / 2 : C::kRows), ceil_div(p.tokens, C::kTokens), splits};
+}
+
+template <class C>
+struct Work {
+  int rank;  // among the blocks that split the columns
+  int first_token, first_tile;
+  int first_stage, stages;
+
+  // Blocks that run together cover a patch of 16 token tiles, so that they find each other's reads in L2.
+  NYBBLE_DEVICE explicit Work(const Launch& p) {
+    const unsigned splits = p.splits, index = blockIdx.x / splits, patch = 16 * p.row_tiles;
+    const unsigned first = index / patch * 16, width = least(16u, p.token_tiles - first);
+    const unsigned total = ceil_div<unsigned>(p.w.blocks, C::kDepth);
+    rank = blockIdx.x % splits;
+    first_token = (first + index % patch % width) * C::kTokens;
+    first_tile = p.first_row / kTileRows + index % patch / width * (C::kRows / kTileRows >> (p.up_offset != 0));
+    first_stage = rank * total / splits;
+    stages = (rank + 1) * total / splits - first_stage;
+  }
+
+  // The weight's tile behind this block's tile `local`, or -1. With a fused SwiGLU the second half are up rows.
+  NYBBLE_DEVICE int tile(const Launch& p, int local) const {
+    constexpr int kHalf = C::kRows / kTileRows / 2;
+    if (!p.up_offset) return first_tile + local < p.w.tiles() ? first_tile + local : -1;
+    const int gate = first_tile + local % kHalf, gates = p.up_offset / kTileRows;
+    return gate < gates ? gate + local / kHalf * gates : -1;
+  }
+};
+
+}  // namespace nybble::linear

@@ -1,0 +1,61 @@
+// Copies of boxes of a tensor by Hopper's copy engine, and of 16-byte pieces by threads on older GPUs.
+#pragma once
+
+#include "ptx/barrier.cuh"
+
+namespace nybble::ptx {
+
+// A CUtensorMap.
+struct alignas(64) TensorMap {
+  uint64_t opaque[16];
+};
+
+NYBBLE_DEVICE void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Arrives, and makes the phase wait for this many bytes too.
+NYBBLE_DEVICE void expect_bytes(Mbarrier& landed, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(&landed)), "r"(bytes)
+               : "memory");
+}
+
+// The box of a 4-dimensional map that starts at (0, a, b, 0).
+NYBBLE_DEVICE void copy_box(void* to, const TensorMap& map, int a, int b, Mbarrier& landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {0, %2, %3, 0}], [%4];"
+      :
+      : "r"(shared_address(to)), "l"(&map), "r"(a), "r"(b), "r"(shared_address(&landed))
+      : "memory");
+}
+
+NYBBLE_DEVICE void copy_box(void* to, const TensorMap& map, int a, int b, Mbarrier& landed, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {0, %2, %3, 0}], [%4], %5;"
+      :
+      : "r"(shared_address(to)), "l"(&map), "r"(a), "r"(b), "r"(shared_address(&landed)), "l"(policy)
+      : "memory");
+}
+
+// Brings such a box as far as L2.
+NYBBLE_DEVICE void prefetch_box(const TensorMap& map, int a, int b) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {0, %1, %2, 0}];" ::"l"(&map), "r"(a), "r"(b)
+               : "memory");
+}
+
+// Writes zeros instead, and reads nothing, unless `valid`.
+NYBBLE_DEVICE void copy_piece(void* to, const void* from, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+NYBBLE_DEVICE void commit_pieces() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most kPending of this thread's committed groups are on their way.
+template <int kPending>
+NYBBLE_DEVICE void wait_for_pieces() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace nybble::ptx

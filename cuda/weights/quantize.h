@@ -1,0 +1,169 @@
+// Quantizers, as jobs like those of blocks.h. They must be compiled without contraction into fused multiply-adds, for
+// the host and the GPU to agree.
+#pragma once
+
+#include "weights/blocks.h"
+
+namespace nybble {
+
+// A stack of matrices of floats. Strides count elements.
+struct Matrices {
+  const void* data;
+  Dtype dtype;
+  int64_t matrices, rows, columns;
+  int64_t matrix_stride, row_stride, column_stride;
+
+  NYBBLE_HOST_DEVICE float operator()(int64_t matrix, int64_t row, int64_t column) const {
+    return load_float(data, dtype, matrix * matrix_stride + row * row_stride + column * column_stride);
+  }
+};
+
+// The largest magnitude in each row, or infinity if it holds a NaN.
+struct RowPeaks {
+  Matrices source;
+  float* peaks;
+
+  NYBBLE_HOST_DEVICE int64_t items() const { return source.matrices * source.rows; }
+  NYBBLE_HOST_DEVICE void operator()(int64_t item) const {
+    float peak = 0;
+    for (int64_t column = 0; column < source.columns; ++column) {
+      const float x = source(item / source.rows, item % source.rows, column);
+      peak = greatest(peak, x != x ? INFINITY : fabsf(x));
+    }
+    peaks[item] = peak;
+  }
+};
+
+// A recipe makes a scale's code from a group's peak, and may try its neighbors from kLowest to kHighest; the one with
+// the least squared error wins, and on a tie the first of 0, kLowest, ..., kHighest.
+template <class Element>
+struct MinifloatRecipe {
+  static constexpr int kLowest = 0, kHighest = 0;
+  NYBBLE_HOST_DEVICE static uint32_t code(float x) { return Element::nearest(x); }
+  NYBBLE_HOST_DEVICE static float value(uint32_t code) { return Element::value(code); }
+  NYBBLE_HOST_DEVICE static float ratio(float peak) { return peak / Element::value(Element::kLargestCode); }
+  NYBBLE_HOST_DEVICE static void store(auto& scales, int group, int code) { scales.scales[group] = code; }
+};
+
+struct Nvfp4Recipe : MinifloatRecipe<E2M1> {
+  static constexpr int kLowest = -2, kHighest = 6;
+  NYBBLE_HOST_DEVICE static int scale_code(float peak, int step) {
+    return least<int>(greatest<int>(E4M3::nearest(ratio(peak)) + step, 1), E4M3::kLargestCode);
+  }
+  NYBBLE_HOST_DEVICE static float scale(int code) { return E4M3::value(code); }
+};
+
+struct Fp4Recipe : MinifloatRecipe<E2M1> {
+  NYBBLE_HOST_DEVICE static int scale_code(float peak, int) { return greatest<int>(Fp16::nearest(ratio(peak)), 1); }
+  NYBBLE_HOST_DEVICE static float scale(int code) { return Fp16::value(code); }
+};
+
+// The least power of two that clips nothing, or the one below it.
+template <class Element>
+struct MxRecipe : MinifloatRecipe<Element> {
+  static constexpr int kLowest = -1;
+  NYBBLE_HOST_DEVICE static int scale_code(float peak, int step) {
+    return greatest<int>(((bit_cast<uint32_t>(MxRecipe::ratio(peak)) + 0x7fffff) >> 23) + step, 0);
+  }
+  NYBBLE_HOST_DEVICE static float scale(int code) { return E8M0::value(code); }
+};
+
+// The row's multiplier is the only scale.
+struct Fp8Recipe : MinifloatRecipe<E4M3> {
+  NYBBLE_HOST_DEVICE static int scale_code(float, int) { return bit_cast<int>(1.0f); }
+  NYBBLE_HOST_DEVICE static float scale(int) { return 1.0f; }
+};
+
+// Symmetric, with a bf16 scale.
+template <int kBits>
+struct IntegerRecipe {
+  static constexpr int kLowest = 0, kHighest = 0, kZero = 1 << (kBits - 1);
+  NYBBLE_HOST_DEVICE static uint32_t code(float x) { return fminf(fmaxf(rintf(x), -kZero), kZero - 1) + kZero; }
+  NYBBLE_HOST_DEVICE static float value(uint32_t code) { return static_cast<int>(code) - kZero; }
+  NYBBLE_HOST_DEVICE static int scale_code(float peak, int) {
+    return greatest<int>(Bf16::nearest(peak / (kZero - 0.5f)), 1);
+  }
+  NYBBLE_HOST_DEVICE static float scale(int code) { return Bf16::value(code); }
+  NYBBLE_HOST_DEVICE static void store(auto& scales, int group, int code) { scales.words[group] = code << 16 | kZero; }
+};
+
+struct QuantizeParams {
+  Matrices source;
+  const float* multipliers;  // [matrices, rows], by which the source is divided first
+  int64_t group_size;
+  WeightView w;  // all zeros
+};
+
+template <class L, class Recipe>
+struct Quantize : QuantizeParams {
+  static constexpr int kSlot = L::kColumns / L::kGroups;  // columns for each stored scale
+
+  bool takes_group_size() const {
+    return Recipe::kLowest == Recipe::kHighest ? group_size > 0 && group_size % kSlot == 0 : group_size == kSlot;
+  }
+
+  NYBBLE_HOST_DEVICE int64_t items() const { return Place::count(w); }
+  NYBBLE_HOST_DEVICE void operator()(int64_t item) const {
+    const Place at = Place::of(w, item);
+    if (at.row >= w.rows) return;
+    const BlockRow<L> target(w, at.matrix, at.row, at.block);
+    const float multiplier = multipliers[at.matrix * w.rows + at.row];
+    auto x = [&](int64_t column) { return source(at.matrix, at.row, column) / multiplier; };
+
+    int scale = 0;
+    for (int i = 0; i < L::kColumns; ++i) {
+      const int64_t column = at.block * L::kColumns + i;
+      if (column >= source.columns) break;
+      if (i % kSlot == 0) {
+        const int64_t first = column / group_size * group_size;
+        if (i == 0 || first == column) scale = best_scale(x, first, least(first + group_size, source.columns));
+        Recipe::store(target.scales(), i / kSlot, scale);
+      }
+      target.put(i, Recipe::code(x(column) / Recipe::scale(scale)));
+    }
+  }
+
+  NYBBLE_HOST_DEVICE static int best_scale(auto x, int64_t first, int64_t end) {
+    float peak = 0;
+    for (int64_t column = first; column < end; ++column) peak = greatest(peak, fabsf(x(column)));
+    if constexpr (Recipe::kLowest == Recipe::kHighest) return Recipe::scale_code(peak, 0);
+
+    // Errors are relative to the peak's binade, so that their squares stay finite.
+    float group[kSlot];
+    const float unit = power_of_two(127 - least(greatest<int>(bit_cast<uint32_t>(peak) >> 23, 1), 253));
+    for (int i = 0; i < end - first; ++i) group[i] = x(first + i);
+    auto error_of = [&](int code) {
+      const float scale = Recipe::scale(code);
+      float sum = 0;
+      for (int i = 0; i < end - first; ++i) {
+        const float error = (Recipe::value(Recipe::code(group[i] / scale)) * scale - group[i]) * unit;
+        sum += error * error;
+      }
+      return sum;
+    };
+    int best = Recipe::scale_code(peak, 0);
+    float lowest = error_of(best);
+    for (int step = Recipe::kLowest; step <= Recipe::kHighest; ++step) {
+      const int code = Recipe::scale_code(peak, step);
+      if (const float error = step ? error_of(code) : lowest; error < lowest) best = code, lowest = error;
+    }
+    return best;
+  }
+};
+
+// Calls run(job) with the quantizer that writes p.w's layout, and returns whether there is one.
+bool visit_quantizer(const QuantizeParams& p, auto run) {
+  auto attempt = [&]<class L, class Recipe>(L, Recipe) {
+    if (p.w.layout != L::kId) return false;
+    run(Quantize<L, Recipe>{p});
+    run(SetFactors<L>{p.w, p.multipliers});
+    return true;
+  };
+  using namespace layouts;
+  return attempt(e2m1_e4m3_16{}, Nvfp4Recipe{}) || attempt(e2m1_fp16_16{}, Fp4Recipe{}) ||
+         attempt(e2m1_e8m0_32{}, MxRecipe<E2M1>{}) || attempt(e4m3_e8m0_32{}, MxRecipe<E4M3>{}) ||
+         attempt(e4m3_fp32_128{}, Fp8Recipe{}) || attempt(int4_128{}, IntegerRecipe<4>{}) ||
+         attempt(int4_32{}, IntegerRecipe<4>{}) || attempt(int8_32{}, IntegerRecipe<8>{});
+}
+
+}  // namespace nybble

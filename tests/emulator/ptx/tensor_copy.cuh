@@ -1,0 +1,42 @@
+#pragma once
+
+#include <string>
+
+#include "launch.h"
+#include "ptx/barrier.cuh"
+
+namespace nybble::ptx {
+
+struct TensorMap : TensorShape {};
+
+inline void prefetch_map(const TensorMap&) {}
+inline void prefetch_box(const TensorMap&, int, int) {}
+inline void expect_bytes(Mbarrier& landed, int bytes) { landed.bytes += bytes, landed.arrive(); }
+
+inline void copy_box(void* to, const TensorMap& t, int a, int b, Mbarrier& landed, uint64_t = 0) {
+  if ((static_cast<uint8_t*>(to) - emulator::shared_memory()) % (t.swizzled ? 1024 : 128)) std::abort();
+  const int rows = t.box[1] * t.box[2] * t.box[3], bytes = t.box[0] * 8;
+  std::string data(rows * bytes, 0);
+  for (int row = 0; row < rows; ++row) {
+    const int64_t i = a + row % t.box[1], j = b + row / t.box[1] % t.box[2], k = row / t.box[1] / t.box[2];
+    if (i >= t.sizes[1] || j >= t.sizes[2] || k >= t.sizes[3]) continue;
+    const char* from = static_cast<const char*>(t.data) + i * t.strides[0] + j * t.strides[1] + k * t.strides[2];
+    for (int at = 0; at < bytes; at += 16)
+      std::memcpy(&data[row * bytes + (t.swizzled ? at ^ row % 8 * 16 : at)], from + at, 16);
+  }
+  std::memset(to, 0xff, data.size());
+  emulator::defer([to, data, &landed] {
+    std::memcpy(to, data.data(), data.size());
+    landed.receive(data.size());
+  });
+}
+
+// These land at once.
+inline void copy_piece(void* to, const void* from, bool valid) {
+  *static_cast<uint4*>(to) = valid ? *static_cast<const uint4*>(from) : uint4{};
+}
+inline void commit_pieces() {}
+template <int kPending>
+void wait_for_pieces() {}
+
+}  // namespace nybble::ptx

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "launch.h"
+
+#define CUDART_VERSION 0
+
+namespace nybble {
+
+struct DeviceScope {
+  explicit DeviceScope(int) {}
+};
+
+inline int current_device() { return 0; }
+inline int multiprocessors(int) { return 8; }
+inline int capability(int) { return NYBBLE_TIER_VERSION; }
+inline void zero_memory(void* memory, size_t bytes, Stream) { std::memset(memory, 0, bytes); }
+
+inline void encode_tensor_map(void* map, const TensorShape& t) {
+  const bool aligned = (reinterpret_cast<uintptr_t>(t.data) | t.strides[0] | t.strides[1] | t.strides[2]) % 16 == 0;
+  if (!aligned || t.box[0] % 2 || std::ranges::max(t.box) > 256 || std::ranges::min(t.sizes) < 1) std::abort();
+  std::memcpy(map, &t, sizeof t);
+}
+
+template <auto kKernel>
+void launch_kernel(const char*, const auto& params, Grid grid, Stream) {
+  const int together = grid.cooperative ? grid.blocks : grid.cluster;
+  emulator::launch(grid.blocks, together, grid.threads, grid.shared_bytes, [&] { kKernel(params); });
+}
+
+}  // namespace nybble
