@@ -16,10 +16,15 @@ bool has_regular_rows(const View& view) {
          (rows.shape[0] == 1 || rows.strides[0] >= rows.shape[1]);
 }
 
+bool is_aligned(const View& view) {
+  return view.element.bits < 8 || reinterpret_cast<uintptr_t>(view.data) % (view.element.bits / 8) == 0;
+}
+
 void check_result(const Op& op, const View& result, const Result& planned, std::span<const View> arrays) {
   if (result.element != planned.element)
     fail<TypeError>(op.name, ": out is ", result.element.name(), ", but must be ", planned.element.name());
   if (result.shape != planned.shape) fail(op.name, ": out has shape ", result.shape, ", but needs ", planned.shape);
+  if (!is_aligned(result)) fail(op.name, ": out is not aligned to the size of its elements; give it memory of its own");
   if (!result.is_contiguous() && !(planned.strided_rows && has_regular_rows(result)))
     fail(op.name, ": out has strides ", result.strides, ", but must be contiguous",
          planned.strided_rows ? " along its rows, which must be evenly spaced" : "");
@@ -39,19 +44,28 @@ const Op& find_op(std::string_view name) {
   fail("there is no op named ", name);
 }
 
-void run_op(const Op& op, std::span<const View> arrays, std::span<const int64_t> integers, std::span<const Result> plan,
-            std::span<const View> results, void* stream) {
-  if (results.size() != plan.size()) fail(op.name, ": got ", results.size(), " results, but needs ", plan.size());
+void check_op(const Op& op, std::span<const View> arrays, std::span<const Result> plan, std::span<const View> results) {
+  if (results.size() > plan.size()) fail(op.name, ": got ", results.size(), " results, but has ", plan.size());
   const View& first = arrays.front();
   for (const auto& views : {arrays, results}) {
     for (const View& view : views) {
       const bool on_host = view.device.device_type == kDLCPU || view.device.device_type == kDLCUDAHost;
       if (!on_host && !view.on_gpu()) fail(op.name, ": an array is on neither the CPU nor a CUDA device");
       if (view.on_gpu() != first.on_gpu() || (view.on_gpu() && view.device.device_id != first.device.device_id))
-        fail(op.name, ": arrays are on both ", first.place(), " and ", view.place(), "; move them to one device");
+        fail(op.name, ": arrays are on both ", first.place(), " and ", view.place(),
+             "; move them to one device, a Weight with w.to(x)");
     }
   }
-  for (size_t i = 0; i < plan.size(); ++i) check_result(op, results[i], plan[i], arrays);
+  for (const View& array : arrays)
+    if (!is_aligned(array)) fail(op.name, ": an input is not aligned to the size of its elements; copy it first");
+  for (size_t i = 0; i < results.size(); ++i) check_result(op, results[i], plan[i], arrays);
+}
+
+void run_op(const Op& op, std::span<const View> arrays, std::span<const int64_t> integers, std::span<const Result> plan,
+            std::span<const View> results, void* stream) {
+  if (results.size() != plan.size()) fail(op.name, ": got ", results.size(), " results, but needs ", plan.size());
+  check_op(op, arrays, plan, results);
+  const View& first = arrays.front();
   const int device = first.device.device_id;
   op.run({arrays, integers}, results, {first.on_gpu() ? &tier_for(device) : nullptr, {device, stream}});
 }

@@ -67,7 +67,10 @@ struct Declaration {
 const std::vector<Op>& declared_ops();
 const Op& find_op(std::string_view name);
 
-// Checks that the arrays share a device and that the results are as planned, and runs the op.
+// Checks that the arrays share a device and that the results, of which the last may be missing, are as planned.
+void check_op(const Op& op, std::span<const View> arrays, std::span<const Result> plan, std::span<const View> results);
+
+// Checks likewise, and runs the op.
 void run_op(const Op& op, std::span<const View> arrays, std::span<const int64_t> integers, std::span<const Result> plan,
             std::span<const View> results, void* stream);
 

@@ -1,4 +1,5 @@
 // Calling ops from Python, on arrays that arrive through DLPack.
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -29,20 +30,20 @@ const DLTensor& tensor_in(const nb::capsule& capsule, bool writes) {
 
 // The C exchange API of an array's class, which takes a tenth of the time of a capsule and knows the current stream.
 const DLPackExchangeAPI* exchange_api(nb::handle array) {
-  static nb::handle last_type;  // its reference is never given back
-  static const DLPackExchangeAPI* last_api;
-  if (array.type().is(last_type)) return last_api;
+  static std::vector<std::pair<nb::handle, const DLPackExchangeAPI*>> known;  // the types are kept alive for ever
+  for (const auto& [type, api] : known)
+    if (array.type().is(type)) return api;
   const nb::object capsule = nb::getattr(array.type(), "__dlpack_c_exchange_api__", nb::none());
   if (!nb::isinstance<nb::capsule>(capsule)) return nullptr;
   const auto* api = static_cast<const DLPackExchangeAPI*>(nb::borrow<nb::capsule>(capsule).data());
   if (api->header.version.major != DLPACK_MAJOR_VERSION || !api->dltensor_from_py_object_no_sync) return nullptr;
-  last_type = array.type().inc_ref();
-  return last_api = api;
+  known.emplace_back(array.type().inc_ref(), api);
+  return api;
 }
 
 // Valid for as long as `array` lives.
 View borrow(nb::handle array, bool writes = false) {
-  if (const Borrowed* view; nb::try_cast(array, view) && view) return *view;
+  if (const Borrowed* view; nb::try_cast(array, view, /*convert=*/false) && view) return *view;
   if (nb::isinstance<nb::capsule>(array)) return View::of(tensor_in(nb::borrow<nb::capsule>(array), writes));
   const DLPackExchangeAPI* api = exchange_api(array);
   if (!api) fail<TypeError>("got a ", nb::inst_name(array).c_str(), ", but need a DLPack capsule");
@@ -71,9 +72,14 @@ nb::tuple describe(const Result& result) {
   return nb::make_tuple(nb::tuple(nb::cast(result.shape)), result.element.name());
 }
 
-nb::list plan(const Op& op, const nb::list& arrays, const std::vector<int64_t>& integers) {
+// Given `outs`, it also checks them and the devices as a run would.
+nb::list plan(const Op& op, const nb::list& arrays, const std::vector<int64_t>& integers,
+              const std::optional<nb::list>& outs) {
+  const std::vector<View> views = borrow_all(arrays);
+  const std::vector<Result> planned = op.plan({views, integers});
+  if (outs) check_op(op, views, planned, borrow_all(*outs));
   nb::list described;
-  for (const Result& result : op.plan({borrow_all(arrays), integers})) described.append(describe(result));
+  for (const Result& result : planned) described.append(describe(result));
   return described;
 }
 
@@ -84,6 +90,7 @@ void run(const Op& op, const nb::list& arrays, const std::vector<int64_t>& integ
   const std::vector<Result> planned = op.plan({views, integers});
   std::vector<nb::object> allocated;
   std::vector<View> results;
+  results.reserve(planned.size());
   for (size_t i = 0; i < planned.size(); ++i) {
     if (i < outs.size()) {
       results.push_back(borrow(outs[i], true));
@@ -98,26 +105,43 @@ void run(const Op& op, const nb::list& arrays, const std::vector<int64_t>& integ
   run_op(op, views, integers, planned, results, handle);
 }
 
+Borrowed view_of_address(uintptr_t address, Shape shape, std::string_view dtype, std::optional<int> device,
+                         std::optional<Shape> byte_strides) {
+  const DLDevice where = {device ? kDLCUDA : kDLCPU, device.value_or(0)};
+  View view = View::contiguous(reinterpret_cast<void*>(address), Element::named(dtype), where, std::move(shape));
+  const int64_t bytes = view.element.bits / 8;
+  for (size_t i = 0; byte_strides && i < view.shape.size(); ++i) {
+    if (byte_strides->at(i) % bytes && view.shape[i] > 1)
+      fail("an array's strides are not whole elements; make it contiguous");
+    view.strides[i] = byte_strides->at(i) / bytes;
+  }
+  return {std::move(view), {}};
+}
+
+// A DLPack capsule that keeps `owner` alive.
+nb::object to_capsule(const Borrowed& view, nb::handle owner) {
+  const std::vector<size_t> shape(view.shape.begin(), view.shape.end());
+  const nb::dlpack::dtype dtype = {view.element.code, view.element.bits, view.element.lanes};
+  return nb::cast(nb::ndarray<>(view.data, shape.size(), shape.data(), owner, view.strides.data(), dtype,
+                                view.device.device_type, view.device.device_id),
+                  nb::rv_policy::reference);
+}
+
 void bind_view(nb::module_& m) {
   nb::class_<Borrowed>(m, "View")
       .def(
           "__init__",
-          [](Borrowed* self, nb::handle array, std::optional<std::string_view> dtype) {
-            View view = borrow(array);
+          [](Borrowed* self, nb::handle array, std::optional<std::string_view> dtype, bool writes) {
+            View view = borrow(array, writes);
             const Element element = dtype ? Element::named(*dtype) : view.element;
             if (element.bits != view.element.bits) fail<TypeError>("cannot view ", view.element.name(), " as ", *dtype);
             view.element = element;
             new (self) Borrowed{std::move(view), nb::borrow(array)};
           },
-          "array"_a, "dtype"_a = nb::none())
-      .def_static(
-          "from_address",
-          [](uintptr_t address, Shape shape, std::string_view dtype, std::optional<int> device) {
-            const DLDevice where = {device ? kDLCUDA : kDLCPU, device.value_or(0)};
-            return Borrowed{View::contiguous(reinterpret_cast<void*>(address), Element::named(dtype), where, shape),
-                            {}};
-          },
-          "address"_a, "shape"_a, "dtype"_a, "device"_a.none())
+          "array"_a, "dtype"_a = nb::none(), "writes"_a = false)
+      .def_static("from_address", view_of_address, "address"_a, "shape"_a, "dtype"_a, "device"_a.none(),
+                  "byte_strides"_a = nb::none())
+      .def("to_capsule", to_capsule, "owner"_a)
       .def_prop_ro("address", [](const Borrowed& view) { return reinterpret_cast<uintptr_t>(view.data); })
       .def_prop_ro("dtype", [](const Borrowed& view) { return view.element.name(); })
       .def_prop_ro(
@@ -142,7 +166,7 @@ void bind_ops(nb::module_ m) {
   nb::class_<Op>(m, "Op")
       .def_ro("name", &Op::name)
       .def_ro("outputs", &Op::outputs)
-      .def("plan", plan, "arrays"_a, "integers"_a)
+      .def("plan", plan, "arrays"_a, "integers"_a, "outs"_a = nb::none())
       .def("run", run, "arrays"_a, "integers"_a, "outs"_a, "allocate"_a.none(), "stream"_a.none());
   m.def("ops", declared_ops);
   m.def("xla_handler", [] { return nb::capsule(xla_handler()); });

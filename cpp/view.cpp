@@ -16,6 +16,8 @@ constexpr struct {
     {"float64", {kDLFloat, 64, 1}},
     {"bool", {kDLBool, 8, 1}},
     {"float8_e4m3fn", {kDLFloat8_e4m3fn, 8, 1}},
+    {"float8_e5m2", {kDLFloat8_e5m2, 8, 1}},
+    {"float8_e8m0fnu", {kDLFloat8_e8m0fnu, 8, 1}},
     {"uint8", kUint8},
     {"uint16", {kDLUInt, 16, 1}},
     {"uint32", {kDLUInt, 32, 1}},
@@ -70,8 +72,8 @@ std::optional<Dtype> Element::as_float() const {
 }
 
 View View::of(const DLTensor& t) {
-  View view = contiguous(static_cast<char*>(t.data) + t.byte_offset, {t.dtype}, t.device, {t.shape, t.shape + t.ndim});
-  if (t.strides) view.strides.assign(t.strides, t.strides + t.ndim);
+  View view = {static_cast<char*>(t.data) + t.byte_offset, {t.dtype}, t.device, {t.shape, t.shape + t.ndim}, {}};
+  view.strides = t.strides ? Shape(t.strides, t.strides + t.ndim) : contiguous_strides(view.shape);
   return view;
 }
 
@@ -98,7 +100,9 @@ bool View::overlaps(const View& other) const {
 }
 
 View View::merged(size_t kept) const {
-  View result = {data, element, device, {1}, {0}};
+  View result = {data, element, device, {}, {}};
+  result.shape.reserve(shape.size() + 1), result.strides.reserve(shape.size() + 1);
+  result.shape.push_back(1), result.strides.push_back(0);
   for (size_t i = 0; i < shape.size(); ++i) {
     const bool merges = i + kept < shape.size();
     if (merges && shape[i] == 1) continue;

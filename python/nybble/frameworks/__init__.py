@@ -7,8 +7,11 @@ from typing import Any, Protocol, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from nybble import _core
+from nybble.frameworks.pytrees import register_weight as register_weight
+
 Array = Any
-"""An array of NumPy, torch, CuPy or JAX, or any other DLPack producer."""
+"""An array of NumPy, torch, CuPy or JAX, any other DLPack producer, or a DLPack capsule."""
 
 _ARRAY_CLASSES = {"numpy": "ndarray", "torch": "Tensor", "cupy": "ndarray", "jax": "Array"}
 
@@ -21,7 +24,20 @@ class _Adapter(Protocol):
 
 
 def is_array(x: object) -> bool:
-    return hasattr(x, "__dlpack__")
+    if hasattr(x, "__dlpack__") or isinstance(x, _core.View) or type(x).__name__ == "PyCapsule":
+        return True
+    return isinstance(x, getattr(sys.modules.get("jax"), "Array", ()))  # its tracers export nothing
+
+
+def kind(x: object, name: str = "the argument") -> str:
+    """Whose array `x` is: "numpy", "torch", "cupy" or "jax", and otherwise "dlpack"."""
+    for framework, cls in _ARRAY_CLASSES.items():
+        # A framework that nobody has imported cannot have made x.
+        if isinstance(x, getattr(sys.modules.get(framework), cls, ())):
+            return framework
+    if not is_array(x):
+        raise TypeError(f"{name}: got a {type(x).__name__}, but need an array of NumPy, torch, CuPy, JAX or DLPack")
+    return "dlpack"
 
 
 def to_numpy(x: Array) -> NDArray[Any]:
@@ -30,7 +46,10 @@ def to_numpy(x: Array) -> NDArray[Any]:
 
 
 def like(array: NDArray[Any], x: object) -> Array:
-    """A copy of `array` in the framework and on the device of `x`; in NumPy if `x` belongs to no known framework."""
+    """A copy of `array` in the framework and on the device of `x`.
+
+    If `x` belongs to no known framework, the copy is NumPy's on the host, and a plain DLPack producer on a GPU.
+    """
     return _adapter(x).like(array, x) if is_array(x) else np.array(array)
 
 
@@ -53,8 +72,4 @@ def cuda_device(x: Array) -> int | None:
 
 
 def _adapter(x: object) -> _Adapter:
-    if not is_array(x):
-        raise TypeError(f"got a {type(x).__name__}, but need an array of NumPy, torch, CuPy, JAX or DLPack")
-    # A framework that nobody has imported cannot have made x.
-    kinds = (name for name, cls in _ARRAY_CLASSES.items() if isinstance(x, getattr(sys.modules.get(name), cls, ())))
-    return cast(_Adapter, import_module(f"{__name__}.{next(kinds, 'dlpack')}"))
+    return cast(_Adapter, import_module(f"{__name__}.{kind(x)}"))

@@ -1,89 +1,113 @@
-"""Any other DLPack producer. NumPy imports it, once the types that NumPy refuses are relabelled as integers."""
+"""Any other DLPack producer, and bare capsules, which are read but never consumed."""
 
-import ctypes
 from dataclasses import dataclass
-from typing import Any
+from math import prod
+from typing import TYPE_CHECKING, Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from nybble.frameworks.numpy import like as like
+from nybble import _core
+from nybble.frameworks.numpy import dtype_named
+from nybble.frameworks.numpy import to_numpy as in_native_order
 
-_CPU, _CUDA, _CUDA_MANAGED = 1, 2, 13
-_UINT = 1
-_FAMILIES = {0: "int", _UINT: "uint", 2: "float", 4: "bfloat", 5: "complex"}
-_NAMED = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2", 14: "float8_e8m0fnu"}
-_VERSIONED_HEADER = 32  # bytes of DLManagedTensorVersioned before its DLTensor
+if TYPE_CHECKING:
+    from nybble.runtime.driver import Device
 
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+_CUDA, _CUDA_MANAGED = 2, 13
+_NO_STREAM, _LEGACY_STREAM = -1, 1  # as DLPack spells them
 
 
-class _Tensor(ctypes.Structure):
-    """The leading fields of DLTensor."""
+class DeviceArray:
+    """A contiguous array on a GPU, for callers who have no framework to hold one. Whoever fills it waits for that, so
+    it is ready on every stream."""
 
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("device", ctypes.c_int32 * 2),
-        ("ndim", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-    )
+    def __init__(self, shape: tuple[int, ...], dtype: str, device: int) -> None:
+        self.shape, self.dtype = shape, dtype_named(dtype)
+        self.nbytes = prod(shape) * self.dtype.itemsize
+        self._memory = _gpu(device).allocate(self.nbytes, "an array")
+        self._view = _core.View.from_address(self._memory.address, shape, dtype, device)
 
+    def __dlpack__(self, *, dl_device: object = None, copy: bool | None = None, **_: object) -> object:
+        if copy or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("this array exports only its own memory; copy it in the framework that imports it")
+        return self._view.to_capsule(self._memory)
 
-@dataclass(frozen=True)
-class _Export:
-    """An exported capsule, which keeps `tensor` alive and can be handed to NumPy."""
+    def __dlpack_device__(self) -> tuple[int, int | None]:
+        return _CUDA, self._view.device
 
-    capsule: object
-
-    @property
-    def tensor(self) -> _Tensor:
-        name = _capsule_name(self.capsule)
-        header = _VERSIONED_HEADER if name == b"dltensor_versioned" else 0
-        return _Tensor.from_address(_capsule_pointer(self.capsule, name) + header)
-
-    @property
-    def dtype_name(self) -> str:
-        code, bits = self.tensor.code, self.tensor.bits
-        return f"{_FAMILIES[code]}{bits}" if code in _FAMILIES else _NAMED.get(code, f"DLPack type {code}")
-
-    def __dlpack__(self, **_: object) -> Any:
-        return self.capsule
+    def __repr__(self) -> str:
+        return f"<{self.dtype.name}{list(self.shape)} on cuda:{self._view.device}>"
 
 
-def _export(x: Any, **options: object) -> _Export:
+def view(x: Any, stream: int | None = None, *, writes: bool = False) -> _core.View:
+    """The memory of `x`, which the view keeps alive. On a GPU, `stream` is made to wait for the producer's work."""
+    if not hasattr(x, "__dlpack__"):
+        return _core.View(x, writes=writes)
+    options = {} if cuda_device(x) is None else {"stream": _NO_STREAM if stream is None else stream or _LEGACY_STREAM}
     try:
-        return _Export(x.__dlpack__(max_version=(1, 0), **options))
+        capsule = x.__dlpack__(max_version=(1, 0), **options)
     except TypeError:  # a producer from before DLPack 1.0
-        return _Export(x.__dlpack__(**options))
+        capsule = x.__dlpack__(**options)
+    return _core.View(capsule, writes=writes)
 
 
-def to_numpy(x: Any) -> NDArray[Any]:
-    try:
-        export = _export(x) if cuda_device(x) is None else _export(x, dl_device=(_CPU, 0))
-    except (TypeError, BufferError) as error:
-        raise TypeError(f"a {type(x).__name__} could not export itself to the host: {error}") from None
-    if dtype := getattr(ml_dtypes, export.dtype_name, None):
-        export.tensor.code = _UINT
-    array = np.from_dlpack(export)
-    return array.view(dtype) if dtype else array
+def to_numpy(x: Any, *, writes: bool = False) -> NDArray[Any]:
+    source = view(x, 0, writes=writes)
+    dtype = dtype_named(source.dtype)
+    if 0 in source.shape:
+        return np.empty(source.shape, dtype)
+    strides = [stride * dtype.itemsize for stride in source.strides]
+    reaches = [(size - 1) * stride for size, stride in zip(source.shape, strides, strict=True)]
+    below, nbytes = -sum(min(reach, 0) for reach in reaches), sum(map(abs, reaches)) + dtype.itemsize
+    if source.device is None:
+        interface = {"version": 3, "shape": (nbytes,), "typestr": "|u1", "data": (source.address - below, not writes)}
+        memory = np.asarray(_HostMemory(interface, source))
+    else:
+        memory = _download(source.device, source.address - below, nbytes)
+    return np.ndarray(source.shape, dtype, memory.data, below, strides)
+
+
+def like(array: NDArray[Any], x: object) -> NDArray[Any] | DeviceArray:
+    if (index := cuda_device(x)) is None:
+        return np.array(array)
+    copy, device = DeviceArray(array.shape, array.dtype.name, index), _gpu(index)
+    device.upload(copy._view.address, in_native_order(array))
+    device.synchronize()
+    return copy
 
 
 def dtype_name(x: Any) -> str:
-    return _export(x).dtype_name
+    return x.dtype.name if isinstance(getattr(x, "dtype", None), np.dtype) else view(x).dtype
 
 
 def shape(x: Any) -> tuple[int, ...]:
-    export = _export(x)
-    return tuple(export.tensor.shape[: export.tensor.ndim])
+    return view(x).shape
 
 
 def cuda_device(x: Any) -> int | None:
+    if not hasattr(x, "__dlpack_device__"):
+        return _core.View(x).device
     kind, index = x.__dlpack_device__()
     return int(index) if kind in (_CUDA, _CUDA_MANAGED) else None
+
+
+@dataclass(frozen=True)
+class _HostMemory:
+    __array_interface__: dict[str, Any]
+    owner: object
+
+
+def _gpu(index: int) -> "Device":
+    from nybble.runtime.driver import Device
+
+    return Device.get(index)
+
+
+def _download(index: int, address: int, nbytes: int) -> NDArray[np.uint8]:
+    from nybble.frameworks import streams
+
+    memory = np.empty(nbytes, np.uint8)
+    streams.synchronize(index, 0)
+    _gpu(index).download(memory, address)
+    return memory

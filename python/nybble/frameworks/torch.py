@@ -5,8 +5,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from nybble import _core
+
 # torch exchanges only NumPy's own types with it, so bf16 and fp8 cross as integers of their width.
 _CARRIERS = {1: "uint8", 2: "int16"}
+
+HAS_EXCHANGE_API = type(getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)).__name__ == "PyCapsule"
 
 
 def to_numpy(x: torch.Tensor) -> NDArray[Any]:
@@ -17,8 +21,14 @@ def to_numpy(x: torch.Tensor) -> NDArray[Any]:
 
 
 def like(array: NDArray[Any], x: torch.Tensor) -> torch.Tensor:
-    carrier = array.view(_CARRIERS[array.itemsize]) if hasattr(ml_dtypes, array.dtype.name) else array
-    return torch.from_numpy(carrier.copy()).view(getattr(torch, array.dtype.name)).to(x.device)
+    return share(array.copy()).to(x.device)
+
+
+def share(array: NDArray[Any]) -> torch.Tensor:
+    """A tensor over the same memory."""
+    if not hasattr(ml_dtypes, array.dtype.name):
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(_CARRIERS[array.itemsize])).view(getattr(torch, array.dtype.name))
 
 
 def dtype_name(x: torch.Tensor) -> str:
@@ -27,3 +37,7 @@ def dtype_name(x: torch.Tensor) -> str:
 
 def cuda_device(x: torch.Tensor) -> int | None:
     return int(x.device.index) if x.is_cuda else None
+
+
+def view(x: torch.Tensor) -> _core.View:
+    return _core.View(x if HAS_EXCHANGE_API else torch.utils.dlpack.to_dlpack(x.detach()))

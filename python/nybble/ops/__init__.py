@@ -1,0 +1,1 @@
+"""Public functions over arrays of any framework, one file per family."""

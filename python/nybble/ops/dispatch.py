@@ -1,0 +1,33 @@
+"""Runs any declared op on arrays of any framework."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any, cast
+
+from nybble import frameworks
+from nybble.frameworks import Array
+from nybble.ops.routes import Route
+
+_ROUTES: dict[type, Route] = {}
+
+
+def call(
+    name: str, arrays: Sequence[Array], integers: Sequence[int], *, out: Array | None = None, stream: Any = None
+) -> tuple[Array, ...]:
+    """The op's outputs, as arrays of the kind of `arrays[0]`. If `out` is given, it is the first of them."""
+    return route_of(arrays[0], name).run(name, list(arrays), integers, out, stream)
+
+
+def route_of(x: object, name: str) -> Route:
+    """`name` is what an error calls `x`."""
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.compiler.is_dynamo_compiling() and isinstance(x, torch.Tensor):
+        # Dynamo can follow an import statement, but not import_module, and would recompile whenever the cache grew.
+        import nybble.ops.routes.torch as traced
+
+        return traced
+    route = _ROUTES.get(type(x))
+    if route is None:
+        route = _ROUTES[type(x)] = cast(Route, import_module(f"nybble.ops.routes.{frameworks.kind(x, name)}"))
+    return route

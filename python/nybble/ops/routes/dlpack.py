@@ -1,0 +1,60 @@
+"""Arrays of no known framework, and any GPU arrays on a stream that the caller names.
+
+The caller answers for order and lifetime, so here arrays of several frameworks may meet.
+"""
+
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+from nybble import _core, frameworks
+from nybble.frameworks import Array, dlpack
+from nybble.frameworks.dlpack import dtype_name as dtype_name
+from nybble.ops import choices
+from nybble.ops.declared import OPS
+from nybble.ops.routes import numpy as host
+
+
+def run(name: str, arrays: list[Array], integers: Sequence[int], out: Array | None, stream: Any) -> tuple[Array, ...]:
+    device = frameworks.cuda_device(arrays[0])
+    if device is None:
+        return _run_on_host(name, arrays, integers, out, stream)
+    from nybble.frameworks import streams
+
+    if out is not None and stream is None:
+        raise ValueError(f"{name}: the current stream of these arrays is unknown; pass stream= along with out=")
+    if out is None and frameworks.kind(arrays[0]) != "dlpack":
+        raise ValueError(f"{name}: stream= needs out=; or leave both out, and make the stream the current one")
+    op, handle = OPS[name], 0 if stream is None else streams.handle_of(stream)
+    views = [_view(name, array, handle) for array in arrays]
+    outputs, outs = ([], []) if out is None else ([out], [_view(name, out, handle, writes=True)])
+    if choices.TUNED:
+        integers = choices.tuned(name, views[0].shape, integers)
+    planned = op.plan(views, integers, outs)[len(outs) : op.outputs] if len(outs) < op.outputs else []
+    made = [dlpack.DeviceArray(shape, dtype, device) for shape, dtype in planned]
+    with streams.Scratch(device, handle) as scratch:
+        op.run(views, integers, outs + [dlpack.view(array) for array in made], scratch.allocate, handle)
+    if made:
+        streams.synchronize(device, handle)
+    return (*outputs, *made)
+
+
+def _run_on_host(
+    name: str, arrays: list[Array], integers: Sequence[int], out: Array | None, stream: Any
+) -> tuple[Array, ...]:
+    views = [_view(name, array, None) for array in arrays]
+    outs = [] if out is None else [_view(name, out, None, writes=True)]
+    OPS[name].plan(views, integers, outs)  # nothing may be fetched from a GPU
+    target = dlpack.to_numpy(outs[0], writes=True) if outs else None
+    outputs = host.run(name, [dlpack.to_numpy(view) for view in views], integers, target, stream)
+    return outputs if out is None else (out, *outputs[1:])
+
+
+def _view(name: str, x: Array, stream: int | None, *, writes: bool = False) -> _core.View:
+    kind = frameworks.kind(x, f"{name}: {'out' if writes else 'an input'}")
+    if writes and (kind == "jax" or (kind == "numpy" and not x.flags.writeable)):
+        raise ValueError(f"{name}: out is read-only; give it an array that can be written")
+    if kind in ("dlpack", "jax"):
+        return dlpack.view(x, stream, writes=writes)
+    view: _core.View = import_module(f"nybble.frameworks.{kind}").view(x)
+    return view

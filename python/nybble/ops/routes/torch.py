@@ -1,0 +1,148 @@
+"""torch tensors. A plain eager call goes straight to the kernel; whatever torch must see goes through one custom op."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from nybble.frameworks import torch as adapter
+from nybble.ops import choices
+from nybble.ops.declared import OPS, TRAITS, find_gradient, plan_outputs
+from nybble.ops.routes import check_framework, dlpack
+from nybble.ops.routes import numpy as host
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_DTYPE_NAMES = {
+    dtype: str(dtype).removeprefix("torch.") for dtype in vars(torch).values() if type(dtype) is torch.dtype
+}
+
+
+def dtype_name(x: torch.Tensor) -> str:
+    return _DTYPE_NAMES[x.dtype]
+
+
+def run(
+    name: str, arrays: list[torch.Tensor], integers: Sequence[int], out: torch.Tensor | None, stream: Any
+) -> tuple[torch.Tensor, ...]:
+    if torch.compiler.is_dynamo_compiling() or not _is_plain(arrays if out is None else [*arrays, out]):
+        return _run_visibly(name, arrays, integers, out, stream)
+    if out is not None:
+        torch._C._increment_version((out,))  # so that autograd notices if it had saved the old values
+    if stream is not None:
+        return dlpack.run(name, arrays, integers, out, stream)
+    return _launch(name, arrays, integers, out)
+
+
+def _is_plain(tensors: list[torch.Tensor]) -> bool:
+    """Whether no tracer, transform or subclass, nor autograd, has to see a call on these."""
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN or (tensor.requires_grad and torch.is_grad_enabled()):
+            return False
+    return not (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+        or tensors[0].is_meta
+    )
+
+
+def _launch(
+    name: str, arrays: list[torch.Tensor], integers: Sequence[int], out: torch.Tensor | None
+) -> tuple[torch.Tensor, ...]:
+    x = arrays[0]
+    if not x.is_cuda:
+        return _run_on_host(name, arrays, integers, out)
+    op, results = OPS[name], [] if out is None else [out]
+    if choices.TUNED:
+        integers = choices.tuned(name, x.shape, integers)
+
+    def allocate(shape: tuple[int, ...], dtype: str) -> object:
+        results.append(x.new_empty(shape, dtype=getattr(torch, dtype)))
+        return results[-1] if adapter.HAS_EXCHANGE_API else adapter.view(results[-1])
+
+    if adapter.HAS_EXCHANGE_API:
+        op.run(arrays, integers, results[:], allocate, None)
+    else:
+        stream = torch.cuda.current_stream(x.device).cuda_stream
+        op.run(list(map(adapter.view, arrays)), integers, list(map(adapter.view, results)), allocate, stream)
+    return tuple(results[: op.outputs])
+
+
+def _run_on_host(
+    name: str, arrays: list[torch.Tensor], integers: Sequence[int], out: torch.Tensor | None
+) -> tuple[torch.Tensor, ...]:
+    _check_devices(name, arrays if out is None else [*arrays, out])
+    if not arrays[0].is_cpu:
+        raise ValueError(f"{name}: the tensors are on {arrays[0].device}, but must be on the CPU or a CUDA device")
+    target = None if out is None else adapter.to_numpy(out)
+    results = host.run(name, [adapter.to_numpy(array) for array in arrays], integers, target, None)
+    return tuple(out if result is target else adapter.share(result) for result in results)
+
+
+def _check_devices(name: str, tensors: list[torch.Tensor]) -> None:
+    for tensor in tensors:
+        if tensor.device != tensors[0].device:
+            raise ValueError(
+                f"{name}: arrays are on both {tensors[0].device} and {tensor.device}; move them to one device, a "
+                "Weight with w.to(x)"
+            )
+
+
+def _run_visibly(
+    name: str, arrays: list[torch.Tensor], integers: Sequence[int], out: torch.Tensor | None, stream: Any
+) -> tuple[torch.Tensor, ...]:
+    check_framework(name, arrays, out, torch.Tensor)
+    if stream is not None:
+        raise ValueError(f"{name}: stream= cannot be traced or differentiated; make the stream the current one instead")
+    # A custom op would drop the tangents without a word.
+    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(array).tangent is not None for array in arrays):
+        raise TypeError(f"{name} has no forward-mode derivative; use reverse mode")
+    outputs = torch.ops.nybble.call(name, arrays, list(integers))
+    if out is None:
+        return tuple(outputs)
+    _check_devices(name, [arrays[0], out])
+    if out.shape != outputs[0].shape or out.dtype != outputs[0].dtype:
+        raise ValueError(
+            f"{name}: out is {out.dtype}{list(out.shape)}, but must be {outputs[0].dtype}{list(outputs[0].shape)}"
+        )
+    return (out.copy_(outputs[0]), *outputs[1:])
+
+
+def _call(name: str, arrays: list[torch.Tensor], integers: list[int]) -> list[torch.Tensor]:
+    return list(_launch(name, arrays, integers, None))
+
+
+def _fake_call(name: str, arrays: list[torch.Tensor], integers: list[int]) -> list[torch.Tensor]:
+    _check_devices(name, arrays)
+    x = arrays[0]
+    # The plan needs numbers, and asking a symbolic size for its number would fix it. Batch sizes stay free.
+    batch = x.shape[:-1] if TRAITS[name].rowwise else ()
+    first = [*(size if isinstance(size, int) else 1 for size in batch), *x.shape[len(batch) :]]
+    shapes = [first, *(array.shape for array in arrays[1:])]
+    described = [(tuple(map(int, shape)), dtype_name(array)) for shape, array in zip(shapes, arrays, strict=True)]
+    planned = plan_outputs(name, described, list(map(int, integers)), adapter.cuda_device(x))[: OPS[name].outputs]
+    return [x.new_empty((*batch, *shape[len(batch) :]), dtype=getattr(torch, dtype)) for shape, dtype in planned]
+
+
+class _Algebra:
+    cast = staticmethod(torch.Tensor.to)
+    concatenate = staticmethod(torch.cat)
+    sigmoid = staticmethod(torch.sigmoid)
+
+
+def _save(ctx: Any, inputs: tuple[str, list[torch.Tensor], list[int]], output: object) -> None:
+    ctx.op, arrays, ctx.integers = inputs
+    ctx.wanted = [array.requires_grad for array in arrays]
+    ctx.save_for_backward(*arrays)
+
+
+def _backward(ctx: Any, gradients: list[torch.Tensor]) -> tuple[None, list[torch.Tensor | None], None]:
+    gradient, arrays = find_gradient(ctx.op, ctx.wanted), list(ctx.saved_tensors)
+    return None, [gradient(_Algebra, arrays, ctx.integers, gradients[0]), *[None] * (len(arrays) - 1)], None
+
+
+_op = torch.library.custom_op("nybble::call", _call, mutates_args=())
+_op.register_fake(_fake_call)
+_op.register_autograd(_backward, setup_context=_save)
