@@ -4,6 +4,23 @@ from nybble.engine.context import Context
 from nybble.engine.loading import load
 from nybble.engine.model import Model
 from nybble.engine.stream import Reply, Stream
+from nybble.ops.device_info import device_info
+from nybble.ops.linear import linear
+from nybble.ops.tuning import tune
+from nybble.weights import Weight, dequantize, quantize
 
-__all__ = ["Context", "Model", "Reply", "Stream", "__version__", "load"]
+__all__ = [
+    "Context",
+    "Model",
+    "Reply",
+    "Stream",
+    "Weight",
+    "__version__",
+    "dequantize",
+    "device_info",
+    "linear",
+    "load",
+    "quantize",
+    "tune",
+]
 __version__ = "0.1.0"

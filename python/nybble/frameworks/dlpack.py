@@ -23,7 +23,7 @@ class DeviceArray:
     it is ready on every stream."""
 
     def __init__(self, shape: tuple[int, ...], dtype: str, device: int) -> None:
-        self.shape, self.dtype = shape, dtype_named(dtype)
+        self.shape, self.dtype, self.device = shape, dtype_named(dtype), device
         self.nbytes = prod(shape) * self.dtype.itemsize
         self._memory = _gpu(device).allocate(self.nbytes, "an array")
         self._view = _core.View.from_address(self._memory.address, shape, dtype, device)
@@ -33,17 +33,19 @@ class DeviceArray:
             raise BufferError("this array exports only its own memory; copy it in the framework that imports it")
         return self._view.to_capsule(self._memory)
 
-    def __dlpack_device__(self) -> tuple[int, int | None]:
-        return _CUDA, self._view.device
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _CUDA, self.device
 
     def __repr__(self) -> str:
-        return f"<{self.dtype.name}{list(self.shape)} on cuda:{self._view.device}>"
+        return f"<{self.dtype.name}{list(self.shape)} on cuda:{self.device}>"
 
 
 def view(x: Any, stream: int | None = None, *, writes: bool = False) -> _core.View:
     """The memory of `x`, which the view keeps alive. On a GPU, `stream` is made to wait for the producer's work."""
     if not hasattr(x, "__dlpack__"):
         return _core.View(x, writes=writes)
+    if type(x).__name__ == "StridedMemoryView":
+        return _view_of_cuda_core(x, writes)
     options = {} if cuda_device(x) is None else {"stream": _NO_STREAM if stream is None else stream or _LEGACY_STREAM}
     try:
         capsule = x.__dlpack__(max_version=(1, 0), **options)
@@ -53,7 +55,7 @@ def view(x: Any, stream: int | None = None, *, writes: bool = False) -> _core.Vi
 
 
 def to_numpy(x: Any, *, writes: bool = False) -> NDArray[Any]:
-    source = view(x, 0, writes=writes)
+    source = view(x, writes=writes)
     dtype = dtype_named(source.dtype)
     if 0 in source.shape:
         return np.empty(source.shape, dtype)
@@ -86,8 +88,8 @@ def shape(x: Any) -> tuple[int, ...]:
 
 
 def cuda_device(x: Any) -> int | None:
-    if not hasattr(x, "__dlpack_device__"):
-        return _core.View(x).device
+    if not hasattr(x, "__dlpack__") or type(x).__name__ == "StridedMemoryView":
+        return view(x).device
     kind, index = x.__dlpack_device__()
     return int(index) if kind in (_CUDA, _CUDA_MANAGED) else None
 
@@ -96,6 +98,17 @@ def cuda_device(x: Any) -> int | None:
 class _HostMemory:
     __array_interface__: dict[str, Any]
     owner: object
+
+
+def _view_of_cuda_core(x: Any, writes: bool) -> _core.View:
+    """Its own export refuses bfloat16."""
+    if x.dtype is None:
+        raise TypeError("a StridedMemoryView has no dtype; give it one")
+    if writes and x.readonly:
+        raise ValueError("out is read-only")
+    strides = x.strides and [stride * x.dtype.itemsize for stride in x.strides]
+    device = x.device_id if x.device_id >= 0 else None
+    return _core.View(_core.View.from_address(x.ptr, x.shape, x.dtype.name, device, strides).to_capsule(x))
 
 
 def _gpu(index: int) -> "Device":
@@ -108,6 +121,6 @@ def _download(index: int, address: int, nbytes: int) -> NDArray[np.uint8]:
     from nybble.frameworks import streams
 
     memory = np.empty(nbytes, np.uint8)
-    streams.synchronize(index, 0)
+    streams.synchronize_all(index)  # a capsule names no stream
     _gpu(index).download(memory, address)
     return memory

@@ -27,6 +27,10 @@ def synchronize(device: int, stream: int) -> None:
     Device.get(device)._call(cu.cuStreamSynchronize, stream)
 
 
+def synchronize_all(device: int) -> None:
+    Device.get(device)._call(cu.cuCtxSynchronize)
+
+
 class Scratch:
     """Memory for the kernels that are launched inside a `with` block, from the driver's stream-ordered allocator. A
     graph that captures the block owns the memory, so nothing else can be given it between replays."""

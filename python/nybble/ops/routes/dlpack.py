@@ -26,8 +26,8 @@ def run(name: str, arrays: list[Array], integers: Sequence[int], out: Array | No
     if out is None and frameworks.kind(arrays[0]) != "dlpack":
         raise ValueError(f"{name}: stream= needs out=; or leave both out, and make the stream the current one")
     op, handle = OPS[name], 0 if stream is None else streams.handle_of(stream)
-    views = [_view(name, array, handle) for array in arrays]
-    outputs, outs = ([], []) if out is None else ([out], [_view(name, out, handle, writes=True)])
+    views = [view_of(name, array, handle) for array in arrays]
+    outputs, outs = ([], []) if out is None else ([out], [view_of(name, out, handle, writes=True)])
     if choices.TUNED:
         integers = choices.tuned(name, views[0].shape, integers)
     planned = op.plan(views, integers, outs)[len(outs) : op.outputs] if len(outs) < op.outputs else []
@@ -42,15 +42,15 @@ def run(name: str, arrays: list[Array], integers: Sequence[int], out: Array | No
 def _run_on_host(
     name: str, arrays: list[Array], integers: Sequence[int], out: Array | None, stream: Any
 ) -> tuple[Array, ...]:
-    views = [_view(name, array, None) for array in arrays]
-    outs = [] if out is None else [_view(name, out, None, writes=True)]
+    views = [view_of(name, array, None) for array in arrays]
+    outs = [] if out is None else [view_of(name, out, None, writes=True)]
     OPS[name].plan(views, integers, outs)  # nothing may be fetched from a GPU
     target = dlpack.to_numpy(outs[0], writes=True) if outs else None
     outputs = host.run(name, [dlpack.to_numpy(view) for view in views], integers, target, stream)
     return outputs if out is None else (out, *outputs[1:])
 
 
-def _view(name: str, x: Array, stream: int | None, *, writes: bool = False) -> _core.View:
+def view_of(name: str, x: Array, stream: int | None, *, writes: bool = False) -> _core.View:
     kind = frameworks.kind(x, f"{name}: {'out' if writes else 'an input'}")
     if writes and (kind == "jax" or (kind == "numpy" and not x.flags.writeable)):
         raise ValueError(f"{name}: out is read-only; give it an array that can be written")

@@ -1,0 +1,119 @@
+"""The product with a Weight."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble._checks import show
+from nybble.frameworks import Array
+from nybble.frameworks.numpy import name_of
+from nybble.ops.declared import TRAITS, Algebra, Traits
+from nybble.ops.dispatch import call, route_of
+from nybble.reference import linear as reference
+from nybble.weights import Weight
+
+# The op's integers are (out dtype, swiglu, fp8, has bias, tile, splits), and then four for each weight.
+_OPTIONS, _PER_WEIGHT = 6, 4
+_DTYPES = {"bfloat16": 0, "float16": 1, "float32": 2}
+
+
+def linear(
+    x: Array,
+    w: Weight | Sequence[Weight],
+    bias: Array | None = None,
+    *,
+    activation: str | None = None,
+    input_format: str | None = None,
+    out_dtype: Any = None,
+    out: Array | None = None,
+    stream: Any = None,
+) -> Array:
+    """Compute ``x @ w.T + bias`` while the weight stays packed. Sums are float32.
+
+    Args:
+        x: ``[..., K]`` in bfloat16 or float16, or on the CPU also float32, with any strides.
+        w: An ``[N, K]`` weight in the framework and on the device of ``x``. Several, of any formats, count as one
+            with the rows of all.
+        bias: ``[N]``.
+        activation: ``"swiglu"`` gives ``silu(first half) * second half``, and so ``N / 2`` columns. It takes one
+            weight, or a ``(gate, up)`` pair.
+        input_format: ``"fp8"`` first rounds each row of ``x`` to E4M3, with a scale of its own.
+        out_dtype: bfloat16, float16 or float32, by name or as a dtype. By default that of ``out``, or else of ``x``.
+        out: ``[..., N]`` destination, which may have gaps between its rows. By default a new array like ``x``.
+        stream: The CUDA stream to run on, with ``out``. By default the current one of the framework of ``x``.
+    """
+    route = route_of(x, "linear: x")
+    if out_dtype is not None:
+        dtype = _dtype_code(out_dtype)
+    elif out is not None:
+        dtype = _DTYPES.get((route if type(out) is type(x) else route_of(out, "linear: out")).dtype_name(out), 0)
+    else:
+        dtype = _DTYPES.get(route.dtype_name(x), 0)  # the op itself refuses any other
+    arrays, integers = arguments(x, w, bias, activation, input_format, dtype)
+    return route.run("linear", arrays, integers, out, stream)[0]
+
+
+def arguments(
+    x: Array, w: object, bias: Array | None, activation: object, input_format: object, dtype: int
+) -> tuple[list[Array], tuple[int, ...]]:
+    """The arrays and integers of the native op, with the choice of kernel left open."""
+    if activation is not None and activation != "swiglu":
+        raise ValueError(f"linear: activation is {show(activation)}, but must be None or 'swiglu'")
+    if input_format is not None and input_format != "fp8":
+        cause = "is not supported yet" if input_format == "nvfp4" else "is unknown"
+        raise ValueError(f"linear: input_format {show(input_format)} {cause}; use None or 'fp8'")
+    arrays = [x] if bias is None else [x, bias]
+    integers: tuple[int, ...] = (dtype, 1 if activation else 0, 1 if input_format else 0, len(arrays) - 1, 0, 0)
+    for weight in w if isinstance(w, (list, tuple)) and w else (w,):
+        if not isinstance(weight, Weight):
+            raise TypeError(
+                f"linear: w is {_describe(weight)}, but must be a Weight or a list of them; make one with "
+                "nybble.quantize or Weight.from_dense"
+            )
+        arrays.extend(weight._native)
+        integers += weight._integers
+    return arrays, integers
+
+
+def _describe(value: object) -> str:
+    return "empty" if isinstance(value, (list, tuple)) and not value else f"a {type(value).__name__}"
+
+
+def _dtype_code(dtype: Any) -> int:
+    name = name_of(np.dtype(dtype)) if isinstance(dtype, (type, np.dtype)) else str(dtype).removeprefix("torch.")
+    if name not in _DTYPES:
+        raise TypeError(f"linear: out_dtype is {show(dtype)}, but must be bfloat16, float16 or float32")
+    return _DTYPES[name]
+
+
+def _dequantized(arrays: list[Array], integers: Sequence[int], convert: Callable[[Array], Array]) -> list[Array]:
+    matrices, first = [], 1 + integers[3]
+    for at in range(_OPTIONS, len(integers), _PER_WEIGHT):
+        weight = integers[at : at + _PER_WEIGHT]
+        last = first + 2 + weight[-1]  # data, factors and perhaps an order
+        matrices.append(convert(call("dequantize", arrays[first:last], (*weight, 0))[0]))
+        first = last
+    return matrices
+
+
+def _reference(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any]]:
+    _, swiglu, fp8, has_bias = integers[:4]
+    x, bias = arrays[0].astype(np.float32), arrays[1].astype(np.float32) if has_bias else None
+    return (reference.linear(x, _dequantized(arrays, integers, np.asarray), bias, swiglu=bool(swiglu), fp8=bool(fp8)),)
+
+
+def _gradient(algebra: Algebra, arrays: list[Array], integers: Sequence[int], dy: Array) -> Array:
+    """Rounding to FP8 counts as the identity. The weights are dense for the length of this call."""
+    dtype = arrays[0].dtype
+    if integers[1]:
+        (h,) = call("linear", arrays, (_DTYPES["float32"], 0, *integers[2:]))
+        gate, up = h[..., : dy.shape[-1]], h[..., dy.shape[-1] :]
+        s = algebra.sigmoid(gate)
+        dy = algebra.concatenate([dy * up * s * (1 + gate * (1 - s)), dy * gate * s], -1)
+    matrices = _dequantized(arrays, integers, lambda matrix: algebra.cast(matrix, dtype))
+    return algebra.cast(dy, dtype) @ (matrices[0] if len(matrices) == 1 else algebra.concatenate(matrices, 0))
+
+
+TRAITS["linear"] = Traits(rowwise=True, reference=_reference, gradient=_gradient)

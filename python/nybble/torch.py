@@ -1,0 +1,168 @@
+"""Low-bit layers for torch models. This module imports torch; `import nybble` does not."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+
+from nybble._checks import show
+from nybble.ops.linear import arguments, linear
+from nybble.weights import Weight, quantize
+
+__all__ = ["Linear", "swap_linears"]
+
+_OPTIONS = "options"  # the entry of a state_dict that holds an export's plain values, as the bytes of JSON
+
+
+class Linear(torch.nn.Module):  # type: ignore[misc]
+    """`torch.nn.Linear` over a frozen `Weight`. Gradients pass through it to its input.
+
+    The weight follows the module from device to device, and keeps its format when the module is cast.
+
+    Args:
+        weight: ``[out_features, in_features]``. If it is not in torch, it goes to the bias's device, or the CPU.
+        bias: ``[out_features]``.
+        input_format: As for `nybble.linear`.
+    """
+
+    def __init__(self, weight: Weight, bias: torch.Tensor | None = None, *, input_format: str | None = None) -> None:
+        super().__init__()
+        if not isinstance(weight, Weight):
+            raise TypeError(f"weight is a {type(weight).__name__}, but must be a Weight; make one with nybble.quantize")
+        if len(weight.shape) != 2:
+            raise ValueError(f"weight has shape {weight.shape}, but must be one matrix, [N, K]")
+        if bias is not None and not isinstance(bias, torch.Tensor):
+            raise TypeError(f"bias is a {type(bias).__name__}, but must be a torch tensor")
+        if bias is not None and bias.shape != weight.shape[:1]:
+            raise ValueError(f"bias has shape {list(bias.shape)}, but needs [{weight.shape[0]}]")
+        arguments(None, weight, bias, None, input_format, 0)
+        self.out_features, self.in_features = weight.shape
+        self.weight, self.input_format = weight, input_format
+        self.register_parameter("bias", None if bias is None else torch.nn.Parameter(bias.detach(), False))
+        # The weight's arrays are no buffers, which torch would cast and save. This empty one goes where they should.
+        tensors = (array for array in (bias, *weight._arrays) if isinstance(array, torch.Tensor))
+        place = next(tensors, torch.empty(0, device="cpu")).new_empty(0, dtype=torch.uint8)
+        self.register_buffer("_place", place, persistent=False)
+        self._follow()
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        return linear(x, self.weight, self.bias, input_format=self.input_format)
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}, format={self.weight.format!r}"
+
+    def _follow(self) -> None:
+        self.weight = self.weight.to(self._place)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "Linear":
+        super()._apply(fn, recurse)
+        self._follow()
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._follow()
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        export = self.weight.export()
+        tensors = {name: value for name, value in export.items() if isinstance(value, torch.Tensor)}
+        options = json.dumps({name: value for name, value in export.items() if name not in tensors})
+        tensors[_OPTIONS] = torch.tensor(list(options.encode()), dtype=torch.uint8, device="cpu")
+        destination.update({f"{prefix}weight.{name}": tensor for name, tensor in tensors.items()})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state: dict[str, Any],
+        prefix: str,
+        metadata: dict[str, Any],
+        strict: bool,
+        missing: list[str],
+        unexpected: list[str],
+        errors: list[str],
+    ) -> None:
+        stem = f"{prefix}weight."
+        others = {key: value for key, value in state.items() if not key.startswith(stem)}
+        super()._load_from_state_dict(others, prefix, metadata, strict, missing, unexpected, errors)
+        export = {key.removeprefix(stem): value for key, value in state.items() if key.startswith(stem)}
+        if _OPTIONS not in export:
+            missing.append(stem + _OPTIONS)
+            return
+        try:
+            options = json.loads(bytes(export.pop(_OPTIONS).tolist()))
+            weight = Weight.from_export({**options, **export})
+            if weight.shape != self.weight.shape:
+                raise ValueError(f"it has shape {weight.shape}, but the layer needs {self.weight.shape}")
+        except (TypeError, ValueError) as error:
+            errors.append(f"cannot load {prefix}weight: {error}")
+            return
+        self.weight = weight.to(self._place)
+
+
+def swap_linears(
+    model: torch.nn.Module,
+    weights: str | Mapping[str, object],
+    *,
+    skip: str | Iterable[str] = (),
+    group_size: int | None = None,
+    input_format: str | None = None,
+) -> torch.nn.Module:
+    """Replace a model's `torch.nn.Linear` layers with `Linear`, in place, and return it. An error changes nothing.
+
+    Subclasses stay, since they may do more than multiply.
+
+    Args:
+        model: Each new layer is on the device of the old one.
+        weights: A format to which to quantize the model's own weights. Or a mapping, such as an opened checkpoint: a
+            layer is then replaced if ``"<its name>.weight"`` is a `Weight` there.
+        skip: Layers to leave, by name or by shell pattern, such as ``"lm_head"`` or ``"*.gate"``.
+        group_size: As for `nybble.quantize`.
+        input_format: As for `nybble.linear`.
+    """
+    if not isinstance(model, torch.nn.Module) or type(model) is torch.nn.Linear:
+        raise TypeError(f"model is a {type(model).__name__}, but must be a torch module with linear layers inside it")
+    if not isinstance(weights, str | Mapping):
+        raise TypeError(f"weights is {show(weights)}, but must be a format's name or a mapping of names to Weights")
+    if group_size is not None and not isinstance(weights, str):
+        raise ValueError("group_size is given, but the weights are quantized already; leave it out")
+    layers = {name: m for name, m in model.named_modules(remove_duplicate=False) if type(m) is torch.nn.Linear}
+    skipped: set[torch.nn.Linear] = set()
+    for pattern in [skip] if isinstance(skip, str) else skip:
+        if not (matches := [layer for name, layer in layers.items() if fnmatchcase(name, pattern)]):
+            raise ValueError(f"skip has {show(pattern)}, which matches none of the linear layers {show(list(layers))}")
+        skipped.update(matches)
+
+    swapped: dict[torch.nn.Linear, Linear] = {}  # a layer that is shared stays so
+    for name, layer in layers.items():
+        if layer in skipped or layer in swapped:
+            continue
+        try:
+            if isinstance(weights, str):
+                weight: object = quantize(layer.weight.detach(), weights, group_size=group_size)
+            elif not isinstance(weight := weights.get(f"{name}.weight"), Weight):
+                continue
+            swapped[layer] = _replacement(layer, weight, input_format)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"cannot swap the layer {name}: {error}") from None
+    if not swapped:
+        raise ValueError("no layer was swapped: none is a torch.nn.Linear that is not skipped and has a weight")
+    for name, layer in layers.items():
+        if layer in swapped:
+            parent, _, child = name.rpartition(".")
+            setattr(model.get_submodule(parent), child, swapped[layer])
+    return model
+
+
+def _replacement(layer: torch.nn.Linear, weight: Any, input_format: str | None) -> Linear:
+    if weight.shape != layer.weight.shape:
+        raise ValueError(f"its Weight has shape {weight.shape}, but needs {tuple(layer.weight.shape)}")
+    if layer.weight.is_meta:
+        raise ValueError("it is on the meta device; give the model a real one first")
+    replacement = Linear(weight.to(layer.weight.detach()), layer.bias, input_format=input_format)
+    replacement.train(layer.training)
+    return replacement
