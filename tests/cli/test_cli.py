@@ -119,6 +119,22 @@ def test_without_a_gpu(run, folder, monkeypatch):
     assert " on cpu " in run("generate", "Hi", "--model", folder, "--max-tokens", "1")[2]
 
 
+def test_a_broken_driver_is_named(run, folder, monkeypatch):
+    monkeypatch.setattr(driver, "_obstacle", lambda: "the NVIDIA driver did not start (CUDA_ERROR_UNKNOWN)")
+    assert "CUDA_ERROR_UNKNOWN" in run("info")[1]
+    with pytest.warns(UserWarning, match="CUDA_ERROR_UNKNOWN.* runs on the CPU"):
+        assert nybble.load(folder).device == "cpu"
+
+
+def test_bench(run, folder):
+    status, out, _ = run("bench", "--model", folder, "--device", "cpu", "--prompt-tokens", "4", "--tokens", "3")
+    assert status == 0
+    assert "for 3 tokens after 4" in out
+    status, _, error = run("bench", "--model", f"{folder}/missing", "--top-p", "2")
+    assert status == 1
+    assert "top_p is 2" in error
+
+
 def test_info_lists_gpus_usable_or_not(run, monkeypatch):
     def get(index):
         if index == 1:

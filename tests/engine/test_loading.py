@@ -138,6 +138,7 @@ def test_bad_options(folder, options, kind, message):
         ({NORM: torch.ones(80, dtype=torch.int8)}, TypeError, "model.norm.weight has dtype int8"),
         ({NORM: [1.0] * 80}, TypeError, "model.norm.weight is a list"),
         ({"model.layers.3.self_attn.q_proj.bias": torch.ones(192)}, ValueError, "q_proj.bias"),
+        ({"model.layers.4.input_layernorm.weight": torch.ones(80)}, ValueError, "layers.4.* no place for it"),
     ],
 )
 def test_bad_tensors(oracle, change, kind, message):

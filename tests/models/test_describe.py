@@ -90,6 +90,8 @@ def test_mlx_exports_are_refused():
         (LLAMA, {"model_type": None}, "no model_type"),
         (LLAMA, {"model_type": ["llama"]}, "model_type"),
         (QWEN3, {"model_type": "qwen3_moe"}, "qwen3_moe"),
+        (LLAMA, {"architectures": ["LlamaForSequenceClassification"]}, "architectures is .*SequenceClassification"),
+        (LLAMA, {"architectures": "LlamaForCausalLM"}, "architectures"),
         (QWEN3, {"num_experts": 8}, "num_experts"),
         (LLAMA, {"attention_bias": True}, "attention_bias"),
         (LLAMA, {"mlp_bias": True}, "mlp_bias"),

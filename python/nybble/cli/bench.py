@@ -7,7 +7,7 @@ import numpy as np
 from typer import Option
 
 from nybble.cli import options
-from nybble.engine import speed
+from nybble.engine import arguments, speed
 
 
 def bench(
@@ -21,6 +21,7 @@ def bench(
     top_p: options.TopP = 1.0,
 ) -> None:
     """Measure how fast a model decodes, and how near that is to the GPU's limit."""
+    arguments.sampling(1, temperature, top_k, top_p, 1.0, 0)  # refuses bad values before the download
     model = options.load_model(source, device, blocks)
     architecture, on_gpu = model._architecture, model.device != "cpu"
     if prompt_tokens + tokens > architecture.max_positions:

@@ -11,7 +11,7 @@ def info() -> None:
 
     print(f"nybble {nybble.__version__}, Python {platform.python_version()}")
     print(f"Built tiers: {', '.join(driver.built_tiers()) or 'none'}")
-    print(f"CUDA driver: {driver.version() or 'none'}")
+    print(f"CUDA driver: {driver.version() or driver.fault() or 'none'}")
     count = driver.device_count()
     for index in range(count):
         try:

@@ -2,7 +2,8 @@
 
 import re
 import sys
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager
 from math import prod
 from typing import TYPE_CHECKING
@@ -12,6 +13,7 @@ from nybble._checks import integer, show
 from nybble.engine.backend import Advance, Backend
 from nybble.engine.cpu import CpuBackend
 from nybble.frameworks import Array
+from nybble.models.decoder import EMBEDDING
 from nybble.models.description import Architecture, Tensor
 
 if TYPE_CHECKING:
@@ -35,6 +37,7 @@ class Placement:
             array = _checked(tensor, arrays)
             stays = self._gpu is not None and frameworks.cuda_device(array) is not None
             ready[tensor.name] = array if stays else frameworks.to_numpy(array)
+        _refuse_unused(architecture, arrays.keys() - ready.keys())
         size = sum(prod(frameworks.shape(x)) * _DTYPE_SIZES[frameworks.dtype_name(x)] for x in ready.values())
         with _progress(size) as advance:
             if self._gpu is None:
@@ -55,6 +58,8 @@ def _gpu(device: object) -> "driver.Device | None":
     from nybble.runtime import driver
 
     if device == "auto" and driver.device_count() == 0:
+        if fault := driver.fault():
+            warnings.warn(f"{fault}, so the model runs on the CPU", stacklevel=4)
         return None
     return driver.Device.get(int(match[1] or 0))
 
@@ -73,6 +78,14 @@ def _checked(tensor: Tensor, arrays: Mapping[str, Array]) -> Array:
     if (shape := frameworks.shape(array)) != tensor.shape:
         raise ValueError(f"tensor {name} has shape {list(shape)}, but the config needs {list(tensor.shape)}")
     return array
+
+
+def _refuse_unused(architecture: Architecture, names: Set[str]) -> None:
+    """A tensor left over in the layers means a config that is not this checkpoint's."""
+    layers = architecture.embedding.name.removesuffix(EMBEDDING) + "layers."
+    for name in sorted(names):
+        if name.startswith(layers) and not name.endswith("rotary_emb.inv_freq"):
+            raise ValueError(f"there is a tensor {name}, but the config has no place for it")
 
 
 @contextmanager

@@ -34,7 +34,7 @@ def tokens_per_second(start: Context, tokens: int, *, runs: int = 7, **sampling:
 
 
 def tokens_per_joule(start: Context, tokens: int, joules: Callable[[], float | None], **sampling: Any) -> float | None:
-    """Over two seconds, since the card's counter moves only about ten times a second."""
+    """Over two seconds, since the card's counter moves only about ten times a second. Copying `start` is included."""
     before, count, end = joules(), 0, time.perf_counter() + 2
     while before is not None and time.perf_counter() < end:
         count += len(start.copy().decode(tokens, stop_tokens=(), **sampling))

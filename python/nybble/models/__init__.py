@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from nybble._checks import show
 from nybble.models import llama, qwen3, qwen3_5
 from nybble.models.config import Config
 from nybble.models.decoder import EMBEDDING, HEAD, Decoder, refuse_unsupported
@@ -14,6 +15,7 @@ _ARCHITECTURES = {
     "qwen3_5": qwen3_5.describe,
     "qwen3_5_text": qwen3_5.describe,
 }
+_CLASSES = ("LlamaForCausalLM", "Qwen3ForCausalLM", "Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
 _PREFIXES = ("model.", "model.language_model.", "language_model.", "")
 _MLX_PREFIX = "language_model.model."
 
@@ -23,6 +25,7 @@ def describe(config: Mapping[str, Any], names: Collection[str] = ()) -> Architec
     top = Config(config)
     top.get("model_type")
     describe_decoder = _ARCHITECTURES[top.choice("model_type", *_ARCHITECTURES)]
+    _check_classes(top)
     text = top.section("text_config") or top
     for level in (top, text):
         refuse_unsupported(level)
@@ -31,6 +34,15 @@ def describe(config: Mapping[str, Any], names: Collection[str] = ()) -> Architec
     flags = {level.flag("tie_word_embeddings") for level in (top, text) if "tie_word_embeddings" in level}
     tied = True in flags and (False not in flags or HEAD not in names)
     return describe_decoder(Decoder(text, _prefix(names), tied))
+
+
+def _check_classes(config: Config) -> None:
+    """Classifiers and models with their own code keep the model_type of what they were made from."""
+    classes = config.get("architectures", [])
+    if not isinstance(classes, list | tuple) or any(
+        str(name).replace("LLaMA", "Llama") not in _CLASSES for name in classes
+    ):
+        raise ValueError(f"config.architectures is {show(classes)}, but nybble supports only {', '.join(_CLASSES)}")
 
 
 def _prefix(names: Collection[str]) -> str:

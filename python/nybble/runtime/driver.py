@@ -16,6 +16,8 @@ from numpy.typing import NDArray
 
 from nybble import _core
 
+_NO_DRIVER, _NO_GPU = "no NVIDIA driver was found", "no GPU is visible"
+
 
 def _call(function: Callable[..., Any], *arguments: object) -> Any:
     status, *results = function(*arguments)
@@ -32,10 +34,15 @@ def _obstacle() -> str | None:
     try:
         (status,) = cu.cuInit(0)
     except (RuntimeError, OSError):
-        return "no NVIDIA driver was found"
+        return _NO_DRIVER
     if status == cu.CUresult.CUDA_ERROR_NO_DEVICE:
-        return "no GPU is visible"
+        return _NO_GPU
     return None if status == cu.CUresult.CUDA_SUCCESS else f"the NVIDIA driver did not start ({status.name})"
+
+
+def fault() -> str | None:
+    """What is wrong with a driver that is installed but does not start."""
+    return None if _obstacle() in (_NO_DRIVER, _NO_GPU) else _obstacle()
 
 
 def device_count() -> int:
@@ -123,13 +130,18 @@ class Device:
         self.shared_memory = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.kernels = _core.choose_tier(10 * self.capability[0] + self.capability[1], forced_tier)
         self.tier: str = self.kernels.name
+        if _call(cu.cuDriverGetVersion) // 1000 < (needed := self.kernels.cuda_version // 1000):
+            raise RuntimeError(
+                f"the NVIDIA driver runs CUDA {version()}, but nybble was built with CUDA {needed}; update the driver, "
+                "or build with an older toolkit"
+            )
         self.lock = threading.RLock()  # held over several calls that must not be interleaved with another thread's
         self._context = _call(cu.cuDevicePrimaryCtxRetain, handle)
         self.stream_handle = int(self._call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self.stream = _core.Stream(index, self.stream_handle)
 
     @contextmanager
-    def _current(self) -> Iterator[None]:
+    def current(self) -> Iterator[None]:
         """Frameworks read their current device from the same state, so it is put back afterwards."""
         _call(cu.cuCtxPushCurrent, self._context)
         try:
@@ -138,7 +150,7 @@ class Device:
             cu.cuCtxPopCurrent()
 
     def _call(self, function: Callable[..., Any], *arguments: object) -> Any:
-        with self._current():
+        with self.current():
             return _call(function, *arguments)
 
     def memory(self) -> tuple[int, int]:
@@ -161,7 +173,7 @@ class Device:
         return Buffer(address, nbytes, lambda: self._free(cu.cuMemFreeHost, address))
 
     def _free(self, function: Callable[[int], object], address: int) -> None:
-        with self._current():
+        with self.current():
             cu.cuStreamSynchronize(self.stream_handle)
             function(address)
 

@@ -18,7 +18,8 @@ def read_limit(device: Device) -> float:
 
     def seconds() -> float:
         start = device.record()
-        device.kernels.read(buffer.address, buffer.nbytes, device.stream)
+        with device.current():
+            device.kernels.read(buffer.address, buffer.nbytes, device.stream)
         return device.record().seconds_since(start)
 
     return buffer.nbytes / statistics.median(seconds() for _ in range(9))

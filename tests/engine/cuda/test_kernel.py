@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 import nybble
 from nybble.engine.cuda import backend, sequence
 from nybble.engine.cuda.plan import Plan
+from nybble.runtime import driver
 from support.accuracy import Case
 from support.models import ODD, TINY, random_model
 
@@ -20,6 +22,7 @@ CONFIGS = {
     "odd-widths": {**TINY[HYBRID], "hidden_size": 35, "intermediate_size": 51, "linear_conv_kernel_dim": 3},
     "wide-mlp": {**_ONE_LAYER, "hidden_size": 25, "intermediate_size": 8712},
     "wide-stream": {**_ONE_LAYER, "hidden_size": 4104, "num_attention_heads": 1, "num_key_value_heads": 1},
+    "width-1536": {**_ONE_LAYER, "hidden_size": 1536, "num_attention_heads": 3, "num_key_value_heads": 1},
     "group-of-12": {**_ONE_LAYER, "num_attention_heads": 12, "num_key_value_heads": 1},
     "pages-of-16": {**TINY[HYBRID], "head_dim": 256, "num_key_value_heads": 1, "linear_num_value_heads": 2},
     "pages-of-32": {**_ONE_LAYER, "head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 1},
@@ -42,7 +45,7 @@ def prefilled(model, tokens, capacity=None):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_logits_match_transformers(device, name):
-    tokens = case(name).tokens[: 4 if emulated(device) and name.startswith("wide") else 70]
+    tokens = case(name).tokens[: 4 if emulated(device) and name.startswith("wid") else 70]
     case(name).check(case(name).model().context(100).prefill(tokens, all_logits=True))
 
 
@@ -52,6 +55,14 @@ def test_every_length_across_pages_splits_and_rounds(device, name):
     long = case(name, 210 if emulated(device) else 2300)
     for blocks in (1, 2) if emulated(device) else (1, 7, None):
         long.check(long.model(blocks=blocks).context(len(long.tokens)).prefill(long.tokens, all_logits=True))
+
+
+@pytest.mark.parametrize(("a_log", "length"), [(4.0, 64), (-14.0, 256)], ids=["forgets-at-once", "never-forgets"])
+def test_extreme_decays(device, a_log, length):
+    model = random_model(CONFIGS[HYBRID])
+    model.model.layers[0].linear_attn.A_log.fill_(a_log)
+    extreme = Case.of(CONFIGS[HYBRID], model, [7] * (16 if emulated(device) else length))
+    extreme.check(extreme.model().context(length).prefill(extreme.tokens, all_logits=True))
 
 
 @pytest.mark.parametrize("name", [HYBRID, "llama"])
@@ -151,6 +162,35 @@ def test_tokens_stream_while_the_kernel_runs_and_closing_cancels_it(device):
     assert held[:4] == [1, *first]
     assert len(held) < 50000
     np.testing.assert_array_equal(context.copy().step(9), prefilled(model, [*held, 9])[1])
+
+
+def test_an_interrupt_just_after_the_launch_leaves_a_consistent_context(device, monkeypatch):
+    def interrupted(self, fields):
+        launch(self, fields)
+        raise KeyboardInterrupt
+
+    model, launch = case(HYBRID).model(), backend.CudaBackend.launch
+    context, _ = prefilled(model, [1], capacity=60000)
+    with monkeypatch.context() as patch:
+        patch.setattr(backend.CudaBackend, "launch", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            context.decode(59000, stop_tokens=())
+    held = list(context._sequence.tokens)
+    assert 1 < len(held) < 50000
+    np.testing.assert_array_equal(context.step(9), prefilled(model, [*held, 9])[1])
+
+
+def test_two_engines_on_two_streams_both_finish(gpu, monkeypatch):
+    """Each wants every multiprocessor, so they would wait for each other for ever if both were half resident."""
+    first = prefilled(case(HYBRID).model(), [1], capacity=3000)[0]
+    other = driver.Device(gpu.index, gpu.tier)
+    other.shared_memory = gpu.shared_memory
+    monkeypatch.setattr(driver.Device, "get", lambda index: other)
+    second = prefilled(case(HYBRID).model(), [1], capacity=3000)[0]
+    expected = first.copy().decode(2000)
+    with ThreadPoolExecutor(2) as pool:
+        runs = pool.map(lambda context: [t for _ in range(100) for t in context.decode(20)], (first, second))
+        assert list(runs) == [expected, expected]
 
 
 def test_a_wait_with_no_writer_ends_in_an_error(device, monkeypatch):

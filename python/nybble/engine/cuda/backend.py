@@ -67,7 +67,7 @@ class CudaBackend:
         """Enqueue the kernel, given the fields of Launch that belong to a sequence and a call."""
         launch = self._launch.copy()
         fill(launch[0], fields)
-        with self.gpu.lock:
+        with self.gpu.lock, self.gpu.current():
             self.gpu.zero(self._exchange)
             self.gpu.kernels.decode(launch.tobytes(), self.plan.blocks, self.gpu.stream)
             return self.gpu.record()

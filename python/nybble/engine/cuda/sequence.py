@@ -42,7 +42,8 @@ class CudaSequence:
             "mailbox": pinned.address,
             "appended": pinned.address + MAILBOX.itemsize,
         }
-        self._running: Event | None = None
+        self._running = False
+        self._end: Event | None = None
         self.reset()
 
     def reset(self) -> None:
@@ -99,10 +100,10 @@ class CudaSequence:
         self._appended[:steps] = -1
         self._mailbox["cancel"] = 0
         self._steps, read = steps, 0
-        self._running = event = self._backend.launch(
-            {**self._fields, **fields, "position": len(self.tokens), "steps": steps}
-        )
+        self._running = True  # first, since Ctrl-C can come between the launch and the next line
         try:
+            event = self._backend.launch({**self._fields, **fields, "position": len(self.tokens), "steps": steps})
+            self._end = event
             for _ in pauses():
                 ended = event.done()
                 while read < steps and self._appended[read] >= 0:
@@ -116,14 +117,15 @@ class CudaSequence:
 
     def _settle(self) -> None:
         """End the running kernel, if there is one, and take note of what it appended."""
-        if self._running is None:
+        if not self._running:
             return
         self._mailbox["cancel"] = 1
+        end = self._end or self._gpu.record()
         for _ in pauses():
-            if self._running.done():
+            if end.done():
                 break
         appended = self._appended[: self._steps]
-        self.tokens, self._running = self.tokens + appended[appended >= 0].tolist(), None
+        self.tokens, self._running, self._end = self.tokens + appended[appended >= 0].tolist(), False, None
 
     def _raise_for_status(self) -> None:
         """A failed step leaves nonsense in the caches, so its status stands until a reset."""

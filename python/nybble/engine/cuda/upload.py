@@ -39,7 +39,8 @@ def upload_operands(
             continue
         first_row, step = 0, len(operand.parts) if operand.interleaved else 1
         for part in operand.parts:
-            packer.pack(arrays[part.name], address, first_row, step)
+            with device.current():
+                packer.pack(arrays[part.name], address, first_row, step)
             first_row += 1 if operand.interleaved else part.shape[0]
     device.synchronize()
     return memory, addresses
