@@ -154,6 +154,8 @@ void bind_view(nb::module_& m) {
 }  // namespace
 
 void bind_ops(nb::module_ m) {
+  // torch and JAX keep our Python modules, and the objects that they hold, alive past the interpreter's end.
+  nb::set_leak_warnings(false);
   nb::register_exception_translator([](const std::exception_ptr& pointer, void*) {
     try {
       std::rethrow_exception(pointer);
