@@ -1,5 +1,6 @@
 """Low-bit LLM inference kernels in one small wheel, with whole-model decode in a single launch."""
 
+from nybble.checkpoint import open_checkpoint
 from nybble.engine.context import Context
 from nybble.engine.loading import load
 from nybble.engine.model import Model
@@ -20,6 +21,7 @@ __all__ = [
     "device_info",
     "linear",
     "load",
+    "open_checkpoint",
     "quantize",
     "tune",
 ]

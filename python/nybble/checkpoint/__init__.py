@@ -1,6 +1,7 @@
 """Checkpoints in folders and on the hub."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from nybble._checks import show
 from nybble.checkpoint.files import read_json, read_text
+from nybble.checkpoint.schemes import SIDE_FILES
 
 Source = str | os.PathLike[str]
 
@@ -16,6 +18,36 @@ _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 _ESSENTIAL = ("config.json", "tokenizer.json", "tokenizer_config.json")
 _OPTIONAL = ("generation_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json", _INDEX)
+
+
+def open_checkpoint(source: Source) -> Mapping[str, Any]:
+    """A checkpoint's tensors by name, each read when it is asked for.
+
+    A quantized matrix is a `Weight` on the host, named as it would be unquantized; its scales and zero points have no
+    entries of their own. Every other tensor is a read-only NumPy array.
+
+    Args:
+        source: A hub id, a folder, a .safetensors file, or a .gguf file (of a split model, any part).
+    """
+    from nybble.checkpoint.gguf import Gguf
+    from nybble.checkpoint.quantized import QuantizedTensors
+    from nybble.checkpoint.safetensors import Safetensors
+
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"source is {show(source)}, but must be a hub id, a folder or a file")
+    path = Path(os.path.expanduser(source))  # noqa: PTH111
+    if path.is_dir() and not (path / _INDEX).exists():
+        files = [*path.glob("*.safetensors")] or [*path.glob("*.gguf")]
+        wholes = [file for file in files if not re.search(r"-(?!0+1-)\d+-of-\d+\.gguf$", file.name)]
+        path = wholes[0] if len(wholes) == 1 else path
+    if path.is_file():
+        if path.suffix == ".safetensors":
+            return QuantizedTensors(Safetensors(path), path.parent)
+        return Gguf(path)
+    if path.suffix in (".gguf", ".safetensors") and not path.is_dir():
+        raise ValueError(f"source is {os.fspath(source)!r}, but there is no such file")
+    checkpoint = Checkpoint(source)
+    return QuantizedTensors(checkpoint.tensors(), checkpoint.folder)
 
 
 class Checkpoint:
@@ -75,4 +107,4 @@ def _hub_folder(repo: str) -> Path:
     weights = hub.cached(repo, _INDEX) or hub.cached(repo, _SINGLE)
     if weights and all(weights.with_name(name).exists() for name in _ESSENTIAL):
         return weights.parent
-    return hub.snapshot(repo, _ESSENTIAL + _OPTIONAL)
+    return hub.snapshot(repo, (*_ESSENTIAL, *_OPTIONAL, *SIDE_FILES))

@@ -1,8 +1,17 @@
-"""A checkpoint's small text files."""
+"""Reading a checkpoint's files."""
 
 import json
+import mmap
 from pathlib import Path
 from typing import Any
+
+
+def map_weights(path: Path) -> bytes | mmap.mmap:
+    with path.open("rb") as file:
+        start = file.read(64)
+        if start.startswith(b"version https://git-lfs"):
+            raise ValueError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if start else start  # nothing cannot be mapped
 
 
 def read_text(path: Path) -> str:

@@ -1,8 +1,7 @@
 """Safetensors files as lazy mappings of read-only, memory-mapped arrays."""
 
 import json
-import mmap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from nybble._checks import one_line, show
-from nybble.checkpoint.files import read_json
+from nybble.checkpoint.files import map_weights, read_json
+from nybble.checkpoint.tensors import Tensors
 
 _DTYPES: dict[str, DTypeLike] = {
     "BOOL": np.bool_,
@@ -31,28 +31,12 @@ _DTYPES: dict[str, DTypeLike] = {
 _PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 
 
-class _Tensors(Mapping[str, NDArray[Any]]):
-    """A mapping that answers questions about names without touching a tensor."""
-
-    _entries: dict[str, Any]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._entries
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
-
-    def __len__(self) -> int:
-        return len(self._entries)
-
-
-class Safetensors(_Tensors):
+class Safetensors(Tensors[NDArray[Any]]):
     """One file. Types narrower than a byte stay packed, as uint8."""
 
     def __init__(self, path: Path) -> None:
-        with path.open("rb") as file:
-            _validate(path, file.read(64))
-            contents = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        contents = map_weights(path)
+        _validate(path)
         start = 8 + int.from_bytes(contents[:8], "little")
         self._entries = json.loads(contents[8:start])
         self._entries.pop("__metadata__", None)
@@ -69,7 +53,7 @@ class Safetensors(_Tensors):
         return data.view(_DTYPES[dtype]).reshape(shape)
 
 
-class ShardedSafetensors(_Tensors):
+class ShardedSafetensors(Tensors[NDArray[Any]]):
     """The files of an index. `locate` is asked for a shard only when one of its tensors is read."""
 
     def __init__(self, index: Path, locate: Callable[[str], Path]) -> None:
@@ -90,12 +74,10 @@ class ShardedSafetensors(_Tensors):
         return tensors[name]
 
 
-def _validate(path: Path, start: bytes) -> None:
+def _validate(path: Path) -> None:
     """The library checks every size and offset in the header. It is not used to read, since it would copy."""
     from safetensors import SafetensorError, safe_open
 
-    if start.startswith(b"version https://git-lfs"):
-        raise ValueError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
     try:
         safe_open(path, "numpy")
     except SafetensorError as error:

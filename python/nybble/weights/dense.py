@@ -3,8 +3,9 @@
 import numpy as np
 
 from nybble.frameworks import Array
+from nybble.frameworks.numpy import dtype_named
 from nybble.weights.arguments import check_matrices, on_host
-from nybble.weights.fields import Export, Fields, Kind, float_type, ones
+from nybble.weights.fields import Export, Fields, Kind, ones
 
 DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
@@ -18,4 +19,4 @@ def read(matrix: Array) -> Fields:
 
 
 def write(fields: Fields) -> Export:
-    return {"matrix": fields.codes.view(float_type(DTYPES[fields.kind.format]))}
+    return {"matrix": fields.codes.view(dtype_named(DTYPES[fields.kind.format]))}

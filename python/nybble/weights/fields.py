@@ -53,11 +53,13 @@ def padded(array: Host, size: int, axis: int = -1) -> Host:
 def split_nibbles(pairs: Host) -> Host:
     """Two values for each byte of the last axis, the low nibble first."""
     wide = pairs.astype("<u2", order="C")
-    return ((wide | wide << 4) & 0x0F0F).view(np.uint8)
+    wide |= wide << 4
+    wide &= 0x0F0F
+    return wide.view(np.uint8)
 
 
 def join_nibbles(values: Host) -> Host:
-    return values[..., ::2] | values[..., 1::2] << 4
+    return np.asarray(values[..., ::2] | values[..., 1::2] << 4)
 
 
 def as_records(scales: Host) -> Host:
@@ -81,11 +83,3 @@ def shared_multipliers(multipliers: Host) -> Host:
     if (multipliers == multipliers[..., :1]).all():
         return multipliers[..., 0]
     return multipliers[..., None]
-
-
-def float_type(name: str) -> np.dtype[Any]:
-    if name != "bfloat16":
-        return np.dtype(name)
-    import ml_dtypes  # slow to import
-
-    return np.dtype(ml_dtypes.bfloat16)

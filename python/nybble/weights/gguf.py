@@ -7,8 +7,9 @@ from enum import Enum
 import numpy as np
 
 from nybble.frameworks import Array
+from nybble.frameworks.numpy import dtype_named
 from nybble.weights import arguments, dense
-from nybble.weights.fields import Export, Fields, Host, Kind, float_type, ones, shared_multipliers
+from nybble.weights.fields import Export, Fields, Host, Kind, ones, shared_multipliers
 from nybble.weights.gguf_types import BlockType, block_types
 
 DENSE = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -19,13 +20,13 @@ def read(blocks: Array, type: object, scale: object = None) -> Fields:
     name = arguments.choice("type", type.name if isinstance(type, Enum) else type, [*DENSE, *block_types()])
     data = np.ascontiguousarray(arguments.on_host("blocks", blocks, ("uint8",)))
     arguments.check_matrices("blocks", data.shape, "N, bytes per row")
-    size = float_type(DENSE[name]).itemsize if name in DENSE else block_types()[name].size
+    size = dtype_named(DENSE[name]).itemsize if name in DENSE else block_types()[name].size
     if data.shape[-1] % size:
         raise ValueError(f"blocks has rows of {data.shape[-1]} bytes, but {name} needs a multiple of {size}")
     if name in DENSE:
         if scale is not None:
             raise ValueError(f"scale is given, but only quantized types take one, and type is {name}")
-        return dense.read(data.view(float_type(DENSE[name])))
+        return dense.read(data.view(dtype_named(DENSE[name])))
     fields = _read_blocks(name, data)
     if scale is None:
         return fields

@@ -6,6 +6,7 @@ import numpy as np
 
 from nybble._checks import integer
 from nybble.frameworks import Array
+from nybble.frameworks.numpy import dtype_named
 from nybble.weights import arguments
 from nybble.weights.arguments import FLOATS, WORDS, check_matrices, check_shape, on_host
 from nybble.weights.fields import (
@@ -15,7 +16,6 @@ from nybble.weights.fields import (
     Kind,
     as_records,
     ceil_div,
-    float_type,
     from_records,
     join_nibbles,
     ones,
@@ -153,7 +153,7 @@ def _scales_and_zeros(fields: Fields) -> tuple[Host, Host]:
     if "fp32" in fields.kind.layout:
         return words.view(np.float32), fields.records[..., 4]
     scales = (words & 0xFFFFFF00).view(np.float32) * fields.multipliers[..., None]  # one of the two is 1
-    return scales.astype(float_type(fields.kind.scale_dtype)), fields.records[..., 0]
+    return scales.astype(dtype_named(fields.kind.scale_dtype)), fields.records[..., 0]
 
 
 def _grouping(fields: Fields) -> Export:

@@ -65,7 +65,7 @@ def pack(fields: Fields) -> tuple[Meta, tuple[Host, ...]]:
     scales = scales.reshape(*meta.shape[:-1], blocks, layout.scale_bytes)
     if fields.records.shape[-1] == 5:
         scales = scales[..., _WIDE_BYTES]
-    arguments = [np.require(array, requirements="CA") for array in (codes, scales, fields.multipliers)]
+    arguments = [np.require(array, requirements=("C", "A")) for array in (codes, scales, fields.multipliers)]
     return meta, (*call("pack", arguments, [meta.layout]), *extras)
 
 

@@ -1,0 +1,133 @@
+"""From the tensors of one quantized module to the importer of its format."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble._checks import show
+from nybble.checkpoint.schemes import Schemes, Settings
+from nybble.weights import Weight
+from nybble.weights.arguments import check_dtype, check_matrices, either, float_scales
+from nybble.weights.fields import padded, round_up
+
+_EXPONENTS = ("uint8", "float8_e8m0fnu")
+_GPTQ_VERSIONS = {"gptq": 1, "gptq_v2": 2}
+# Symmetric zero points, as versions 1 and 2 store them.
+_SYMMETRIC_WORDS = {4: (0x77777777, 0x88888888), 8: (0x7F7F7F7F, 0x80808080)}
+
+
+class Parts(dict[str, NDArray[Any]]):
+    """A module's tensors, by their role."""
+
+    def __missing__(self, role: str) -> NDArray[Any]:
+        raise ValueError(f"its {role} tensor is missing")
+
+
+def read_words(parts: Parts, schemes: Schemes, module: str) -> Weight:
+    """AWQ and GPTQ use the same names for different layouts."""
+    settings = schemes.with_overrides(module)
+    if _setting(settings, "quant_method", ("awq", "gptq"), None) == "awq":
+        for key in ("version", "format", "checkpoint_format"):
+            _setting(settings, key, ("gemm",), "gemm")
+        _setting(settings, "bits", (4,), settings.get("w_bit", 4))
+        _setting(settings, "zero_point", (True,), True)
+        group_size = settings.get("group_size", settings.get("q_group_size"))
+        return Weight.from_awq(parts["qweight"], parts["qzeros"], parts["scales"], group_size=group_size)
+
+    _setting(settings, "is_marlin_format", (False,), False)
+    format = _setting(settings, "checkpoint_format", tuple(_GPTQ_VERSIONS), settings.get("format", "gptq"))
+    bits, zeros = _setting(settings, "bits", (4, 8), None), parts["qzeros"]
+    check_dtype("qzeros", zeros, ("int32",))
+    # Files of one version get labelled as the other, which does no harm once symmetric zero points are known as such.
+    if settings.get("sym") and any((zeros.view(np.uint32) == word).all() for word in _SYMMETRIC_WORDS[bits]):
+        zeros = np.full(zeros.shape, _SYMMETRIC_WORDS[bits][_GPTQ_VERSIONS[format] - 1], np.uint32)
+    options = {"bits": bits, "group_size": settings.get("group_size"), "version": _GPTQ_VERSIONS[format]}
+    return Weight.from_gptq(parts["qweight"], zeros, parts["scales"], parts.get("g_idx"), **options)
+
+
+def read_packed(parts: Parts, schemes: Schemes, module: str) -> Weight:
+    """compressed-tensors' weight_packed."""
+    settings, codes, scales = schemes.group_of(module), parts["codes"], parts["scale"]
+    if _setting(settings, "type", ("int", "float"), "int") == "int":
+        bits, shape = _setting(settings, "num_bits", (4, 8), 8), parts["shape"].ravel().tolist()
+        if shape[:-1] != list(codes.shape[:-1]) or not shape:
+            raise ValueError(f"weight_shape is {show(shape)}, but weight_packed has shape {codes.shape}")
+        zeros = None if settings.get("symmetric", True) else parts["zero_point"]
+        return _integers(parts, settings, codes, zeros, bits, shape[-1])
+    _setting(settings, "num_bits", (4,), 4)
+    _refuse_offsets(parts)
+    if _setting(settings, "group_size", (16, 32), None) == 32:
+        if "global_scale" in parts:
+            raise ValueError("it has a weight_global_scale, but MXFP4 has none")
+        return Weight.from_mxfp4(codes, scales)
+    divisor = float_scales("weight_global_scale", parts["global_scale"])
+    if not divisor.all():
+        raise ValueError("weight_global_scale is 0, but it divides the weights")
+    return Weight.from_nvfp4(codes, scales, np.asarray(1 / divisor.astype(np.float64)))
+
+
+def read_blocks(parts: Parts, schemes: Schemes, module: str) -> Weight:
+    """gpt-oss's experts."""
+    return Weight.from_mxfp4(parts["codes"], parts["scale"])
+
+
+def read_scaled(parts: Parts, schemes: Schemes, module: str) -> Weight:
+    """A tensor that has kept its name, with scales beside it. Their dtypes tell the format."""
+    codes, scales = parts["codes"], parts["scale_inv" if "scale_inv" in parts else "scale"]
+    check_matrices("it", codes.shape)
+    dtype, has_exponents = codes.dtype.name, scales.dtype.name in _EXPONENTS
+    settings = schemes.group_of(module) if schemes.method == "compressed-tensors" else {}
+    if dtype == "int8" and settings.get("type") == "int":
+        # Unpacked codes of any width, in two's complement.
+        def words(array: NDArray[Any]) -> NDArray[Any]:
+            offset = padded(array.view(np.uint8) ^ 0x80, round_up(array.shape[-1], 4))
+            return np.ascontiguousarray(offset).view(np.int32)
+
+        zeros = None
+        if not settings.get("symmetric", True):
+            check_dtype("weight_zero_point", parts["zero_point"], ("int8",))
+            zeros = words(_by_row(parts["zero_point"], codes).mT).mT
+        return _integers(parts, settings, words(codes), zeros, 8, codes.shape[-1])
+
+    _refuse_offsets(parts)
+    if dtype == "uint8" and scales.dtype.name == "float8_e4m3fn":
+        return Weight.from_nvfp4(codes, scales, parts["scale_2"])
+    if "scale_2" not in parts and "global_scale" not in parts:
+        if dtype in ("uint8", "int8") and has_exponents:
+            return Weight.from_mxfp4(codes, scales)
+        if dtype == "float8_e4m3fn":
+            if has_exponents and scales.shape == (*codes.shape[:-1], codes.shape[-1] / 32):
+                return Weight.from_mxfp8(codes, scales)
+            if scales.ndim == 4 and scales.shape[1::2] == (1, 1):  # ModelOpt's blocks
+                scales = scales[:, 0, :, 0]
+            block_size = settings.get("block_structure") or schemes.settings.get("weight_block_size")
+            return Weight.from_fp8(codes, scales, block_size=block_size)
+    found = ", ".join(f"{role} of {array.dtype.name}" for role, array in parts.items())
+    raise ValueError(f"it has {found}, which is no format that nybble reads")
+
+
+def _integers(
+    parts: Parts, settings: Settings, words: NDArray[Any], zeros: NDArray[Any] | None, bits: int, columns: int
+) -> Weight:
+    strategy = _setting(settings, "strategy", ("group", "channel", "tensor"), "group")
+    g_idx = parts["g_idx"] if settings.get("actorder") in ("group", "dynamic", True) else parts.get("g_idx")
+    scales, size = _by_row(parts["scale"], words), settings.get("group_size") if strategy == "group" else -1
+    return Weight.from_integers(words, scales, zeros, g_idx, bits=bits, group_size=size, columns=columns)
+
+
+def _by_row(values: NDArray[Any], codes: NDArray[Any]) -> NDArray[Any]:
+    return np.full((*codes.shape[:-1], 1), values.flat[0]) if values.size == 1 else values
+
+
+def _refuse_offsets(parts: Parts) -> None:
+    if "g_idx" in parts or ("zero_point" in parts and parts["zero_point"].astype(np.float32).any()):
+        raise ValueError("it has zero points or a g_idx, which nybble reads only for integer formats")
+
+
+def _setting(settings: Settings, key: str, supported: tuple[Any, ...], default: Any) -> Any:
+    value = default if settings.get(key) is None else settings[key]
+    value = value.lower() if isinstance(value, str) else value
+    if value not in supported:
+        raise ValueError(f"{key} in the checkpoint's configuration is {show(value)}, but must be {either(supported)}")
+    return value

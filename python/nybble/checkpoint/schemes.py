@@ -1,0 +1,81 @@
+"""What a checkpoint's configuration says about the quantization of each module."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from nybble._checks import show
+from nybble.checkpoint.files import read_json
+
+# Where AutoGPTQ and AutoAWQ kept their settings before these moved into config.json.
+SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+_METHODS = ("awq", "compressed-tensors", "fp8", "gptq", "modelopt", "mxfp4", "mxfp8")
+
+Settings = dict[str, Any]
+
+
+class Schemes:
+    """`method` is None if nothing names one. ModelOpt's tensors describe themselves, so its own file is not needed."""
+
+    def __init__(self, folder: Path) -> None:
+        config = read_json(folder / "config.json")
+        self.settings = (
+            _section(config, "quantization_config")
+            or _section(_section(config, "text_config"), "quantization_config")
+            or _section(config, "compression_config")
+            or _section(config, "quantization")
+        )
+        for name, method in SIDE_FILES.items():
+            if self.settings.get("quant_method", method) == method and (side := read_json(folder / name)):
+                self.settings = {"quant_method": method} | side | self.settings
+        self.method = str(self.settings["quant_method"]).lower() if "quant_method" in self.settings else None
+        if self.method is not None and self.method not in _METHODS:
+            raise ValueError(f"quant_method in {folder} is {show(self.method)}, but nybble reads {', '.join(_METHODS)}")
+        if _section(self.settings, "sparsity_config").get("format", "dense") != "dense":
+            raise ValueError(f"{folder} has a sparsity_config, but nybble reads no sparse formats")
+        for transform in _sections(_section(self.settings, "transform_config"), "config_groups"):
+            places = [str(use.get("location")) for use in transform.get("apply") or () if isinstance(use, dict)]
+            if not all(place.startswith("weight_") for place in places):
+                raise ValueError(f"{folder} has a transform_config that rotates activations, which nybble does not do")
+
+    def with_overrides(self, module: str) -> Settings:
+        """GPTQ's settings, after the first pattern of "dynamic" that matches."""
+        dynamic = _section(self.settings, "dynamic")
+        for pattern in dynamic:
+            if _matches(re.sub(r"^[+-]:", "", pattern), module):
+                return self.settings | _section(dynamic, pattern)
+        return self.settings
+
+    def group_of(self, module: str) -> Settings:
+        """compressed-tensors' settings for the module's weights. A name outranks a pattern, and that a class."""
+        if self.method != "compressed-tensors":
+            raise ValueError(f"it is named as compressed-tensors does, but quant_method is {show(self.method)}")
+        groups = [group for group in _sections(self.settings, "config_groups") if group.get("weights")]
+        targets = {str(target): group for group in groups for target in group.get("targets") or ()}
+        patterns = [target for target in sorted(targets) if target.startswith("re:") and _matches(target[3:], module)]
+        # A file does not say which class a module has, but with one group there is no need to know.
+        for target in (module, *patterns, *(["Embedding"] if "embed" in module else []), "Linear"):
+            if target in targets:
+                return _section(targets[target], "weights")
+        if len(groups) != 1:
+            raise ValueError(f"none of the {len(groups)} config_groups has it among its targets")
+        return _section(groups[0], "weights")
+
+
+def _section(settings: Settings, key: str) -> Settings:
+    section = settings.get(key) or {}
+    if not isinstance(section, dict):
+        raise ValueError(f"{key} in the checkpoint's configuration is {show(section)}, but must be a JSON object")
+    return section
+
+
+def _sections(settings: Settings, key: str) -> list[Settings]:
+    parent = _section(settings, key)
+    return [_section(parent, name) for name in parent]
+
+
+def _matches(pattern: str, module: str) -> bool:
+    try:
+        return re.match(pattern, module) is not None
+    except re.error as error:
+        raise ValueError(f"the configuration's pattern {show(pattern)} is no regular expression: {error}") from None
