@@ -186,6 +186,7 @@ _FORMATS = {
 }
 FORMATS = list(_FORMATS)
 GGUF_FORMATS = [name for name in FORMATS if name.isupper()]
+QUANTIZED = ["nvfp4", "fp4", "mxfp4", "mxfp8", "fp8", "int4", "int8"]  # what nybble.quantize writes
 
 
 def layout_of(name):
@@ -204,3 +205,15 @@ def random_weight(name, n, k, seed=0):
     """A Weight of NumPy arrays, whose rows have a norm of about 1, and its float32 values."""
     stored = random_stored(name, n, k, seed)
     return stored.weight(), stored.values
+
+
+def hard_matrix(n, k, seed=0):
+    """Floats for the quantizers. The first rows have zeros, an outlier, ties, and sizes that make scales subnormal."""
+    rng = np.random.default_rng(seed)
+    matrix = rng.standard_normal((n, k), np.float32)
+    matrix[0] = 0
+    matrix[1, : k // 2] = -0.0
+    matrix[2, 5] = -3000
+    matrix[3] = rng.integers(-24, 25, k) / 4
+    matrix[4:8] *= np.float32([[1e-3], [1e-6], [1e-37], [1e-42]])
+    return matrix
