@@ -1,5 +1,7 @@
 #include "op.h"
 
+#include <cfenv>
+
 #include "tiers.h"
 
 namespace nybble {
@@ -31,6 +33,17 @@ void check_result(const Op& op, const View& result, const Result& planned, std::
   for (const View& array : arrays)
     if (result.overlaps(array)) fail(op.name, ": out overlaps an input; give it memory of its own");
 }
+
+// Formats decode through subnormal numbers, which XLA's threads flush to zero, and torch's if they are told to.
+class DefaultFloats {
+ public:
+  DefaultFloats() { std::fegetenv(&callers_), std::fesetenv(FE_DFL_ENV); }
+  ~DefaultFloats() { std::fesetenv(&callers_); }
+  DefaultFloats(const DefaultFloats&) = delete;
+
+ private:
+  std::fenv_t callers_;
+};
 
 }  // namespace
 
@@ -67,7 +80,9 @@ void run_op(const Op& op, std::span<const View> arrays, std::span<const int64_t>
   check_op(op, arrays, plan, results);
   const View& first = arrays.front();
   const int device = first.device.device_id;
-  op.run({arrays, integers}, results, {first.on_gpu() ? &tier_for(device) : nullptr, {device, stream}});
+  if (first.on_gpu()) return op.run({arrays, integers}, results, {&tier_for(device), {device, stream}});
+  const DefaultFloats scope;
+  op.run({arrays, integers}, results, {nullptr, {device, stream}});
 }
 
 }  // namespace nybble
