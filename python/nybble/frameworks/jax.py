@@ -10,7 +10,10 @@ def to_numpy(x: jax.Array) -> NDArray[Any]:
 
 
 def like(array: NDArray[Any], x: jax.Array) -> jax.Array:
-    return jax.device_put(array.copy(), _device(x))  # on the host, JAX may keep the buffer that it is given
+    """If `x` is spread over a mesh, each of its devices gets all of `array`."""
+    is_on_mesh = isinstance(x.sharding, jax.NamedSharding)
+    place = jax.NamedSharding(x.sharding.mesh, jax.sharding.PartitionSpec()) if is_on_mesh else _device(x)
+    return jax.device_put(array.copy(), place)  # on the host, JAX may keep the buffer that it is given
 
 
 def dtype_name(x: jax.Array) -> str:

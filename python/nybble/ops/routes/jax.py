@@ -51,13 +51,15 @@ def _launch(name: str, integers: tuple[int, ...], *arrays: jax.Array) -> Arrays:
         return host.run(name, [np.asarray(array) for array in arrays], integers, None, None)
 
     def on_cpu(*arrays: jax.Array) -> Arrays:
-        return tuple(_varying_with(arrays, y) for y in jax.pure_callback(callback, tuple(results[:count]), *arrays))
+        return tuple(jax.pure_callback(callback, tuple(results[:count]), *arrays))
 
-    return tuple(jax.lax.platform_dependent(*arrays, cpu=on_cpu, cuda=on_gpu))
+    outputs = jax.lax.platform_dependent(*arrays, cpu=on_cpu, cuda=on_gpu)
+    return tuple(_varying_with(arrays, y) if jax.sharding.get_abstract_mesh().manual_axes else y for y in outputs)
 
 
 def _varying_with(arrays: Arrays, y: jax.Array) -> jax.Array:
-    """Inside shard_map, a callback's result is taken to be the same on all devices. This ties it to its inputs."""
+    """shard_map takes a foreign call's result to be the same on all devices. This ties its type to that of the inputs,
+    and compiles to nothing."""
     for array in arrays:
         y = jnp.where(True, y, array.ravel()[:0].sum().astype(y.dtype))
     return y
