@@ -12,7 +12,9 @@ import torch
 import nybble
 from support.checkpoints import write_json, write_model, write_tokenizer
 from support.errors import refused
+from support.exports import assert_values
 from support.models import TINY, arrays_of, random_model
+from support.weights import random_stored
 
 COMMIT = "c" * 40
 CONFIG = TINY["llama"]
@@ -148,3 +150,12 @@ def test_a_mistyped_folder_is_not_asked_for(hub, source):
     with refused("neither a folder nor a hub id"):
         nybble.load(source, device="cpu")
     assert not hub.requests
+
+
+def test_open_checkpoint_fetches_the_settings_and_only_the_shards_that_are_read(hub):
+    _, given, values = random_stored("gptq", 8, 256)
+    parts = {f"proj.{name}": torch.tensor(given[name]).contiguous() for name in ("qweight", "qzeros", "scales")}
+    write_model(hub.folder, {}, parts | {"norm.weight": torch.ones(8)}, shards=4)
+    write_json(hub.folder / "quantize_config.json", {"bits": 4, "group_size": 128})
+    assert_values(nybble.open_checkpoint("owner/name")["proj.weight"], values)
+    assert not [path for path in hub.requests if "00004-of" in path]

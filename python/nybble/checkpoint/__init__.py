@@ -37,9 +37,7 @@ def open_checkpoint(source: Source) -> Mapping[str, Any]:
         raise TypeError(f"source is {show(source)}, but must be a hub id, a folder or a file")
     path = Path(os.path.expanduser(source))  # noqa: PTH111
     if path.is_dir() and not (path / _INDEX).exists():
-        files = [*path.glob("*.safetensors")] or [*path.glob("*.gguf")]
-        wholes = [file for file in files if not re.search(r"-(?!0+1-)\d+-of-\d+\.gguf$", file.name)]
-        path = wholes[0] if len(wholes) == 1 else path
+        path = _only_model(path) or path
     if path.is_file():
         if path.suffix == ".safetensors":
             return QuantizedTensors(Safetensors(path), path.parent)
@@ -48,6 +46,16 @@ def open_checkpoint(source: Source) -> Mapping[str, Any]:
         raise ValueError(f"source is {os.fspath(source)!r}, but there is no such file")
     checkpoint = Checkpoint(source)
     return QuantizedTensors(checkpoint.tensors(), checkpoint.folder)
+
+
+def _only_model(folder: Path) -> Path | None:
+    """The one safetensors file of a folder without an index, or else its one GGUF model."""
+    if files := list(folder.glob("*.safetensors")):
+        return files[0] if len(files) == 1 and not re.search(r"\d-of-(?!0*1\.)\d+\.", files[0].name) else None
+    models = {re.sub(r"-\d+-of-\d+\.gguf$", "", file.name): file for file in sorted(folder.glob("*.gguf"))}
+    if len(models) > 1:
+        raise ValueError(f"{folder} holds several GGUF models, {show(list(models))}; pass the file of one")
+    return next(iter(models.values()), None)
 
 
 class Checkpoint:

@@ -52,9 +52,18 @@ class Header:
             raise self._damaged(f"general.alignment is {alignment}, not a power of two")
         self._data = np.frombuffer(self._contents, np.uint8)[self._at + -self._at % alignment :]
         self.records = [(name, self._record(name, *rest)) for name, *rest in listed]
-        for name, *_, offset in listed:
+        self._check_offsets([offset for *_, offset in listed], alignment)
+
+    def _check_offsets(self, offsets: list[int], alignment: int) -> None:
+        """A tensor whose shape or type is wrong would otherwise be read from its neighbor's bytes."""
+        end, previous = 0, ""
+        for offset, (name, record) in sorted(zip(offsets, self.records, strict=True), key=lambda pair: pair[0]):
             if offset % alignment:
                 raise self._damaged(f"tensor {show(name)} is at offset {offset}, not a multiple of {alignment}")
+            if record.data is not None and record.data.size:
+                if offset < end:
+                    raise self._damaged(f"tensors {show(previous)} and {show(name)} overlap")
+                end, previous = offset + record.data.size, name
 
     def _record(self, name: str, shape: tuple[int, ...], kind: int, offset: int) -> Record:
         if kind not in _SIZES:
@@ -64,7 +73,9 @@ class Header:
         if spare:
             raise self._damaged(f"tensor {show(name)} has shape {shape}, but {type_name} comes in blocks of {columns}")
         layout = (*shape[:-1], blocks * size)
-        if (end := offset + prod(layout)) > len(self._data) or max(layout) >= 2**31:
+        if prod(filter(None, layout)) >= 2**62:  # even without elements, NumPy has no such array
+            raise self._damaged(f"tensor {show(name)} of shape {shape} is too large to exist")
+        if (end := offset + prod(layout)) > len(self._data):
             raise self._damaged(f"tensor {show(name)} of shape {shape} ends at byte {end} of {len(self._data)}")
         return Record(type_name, shape, self._data[offset:end].reshape(layout))
 

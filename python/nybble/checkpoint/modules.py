@@ -9,7 +9,7 @@ from nybble._checks import show
 from nybble.checkpoint.schemes import Schemes, Settings
 from nybble.weights import Weight
 from nybble.weights.arguments import check_dtype, check_matrices, either, float_scales
-from nybble.weights.fields import padded, round_up
+from nybble.weights.integers import pack_signed
 
 _EXPONENTS = ("uint8", "float8_e8m0fnu")
 _GPTQ_VERSIONS = {"gptq": 1, "gptq_v2": 2}
@@ -18,10 +18,24 @@ _SYMMETRIC_WORDS = {4: (0x77777777, 0x88888888), 8: (0x7F7F7F7F, 0x80808080)}
 
 
 class Parts(dict[str, NDArray[Any]]):
-    """A module's tensors, by their role."""
+    """A module's tensors, by their role. One that its reader leaves out would have changed the values."""
 
-    def __missing__(self, role: str) -> NDArray[Any]:
-        raise ValueError(f"its {role} tensor is missing")
+    def __init__(self, tensors: dict[str, NDArray[Any]]) -> None:
+        super().__init__(tensors)
+        self._unread = set(tensors) - {"shape"}
+
+    def __getitem__(self, role: str) -> NDArray[Any]:
+        if role not in self:
+            raise ValueError(f"its {role} tensor is missing")
+        self._unread.discard(role)
+        return super().__getitem__(role)
+
+    def optional(self, role: str) -> NDArray[Any] | None:
+        return self[role] if role in self else None  # noqa: SIM401 (get would not count as reading)
+
+    def refuse_unread(self, format: str) -> None:
+        if self._unread:
+            raise ValueError(f"it has a {min(self._unread)} tensor, for which {format} has no place")
 
 
 def read_words(parts: Parts, schemes: Schemes, module: str) -> Weight:
@@ -43,7 +57,7 @@ def read_words(parts: Parts, schemes: Schemes, module: str) -> Weight:
     if settings.get("sym") and any((zeros.view(np.uint32) == word).all() for word in _SYMMETRIC_WORDS[bits]):
         zeros = np.full(zeros.shape, _SYMMETRIC_WORDS[bits][_GPTQ_VERSIONS[format] - 1], np.uint32)
     options = {"bits": bits, "group_size": settings.get("group_size"), "version": _GPTQ_VERSIONS[format]}
-    return Weight.from_gptq(parts["qweight"], zeros, parts["scales"], parts.get("g_idx"), **options)
+    return Weight.from_gptq(parts["qweight"], zeros, parts["scales"], parts.optional("g_idx"), **options)
 
 
 def read_packed(parts: Parts, schemes: Schemes, module: str) -> Weight:
@@ -53,13 +67,10 @@ def read_packed(parts: Parts, schemes: Schemes, module: str) -> Weight:
         bits, shape = _setting(settings, "num_bits", (4, 8), 8), parts["shape"].ravel().tolist()
         if shape[:-1] != list(codes.shape[:-1]) or not shape:
             raise ValueError(f"weight_shape is {show(shape)}, but weight_packed has shape {codes.shape}")
-        zeros = None if settings.get("symmetric", True) else parts["zero_point"]
-        return _integers(parts, settings, codes, zeros, bits, shape[-1])
+        return _integers(parts, settings, codes, bits, shape[-1])
     _setting(settings, "num_bits", (4,), 4)
     _refuse_offsets(parts)
     if _setting(settings, "group_size", (16, 32), None) == 32:
-        if "global_scale" in parts:
-            raise ValueError("it has a weight_global_scale, but MXFP4 has none")
         return Weight.from_mxfp4(codes, scales)
     divisor = float_scales("weight_global_scale", parts["global_scale"])
     if not divisor.all():
@@ -79,41 +90,52 @@ def read_scaled(parts: Parts, schemes: Schemes, module: str) -> Weight:
     dtype, has_exponents = codes.dtype.name, scales.dtype.name in _EXPONENTS
     settings = schemes.group_of(module) if schemes.method == "compressed-tensors" else {}
     if dtype == "int8" and settings.get("type") == "int":
-        # Unpacked codes of any width, in two's complement.
-        def words(array: NDArray[Any]) -> NDArray[Any]:
-            offset = padded(array.view(np.uint8) ^ 0x80, round_up(array.shape[-1], 4))
-            return np.ascontiguousarray(offset).view(np.int32)
-
-        zeros = None
-        if not settings.get("symmetric", True):
-            check_dtype("weight_zero_point", parts["zero_point"], ("int8",))
-            zeros = words(_by_row(parts["zero_point"], codes).mT).mT
-        return _integers(parts, settings, words(codes), zeros, 8, codes.shape[-1])
+        return _integers(parts, settings, pack_signed(codes, 8), 8, codes.shape[-1])  # a byte to a code of any width
 
     _refuse_offsets(parts)
     if dtype == "uint8" and scales.dtype.name == "float8_e4m3fn":
         return Weight.from_nvfp4(codes, scales, parts["scale_2"])
-    if "scale_2" not in parts and "global_scale" not in parts:
-        if dtype in ("uint8", "int8") and has_exponents:
-            return Weight.from_mxfp4(codes, scales)
-        if dtype == "float8_e4m3fn":
-            if has_exponents and scales.shape == (*codes.shape[:-1], codes.shape[-1] / 32):
-                return Weight.from_mxfp8(codes, scales)
-            if scales.ndim == 4 and scales.shape[1::2] == (1, 1):  # ModelOpt's blocks
-                scales = scales[:, 0, :, 0]
-            block_size = settings.get("block_structure") or schemes.settings.get("weight_block_size")
-            return Weight.from_fp8(codes, scales, block_size=block_size)
+    if dtype in ("uint8", "int8") and has_exponents:
+        return Weight.from_mxfp4(codes, scales)
+    if dtype == "float8_e4m3fn":
+        if has_exponents and scales.shape == (*codes.shape[:-1], codes.shape[-1] / 32):
+            return Weight.from_mxfp8(codes, scales)
+        if scales.ndim == 4 and scales.shape[1::2] == (1, 1):  # ModelOpt's blocks
+            scales = scales[:, 0, :, 0]
+        block_size = settings.get("block_structure") or schemes.settings.get("weight_block_size")
+        if settings.get("strategy") == "group":
+            block_size = 1, settings.get("group_size")
+        return Weight.from_fp8(codes, scales, block_size=block_size)
     found = ", ".join(f"{role} of {array.dtype.name}" for role, array in parts.items())
     raise ValueError(f"it has {found}, which is no format that nybble reads")
 
 
-def _integers(
-    parts: Parts, settings: Settings, words: NDArray[Any], zeros: NDArray[Any] | None, bits: int, columns: int
-) -> Weight:
+def _integers(parts: Parts, settings: Settings, words: NDArray[Any], bits: int, columns: int) -> Weight:
     strategy = _setting(settings, "strategy", ("group", "channel", "tensor"), "group")
-    g_idx = parts["g_idx"] if settings.get("actorder") in ("group", "dynamic", True) else parts.get("g_idx")
+    g_idx = parts["g_idx"] if settings.get("actorder") in ("group", "dynamic", True) else parts.optional("g_idx")
+    zeros = _zero_points(parts, settings, words, bits)
     scales, size = _by_row(parts["scale"], words), settings.get("group_size") if strategy == "group" else -1
     return Weight.from_integers(words, scales, zeros, g_idx, bits=bits, group_size=size, columns=columns)
+
+
+def _zero_points(parts: Parts, settings: Settings, words: NDArray[Any], bits: int) -> NDArray[Any] | None:
+    """Packed along the rows. They are stored unpacked beside unpacked codes, for a whole tensor, and in older files."""
+    symmetric = settings.get("symmetric", True)
+    if symmetric and "zero_point" not in parts:
+        return None
+    zeros = parts["zero_point"]
+    is_packed = check_dtype("weight_zero_point", zeros, ("int8", "int32")) == "int32"
+    if symmetric:
+        if (zeros.view(np.uint32) != _SYMMETRIC_WORDS[bits][1] if is_packed else zeros).any():
+            raise ValueError("it has zero points, but the checkpoint's configuration calls it symmetric")
+        return None
+    if is_packed:
+        return zeros
+    zeros, half = _by_row(zeros, words), 1 << bits - 1
+    check_matrices("weight_zero_point", zeros.shape, "N, groups")
+    if zeros.min() < -half or zeros.max() >= half:
+        raise ValueError(f"weight_zero_point runs from {zeros.min()} to {zeros.max()}, beyond {bits} bits")
+    return pack_signed(zeros.mT, bits).mT
 
 
 def _by_row(values: NDArray[Any], codes: NDArray[Any]) -> NDArray[Any]:
@@ -121,8 +143,8 @@ def _by_row(values: NDArray[Any], codes: NDArray[Any]) -> NDArray[Any]:
 
 
 def _refuse_offsets(parts: Parts) -> None:
-    if "g_idx" in parts or ("zero_point" in parts and parts["zero_point"].astype(np.float32).any()):
-        raise ValueError("it has zero points or a g_idx, which nybble reads only for integer formats")
+    if "zero_point" in parts and parts["zero_point"].astype(np.float32).any():
+        raise ValueError("it has zero points, which nybble reads only for integer formats")
 
 
 def _setting(settings: Settings, key: str, supported: tuple[Any, ...], default: Any) -> Any:

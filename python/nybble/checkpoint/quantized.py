@@ -83,4 +83,6 @@ class QuantizedTensors(Tensors[Any]):
             for extra in _UNSUPPORTED:
                 if f"{module}.{extra}" in self._tensors:
                     raise ValueError(f"it comes with {extra}, which nybble does not apply")
-            return matrix.read(parts, self._schemes, module)
+            weight = matrix.read(parts, self._schemes, module)
+            parts.refuse_unread(weight.format)
+            return weight

@@ -112,6 +112,11 @@ def write_packed(fields: Fields) -> Export:
     return {**export, **_grouping(fields), "bits": bits, "columns": fields.shape[-1]}
 
 
+def pack_signed(values: Host, bits: int) -> Host:
+    """int8 values along the last axis, as the words of `read_packed`."""
+    return _join(values.view(np.uint8) + np.uint8(1 << bits - 1), bits)
+
+
 def integer_kind(format: str, bits: int, group: int, scale_dtype: str, version: int = 0) -> Kind:
     layout = f"int{bits}_fp32_32" if group and scale_dtype == "float32" else f"int{bits}_32"
     return Kind(format, layout, group, 32 // bits if format == "gptq" else 1, scale_dtype, version)

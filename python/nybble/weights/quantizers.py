@@ -41,6 +41,8 @@ def quantize(matrix: Array, format: str, *, group_size: int | None = None) -> We
     arguments.check_matrices("matrix", shape)
     arguments.check_columns("matrix", shape[-1], kind.packing, format)
     source = frameworks.to_numpy(matrix) if frameworks.cuda_device(matrix) is None else matrix
+    if frameworks.kind(source) == "torch":
+        source = source.detach()  # or autograd would keep a Parameter alive for as long as its Weight
 
     peaks = frameworks.to_numpy(call("row_peaks", [source], [])[0])
     arguments.refuse("matrix", np.isinf(peaks), "NaN or infinity in the row")

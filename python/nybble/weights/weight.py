@@ -256,7 +256,9 @@ class Weight:
         return self.__copy__()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (_PICKLE_VERSION, self.export())
+        # Without a framework, nothing could bring an array back to its GPU.
+        weight = self.to(np.empty(0)) if frameworks.kind(self._arrays[0]) == "dlpack" else self
+        return _unpickle, (_PICKLE_VERSION, weight.export())
 
 
 def _unpickle(version: int, export: Mapping[str, Any]) -> Weight:
