@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from nybble import frameworks
 from nybble._checks import show
 from nybble.ops.linear import arguments, linear
 from nybble.weights import Weight, quantize
@@ -94,7 +95,7 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
             missing.append(stem + _OPTIONS)
             return
         try:
-            options = json.loads(bytes(export.pop(_OPTIONS).tolist()))
+            options = json.loads(frameworks.to_numpy(export.pop(_OPTIONS)).tobytes())
             weight = Weight.from_export({**options, **export})
             if weight.shape != self.weight.shape:
                 raise ValueError(f"it has shape {weight.shape}, but the layer needs {self.weight.shape}")

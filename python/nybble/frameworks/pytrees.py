@@ -31,6 +31,13 @@ def _register_with_torch(cls: Any) -> None:
         serialized_type_name=f"{cls.__module__}.{cls.__qualname__}",
         flatten_with_keys_fn=lambda w: ([(SequenceKey(i), array) for i, array in enumerate(w._arrays)], w._meta),
     )
+    # torch's own layers look for this before they take a fused path that reads their sublayers' weights.
+    cls.__torch_function__ = classmethod(_refuse_torch_function)
+
+
+def _refuse_torch_function(cls: type, function: Callable[..., Any], *_: object, **__: object) -> None:
+    name = getattr(function, "__name__", function)
+    raise TypeError(f"torch's {name} takes no {cls.__name__}; use nybble.linear, or nybble.dequantize for a tensor")
 
 
 def _when_imported(name: str, action: Callable[[], None]) -> None:

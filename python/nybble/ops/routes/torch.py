@@ -143,6 +143,21 @@ def _backward(ctx: Any, gradients: list[torch.Tensor]) -> tuple[None, list[torch
     return None, [gradient(_Algebra, arrays, ctx.integers, gradients[0]), *[None] * (len(arrays) - 1)], None
 
 
+def _batch(
+    info: Any, dims: tuple[Any, list[int | None], Any], name: str, arrays: list[torch.Tensor], integers: list[int]
+) -> tuple[list[torch.Tensor], list[int]]:
+    moved = [(a, False) if dim is None else (a.movedim(dim, 0), True) for a, dim in zip(arrays, dims[1], strict=True)]
+    if TRAITS[name].rowwise and not any(mapped for _, mapped in moved[1:]):
+        outputs = torch.ops.nybble.call(name, [array for array, _ in moved], integers)
+    else:
+        each = ([a[i].contiguous() if mapped else a for a, mapped in moved] for i in range(info.batch_size))
+        outputs = list(
+            map(torch.stack, zip(*(torch.ops.nybble.call(name, one, integers) for one in each), strict=True))
+        )
+    return outputs, [0] * len(outputs)
+
+
 _op = torch.library.custom_op("nybble::call", _call, mutates_args=())
 _op.register_fake(_fake_call)
 _op.register_autograd(_backward, setup_context=_save)
+_op.register_vmap(_batch)
