@@ -1,5 +1,6 @@
 """Files from the gguf package's writer, and damaged ones."""
 
+import os
 import struct
 
 import gguf
@@ -119,11 +120,11 @@ def test_a_folder_of_several_models_leaves_the_choice_to_the_caller(tmp_path):
 
 
 def test_a_file_cut_at_any_byte(tmp_path):
-    whole = write_gguf(tmp_path / "model.gguf", quantized(["Q4_0", "Q8_0"], 16, 32)[0]).read_bytes()
-    for size in range(len(whole)):
-        (tmp_path / "cut.gguf").write_bytes(whole[:size])
+    path = write_gguf(tmp_path / "cut.gguf", quantized(["Q4_0", "Q8_0"], 16, 32)[0])
+    for size in reversed(range(path.stat().st_size)):
+        os.truncate(path, size)
         with refused("cut.gguf is (truncated|not a GGUF file)"):
-            nybble.open_checkpoint(tmp_path / "cut.gguf")
+            nybble.open_checkpoint(path)
 
 
 def text(value):

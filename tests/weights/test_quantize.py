@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import nybble
 from support.errors import refused
 from support.exports import assert_values, stored_bytes
+from support.models import SMOL
 from support.weights import BF16, E2M1, E4M3, QUANTIZED, hard_matrix
 
 GROUPS = {"nvfp4": 16, "fp4": 32, "mxfp4": 32, "mxfp8": 32, "fp8": -1, "int4": 128, "int8": 128}
@@ -19,7 +20,7 @@ def rounded(x, dtype):
     return np.clip(x, -LARGEST[dtype], LARGEST[dtype]).astype(dtype).astype(np.float32)
 
 
-def candidates(matrix, format, group):
+def candidates(matrix, format, group, nvfp4_steps=range(-2, 7)):
     """The matrix as [choices of scale, N, groups, columns], after rounding with each scale that the format may take."""
     n, k = matrix.shape
     x = np.pad(matrix.astype(np.float32), [(0, 0), (0, -k % group)]).reshape(n, -1, group)
@@ -27,7 +28,7 @@ def candidates(matrix, format, group):
     if format == "nvfp4":
         outer = peaks.max() / np.float32(6 * 448)
         middle = rounded(peaks / outer / np.float32(6), E4M3).astype(E4M3).view(np.uint8).astype(int)
-        codes = np.stack([np.clip(middle + step, 1, 126) for step in range(-2, 7)])
+        codes = np.stack([np.clip(middle + step, 1, 126) for step in nvfp4_steps])
         scales = codes.astype(np.uint8).view(E4M3).astype(np.float32)
         return x, rounded(x / outer / scales, E2M1) * scales * outer
     if format in ("mxfp4", "mxfp8"):
@@ -86,11 +87,17 @@ def test_ties_go_to_even_codes():
     assert nybble.dequantize(nybble.quantize(row, "int4")).tolist() == [[7, -8, 0, 2, 2, 0, -2]]
 
 
-def test_the_nvfp4_search_beats_the_plain_scale():
-    matrix = normal((64, 1024))
-    x, options = candidates(matrix, "nvfp4", 16)
-    searched = np.square(nybble.dequantize(nybble.quantize(matrix, "nvfp4")) - matrix).sum()
-    assert searched < 0.8 * np.square(options[2] - x).sum()
+def test_the_nvfp4_search_on_a_real_model():
+    tensors, errors = nybble.open_checkpoint(SMOL), []
+    for matrix in (tensors[name] for name in tensors if name.endswith("_proj.weight")):
+        x, plain = candidates(matrix, "nvfp4", 16, nvfp4_steps=[0])
+        searched = nybble.dequantize(nybble.quantize(matrix, "nvfp4")).reshape(x.shape)
+        errors.append([np.square(values - x).sum(dtype=float) for values in (searched, plain)])
+    searched, plain = np.transpose(errors)
+    gain, gains = 1 - searched.sum() / plain.sum(), 1 - searched / plain
+    print(f"{len(gains)} matrices: squared error down {gain:.1%}, each by {gains.min():.1%} to {gains.max():.1%}")
+    assert gain > 0.25
+    assert gains.min() > 0
 
 
 @pytest.mark.parametrize("format", QUANTIZED)

@@ -51,7 +51,7 @@ class Header:
         if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
             raise self._damaged(f"general.alignment is {alignment}, not a power of two")
         self._data = np.frombuffer(self._contents, np.uint8)[self._at + -self._at % alignment :]
-        self.records = [(name, self._record(name, *rest)) for name, *rest in listed]
+        self.records = [(entry[0], self._record(*entry)) for entry in listed]
         self._check_offsets([offset for *_, offset in listed], alignment)
 
     def _check_offsets(self, offsets: list[int], alignment: int) -> None:

@@ -40,7 +40,7 @@ def quantize(matrix: Array, format: str, *, group_size: int | None = None) -> We
     shape = frameworks.shape(matrix)
     arguments.check_matrices("matrix", shape)
     arguments.check_columns("matrix", shape[-1], kind.packing, format)
-    source = frameworks.to_numpy(matrix) if frameworks.cuda_device(matrix) is None else matrix
+    source: Array = frameworks.to_numpy(matrix) if frameworks.cuda_device(matrix) is None else matrix
     if frameworks.kind(source) == "torch":
         source = source.detach()  # or autograd would keep a Parameter alive for as long as its Weight
 
