@@ -1,11 +1,18 @@
+import re
 import subprocess
 import sys
 import tomllib
+from importlib import import_module
 from pathlib import Path
 
+import pytest
+
 import nybble
+from nybble import _core
 from support.checkpoints import CHATML, write_model, write_tokenizer
 from support.models import TINY, arrays_of, random_model
+
+FRAMEWORKS = {"torch", "transformers", "jax", "cupy"}
 
 
 def modules_after(code):
@@ -16,8 +23,11 @@ def modules_after(code):
 
 
 def test_public_names():
-    assert set(nybble.__all__) == {"load", "Model", "Context", "Reply", "Stream", "__version__"}
+    engine = {"load", "Model", "Context", "Reply", "Stream"}
+    weights = {"Weight", "quantize", "dequantize", "open_checkpoint"}
+    assert set(nybble.__all__) == {*engine, *weights, "linear", "tune", "device_info", "__version__"}
     assert all(hasattr(nybble, name) for name in nybble.__all__)
+    assert set(import_module("nybble.torch").__all__) == {"Linear", "swap_linears"}
 
 
 def test_version_is_the_project_version():
@@ -26,8 +36,37 @@ def test_version_is_the_project_version():
 
 
 def test_import_leaves_slow_libraries_for_later():
-    slow = {"cuda", "huggingface_hub", "jinja2", "ml_dtypes", "rich", "tokenizers", "torch", "typer"}
-    assert not slow & modules_after("pass")
+    slow = {"cuda", "huggingface_hub", "jinja2", "ml_dtypes", "rich", "tokenizers", "typer"}
+    assert not (slow | FRAMEWORKS) & modules_after("pass")
+
+
+def test_ops_on_numpy_arrays_need_no_framework():
+    code = "import numpy; x = numpy.ones((2, 32), 'f4'); nybble.linear(x, nybble.quantize(x, 'int4'))"
+    assert not FRAMEWORKS & modules_after(code)
+
+
+@pytest.mark.parametrize(
+    ("framework", "leaves"), [("jax", "jax.tree.leaves"), ("torch", "torch.utils._pytree.tree_leaves")]
+)
+def test_a_weight_is_a_pytree_of_a_framework_imported_later(framework, leaves):
+    weight = "import numpy; w = nybble.quantize(numpy.ones((2, 32), 'f4'), 'int4')"
+    check = f"assert {{type(leaf) for leaf in {leaves}(w)}} == {{numpy.ndarray}}"
+    assert FRAMEWORKS & modules_after(f"{weight}; import {framework}; {check}") == {framework}
+
+
+def binutils(*command):
+    return subprocess.run([*command, _core.__file__], capture_output=True, text=True, check=True).stdout
+
+
+def test_the_module_links_only_the_c_and_cpp_runtimes():
+    needed = set(re.findall(r"NEEDED\s+(\S+?)\.so", binutils("objdump", "--private-headers")))
+    allowed = {"libc", "libm", "libdl", "librt", "libpthread", "libstdc++", "libgcc_s"}
+    assert "libc" in needed
+    assert {name for name in needed - allowed if not name.startswith("ld-linux")} == set()
+
+
+def test_the_module_exports_only_its_init_symbol():
+    assert binutils("nm", "--dynamic", "--defined-only", "--format=just-symbols").split() == ["PyInit__core"]
 
 
 def test_generating_needs_no_framework(tmp_path):
@@ -36,4 +75,4 @@ def test_generating_needs_no_framework(tmp_path):
     chat = [{"role": "user", "content": "Hi"}]
     modules = modules_after(f"nybble.load({str(tmp_path)!r}, device='cpu').generate({chat}, max_tokens=2)")
     assert "jinja2" in modules
-    assert not {"torch", "transformers", "jax", "cupy"} & modules
+    assert not FRAMEWORKS & modules
