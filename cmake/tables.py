@@ -15,15 +15,41 @@ struct {name} {{
   NYBBLE_HOST_DEVICE static const int8_t* values() {{
     alignas(16) static constexpr int8_t kValues[] = {{{values}}};
     return kValues;
-  }}
+  }}{extra}
 }};
 """
+
+PICKS = """
+  NYBBLE_HOST_DEVICE static const uint64_t* palettes() {{
+    static constexpr uint64_t kPalettes[] = {{{bf16:#x}, {fp16:#x}, {bf16:#x}, {fp16:#x}}};
+    return kPalettes;
+  }}
+  NYBBLE_HOST_DEVICE static const uint32_t* picks(bool fp16) {{
+    alignas(16) static constexpr uint32_t kPicks[2][{words}] = {{{picks}}};
+    return kPicks[fp16];
+  }}"""
+
+
+def palette_and_picks(halves: np.ndarray) -> tuple[int, np.ndarray]:
+    """The up to eight distinct bytes of some 16-bit values, and for each value two nibbles that pick its own."""
+    palette, indices = np.unique(halves.ravel().view(np.uint8), return_inverse=True)
+    assert len(palette) <= 8
+    return int.from_bytes(palette.tobytes(), "little"), (indices[::2] | indices[1::2] << 4).astype(np.uint8).view("<u4")
+
+
+def picked(values: np.ndarray) -> str:
+    bf16, bf16_picks = palette_and_picks((values.astype("<f4").view("<u4") >> 16).astype("<u2"))
+    fp16, fp16_picks = palette_and_picks(values.astype("<f2"))
+    picks = ",".join(f"{word}u" for word in [*bf16_picks, *fp16_picks])
+    return PICKS.format(bf16=bf16, fp16=fp16, words=len(bf16_picks), picks=picks)
 
 
 def table(name: str, vectors: ArrayLike, unit: float = 1.0) -> str:
     vectors = np.asarray(vectors).astype(int)
     entries, width = vectors.shape
-    return TABLE.format(name=name, entries=entries, width=width, unit=unit, values=",".join(map(str, vectors.flat)))
+    extra = picked(vectors * unit) if entries >= 1024 else ""
+    values = ",".join(map(str, vectors.flat))
+    return TABLE.format(name=name, entries=entries, width=width, unit=unit, values=values, extra=extra)
 
 
 def grid(kind: type) -> ArrayLike:
@@ -44,7 +70,7 @@ tables = [
     table("Iq2S", grid(quants.IQ2_S), 1 / 8),
     table("Iq2Xs", grid(quants.IQ2_XS), 1 / 8),
     table("Iq2Xxs", grid(quants.IQ2_XXS), 1 / 8),
-    table("Iq1", grid(quants.IQ1_S)),
+    table("Iq1", np.concatenate([8 * np.asarray(grid(quants.IQ1_S)) + shift for shift in (1, -1)]), 1 / 8),
     table("Ternary", np.resize(combinations((-1, 0, 1), 4), (128, 4))),
 ]
 header = '#pragma once\n\n#include "portable.h"\n\nnamespace nybble::tables {{\n{}\n}}\n'

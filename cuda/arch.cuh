@@ -8,6 +8,7 @@ namespace nybble {
 struct Arch {
   static constexpr int kVersion = NYBBLE_TIER_VERSION;
   static constexpr bool kBulkCopy = kVersion >= 90;
+  static constexpr bool kWgmma = kVersion >= 90;
   static constexpr bool kClusters = kVersion >= 90;  // and launches that overlap
 };
 

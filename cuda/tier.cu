@@ -1,4 +1,4 @@
-#include "runtime.cuh"
+#include <runtime.cuh>  // by the search path, on which the emulator puts its own first
 
 #define NYBBLE_QUOTE_TEXT(text) #text
 #define NYBBLE_QUOTE(macro) NYBBLE_QUOTE_TEXT(macro)

@@ -1,4 +1,5 @@
-// Codes that index a table of short vectors. `pair` gets `lookup(entry)`, which returns the lane's pair of that entry.
+// Codes that index a table of short vectors. `pair` gets `lookup(bits, at)`, which returns the lane's pair of the
+// entry whose index starts at bit `at`.
 #pragma once
 
 #include "formats/codes.h"
@@ -23,14 +24,14 @@ struct Levels : OnePlane<4> {
   }
   template <class T>
   NYBBLE_HOST_DEVICE static uint32_t pair(const Registers& r, int j, auto lookup) {
-    return lookup(r.word(j) >> j % 4 * 8 & 0xff);
+    return lookup(r.word(j), j % 4 * 8);
   }
 };
 
 enum class Twist {
   kNone,
   kSigns,  // a sign for each value
-  kShift,  // a bit that adds 1/8 to the whole vector, or subtracts it
+  kShift,  // a bit that adds 1/8 to the whole vector, or subtracts it: to the table, the top bit of the index
 };
 
 // One code for 4 or 8 columns: an index in the low 16 bits, and the bits of the twist above it. A row's indices are a
@@ -54,9 +55,7 @@ struct Codebook : Codes {
     return {kSigned ? Plane<1>::address(row, column) + Plane<1>::position(column / 8) : address + kIndexBits, 15 + part,
             1};
   }
-  NYBBLE_HOST_DEVICE static uint32_t bits_from(const uint32_t* stream, int bit) {
-    return (uint64_t{stream[1]} << 32 | stream[0]) >> bit;
-  }
+  NYBBLE_HOST_DEVICE static uint64_t window(const uint32_t* stream) { return uint64_t{stream[1]} << 32 | stream[0]; }
   NYBBLE_HOST_DEVICE static Registers load(const uint8_t* block, int lane) {
     const auto words = reinterpret_cast<const Words<kWords>*>(block + kStreamStart)[lane / 4];
     Registers r = {{}, kSigned ? Plane<1>::load(block, lane) : Plane<1>{}};
@@ -64,16 +63,14 @@ struct Codebook : Codes {
     for (int i = 0; i < kWords; ++i) r.stream[i] = words.at[i];
     // With two vectors to 8 columns, lanes 2 and 3 want the odd ones. One shift now keeps all later ones constant.
     NYBBLE_UNROLL
-    for (int i = 0; i < (kWidth == 4 ? kWords : 0); ++i) r.stream[i] = bits_from(r.stream + i, lane / 2 % 2 * kStep);
+    for (int i = 0; i < (kWidth == 4 ? kWords : 0); ++i) r.stream[i] = window(r.stream + i) >> lane / 2 % 2 * kStep;
     return r;
   }
   template <class T>
   NYBBLE_HOST_DEVICE static uint32_t pair(const Registers& r, int j, auto lookup) {
     const int bit = j * (8 / kWidth) * kStep;
-    const uint32_t code = bits_from(r.stream + bit / 32, bit % 32), values = lookup(code & ((1 << kIndexBits) - 1));
+    const uint32_t values = lookup(window(r.stream + bit / 32), bit % 32);
     if constexpr (kSigned) return and_or(move_bit(r.signs.word(j), j, 15), 0x80008000, values);
-    constexpr uint32_t kEighth = (T::kBias - 3) << T::kMantissaBits;
-    if constexpr (kShifted) return T::add(values, spread<0>(and_or(move_bit(code, kIndexBits, 15), 0x8000, kEighth)));
     return values;
   }
 };

@@ -1,38 +1,65 @@
 // Turns blocks in shared memory into operands of the tensor cores.
 #pragma once
 
+#include <bit>
+
 #include "formats/layouts.h"
+#include "ptx/convert.cuh"
 #include "warp.cuh"
 
 namespace nybble {
 
-// A codebook in shared memory, as pairs of T. An entry is repeated across the banks as often as 32 KB allow: at 128
-// bytes every lane has a bank to itself.
+// A codebook in shared memory. An entry is repeated across the banks as often as 32 KB allow: at 128 bytes every lane
+// has a bank to itself. Large codebooks would get too few copies as pairs of T. Their values are made of at most eight
+// distinct bytes, so they hold the 16 bits with which a byte permutation picks a pair.
 template <class Table, class T>
 class SharedTable {
- public:
   static constexpr int kStride = least(128, (32 << 10) / greatest(Table::kEntries, 1));
+  static constexpr int kStrideBits = std::countr_zero<unsigned>(kStride);
+  static constexpr bool kPicks = requires { Table::palettes(); }, kFp16 = T::kType == Dtype::kFloat16;
+
+ public:
   static constexpr int kBytes = Table::kEntries * kStride;
 
-  NYBBLE_DEVICE SharedTable(uint8_t* memory, int lane) : memory_(memory), own_(lane * 4 % kStride) {}
+  NYBBLE_DEVICE SharedTable(uint8_t* memory, int lane) : memory_(memory), own_(lane * (kPicks ? 2 : 4) % kStride) {
+    // Read by each lane, since the compiler would copy a constant into a register anew for each permutation.
+    if constexpr (kPicks) palette_ = Table::palettes()[2 * (lane % 2) + kFp16];
+  }
 
   template <int kThreads>
   NYBBLE_DEVICE void fill() const {
 #pragma unroll 4
     for (int first = 0; first < kBytes / 16; first += kThreads) {
       const uint32_t piece = first + threadIdx.x;
-      auto pair = [&](int i) { return table_pair<Table, T>(piece * 16 / kStride, i); };
-      reinterpret_cast<uint4*>(memory_)[piece] = {pair(0), pair(1), pair(2), pair(3)};
+      if (kBytes / 16 % kThreads && piece >= kBytes / 16) break;
+      auto word = [&](int i) {
+        const uint32_t entry = (piece * 4 + i) / (kStride / 4);
+        if constexpr (kPicks) {
+          return Table::picks(kFp16)[2 * entry + i % 2];
+        } else {
+          return table_pair<Table, T>(entry, i);
+        }
+      };
+      reinterpret_cast<uint4*>(memory_)[piece] = {word(0), word(1), word(2), word(3)};
     }
   }
 
-  NYBBLE_DEVICE uint32_t operator()(uint32_t entry) const {
-    return *reinterpret_cast<const uint32_t*>(memory_ + (entry * kStride | own_));
+  NYBBLE_DEVICE uint32_t operator()(uint64_t bits, int at) const {
+    // A shift of 64 bits would cost a second instruction, to clear the low word's dropped bits.
+    const uint32_t low = bits, high = bits >> 32;
+    const uint32_t moved = at < kStrideBits ? low << (kStrideBits - at) : __funnelshift_r(low, high, at - kStrideBits);
+    const uint8_t* place = memory_ + and_or(moved, kBytes - kStride, own_);
+    if constexpr (kPicks) {
+      return ptx::permute_bytes(palette_, palette_ >> 32, *reinterpret_cast<const uint16_t*>(place));
+    } else {
+      return *reinterpret_cast<const uint32_t*>(place);
+    }
   }
 
  private:
   uint8_t* memory_;
   uint32_t own_;
+  uint64_t palette_ = 0;
 };
 
 // A lane's part of one block, times `gain`, as pairs of T. Every lane needs all scales of its row, so the four lanes

@@ -12,7 +12,7 @@ constexpr bool has_fp8_kernel(LayoutId id) {
 }
 
 // With fewer tokens memory is the limit, and the FP8 tensor cores gain nothing.
-constexpr bool takes_fp8(const Tile& tile) { return tile.wgmma && tile.tokens == 128 && tile.threads() == 256; }
+constexpr bool takes_fp8(const Tile& tile) { return Arch::kWgmma && tile.tokens == 128 && tile.consumers() == 256; }
 
 }  // namespace nybble::linear
 

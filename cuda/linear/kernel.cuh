@@ -10,58 +10,129 @@
 #include "linear/multiply.cuh"
 #include "linear/pipeline.cuh"
 
+namespace nybble::linear {
+
+template <class C>
+class Consumer {
+  static constexpr int kTiles = 2 * C::kBands;
+
+ public:
+  NYBBLE_DEVICE Consumer(const Launch& p, int warp, int lane)
+      : p_(p), lane_(lane), turn_(warp / C::kRowWarps), first_tile_(warp % C::kRowWarps * kTiles) {}
+
+  NYBBLE_DEVICE void run() {
+    Work<C> work(p_, blockIdx.x);
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) ptx::prefetch_to_l2(factors_of(work, i));
+    ptx::wait_for_previous_kernel();
+    pipeline_.start(p_, work);
+    load_factors(work);
+
+    for (unsigned next = blockIdx.x + gridDim.x;; next += gridDim.x) {
+      Multiplier<C> multiplier = {{ptx::dynamic_shared_memory() + C::kTableAt, lane_}, lane_};
+      float scales[kTiles];
+#pragma unroll
+      for (int i = 0; i < kTiles; ++i) {
+        multiplier.gains[i] = factors_[i].gain;
+        // The gain is a power of two, so mirroring its exponent inverts it.
+        const float inverse = E8M0::value(254 - (bit_cast<uint32_t>(factors_[i].gain) >> 23));
+        scales[i] = C::kFp8 ? factors_[i].multiplier : factors_[i].multiplier * inverse;
+      }
+      uint8_t* last_stage = multiply(work, multiplier);
+      if constexpr (!C::kPersistent) return write(work, multiplier, scales, ptx::dynamic_shared_memory());
+
+      const Work<C> done = work;
+      if (next < p_.jobs()) work = {p_, next}, load_factors(work);
+      if (p_.is_plain) {
+        pipeline_.release();
+        if constexpr (C::kPersistent) write_plain(p_, done, first_tile_, multiplier.sums, scales);
+      } else {
+        write(done, multiplier, scales, last_stage);
+        ptx::fence_shared_for_copies();
+        pipeline_.release();
+      }
+      if (next >= p_.jobs()) return;
+    }
+  }
+
+ private:
+  NYBBLE_DEVICE static void sync() { ptx::named_sync<1, C::kConsumers>(); }
+
+  NYBBLE_DEVICE const RowFactors* factors_of(const Work<C>& work, int i) const {
+    return p_.w.factors + greatest(work.tile(p_, first_tile_ + i), 0) * kTileRows + lane_ / 4;
+  }
+
+  NYBBLE_DEVICE void load_factors(const Work<C>& work) {
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) factors_[i] = *factors_of(work, i);
+  }
+
+  // Returns the last stage, which it has not released.
+  NYBBLE_DEVICE uint8_t* multiply(const Work<C>& work, Multiplier<C>& multiplier) {
+    const int x_at = turn_ * C::kPiecesPerBlock * C::kPieceBytes;
+    const int blocks_at = C::kInputBytes + (first_tile_ * C::kDepth + turn_) * C::L::kBlockBytes;
+#pragma unroll 1
+    for (int stage = 0;; pipeline_.release()) {
+      uint8_t* memory = pipeline_.acquire(p_, work, stage);
+      multiplier.multiply(memory + blocks_at, memory + x_at);
+      if (++stage == work.stages) return memory;
+    }
+  }
+
+  NYBBLE_DEVICE void write(const Work<C>& work, const Multiplier<C>& multiplier, const float (&scales)[kTiles],
+                           uint8_t* buffer) const {
+    constexpr int kRounds = C::kTokens / C::kRoundTokens, kGroups = C::kRoundTokens / 8;
+    const bool is_split = !C::kPersistent && p_.splits > 1;
+    float* sums = reinterpret_cast<float*>(buffer);
+    float* own = sums + (turn_ * C::kRoundTokens + lane_ % 4 * 2) * C::kSumStride + first_tile_ * kTileRows + lane_ / 4;
+#pragma unroll 1
+    for (int round = 0; round < kRounds; ++round) {
+      sync();
+#pragma unroll
+      for (int known = 0; known < kRounds; ++known) {  // registers cannot be indexed at run time
+        if (known != round) continue;
+#pragma unroll
+        for (int i = 0; i < C::kBands * kGroups * 4; ++i) {
+          const int band = i / 4 / kGroups, group = i / 4 % kGroups, tile = 2 * band + i / 2 % 2;
+          own[(group * 8 + i % 2) * C::kSumStride + tile * kTileRows] =
+              multiplier.sums[band][known * kGroups + group][i % 4] * scales[tile];
+        }
+      }
+      is_split ? ptx::cluster_sync() : sync();
+      write_tokens(p_, work, work.first_token + round * C::kRoundTokens, sums);
+    }
+    if (is_split) ptx::cluster_sync();  // the others may still be reading this block's sums
+  }
+
+  const Launch& p_;
+  int lane_, turn_, first_tile_;
+  Pipeline<C> pipeline_;
+  RowFactors factors_[kTiles];
+};
+
+}  // namespace nybble::linear
+
 namespace nybble::NYBBLE_TIER {
 
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, C::kResident) linear_kernel(const __grid_constant__ linear::Launch p) {
   using namespace linear;
-  uint8_t* shared = ptx::dynamic_shared_memory();
+  // Through a shuffle, so that the compiler knows that branches on it keep a warp together.
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  const int turn = warp / C::kRowWarps, first_tile = warp % C::kRowWarps * 2 * C::kBands;
-  const Work<C> work(p);
-  Pipeline<C> pipeline(p, work);
-  Multiplier<C> multiplier = {{shared + C::kTableAt, lane}, lane};
-
-  const RowFactors* factors[2 * C::kBands];
-#pragma unroll
-  for (int i = 0; i < 2 * C::kBands; ++i) {
-    factors[i] = p.w.factors + greatest(work.tile(p, first_tile + i), 0) * kTileRows + lane / 4;
-    ptx::prefetch_to_l2(factors[i]);
+  const bool consumes = !Arch::kBulkCopy || warp < C::kConsumers / 32, produces = threadIdx.x == C::kConsumers;
+  if (consumes) typename C::Table(ptx::dynamic_shared_memory() + C::kTableAt, lane).template fill<C::kConsumers>();
+  if constexpr (Arch::kBulkCopy) {
+    if (produces) Producer<C>::prefetch(p), StageRing<C>::init();
   }
-  multiplier.table.template fill<C::kThreads>();
   __syncthreads();
 
-  ptx::wait_for_previous_kernel();
-  pipeline.start();
-  float scales[2 * C::kBands];
-#pragma unroll
-  for (int i = 0; i < 2 * C::kBands; ++i) {
-    const RowFactors row = *factors[i];
-    multiplier.gains[i] = row.gain;
-    // The gain is a power of two, so mirroring its exponent inverts it.
-    scales[i] = C::kFp8 ? row.multiplier : row.multiplier * E8M0::value(254 - (bit_cast<uint32_t>(row.gain) >> 23));
+  if (consumes) {
+    if constexpr (C::kPersistent) ptx::take_registers<240>();
+    Consumer<C>(p, warp, lane).run();
+  } else if constexpr (Arch::kBulkCopy) {
+    if constexpr (C::kPersistent) ptx::give_up_registers<24>();
+    if (produces) Producer<C>().run(p);
   }
-
-  const int x_at = turn * C::kPiecesPerBlock * C::kPieceBytes;
-  const int blocks_at = C::kInputBytes + (first_tile * C::kDepth + turn) * C::L::kBlockBytes;
-#pragma unroll 1
-  for (int stage = 0; stage < work.stages; ++stage) {
-    const uint8_t* memory = pipeline.acquire(stage);
-    multiplier.multiply(memory + blocks_at, memory + x_at, [&] { pipeline.while_busy(stage); });
-    pipeline.release();
-  }
-
-  __syncthreads();
-  float* sums = reinterpret_cast<float*>(shared);
-  float* own = sums + (turn * C::kTokens + lane % 4 * 2) * C::kSumStride + first_tile * kTileRows + lane / 4;
-#pragma unroll
-  for (int i = 0; i < C::kBands * C::kTokens / 2; ++i) {
-    const int band = i / (C::kTokens / 2), group = i / 4 % (C::kTokens / 8), tile = 2 * band + i / 2 % 2;
-    own[(group * 8 + i % 2) * C::kSumStride + tile * kTileRows] = multiplier.sums[band][group][i % 4] * scales[tile];
-  }
-  p.splits > 1 ? ptx::cluster_sync() : __syncthreads();
-  write_tile(p, work, sums);
-  if (p.splits > 1) ptx::cluster_sync();  // the others may still be reading this block's sums
 }
 
 }  // namespace nybble::NYBBLE_TIER

@@ -13,11 +13,11 @@ namespace nybble::NYBBLE_TIER {
 template <class C>
 void launch_config(const LinearParams& p, int splits, Stream stream) {
   linear::Launch launch = linear::plan_launch<C>(p, splits);
-  launch.lookahead = p.choice.splits >> 4;
   const DeviceScope scope(stream.device);
   if constexpr (Arch::kBulkCopy)
     describe_operands(launch, C::kTokens, C::kRows, C::kDepth, C::kPiecesPerBlock, C::L::kBlockBytes);
-  const Grid grid = {.blocks = launch.row_tiles * launch.token_tiles * splits,
+  const int64_t jobs = launch.jobs();
+  const Grid grid = {.blocks = C::kPersistent ? least<int64_t>(jobs, multiprocessors(stream.device)) : jobs,
                      .threads = C::kThreads,
                      .shared_bytes = C::kBytes,
                      .cluster = splits,

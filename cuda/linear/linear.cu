@@ -7,25 +7,45 @@ namespace {
 
 using namespace linear;
 
-int choose_tile(const LinearParams& p) {
-  for (int i = 0; i < kTileCount; ++i) {
-    const bool is_widest = i + 1 == kTileCount || kTiles[i].tokens >= 128;
-    if (p.x_is_fp8 ? takes_fp8(kTiles[i]) : p.tokens <= kTiles[i].tokens || is_widest) return i + 1;
-  }
-  return 0;
+Tile tile_of(const LinearParams& p, int number) {
+  return visit_layout(p.w.layout, [&]<class L>(L) { return tile_for<L>(number - 1, p.x_is_fp8); });
 }
 
-// The time is that of the busiest multiprocessor, in columns, and a block's start and end cost as much as some more.
-int choose_splits(const LinearParams& p, const Tile& tile, int multiprocessors) {
+bool can_take(const LinearParams& p, int number) {
+  return number >= 1 && number <= kTileCount && (!p.x_is_fp8 || takes_fp8(kTiles[number - 1]));
+}
+
+int most_splits(const LinearParams& p, const Tile& tile) {
+  if (!Arch::kClusters || tile.persistent) return 1;
+  return least<int64_t>(kMaxLinearSplits, ceil_div<int64_t>(p.w.blocks, tile.depth));
+}
+
+// The time of the busiest multiprocessor, in columns of a tile that is not persistent. A block's start and end cost as
+// much as some more columns. The persistent tile is twice as large, and a little more efficient.
+int64_t cost(const LinearParams& p, const Tile& tile, int splits, int multiprocessors) {
   const int64_t rows = p.up_offset ? 2 * p.outputs : p.outputs, columns = p.x_pieces * (p.x_is_fp8 ? 128 : 64);
-  const int64_t tiles = ceil_div<int64_t>(rows, tile.rows()) * ceil_div(p.tokens, tile.tokens);
-  auto time = [&](int splits) {
-    return ceil_div<int64_t>(tiles * splits, multiprocessors) * (columns / splits + (splits > 1 ? 768 : 384));
-  };
+  const int64_t jobs = ceil_div<int64_t>(rows, tile.rows()) * ceil_div(p.tokens, tile.tokens) * splits;
+  const int64_t each = (tile.persistent ? columns * 15 / 8 : columns / splits) + (splits > 1 ? 768 : 384);
+  return ceil_div<int64_t>(jobs, multiprocessors) * each;
+}
+
+int choose_splits(const LinearParams& p, const Tile& tile, int multiprocessors) {
   int best = 1;
-  for (int splits = 2; splits <= kMaxLinearSplits; splits *= 2)
-    if (time(splits) < time(best)) best = splits;
+  for (int splits = 2; splits <= most_splits(p, tile); splits *= 2)
+    if (cost(p, tile, splits, multiprocessors) < cost(p, tile, best, multiprocessors)) best = splits;
   return best;
+}
+
+// The narrowest tile that holds all tokens, unless the persistent one, which is last, is faster.
+int choose_tile(const LinearParams& p, int multiprocessors) {
+  const int widest = kTileCount - kTiles[kTileCount - 1].persistent;
+  for (int number = 1; number < widest; ++number)
+    if (can_take(p, number) && p.tokens <= kTiles[number - 1].tokens) return number;
+  auto time = [&](int number) {
+    const Tile tile = tile_of(p, number);
+    return cost(p, tile, choose_splits(p, tile, multiprocessors), multiprocessors);
+  };
+  return time(kTileCount) < time(widest) ? kTileCount : widest;
 }
 
 }  // namespace
@@ -53,13 +73,10 @@ int linear_tiles() { return kTileCount; }
 
 void run_linear(const LinearParams& p, Stream stream) {
   LinearChoice choice = p.choice;
-  choice.splits &= 15;
-  if (choice.tile < 1 || choice.tile > kTileCount || (p.x_is_fp8 && !takes_fp8(kTiles[choice.tile - 1])))
-    choice = {choose_tile(p), 0};
-  const Tile& tile = kTiles[choice.tile - 1];
-  if (choice.splits < 1) choice.splits = choose_splits(p, tile, multiprocessors(stream.device));
-  const int most = Arch::kClusters ? least<int64_t>(kMaxLinearSplits, ceil_div<int64_t>(p.w.blocks, tile.depth)) : 1;
-  choice.splits = least(choice.splits, most);
+  const int count = multiprocessors(stream.device);
+  if (!can_take(p, choice.tile)) choice = {choose_tile(p, count), 0};
+  const Tile tile = tile_of(p, choice.tile);
+  choice.splits = choice.splits < 1 ? choose_splits(p, tile, count) : least(choice.splits, most_splits(p, tile));
   visit_layout(p.w.layout, [&]<class L>(L) { launch_linear<L>(p, choice, stream); });
 }
 

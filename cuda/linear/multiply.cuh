@@ -22,10 +22,9 @@ struct Multiplier {
   float gains[kTiles];
   float sums[C::kBands][C::kTokens / 8][4] = {};
 
-  // `busy` is called when the first products have been issued.
-  NYBBLE_DEVICE void multiply(const uint8_t* blocks, const uint8_t* x, auto busy) {
+  NYBBLE_DEVICE void multiply(const uint8_t* blocks, const uint8_t* x) {
     if constexpr (C::kFp8) {
-      multiply_fp8(blocks, ptx::swizzled_descriptor(x), busy);
+      multiply_fp8(blocks, ptx::swizzled_descriptor(x));
     } else {
       Decoder<L, T> decoders[kTiles];
 #pragma unroll
@@ -37,15 +36,14 @@ struct Multiplier {
         for (int i = 0; i < C::kBands * 8; ++i)
           a[i / 8][i / 4 % 2][i % 4] = decoders[i / 8 * 2 + i % 2].operand(batch * 4 + i / 2 % 4, table);
         const int at = batch / 2 * C::kPieceBytes + batch % 2 * 64;
-        if constexpr (C::kWgmma) {
+        if constexpr (Arch::kWgmma) {
           issue_wgmma(a, ptx::swizzled_descriptor(x) + at / 16);
         } else {
           issue_mma(a, x, at);
         }
-        if (batch == 0) busy();
-        if constexpr (C::kWgmma) ptx::wgmma_wait<1>();  // the next batch is decoded while this one runs
+        if constexpr (Arch::kWgmma) ptx::wgmma_wait<1>();  // the next batch is decoded while this one runs
       }
-      if constexpr (C::kWgmma) ptx::wgmma_wait<0>(), ptx::pin(sums);
+      if constexpr (Arch::kWgmma) ptx::wgmma_wait<0>(), ptx::pin(sums);
     }
   }
 
@@ -77,25 +75,38 @@ struct Multiplier {
   }
 
   // The FP8 tensor cores keep only some 14 bits of a running sum, so each block's is added up in fp32, which is also
-  // where its scale comes in. The other warpgroup multiplies meanwhile.
-  NYBBLE_DEVICE void multiply_fp8(const uint8_t* blocks, uint64_t x, auto busy) {
-#pragma unroll
-    for (int band = 0; band < C::kBands; ++band) {
-      uint32_t a[4][4];
-      float scales[2], part[C::kTokens / 8][4];
-#pragma unroll
-      for (int i = 0; i < 2; ++i) scales[i] = decode_fp8(a, i, blocks + (2 * band + i) * kTileStride);
-      ptx::pin(a);
+  // where its scale comes in. Half of the tokens are added while the other half multiply.
+  NYBBLE_DEVICE void multiply_fp8(const uint8_t* blocks, uint64_t x) {
+    constexpr int kGroups = C::kTokens / 16;
+    uint32_t a[4][4];
+    float scales[kTiles], parts[2][kGroups][4];
+    auto issue = [&](int half) {
       ptx::wgmma_fence();
 #pragma unroll
-      for (int step = 0; step < 4; ++step) ptx::wgmma<ptx::Operands::kE4M3>(part, a[step], x + 2 * step, step > 0);
+      for (int k = 0; k < 4; ++k)
+        ptx::wgmma<ptx::Operands::kE4M3>(parts[half], a[k], x + half * C::kPieceBytes / 32 + 2 * k, k > 0);
       ptx::wgmma_commit();
-      if (band == 0) busy();
-      ptx::wgmma_wait<0>();
-      ptx::pin(part);
+    };
+    auto add = [&](int band, int half) {
+      ptx::pin(parts[half]);
 #pragma unroll
-      for (int i = 0; i < C::kTokens / 2; ++i) sums[band][i / 4][i % 4] += part[i / 4][i % 4] * scales[i / 2 % 2];
+      for (int i = 0; i < kGroups * 4; ++i)
+        sums[band][half * kGroups + i / 4][i % 4] += parts[half][i / 4][i % 4] * scales[2 * band + i / 2 % 2];
+      ptx::pin(sums[band]);
+    };
+#pragma unroll
+    for (int band = 0; band < C::kBands; ++band) {
+#pragma unroll
+      for (int i = 2 * band; i < 2 * band + 2; ++i) scales[i] = decode_fp8(a, i % 2, blocks + i * kTileStride);
+      ptx::pin(a);
+      issue(0);
+      if (band) add(band - 1, 1);
+      issue(1);
+      ptx::wgmma_wait<1>();
+      add(band, 0);
+      ptx::wgmma_wait<0>();
     }
+    add(C::kBands - 1, 1);
   }
 
   // Writes the upper or lower 8 rows of `a`, relative to the scale that it returns. That is exact for 4-bit integers,

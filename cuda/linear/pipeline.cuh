@@ -8,105 +8,100 @@
 
 namespace nybble::linear {
 
-// Thread 0 gives the copy engine two boxes a stage. A warp of its own for that would cost every thread a quarter of its
-// registers, since they are dealt out to four warps at a time.
+// A place in the ring of stages that the copy engine fills.
 template <class C>
-class BulkPipeline {
+class StageRing {
  public:
-  // Runs beside the previous kernel, which may still write anything. A prefetch to L2 is safe all the same.
-  NYBBLE_DEVICE BulkPipeline(const Launch& p, const Work<C>& work) : p_(p), work_(work) {
-    if (threadIdx.x != 0) return;
-    for (int stage = 0; stage < least(C::kStages + p.lookahead, work.stages); ++stage) prefetch(stage);
-    ptx::prefetch_map(p.x_map);
-    for (int slot = 0; slot < C::kStages; ++slot) full(slot).init(1), empty(slot).init(C::kThreads / 32);
+  NYBBLE_DEVICE static void init() {
+    for (int slot = 0; slot < C::kStages; ++slot) barrier(slot).init(1), barrier(C::kStages + slot).init(C::kConsumers / 32);
     ptx::fence_shared_for_copies();
   }
 
-  NYBBLE_DEVICE void start() const {
-    if (threadIdx.x != 0) return;
-    for (int stage = 0; stage < least(C::kStages, work_.stages); ++stage) request(stage, stage);
+ protected:
+  NYBBLE_DEVICE uint8_t* memory() const { return ptx::dynamic_shared_memory() + slot_ * C::kStageBytes; }
+  NYBBLE_DEVICE ptx::Mbarrier& full() const { return barrier(slot_); }
+  NYBBLE_DEVICE ptx::Mbarrier& empty() const { return barrier(C::kStages + slot_); }
+  NYBBLE_DEVICE void advance() {
+    if (++slot_ == C::kStages) slot_ = 0, parity_ ^= 1;
   }
 
-  NYBBLE_DEVICE const uint8_t* acquire(int stage) const {
-    if constexpr (!kRefillsLate) refill(stage);
-    full(slot_).wait(parity_);
-    return memory(slot_);
+  int slot_ = 0, parity_ = 0;
+
+ private:
+  NYBBLE_DEVICE static ptx::Mbarrier& barrier(int index) {
+    return reinterpret_cast<ptx::Mbarrier*>(ptx::dynamic_shared_memory() + C::kBarriersAt)[index];
+  }
+};
+
+// One thread, in a warp of its own, gives the copy engine two boxes a stage.
+template <class C>
+struct Producer : StageRing<C> {
+  // Runs beside the previous kernel, which may still write anything. A prefetch to L2 is safe all the same.
+  NYBBLE_DEVICE static void prefetch(const Launch& p) {
+    const Work<C> work(p, blockIdx.x);
+    for (int stage = 0; stage < least(C::kStages, work.stages); ++stage)
+      ptx::prefetch_box(p.w_map, (work.first_stage + stage) * C::kDepth, work.first_tile);
+    ptx::prefetch_map(p.x_map);
   }
 
-  // Called once the tensor cores have something to do.
-  NYBBLE_DEVICE void while_busy(int stage) const {
-    if constexpr (kRefillsLate) refill(stage);
+  NYBBLE_DEVICE void run(const Launch& p) {
+    ptx::wait_for_previous_kernel();
+    for (unsigned job = blockIdx.x; job < p.jobs(); job += gridDim.x) {
+      const Work<C> work(p, job);
+#pragma unroll 1
+      for (int stage = 0; stage < work.stages; ++stage) request(p, work, (work.first_stage + stage) * C::kDepth);
+    }
+    // Once the last request is out, the next kernel's prefetches keep memory busy across the gap between the two.
+    ptx::let_next_kernel_start();
+  }
+
+ private:
+  NYBBLE_DEVICE void request(const Launch& p, const Work<C>& work, int block) {
+    uint8_t* weight = this->memory() + C::kInputBytes;
+    this->empty().wait(this->parity_ ^ 1);
+    ptx::expect_bytes(this->full(), C::kInputBytes + C::kWeightBytes);
+    if (p.token_tiles == 1) {
+      ptx::copy_box(weight, p.w_map, block, work.first_tile, this->full(), ptx::evict_first());
+    } else {
+      ptx::copy_box(weight, p.w_map, block, work.first_tile, this->full());
+    }
+    ptx::copy_box(this->memory(), p.x_map, work.first_token, block * C::kPiecesPerBlock, this->full());
+    this->advance();
+  }
+};
+
+template <class C>
+struct BulkPipeline : StageRing<C> {
+  NYBBLE_DEVICE void start(const Launch&, const Work<C>&) const {}
+
+  NYBBLE_DEVICE uint8_t* acquire(const Launch&, const Work<C>&, int) const {
+    this->full().wait(this->parity_);
+    return this->memory();
   }
 
   NYBBLE_DEVICE void release() {
     __syncwarp();
-    if (threadIdx.x % 32 == 0) empty(slot_).arrive();
-    if (++slot_ == C::kStages) slot_ = 0, parity_ ^= 1;
+    if (threadIdx.x % 32 == 0) this->empty().arrive();
+    this->advance();
   }
-
- private:
-  static constexpr bool kRefillsLate = C::kTokens >= 64;  // where the tensor cores are the limit, and not memory
-
-  NYBBLE_DEVICE static uint8_t* memory(int slot) { return ptx::dynamic_shared_memory() + slot * C::kStageBytes; }
-  NYBBLE_DEVICE static ptx::Mbarrier& full(int slot) {
-    return reinterpret_cast<ptx::Mbarrier*>(ptx::dynamic_shared_memory() + C::kBarriersAt)[slot];
-  }
-  NYBBLE_DEVICE static ptx::Mbarrier& empty(int slot) { return full(C::kStages + slot); }
-
-  NYBBLE_DEVICE void prefetch(int stage) const {
-    ptx::prefetch_box(p_.w_map, (work_.first_stage + stage) * C::kDepth, work_.first_tile);
-  }
-
-  NYBBLE_DEVICE void request(int stage, int slot) const {
-    const int block = (work_.first_stage + stage) * C::kDepth;
-    uint8_t* weight = memory(slot) + C::kInputBytes;
-    ptx::expect_bytes(full(slot), C::kInputBytes + C::kWeightBytes);
-    if (p_.token_tiles == 1) {
-      ptx::copy_box(weight, p_.w_map, block, work_.first_tile, full(slot), ptx::evict_first());
-    } else {
-      ptx::copy_box(weight, p_.w_map, block, work_.first_tile, full(slot));
-    }
-    ptx::copy_box(memory(slot), p_.x_map, work_.first_token, block * C::kPiecesPerBlock, full(slot));
-  }
-
-  // Refills the slot of the stage before this one.
-  NYBBLE_DEVICE void refill(int stage) const {
-    const int next = stage - 1 + C::kStages;
-    if (threadIdx.x == 0 && stage > 0 && next < work_.stages) {
-      if (p_.lookahead && next + p_.lookahead < work_.stages) prefetch(next + p_.lookahead);
-      const int slot = slot_ ? slot_ - 1 : C::kStages - 1;
-      empty(slot).wait(slot_ ? parity_ : parity_ ^ 1);
-      request(next, slot);
-    }
-    // Once the last request is out, the next kernel's prefetches keep memory busy across the gap between the two.
-    if (next + 1 >= work_.stages) ptx::let_next_kernel_start();
-    __syncwarp();
-  }
-
-  const Launch& p_;
-  const Work<C>& work_;
-  int slot_ = 0, parity_ = 0;
 };
 
 // Every thread copies 16 bytes at a time, into the same places.
 template <class C>
 class ThreadPipeline {
  public:
-  NYBBLE_DEVICE ThreadPipeline(const Launch& p, const Work<C>& work) : p_(p), work_(work) {}
-
-  NYBBLE_DEVICE void start() const {
+  NYBBLE_DEVICE void start(const Launch& p, const Work<C>& work) const {
 #pragma unroll 1
-    for (int stage = 0; stage < C::kStages - 1; ++stage) request(stage);
+    for (int stage = 0; stage < C::kStages - 1; ++stage) request(p, work, stage);
   }
 
-  NYBBLE_DEVICE const uint8_t* acquire(int stage) const {
+  NYBBLE_DEVICE uint8_t* acquire(const Launch& p, const Work<C>& work, int stage) const {
     ptx::wait_for_pieces<C::kStages - 2>();
     __syncthreads();
-    request(stage + C::kStages - 1);
+    request(p, work, stage + C::kStages - 1);
     return memory(stage);
   }
 
-  NYBBLE_DEVICE void while_busy(int) const {}
   NYBBLE_DEVICE void release() const {}
 
  private:
@@ -114,37 +109,34 @@ class ThreadPipeline {
     return ptx::dynamic_shared_memory() + stage % C::kStages * C::kStageBytes;
   }
 
-  NYBBLE_DEVICE void request(int stage) const {
-    if (stage < work_.stages) {
-      const int block = (work_.first_stage + stage) * C::kDepth;
-      request_input(memory(stage), block * C::kPiecesPerBlock);
-      request_weight(memory(stage) + C::kInputBytes, block);
+  NYBBLE_DEVICE void request(const Launch& p, const Work<C>& work, int stage) const {
+    if (stage < work.stages) {
+      const int block = (work.first_stage + stage) * C::kDepth;
+      request_input(p, work, memory(stage), block * C::kPiecesPerBlock);
+      request_weight(p, work, memory(stage) + C::kInputBytes, block);
     }
     ptx::commit_pieces();
   }
 
-  NYBBLE_DEVICE void request_input(uint8_t* to, int first_piece) const {
+  NYBBLE_DEVICE void request_input(const Launch& p, const Work<C>& work, uint8_t* to, int first_piece) const {
 #pragma unroll 2
     for (unsigned i = threadIdx.x; i < C::kInputBytes / 16; i += C::kThreads) {
-      const int token = work_.first_token + i / 8 % C::kTokens, piece = first_piece + i / 8 / C::kTokens;
-      const bool valid = token < p_.tokens && piece < p_.x_pieces;
-      const int64_t at = valid ? token * p_.x_stride + piece * 128 + (i ^ i / 8) % 8 * 16 : 0;
-      ptx::copy_piece(to + i * 16, static_cast<const uint8_t*>(p_.x) + at, valid);
+      const int token = work.first_token + i / 8 % C::kTokens, piece = first_piece + i / 8 / C::kTokens;
+      const bool valid = token < p.tokens && piece < p.x_pieces;
+      const int64_t at = valid ? token * p.x_stride + piece * 128 + (i ^ i / 8) % 8 * 16 : 0;
+      ptx::copy_piece(to + i * 16, static_cast<const uint8_t*>(p.x) + at, valid);
     }
   }
 
-  NYBBLE_DEVICE void request_weight(uint8_t* to, int block) const {
+  NYBBLE_DEVICE void request_weight(const Launch& p, const Work<C>& work, uint8_t* to, int block) const {
     constexpr int kRun = C::kDepth * C::L::kBlockBytes, kSharers = C::kThreads * kTileRows / C::kRows;
-    const int local = threadIdx.x / kSharers, tile = work_.tile(p_, local);
-    const int valid_bytes = tile < 0 ? 0 : least<int>(p_.w.blocks - block, C::kDepth) * C::L::kBlockBytes;
-    const uint8_t* from = p_.w.data + (greatest(tile, 0) * p_.w.blocks + block) * C::L::kBlockBytes;
+    const int local = threadIdx.x / kSharers, tile = work.tile(p, local);
+    const int valid_bytes = tile < 0 ? 0 : least<int>(p.w.blocks - block, C::kDepth) * C::L::kBlockBytes;
+    const uint8_t* from = p.w.data + (greatest(tile, 0) * p.w.blocks + block) * C::L::kBlockBytes;
 #pragma unroll 2
     for (int at = threadIdx.x % kSharers * 16; at < kRun; at += kSharers * 16)
       ptx::copy_piece(to + local * kRun + at, at < valid_bytes ? from + at : from, at < valid_bytes);
   }
-
-  const Launch& p_;
-  const Work<C>& work_;
 };
 
 template <class C>

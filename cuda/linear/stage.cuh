@@ -4,6 +4,7 @@
 #include "arch.cuh"
 #include "linear/linear.h"
 #include "ptx/address.cuh"
+#include "ptx/cluster.cuh"
 #include "ptx/convert.cuh"
 #include "warp.cuh"
 
@@ -52,6 +53,8 @@ NYBBLE_DEVICE uint32_t token_peak(const StageParams& p, const uint16_t* row) {
 template <class T>
 __global__ void __launch_bounds__(kStageThreads) stage_kernel(const __grid_constant__ StageParams p) {
   const uint16_t* row = token_row(p);
+  ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();
   float factor = 1;
   if (p.staging != Staging::kCopy) {
     const float peak = T::value(token_peak(p, row)), scale = peak < 0x1p-100f ? 1.0f : peak / 448;

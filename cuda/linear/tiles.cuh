@@ -1,6 +1,7 @@
 // The shapes of a block's work, and where they put things in shared memory.
 #pragma once
 
+#include <bit>
 #include <type_traits>
 
 #include "arch.cuh"
@@ -13,28 +14,33 @@ struct Tile {
   int row_warps;  // warps side by side along the weight's rows
   int bands;      // of 16 rows, for each warp
   int depth;      // sets of such warps, which take turns along the columns
-  bool wgmma;
-  int resident;  // blocks that should fit on a multiprocessor
+  int resident;   // blocks that should fit on a multiprocessor
+  bool persistent = false;  // a block does one job after another, and fetches the next during its epilogue
 
   NYBBLE_HOST_DEVICE constexpr int rows() const { return row_warps * bands * 16; }
-  NYBBLE_HOST_DEVICE constexpr int threads() const { return row_warps * depth * 32; }
+  NYBBLE_HOST_DEVICE constexpr int consumers() const { return row_warps * depth * 32; }
 };
 
 // With few tokens a block has few rows, so that every multiprocessor gets some, and leaves room for the next kernel's
 // block to start. With many it has many rows, since x is then most of what it reads from L2.
 #if NYBBLE_TIER_VERSION >= 90
-constexpr Tile kTiles[] = {{8, 4, 1, 4, true, 2},  {16, 4, 1, 4, true, 2},  {32, 8, 1, 2, true, 1},
-                           {64, 8, 2, 1, true, 1}, {128, 8, 2, 1, true, 1},
-#ifdef NYBBLE_EXTRA_TILES
-                           NYBBLE_EXTRA_TILES
-#endif
-};
+constexpr Tile kTiles[] = {{8, 4, 1, 4, 2},  {16, 4, 1, 3, 2},  {32, 4, 1, 2, 2},
+                           {64, 4, 1, 2, 1}, {128, 8, 1, 1, 1}, {128, 8, 2, 1, 1, true}};
 constexpr int kSharedBytes = 227 << 10;
 #else
-constexpr Tile kTiles[] = {{8, 4, 1, 2, false, 1}, {32, 4, 1, 2, false, 1}, {64, 4, 2, 1, false, 1}};
+constexpr Tile kTiles[] = {{8, 4, 1, 2, 1}, {32, 4, 1, 2, 1}, {64, 4, 2, 1, 1}};
 constexpr int kSharedBytes = 99 << 10;
 #endif
 constexpr int kTileCount = sizeof kTiles / sizeof(Tile);
+
+// The persistent tile is better turned on its side, which halves the decoding, if three stages of that fit.
+template <class L>
+constexpr Tile tile_for(int index, bool fp8_input) {
+  constexpr Tile kTurned = {256, 8, 1, 1, 1, true};
+  constexpr int kStageBytes = kTurned.tokens * L::kColumns * 2 + kTurned.rows() / kTileRows * L::kBlockBytes;
+  constexpr bool kFits = 3 * kStageBytes + SharedTable<typename L::Codes::Table, Bf16>::kBytes <= 220 << 10;
+  return kTiles[index].persistent && kFits && !fp8_input ? kTurned : kTiles[index];
+}
 
 // Stands where a 16-bit type would, for an x of E4M3 bytes.
 struct Fp8Input {};
@@ -46,11 +52,13 @@ struct Config {
   using T = std::conditional_t<kFp8, Fp16, InputType>;
   using Table = SharedTable<typename L::Codes::Table, T>;
 
-  static constexpr int kTokens = kTiles[kIndex].tokens, kRows = kTiles[kIndex].rows();
-  static constexpr int kRowWarps = kTiles[kIndex].row_warps, kBands = kTiles[kIndex].bands;
-  static constexpr int kDepth = kTiles[kIndex].depth, kThreads = kTiles[kIndex].threads();
-  static constexpr int kResident = kTiles[kIndex].resident;
-  static constexpr bool kWgmma = kTiles[kIndex].wgmma;
+  static constexpr Tile kTile = tile_for<L>(kIndex, kFp8);
+  static constexpr int kTokens = kTile.tokens, kRows = kTile.rows(), kRowWarps = kTile.row_warps, kBands = kTile.bands;
+  static constexpr int kDepth = kTile.depth, kConsumers = kTile.consumers(), kResident = kTile.resident;
+  static constexpr bool kPersistent = kTile.persistent;
+
+  // Persistent tiles need the producer's registers, and only a whole warpgroup can give them up.
+  static constexpr int kThreads = kConsumers + (kPersistent ? 128 : Arch::kBulkCopy ? 32 : 0);
 
   // A stage is x as [pieces][tokens][128 bytes, swizzled], then the weight as [tiles][kDepth][block].
   static constexpr int kPiecesPerBlock = L::kColumns * (kFp8 ? 1 : 2) / 128, kPieceBytes = kTokens * 128;
@@ -58,13 +66,19 @@ struct Config {
   static constexpr int kWeightBytes = kRows / kTileRows * kDepth * L::kBlockBytes;
   static constexpr int kStageBytes = round_up(kInputBytes + kWeightBytes, 1024);
 
-  // In the end the stages make way for the sums, [kDepth][tokens][rows]. The padding spreads tokens over the banks.
-  static constexpr int kSumStride = kRows + 4, kSumBytes = kDepth * kTokens * kSumStride * 4;
+  // In the end the stages make way for the sums, [kDepth][tokens][rows]. The padding spreads tokens over the banks. A
+  // persistent block can spare only its last stage, so its sums pass through there in rounds.
+  static constexpr int kSumStride = kRows + 4;
+  static constexpr int kRoundTokens = kPersistent ? std::bit_floor<unsigned>(kStageBytes / 4 / kSumStride) : kTokens;
+  static constexpr int kSumBytes = kDepth * kRoundTokens * kSumStride * 4;
 
-  static constexpr int kBarrierBytes = 128, kBudget = (kSharedBytes + 1024) / kResident - 1024;
-  static constexpr int kStages = least(greatest((kBudget - Table::kBytes - kBarrierBytes) / kStageBytes, 2), 6);
-  static constexpr int kTableAt = greatest(kStages * kStageBytes, kSumBytes), kBarriersAt = kTableAt + Table::kBytes;
-  static constexpr int kBytes = kBarriersAt + kBarrierBytes;
+  // After the stages come the codebook, 512 bytes for each persistent warp to transpose in, and the barriers.
+  static constexpr int kTransposeBytes = kPersistent ? kConsumers * 16 : 0;
+  static constexpr int kOtherBytes = Table::kBytes + kTransposeBytes + 128;
+  static constexpr int kBudget = (kSharedBytes + 1024) / kResident - 1024;
+  static constexpr int kStages = least(greatest((kBudget - kOtherBytes) / kStageBytes, 2), 6);
+  static constexpr int kTableAt = greatest(kStages * kStageBytes, kSumBytes), kTransposeAt = kTableAt + Table::kBytes;
+  static constexpr int kBarriersAt = kTransposeAt + kTransposeBytes, kBytes = kTableAt + kOtherBytes;
   static_assert(kBytes <= kSharedBytes);
 };
 

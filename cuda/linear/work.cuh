@@ -1,4 +1,4 @@
-// Which part of the product a block does.
+// Which part of the product a job is.
 #pragma once
 
 #include "linear/linear.h"
@@ -9,15 +9,19 @@ namespace nybble::linear {
 
 struct Launch : LinearParams {
   int row_tiles, token_tiles, splits;
-  int lookahead;
+  bool is_plain;  // y is sums of single rows in 16 bits, and can be written 16 bytes at a time
   ptx::TensorMap x_map, w_map;
+
+  NYBBLE_HOST_DEVICE unsigned jobs() const { return row_tiles * token_tiles * splits; }
 };
 
 // Without the maps, which only Hopper needs.
 template <class C>
 Launch plan_launch(const LinearParams& p, int splits) {
   const int rows = p.first_row % kTileRows + p.outputs;
-  return {p, ceil_div(rows, p.up_offset ? C::kRows / 2 : C::kRows), ceil_div(p.tokens, C::kTokens), splits};
+  const bool is_aligned = (reinterpret_cast<uintptr_t>(p.y) | 2 * p.y_stride | 2 * p.outputs) % 16 == 0;
+  const bool is_plain = is_aligned && p.y_dtype != Dtype::kFloat32 && !p.up_offset && !p.gate && !p.first_row;
+  return {p, ceil_div(rows, p.up_offset ? C::kRows / 2 : C::kRows), ceil_div(p.tokens, C::kTokens), splits, is_plain};
 }
 
 template <class C>
@@ -27,11 +31,11 @@ struct Work {
   int first_stage, stages;
 
   // Blocks that run together cover a patch of 16 token tiles, so that they find each other's reads in L2.
-  NYBBLE_DEVICE explicit Work(const Launch& p) {
-    const unsigned splits = p.splits, index = blockIdx.x / splits, patch = 16 * p.row_tiles;
+  NYBBLE_DEVICE Work(const Launch& p, unsigned job) {
+    const unsigned splits = C::kPersistent ? 1 : p.splits, index = job / splits, patch = 16 * p.row_tiles;
     const unsigned first = index / patch * 16, width = least(16u, p.token_tiles - first);
     const unsigned total = ceil_div<unsigned>(p.w.blocks, C::kDepth);
-    rank = blockIdx.x % splits;
+    rank = job % splits;
     first_token = (first + index % patch % width) * C::kTokens;
     first_tile = p.first_row / kTileRows + index % patch / width * (C::kRows / kTileRows >> (p.up_offset != 0));
     first_stage = rank * total / splits;

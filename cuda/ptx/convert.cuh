@@ -35,6 +35,13 @@ NYBBLE_DEVICE uint32_t interleave_as_e4m3(uint32_t a, uint32_t b) {
   return __byte_perm(narrow_a, narrow_b, 0x5140);
 }
 
+// Each nibble of `picks` names one of the eight bytes. __byte_perm would spend an instruction on masking them.
+NYBBLE_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t picks) {
+  uint32_t bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(picks));
+  return bytes;
+}
+
 NYBBLE_DEVICE float fp16_to_float(uint16_t bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

@@ -21,6 +21,13 @@ NYBBLE_DEVICE void load_matrices_transposed(uint32_t (&m)[4], const void* row) {
                : "memory");
 }
 
+// Hopper's inverse of the above.
+NYBBLE_DEVICE void store_matrices_transposed(void* row, const uint32_t (&m)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(m[0]), "r"(m[1]),
+               "r"(m[2]), "r"(m[3]), "r"(shared_address(row))
+               : "memory");
+}
+
 // d[16 x 8] += a[16 x 16] * b[8 x 16]^T. The matrices of `a` run down, then across; those of `b` run across.
 template <Dtype kType>
 NYBBLE_DEVICE void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {

@@ -22,6 +22,17 @@ NYBBLE_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
+// Warpgroups of a block trade registers: each of their threads then has kCount.
+template <int kCount>
+NYBBLE_DEVICE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+template <int kCount>
+NYBBLE_DEVICE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
 // Keeps the compiler from moving work on these registers across the statements above.
 NYBBLE_DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 NYBBLE_DEVICE void pin(uint32_t& x) { asm volatile("" : "+r"(x)::"memory"); }

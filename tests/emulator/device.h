@@ -100,6 +100,7 @@ auto __ldcg(const auto* from) { return *from; }
 inline void atomicAdd(uint32_t* to, uint32_t value) { *to += value; }
 
 using std::max, std::min;
+inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, int n) { return (uint64_t{high} << 32 | low) >> n % 32; }
 inline int __popc(unsigned x) { return std::popcount(x); }
 inline uint32_t __float_as_uint(float x) { return std::bit_cast<uint32_t>(x); }
 inline float __uint_as_float(uint32_t x) { return std::bit_cast<float>(x); }

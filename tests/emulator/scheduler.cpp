@@ -23,11 +23,15 @@ struct Fiber {
 };
 
 struct Barrier {
-  uint32_t arrived = 0, generation = 0;
+  uint32_t arrived = 0, left = 0, generation = 0;
 
   void wait(uint32_t threads) {
-    if (++arrived < threads) return sleep_while(generation, generation);
+    if (++arrived + left < threads) return sleep_while(generation, generation);
     arrived = 0, ++generation;
+  }
+
+  void leave(uint32_t threads) {
+    if (arrived + ++left == threads) arrived = 0, ++generation;
   }
 };
 
@@ -59,6 +63,7 @@ size_t current() { return rank() * blockDim.x + threadIdx.x; }
 void run_fiber() {
   grid->kernel();
   grid->fibers[current()].ended = true;
+  grid->barrier.leave(grid->fibers.size());
   _longjmp(grid->scheduler, 1);
 }
 
@@ -120,6 +125,7 @@ void launch(int blocks, int together, int threads, int shared_bytes, const std::
 uint8_t* shared_memory(int rank) { return reinterpret_cast<uint8_t*>(grid->blocks.at(rank).shared.data()); }
 uint8_t* shared_memory() { return shared_memory(rank()); }
 
+// Threads that have ended count as arrived.
 void barrier_of_all_blocks() { grid->barrier.wait(grid->fibers.size()); }
 
 void yield() {

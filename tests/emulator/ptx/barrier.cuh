@@ -1,10 +1,9 @@
 #pragma once
 
 #include "arch.cuh"
+#include "ptx/address.cuh"
 
 namespace nybble::ptx {
-
-inline uint8_t* dynamic_shared_memory() { return emulator::shared_memory(); }
 
 template <int kId, int kThreads>
 void named_sync() {

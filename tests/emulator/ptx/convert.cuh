@@ -11,6 +11,11 @@ inline uint32_t pack_e4m3(float a, float b, float c, float d) {
   return E4M3::nearest(a) | E4M3::nearest(b) << 8 | E4M3::nearest(c) << 16 | E4M3::nearest(d) << 24;
 }
 
+inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t picks) {
+  auto byte = [&](int i) { return ((uint64_t{high} << 32 | low) >> 8 * (picks >> 4 * i & 7) & 0xff) << 8 * i; };
+  return byte(0) | byte(1) | byte(2) | byte(3);
+}
+
 inline uint32_t interleave_as_e4m3(uint32_t a, uint32_t b) {
   return pack_e4m3(Fp16::value(a & 0xffff), Fp16::value(b & 0xffff), Fp16::value(a >> 16), Fp16::value(b >> 16));
 }

@@ -20,6 +20,12 @@ inline void load_fragments(uint32_t (&m)[4], const void* row, bool transposed) {
 inline void load_matrices(uint32_t (&m)[4], const void* row) { load_fragments(m, row, false); }
 inline void load_matrices_transposed(uint32_t (&m)[4], const void* row) { load_fragments(m, row, true); }
 
+inline void store_matrices_transposed(void* row, const uint32_t (&m)[4]) {
+  const auto rows = emulator::gather(static_cast<uint16_t*>(row));
+  const int g = emulator::lane() / 4, c = emulator::lane() % 4;
+  for (int i = 0; i < 8; ++i) rows(i / 2 * 8 + 2 * c + i % 2)[g] = m[i / 2] >> i % 2 * 16;
+}
+
 template <Dtype kType>
 [[gnu::noinline]] void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   const auto registers = emulator::gather(std::array{a[0], a[1], a[2], a[3], b0, b1});

@@ -17,6 +17,10 @@ inline void wgmma_fence() {}
 inline void wgmma_commit() {}
 template <int kPending>
 void wgmma_wait() {}
+template <int kCount>
+void give_up_registers() {}
+template <int kCount>
+void take_registers() {}
 void pin(auto&) {}
 
 template <Operands kOperands, int kGroups>

@@ -1,0 +1,7 @@
+#pragma once
+
+namespace nybble::ptx {
+
+inline uint8_t* dynamic_shared_memory() { return emulator::shared_memory(); }
+
+}  // namespace nybble::ptx
