@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.26)  # 3.25.1, which Debian 12 has, silently compiles CUDA as C++17
 project(nybble LANGUAGES CXX)
 
 set(NYBBLE_ARCHS "auto" CACHE STRING "Tiers to build: auto, all, none, or a list such as sm_90a,sm_80")
