@@ -72,7 +72,7 @@ def device(request, monkeypatch, emulate):
 
 @pytest.fixture(params=["emulated-90", "emulated-80", *_GPU_PARAMS[:2]])
 def tier(request, monkeypatch, emulate):
-    """The kernels that ops run on: of each tier, emulated and real. Their tiles fit the tier's smallest GPU."""
+    """A device for ops to run on: of each tier, emulated and real. Their tiles fit the tier's smallest GPU."""
     if request.param.startswith("emulated"):
-        return emulate(int(request.param.removeprefix("emulated-")))
-    return _real_device(request, monkeypatch, request.param).kernels
+        return emulator.EmulatedDevice(emulate(int(request.param.removeprefix("emulated-"))))
+    return _real_device(request, monkeypatch, request.param)

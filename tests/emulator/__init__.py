@@ -48,7 +48,9 @@ class EmulatedDevice:
         self.multiprocessors, self.shared_memory = multiprocessors, shared_memory
         self.lock = threading.RLock()
         self.kernels = SimpleNamespace(
-            pack=partial(_stream.submit, kernels.pack), decode=partial(_stream.submit, kernels.decode)
+            pack=partial(_stream.submit, kernels.pack),
+            decode=partial(_stream.submit, kernels.decode),
+            linear_tiles=kernels.linear_tiles,
         )
 
     def allocate(self, nbytes, purpose=None):

@@ -1,0 +1,201 @@
+"""The kernels of `linear` against float64 products: every format, tile and split, on each tier, emulated and real."""
+
+from itertools import product as combinations
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import nybble
+from nybble import _core
+from nybble.ops.choices import with_choice
+from nybble.ops.declared import OPS
+from nybble.ops.linear import arguments
+from support.frameworks import BF16, error, normal, product, swiglu
+from support.weights import E4M3, FORMATS, k_multiple, random_weight
+
+TOLERANCE = 5e-3
+DTYPES = [BF16, np.dtype(np.float16), np.dtype(np.float32)]  # in the op's order
+both_dtypes = pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+
+# tests/emulator/kernels.cpp has a layout for each of these.
+EMULATED = ["bf16", "nvfp4", "mxfp4", "fp8-block", "gptq-act-order", "Q8_0", "Q2_K", "Q6_K", "IQ4_XS", "IQ3_S", "IQ1_M"]
+TIERS_AND_FORMATS = [
+    *combinations(["emulated-90", "emulated-80"], EMULATED),
+    *(pytest.param(*pair, marks=pytest.mark.gpu) for pair in combinations(["sm_90a", "sm_80"], FORMATS)),
+]
+
+
+def linear(device, x, w, bias=None, *, activation=None, input_format=None, out_dtype=None, choice=(0, 0), gap=0):
+    """Each array gets an allocation of its own, for guard pages and memcheck. Rows of y lie `gap` elements apart."""
+    dtype, buffers = np.dtype(out_dtype or x.dtype), []
+
+    def put(array):
+        buffers.append(device.allocate(array.nbytes, "a test"))
+        device.upload(buffers[-1].address, array)
+        return _core.View.from_address(buffers[-1].address, array.shape, array.dtype.name, device.index)
+
+    arrays, integers = arguments(x, w, bias, activation, input_format, DTYPES.index(dtype))
+    op, views = OPS["linear"], [put(array) for array in arrays]
+    ((m, n), _), (scratch_shape, _) = op.plan(views, integers)
+    wide = np.full((m, n + gap), np.nan, dtype)
+    y = _core.View.from_address(put(wide).address, (m, n), dtype.name, device.index, wide.strides)
+    scratch = put(np.full(scratch_shape, 0xFF, np.uint8))
+    device.synchronize()
+    op.run(views, with_choice(integers, choice), [y, scratch], None, device.stream_handle)
+    device.download(wide, y.address)
+    assert np.isnan(wide[:, n:].astype(np.float32)).all()
+    return wide[:, :n]
+
+
+def tiles(device):
+    return range(1, device.kernels.linear_tiles + 1)
+
+
+def columns(name, at_least):
+    """A K that fills no whole number of blocks, if the format allows one."""
+    return -(-at_least // k_multiple(name)) * k_multiple(name)
+
+
+def check_rows(y, expected, tolerance=TOLERANCE):
+    """One wrong row among thousands would hardly show in the whole."""
+    assert error(y, expected) < tolerance
+    assert (np.linalg.norm(y.astype(float) - expected, axis=1) < 3 * tolerance * np.linalg.norm(expected, axis=1)).all()
+
+
+@both_dtypes
+@pytest.mark.parametrize(("tier", "name"), TIERS_AND_FORMATS, indirect=["tier"])
+def test_every_format(tier, name, dtype):
+    emulated = tier.tier == "emulated"
+    n, k = (77, columns(name, 333)) if emulated else (301, columns(name, 1225))
+    w, values = random_weight(name, n, k)
+    x = normal(9 if emulated else 4096, k, dtype=dtype)
+    expected = product(x, values)
+    for m in [9] if emulated else [1, 2, 8, 9, 16, 17, 33, 64, 65, 128, 129, 700, 4096]:
+        check_rows(linear(tier, x[:m], w), expected[:m])
+    for tile in tiles(tier)[-1:] if emulated else tiles(tier):
+        check_rows(linear(tier, x[:270], w, choice=(tile, 0)), expected[:270])
+
+
+@pytest.mark.parametrize("splits", [1, 2, 3, 8])
+def test_every_tile_and_split(tier, splits):
+    (w, values), x, bias = random_weight("nvfp4", 72, 1200), normal(19, 1200), normal(72, seed=1)
+    for tile in tiles(tier):
+        y = linear(tier, x, w, bias, choice=(tile, splits))
+        check_rows(y, product(x, values) + bias.astype(float))
+        assert y.tobytes() == linear(tier, x, w, bias, choice=(tile, splits)).tobytes()
+
+
+@pytest.mark.parametrize("name", ["bf16", "int4"])  # the widest tile is turned for the second
+@pytest.mark.parametrize(
+    ("n", "options"),
+    [
+        (264, {}),
+        (264, {"gap": 8}),
+        (264, {"gap": 3}),
+        (261, {}),
+        (264, {"out_dtype": np.float32}),
+        (264, {"out_dtype": np.float16}),
+        (272, {"activation": "swiglu"}),
+        (270, {"activation": "swiglu"}),
+    ],
+    ids=lambda value: str(value).replace(" ", ""),
+)
+def test_every_epilogue(tier, name, n, options):
+    (w, values), x, bias = random_weight(name, n, 192), normal(270, 192), normal(n, dtype=np.float32, seed=1)
+    h = product(x, values) + bias
+    for tile, m in [(1, 3), (tiles(tier)[-2], 70), (tiles(tier)[-1], 270)]:
+        y = linear(tier, x[:m], w, bias, choice=(tile, 2), **options)
+        check_rows(y, (swiglu(h) if "activation" in options else h)[:m])
+
+
+@pytest.mark.parametrize("gap", [0, 1])
+def test_a_block_does_one_job_after_another(tier, gap):
+    n, m = (520, 520) if tier.tier == "emulated" else (2056, 4400)  # more than 16 tiles of tokens on a GPU
+    (w, values), x = random_weight("nvfp4", n, 256), normal(m, 256)
+    check_rows(linear(tier, x, w, choice=(tiles(tier)[-1], 0), gap=gap), product(x, values))
+
+
+@pytest.mark.parametrize(
+    ("name", "n", "k"),
+    [
+        ("nvfp4", 1, 16),
+        ("nvfp4", 8, 2880),
+        ("bf16", 1, 1),
+        ("bf16", 72, 7),
+        ("int4", 72, 192),
+        ("awq", 8, 128),
+        ("awq", 16, 10944),
+        ("gptq", 9, 7392),
+        ("fp8", 130, 96),
+    ],
+)
+def test_awkward_sizes(tier, name, n, k):
+    (w, values), x = random_weight(name, n, k), normal(40, k)
+    for m in (31, 40):
+        assert error(linear(tier, x[:m], w), product(x[:m], values)) < TOLERANCE
+
+
+@both_dtypes
+@pytest.mark.parametrize("name", ["fp8", "fp8-block", "int4", "awq", "mxfp4", "nvfp4"])
+def test_fp8_input(tier, name, dtype):
+    (w, values), bias, rng = random_weight(name, 136, 352), normal(136, seed=1), np.random.default_rng(0)
+    # Peaks that make the scales powers of two, so that the oracle rounds exactly as the kernel must.
+    unscaled = (100 * normal(130, 352, dtype=np.float32)).clip(-448, 448).astype(BF16).astype(np.float32)
+    unscaled[:, 5], scales = 448, 2.0 ** rng.integers(-8, -4, (130, 1))
+    x, h = (unscaled * scales).astype(dtype), product(unscaled.astype(E4M3), values) * scales + bias.astype(float)
+    for m, tile, gap in [(3, 0, 0), (130, 0, 0), (130, tiles(tier)[-1], 0), (70, tiles(tier)[-1], 1)]:
+        check_rows(linear(tier, x[:m], w, bias, input_format="fp8", choice=(tile, 0), gap=gap), h[:m])
+
+
+def test_gate_and_up_of_different_formats(tier):
+    (gate, gate_values), (up, up_values) = random_weight("Q6_K", 45, 256), random_weight("IQ1_M", 45, 256, seed=1)
+    x = normal(12, 256, dtype=np.float16)
+    h = product(x, np.concatenate([gate_values, up_values]))
+    check_rows(linear(tier, x, [gate, up], activation="swiglu"), swiglu(h))
+
+
+def test_a_sum_beyond_fp16_is_scaled_before_it_is_narrowed(tier):
+    scales = np.full((8, 4), 448, E4M3).view(np.uint8)
+    w = nybble.Weight.from_nvfp4(np.full((8, 32), 0x77, np.uint8), scales, np.array(1e-4, np.float32))
+    for tile in tiles(tier):
+        y = linear(tier, np.ones((2, 64), np.float16), w, choice=(tile, 0))
+        np.testing.assert_allclose(y, 64 * 6 * 448e-4, rtol=1e-3)
+
+
+@both_dtypes
+@pytest.mark.parametrize("exponent", [-60, -20, 20, 60])
+def test_scales_beyond_the_range_of_fp16(tier, dtype, exponent):
+    codes = np.random.default_rng(0).integers(0, 256, (16, 64), np.uint8)
+    levels = np.stack([codes & 15, codes >> 4], -1).reshape(16, 128).view(ml_dtypes.float4_e2m1fn).astype(float)
+    w, x = nybble.Weight.from_mxfp4(codes, np.full((16, 4), 127 + exponent, np.uint8)), normal(3, 128, dtype=dtype)
+    check_rows(linear(tier, x, w, out_dtype=np.float32), product(x, levels * 2.0**exponent))
+
+
+def test_nan_stays_in_its_row(tier):
+    (w, values), x = random_weight("fp8", 24, 200), normal(70, 200)
+    x[1, 199] = np.nan
+    for tile, input_format in combinations(tiles(tier), [None, "fp8"]):
+        y = linear(tier, x, w, input_format=input_format, choice=(tile, 0)).astype(np.float32)
+        assert np.isnan(y[1]).all()
+        assert error(np.delete(y, 1, 0), product(np.delete(x, 1, 0), values)) < (5e-2 if input_format else TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k"),
+    [(61700, 64, 34816), (61700, 64, 34808), (61700, 34816, 64), (3, 70000, 32768), (200, 70000, 32768)],
+    ids=["x", "staged-x", "y", "weight", "weight-wide"],
+)
+def test_offsets_beyond_32_bits(gpu, m, n, k):
+    if gpu.memory()[0] < 14e9:
+        pytest.skip("needs 14 GB of free GPU memory")
+    x, matrix = (torch.randn(rows, k, dtype=torch.bfloat16, device="cuda") for rows in (m, n))
+    w = nybble.quantize(matrix, "fp8")
+    corner = nybble.linear(x, w)[-40:, -40:].double().cpu()
+    values = matrix[-40:].double()
+    scales = values.abs().amax(1, keepdim=True) / 448
+    expected = x[-40:].double() @ ((values / scales).to(torch.float8_e4m3fn).double() * scales).T
+    del x, matrix, w
+    torch.cuda.empty_cache()
+    assert error(corner, expected.cpu()) < TOLERANCE
