@@ -240,6 +240,14 @@ UNREADABLE = {
     "gptq old marlin": (GPTQ | {"is_marlin_format": True}, GPTQ_PARTS, "is_marlin_format"),
     "gptq 16-bit words": (GPTQ, GPTQ_PARTS | {"qweight": np.ones((64, 24), np.int16)}, "qweight is int16"),
     "gptq bad pattern": (GPTQ | {"dynamic": {"+:(": {}}}, GPTQ_PARTS, "no regular expression"),
+    "one target": (
+        {
+            "quant_method": "compressed-tensors",
+            "config_groups": {"g": {"targets": "Linear", "weights": {"type": "float"}}},
+        },
+        FP8_PARTS,
+        "targets .* must be a JSON array",
+    ),
     "no settings": (None, GPTQ_PARTS, "quant_method .* is None"),
 }
 
@@ -263,6 +271,10 @@ ROTATION = {"config_groups": {"u": {"type": "hadamard", "apply": [{"location": "
         ("awq", "quantization_config .* must be a JSON object"),
         ({"quant_method": "compressed-tensors", "sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse"),
         ({"quant_method": "compressed-tensors", "transform_config": ROTATION}, "rotates activations"),
+        (
+            {"transform_config": {"config_groups": {"u": {"apply": {"location": "input"}}}}},
+            "apply .* must be a JSON array",
+        ),
     ],
 )
 def test_a_checkpoint_that_cannot_be_read(tmp_path, settings, message):
@@ -287,3 +299,41 @@ def test_bad_sources(tmp_path):
     file.write_bytes(file.read_bytes()[:-1])
     with refused("model.safetensors is truncated"):
         nybble.open_checkpoint(tmp_path)
+
+
+def test_an_empty_source_is_not_the_current_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(write(tmp_path, FP8, FP8_PARTS))
+    with refused("source is ''"):
+        nybble.open_checkpoint("")
+
+
+def first_shard(folder, settings, parts, *elsewhere):
+    """Of two, where the second holds the parts that are named."""
+    files = [f"model-0000{i}-of-00002.safetensors" for i in (1, 2)]
+    placed = {name: files[name in elsewhere] for name in parts}
+    for file in files:
+        write(folder, settings, {name: array for name, array in parts.items() if placed[name] == file})
+        (folder / "model.safetensors").rename(folder / file)
+    write_json(folder / "model.safetensors.index.json", {"weight_map": {f"{MODULE}.{n}": f for n, f in placed.items()}})
+    return nybble.open_checkpoint(folder / files[0])
+
+
+def test_one_shard_takes_the_rest_of_its_matrices_from_the_others(tmp_path):
+    parts, values = words("gptq-act-order")
+    parts |= {"bias": np.ones(24, BF16)}
+    tensors = first_shard(tmp_path / "codes", GPTQ | {"desc_act": True}, parts, "g_idx", "bias")
+    assert list(tensors) == [NAME]
+    assert_values(tensors[NAME], values)
+    assert list(first_shard(tmp_path / "scales", GPTQ, parts, "qweight")) == [f"{MODULE}.bias"]
+
+
+def test_one_shard_does_not_hide_what_makes_a_matrix_unreadable(tmp_path):
+    settings, parts, _ = UNREADABLE["scaled inputs"]
+    with refused("it comes with pre_quant_scale"):
+        first_shard(tmp_path, settings, parts, "pre_quant_scale")[NAME]
+
+
+def test_a_file_that_the_index_does_not_name_stands_alone(tmp_path):
+    first_shard(tmp_path, MODELOPT, UNREADABLE["scaled inputs"][1], "pre_quant_scale")
+    parts, values = nvfp4(seed=1)
+    assert_values(nybble.open_checkpoint(write(tmp_path, MODELOPT, parts) / "model.safetensors")[NAME], values)

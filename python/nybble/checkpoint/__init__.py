@@ -31,17 +31,24 @@ def open_checkpoint(source: Source) -> Mapping[str, Any]:
     """
     from nybble.checkpoint.gguf import Gguf
     from nybble.checkpoint.quantized import QuantizedTensors
-    from nybble.checkpoint.safetensors import Safetensors
+    from nybble.checkpoint.safetensors import Safetensors, ShardedSafetensors
 
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"source is {show(source)}, but must be a hub id, a folder or a file")
+    if source == "":  # pathlib would take it for the current folder
+        raise ValueError("source is '', but must be a hub id, a folder or a file")
     path = Path(os.path.expanduser(source))  # noqa: PTH111
     if path.is_dir() and not (path / _INDEX).exists():
         path = _only_model(path) or path
     if path.is_file():
-        if path.suffix == ".safetensors":
-            return QuantizedTensors(Safetensors(path), path.parent)
-        return Gguf(path)
+        if path.suffix != ".safetensors":
+            return Gguf(path)
+        own = Safetensors(path)
+        # A shard can end in the middle of a matrix, which would read wrongly without a part such as its g_idx.
+        model = Checkpoint(path.parent).tensors() if (path.parent / _INDEX).is_file() else None
+        if isinstance(model, ShardedSafetensors) and (names := model.names_in(path.name)):
+            return QuantizedTensors(model, path.parent, only=names)
+        return QuantizedTensors(own, path.parent)
     if path.suffix in (".gguf", ".safetensors") and not path.is_dir():
         raise ValueError(f"source is {os.fspath(source)!r}, but there is no such file")
     checkpoint = Checkpoint(source)

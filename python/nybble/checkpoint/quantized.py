@@ -1,6 +1,6 @@
 """Safetensors checkpoints, with the tensors of each quantized matrix gathered into one Weight."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,14 +32,17 @@ class _Matrix(NamedTuple):
 
 
 class QuantizedTensors(Tensors[Any]):
-    """Tensors are gathered by name alone, so that no shard is opened or downloaded before it is needed."""
+    """Tensors are gathered by name alone, so that no shard is opened or downloaded before it is needed.
 
-    def __init__(self, tensors: Mapping[str, NDArray[Any]], folder: Path) -> None:
+    `only` limits the entries to these tensors, and to the matrices whose codes they hold.
+    """
+
+    def __init__(self, tensors: Mapping[str, NDArray[Any]], folder: Path, only: Iterable[str] | None = None) -> None:
         self._tensors, self._schemes = tensors, Schemes(folder)
         matrices = {name: found for name in tensors if (found := self._matrix_of(name))}
         gathered = {part for _, matrix in matrices.values() for part in matrix.parts.values()}
         self._entries = {}
-        for name in tensors:
+        for name in tensors if only is None else only:
             key, matrix = matrices.get(name, (name, None))
             if matrix or name not in gathered:
                 if key in self._entries:

@@ -66,6 +66,9 @@ class ShardedSafetensors(Tensors[NDArray[Any]]):
         self._entries = shards
         self._open = cache(lambda shard: Safetensors(locate(shard)))
 
+    def names_in(self, shard: str) -> list[str]:
+        return [name for name, file in self._entries.items() if file == shard]
+
     def __getitem__(self, name: str) -> NDArray[Any]:
         shard = self._entries[name]
         tensors = self._open(shard)

@@ -34,7 +34,7 @@ class Schemes:
         if _section(self.settings, "sparsity_config").get("format", "dense") != "dense":
             raise ValueError(f"{folder} has a sparsity_config, but nybble reads no sparse formats")
         for transform in _sections(_section(self.settings, "transform_config"), "config_groups"):
-            places = [str(use.get("location")) for use in transform.get("apply") or () if isinstance(use, dict)]
+            places = [str(use.get("location")) for use in _list(transform, "apply") if isinstance(use, dict)]
             if not all(place.startswith("weight_") for place in places):
                 raise ValueError(f"{folder} has a transform_config that rotates activations, which nybble does not do")
 
@@ -51,7 +51,7 @@ class Schemes:
         if self.method != "compressed-tensors":
             raise ValueError(f"it is named as compressed-tensors does, but quant_method is {show(self.method)}")
         groups = [group for group in _sections(self.settings, "config_groups") if group.get("weights")]
-        targets = {str(target): group for group in groups for target in group.get("targets") or ()}
+        targets = {str(target): group for group in groups for target in _list(group, "targets")}
         patterns = [target for target in sorted(targets) if target.startswith("re:") and _matches(target[3:], module)]
         # A file does not say which class a module has, but with one group there is no need to know.
         for target in (module, *patterns, *(["Embedding"] if "embed" in module else []), "Linear"):
@@ -72,6 +72,13 @@ def _section(settings: Settings, key: str) -> Settings:
 def _sections(settings: Settings, key: str) -> list[Settings]:
     parent = _section(settings, key)
     return [_section(parent, name) for name in parent]
+
+
+def _list(settings: Settings, key: str) -> list[Any]:
+    items = settings.get(key) or []
+    if not isinstance(items, list):
+        raise ValueError(f"{key} in the checkpoint's configuration is {show(items)}, but must be a JSON array")
+    return items
 
 
 def _matches(pattern: str, module: str) -> bool:
