@@ -67,6 +67,8 @@ def filled(shape, dtype, value=0):
     [
         ("nvfp4", {"global_scale": float("inf")}, ValueError, "global_scale holds NaN or infinity"),
         ("nvfp4", {"global_scale": 1e300}, ValueError, "global_scale holds NaN or infinity"),
+        ("nvfp4", {"global_scale": -(10**400)}, ValueError, "global_scale holds NaN or infinity"),
+        ("nvfp4", {"global_scale": np.True_}, TypeError, "global_scale is bool"),
         ("nvfp4", {"global_scale": None}, TypeError, "global_scale is a NoneType"),
         ("nvfp4", {"global_scale": np.ones(3)}, ValueError, r"global_scale has shape \(3,\)"),
         ("nvfp4", {"scale_layout": "swizzled"}, ValueError, "scale_layout is 'swizzled', but must be rows or 128x4"),

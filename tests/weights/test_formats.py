@@ -183,6 +183,11 @@ def test_a_global_scale_for_all_for_each_matrix_or_for_each_row(shape):
     assert_values(Weight.from_fp8(units, scale), spread.repeat(32, -1))
 
 
+@pytest.mark.parametrize("kind", [int, float, np.int64, np.float16, np.float64, BF16])
+def test_a_global_scale_of_any_kind_of_number(kind):
+    assert_values(Weight.from_nvfp4(EVERY_PAIR[None], np.ones((1, 32), E4M3), kind(3)), 3 * PAIR_VALUES[None])
+
+
 @pytest.mark.parametrize("block_size", [None, (128, 128), (1, 128), (64, 256), (1000, 384)])
 def test_fp8_blocks_with_partial_edges(block_size):
     rng, (height, width) = np.random.default_rng(0), block_size or (128, 128)

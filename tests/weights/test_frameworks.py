@@ -11,6 +11,7 @@ import torch
 import nybble
 from nybble import Weight
 from support.conversions import Producer, to_torch
+from support.errors import refused
 from support.exports import assert_values, stored_bytes
 from support.weights import BF16, E4M3, FORMATS, GGUF_FORMATS, QUANTIZED, hard_matrix, random_stored, random_weight
 
@@ -80,3 +81,38 @@ def test_moving_between_frameworks():
         assert isinstance(nybble.dequantize(weight), cls)
         assert weight.nbytes == nbytes
         assert_values(weight, values)
+
+
+FROM_A_MATRIX = [Weight.from_dense, lambda matrix: nybble.quantize(matrix, "int4")]
+FROM_A_WEIGHT = [
+    Weight.export,
+    pickle.dumps,
+    lambda w: w.slice(0, 0, 4),
+    lambda w: Weight.concat([w, w]),
+    lambda w: w.to(np.empty(0)),
+]
+
+
+@pytest.mark.parametrize("use", FROM_A_MATRIX)
+def test_a_matrix_without_values_is_refused(use):
+    with refused("matrix is traced by JAX", TypeError):
+        jax.jit(use)(to_jax(hard_matrix(9, 64)))
+    with refused("matrix is on the meta device"):
+        use(torch.empty(9, 64, device="meta"))
+
+
+@pytest.mark.parametrize("use", FROM_A_WEIGHT)
+def test_a_weight_without_values_is_refused(use):
+    weight, _ = random_weight("int4", 9, 64)
+    with refused("the weight is traced by JAX", TypeError):
+        jax.jit(use)(weight)
+    with refused("the weight is on the meta device"):
+        use(weight.to(torch.empty(0, device="meta")))
+
+
+def test_moving_to_a_traced_array():
+    (host, values), x = random_weight("int4", 9, 64), to_jax(np.zeros(1, np.float32))
+    weight = host.to(x)
+    np.testing.assert_array_equal(jax.jit(lambda x: nybble.dequantize(weight.to(x)))(x), values)
+    with refused("move the weight to JAX outside jit", TypeError):
+        jax.jit(host.to)(x)

@@ -1,5 +1,6 @@
 """The importers' checks of the arrays that they are given."""
 
+import math
 import sys
 from collections.abc import Collection
 from numbers import Real
@@ -26,11 +27,23 @@ def choice(name: str, value: object, choices: Collection[str]) -> str:
     return value
 
 
+def is_traced(x: Array) -> bool:
+    return isinstance(x, getattr(sys.modules.get("jax.core"), "Tracer", ()))
+
+
+def check_has_values(name: str, x: Array) -> None:
+    if is_traced(x):
+        raise TypeError(f"{name} is traced by JAX, so its values are unknown; do this outside jit and other transforms")
+    if getattr(x, "is_meta", False):
+        raise ValueError(f"{name} is on the meta device, so it has no values; load them first")
+
+
 def check_dtype(name: str, x: Array, dtypes: Collection[str]) -> str:
     if not frameworks.is_array(x):
         raise TypeError(f"{name} is a {type(x).__name__}, but must be an array of {either(dtypes)}")
     if (dtype := frameworks.dtype_name(x)) not in dtypes:
         raise TypeError(f"{name} is {dtype}, but must be {either(dtypes)}")
+    check_has_values(name, x)
     return dtype
 
 
@@ -81,9 +94,12 @@ def e8m0_bytes(name: str, x: Array) -> Host:
 
 def float_scales(name: str, x: object) -> Host:
     """A number or an array of floats, as float32."""
-    is_number = isinstance(x, Real) and not isinstance(x, bool)
+    if isinstance(x, Real) and not isinstance(x, bool):
+        x = np.array(math.inf if isinstance(x, int) and x.bit_length() > 128 else float(x))
+    elif isinstance(x, np.generic):  # such as an element of a bfloat16 array
+        x = np.array(x)
     with np.errstate(over="ignore"):
-        return finite(name, np.array(x if is_number else on_host(name, x, (*FLOATS, "float64")), np.float32))
+        return finite(name, np.array(on_host(name, x, (*FLOATS, "float64")), np.float32))
 
 
 def multiplier_shapes(shape: tuple[int, ...]) -> list[tuple[int, ...]]:

@@ -11,7 +11,8 @@ from nybble._checks import show
 from nybble.frameworks import Array
 from nybble.ops.dispatch import call
 from nybble.weights import cutting, dense, exports, fp8, gguf, integers, minifloats
-from nybble.weights.fields import Fields
+from nybble.weights.arguments import check_has_values, is_traced
+from nybble.weights.fields import Fields, Host
 from nybble.weights.packing import Meta, pack, unpack
 
 _PICKLE_VERSION = 1
@@ -24,12 +25,11 @@ class Weight:
     take arrays of any framework, with a leading axis on each for a stack, and put the Weight where the first one is.
     """
 
-    __slots__ = ("__weakref__", "_arrays", "_cache", "_integers", "_meta", "_native")
+    __slots__ = ("__weakref__", "_arrays", "_integers", "_meta", "_native")
     _meta: Meta
     _arrays: tuple[Array, ...]
     _native: tuple[Array, ...]  # with _integers, what an op takes: cpp/ops/weight.h
     _integers: tuple[int, ...]
-    _cache: dict[Any, Any]  # for the ops' views of _native
 
     def __init__(self) -> None:
         raise TypeError("a Weight comes from nybble.quantize, nybble.open_checkpoint or a Weight.from_ method")
@@ -38,7 +38,7 @@ class Weight:
     def _assemble(cls, meta: Meta, arrays: Iterable[Array]) -> "Weight":
         """Looks at no array, since JAX rebuilds pytrees around tracers and placeholders."""
         self = object.__new__(cls)
-        self._meta, self._integers, self._cache = meta, meta.integers, {}
+        self._meta, self._integers = meta, meta.integers
         self._arrays = tuple(arrays)
         self._native = self._arrays[:3]
         return self
@@ -47,8 +47,12 @@ class Weight:
     def _from_fields(cls, fields: Fields, place: Array) -> "Weight":
         return cls._assemble(*pack(fields)).to(place)
 
+    def _on_host(self) -> list[Host]:
+        check_has_values("the weight", self._arrays[0])
+        return [frameworks.to_numpy(array) for array in self._arrays]
+
     def _fields(self) -> Fields:
-        return unpack(self._meta, [frameworks.to_numpy(array) for array in self._arrays])
+        return unpack(self._meta, self._on_host())
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -71,9 +75,13 @@ class Weight:
         if not frameworks.is_array(x):
             raise TypeError(f"x is {show(x)}, but must be an array in the framework and on the device to move to")
         data = self._arrays[0]
+        if is_traced(x):  # it has no device yet: XLA places it together with the weight
+            if frameworks.kind(data) != "jax":
+                raise TypeError("x is traced by JAX; move the weight to JAX outside jit, and pass it as an argument")
+            return self
         if isinstance(x, type(data)) and getattr(x, "device", None) == getattr(data, "device", None):
             return self
-        return self._assemble(self._meta, [frameworks.like(frameworks.to_numpy(array), x) for array in self._arrays])
+        return self._assemble(self._meta, [frameworks.like(array, x) for array in self._on_host()])
 
     def export(self, *, scale_layout: str = "rows") -> dict[str, Any]:
         """The weight as its format is stored: "format", "shape", and the arguments of the format's ``from_`` method.
