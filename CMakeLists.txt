@@ -37,8 +37,9 @@ target_include_directories(_core SYSTEM PRIVATE "${tvm_ffi}/include" "${jaxlib}/
 # Without contraction, here and in cuda/weights/jobs.cu, the host and the GPU round alike.
 target_compile_options(_core PRIVATE -Wall -ffp-contract=off -fno-strict-aliasing)
 set_source_files_properties(cuda/weights/jobs.cu PROPERTIES COMPILE_OPTIONS -fmad=false)
-# The module carries its own cudart, which must not meet a framework's.
-target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+# The module carries its own cudart and templates, which must not meet a framework's.
+file(CONFIGURE OUTPUT "${generated}/exports.map" CONTENT "{ global: PyInit__core; local: *; };")
+target_link_options(_core PRIVATE "LINKER:--version-script=${generated}/exports.map")
 
 set(tier_list "")
 foreach(tier IN LISTS tiers)

@@ -62,8 +62,6 @@ void check_op(const Op& op, std::span<const View> arrays, std::span<const Result
   const View& first = arrays.front();
   for (const auto& views : {arrays, results}) {
     for (const View& view : views) {
-      const bool on_host = view.device.device_type == kDLCPU || view.device.device_type == kDLCUDAHost;
-      if (!on_host && !view.on_gpu()) fail(op.name, ": an array is on neither the CPU nor a CUDA device");
       if (view.on_gpu() != first.on_gpu() || (view.on_gpu() && view.device.device_id != first.device.device_id))
         fail(op.name, ": arrays are on both ", first.place(), " and ", view.place(),
              "; move them to one device, a Weight with w.to(x)");

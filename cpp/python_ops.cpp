@@ -68,9 +68,9 @@ void* current_stream(nb::handle array, const View& view) {
   return stream;
 }
 
-nb::tuple describe(const Result& result) {
-  return nb::make_tuple(nb::tuple(nb::cast(result.shape)), result.element.name());
-}
+nb::tuple as_tuple(const Shape& shape) { return nb::tuple(nb::cast(std::vector(shape.begin(), shape.end()))); }
+
+nb::tuple describe(const Result& result) { return nb::make_tuple(as_tuple(result.shape), result.element.name()); }
 
 // Given `outs`, it also checks them and the devices as a run would.
 nb::list plan(const Op& op, const nb::list& arrays, const std::vector<int64_t>& integers,
@@ -105,10 +105,11 @@ void run(const Op& op, const nb::list& arrays, const std::vector<int64_t>& integ
   run_op(op, views, integers, planned, results, handle);
 }
 
-Borrowed view_of_address(uintptr_t address, Shape shape, std::string_view dtype, std::optional<int> device,
-                         std::optional<Shape> byte_strides) {
+Borrowed view_of_address(uintptr_t address, const std::vector<int64_t>& sizes, std::string_view dtype,
+                         std::optional<int> device, const std::optional<std::vector<int64_t>>& byte_strides) {
+  const Shape shape(sizes.data(), sizes.data() + sizes.size());
   const DLDevice where = {device ? kDLCUDA : kDLCPU, device.value_or(0)};
-  View view = View::contiguous(reinterpret_cast<void*>(address), Element::named(dtype), where, std::move(shape));
+  View view = View::contiguous(reinterpret_cast<void*>(address), Element::named(dtype), where, shape);
   const int64_t bytes = view.element.bits / 8;
   for (size_t i = 0; byte_strides && i < view.shape.size(); ++i) {
     if (byte_strides->at(i) % bytes && view.shape[i] > 1)
@@ -122,7 +123,7 @@ Borrowed view_of_address(uintptr_t address, Shape shape, std::string_view dtype,
 nb::object to_capsule(const Borrowed& view, nb::handle owner) {
   const std::vector<size_t> shape(view.shape.begin(), view.shape.end());
   const nb::dlpack::dtype dtype = {view.element.code, view.element.bits, view.element.lanes};
-  return nb::cast(nb::ndarray<>(view.data, shape.size(), shape.data(), owner, view.strides.data(), dtype,
+  return nb::cast(nb::ndarray<>(view.data, shape.size(), shape.data(), owner, view.strides.begin(), dtype,
                                 view.device.device_type, view.device.device_id),
                   nb::rv_policy::reference);
 }
@@ -147,8 +148,8 @@ void bind_view(nb::module_& m) {
       .def_prop_ro(
           "device",
           [](const Borrowed& view) { return view.on_gpu() ? std::optional(view.device.device_id) : std::nullopt; })
-      .def_prop_ro("shape", [](const Borrowed& view) { return nb::tuple(nb::cast(view.shape)); })
-      .def_prop_ro("strides", [](const Borrowed& view) { return nb::tuple(nb::cast(view.strides)); });
+      .def_prop_ro("shape", [](const Borrowed& view) { return as_tuple(view.shape); })
+      .def_prop_ro("strides", [](const Borrowed& view) { return as_tuple(view.strides); });
 }
 
 }  // namespace

@@ -29,7 +29,8 @@ constexpr struct {
 };
 
 Shape contiguous_strides(const Shape& shape) {
-  Shape strides(shape.size(), 1);
+  Shape strides = shape;
+  if (!shape.empty()) strides.back() = 1;
   for (size_t i = shape.size(); i-- > 1;) strides[i - 1] = strides[i] * shape[i];
   return strides;
 }
@@ -72,14 +73,16 @@ std::optional<Dtype> Element::as_float() const {
 }
 
 View View::of(const DLTensor& t) {
+  const DLDeviceType place = t.device.device_type;
+  if (place != kDLCPU && place != kDLCUDAHost && place != kDLCUDA && place != kDLCUDAManaged)
+    fail("an array is on neither the CPU nor a CUDA device; move it to one");
   View view = {static_cast<char*>(t.data) + t.byte_offset, {t.dtype}, t.device, {t.shape, t.shape + t.ndim}, {}};
   view.strides = t.strides ? Shape(t.strides, t.strides + t.ndim) : contiguous_strides(view.shape);
   return view;
 }
 
-View View::contiguous(void* data, Element element, DLDevice device, Shape shape) {
-  Shape strides = contiguous_strides(shape);
-  return {data, element, device, std::move(shape), std::move(strides)};
+View View::contiguous(void* data, Element element, DLDevice device, const Shape& shape) {
+  return {data, element, device, shape, contiguous_strides(shape)};
 }
 
 std::string View::place() const { return on_gpu() ? "cuda:" + std::to_string(device.device_id) : "the CPU"; }
@@ -101,7 +104,6 @@ bool View::overlaps(const View& other) const {
 
 View View::merged(size_t kept) const {
   View result = {data, element, device, {}, {}};
-  result.shape.reserve(shape.size() + 1), result.strides.reserve(shape.size() + 1);
   result.shape.push_back(1), result.strides.push_back(0);
   for (size_t i = 0; i < shape.size(); ++i) {
     const bool merges = i + kept < shape.size();

@@ -3,7 +3,9 @@
 
 #include <dlpack/dlpack.h>
 
+#include <algorithm>
 #include <optional>
+#include <span>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -14,14 +16,10 @@
 
 namespace nybble {
 
-using Shape = std::vector<int64_t>;
-
 // Python sees this as a TypeError, and std::invalid_argument as a ValueError.
 struct TypeError : std::runtime_error {
   using runtime_error::runtime_error;
 };
-
-std::ostream& operator<<(std::ostream& stream, const Shape& shape);
 
 template <class Error = std::invalid_argument, class... Parts>
 [[noreturn]] void fail(const Parts&... parts) {
@@ -29,6 +27,41 @@ template <class Error = std::invalid_argument, class... Parts>
   (message << ... << parts);
   throw Error(message.str());
 }
+
+// Sizes or strides. A call makes dozens of these, and on the heap they would take a tenth of its time.
+class Shape {
+ public:
+  static constexpr size_t kCapacity = 12;
+
+  Shape() = default;
+  Shape(std::initializer_list<int64_t> values) { append(values); }
+  Shape(const int64_t* first, const int64_t* last) { append(std::span(first, last)); }
+
+  size_t size() const { return size_; }
+  bool empty() const { return !size_; }
+  const int64_t* begin() const { return values_; }
+  const int64_t* end() const { return values_ + size_; }
+  int64_t operator[](size_t i) const { return values_[i]; }
+  int64_t& operator[](size_t i) { return values_[i]; }
+  int64_t back() const { return values_[size_ - 1]; }
+  int64_t& back() { return values_[size_ - 1]; }
+  bool operator==(const Shape& other) const { return std::ranges::equal(*this, other); }
+
+  void push_back(int64_t value) {
+    if (size_ == kCapacity) fail("an array has more than ", kCapacity, " dimensions; reshape it");
+    values_[size_++] = value;
+  }
+  void append(std::span<const int64_t> values) {
+    for (const int64_t value : values) push_back(value);
+  }
+  void append(std::initializer_list<int64_t> values) { append(std::span(values)); }
+
+ private:
+  int64_t values_[kCapacity] = {};
+  size_t size_ = 0;
+};
+
+std::ostream& operator<<(std::ostream& stream, const Shape& shape);
 
 // The type of an array's elements.
 struct Element : DLDataType {
@@ -51,7 +84,7 @@ struct View {
   Shape shape, strides;  // strides count elements
 
   static View of(const DLTensor& tensor);
-  static View contiguous(void* data, Element element, DLDevice device, Shape shape);
+  static View contiguous(void* data, Element element, DLDevice device, const Shape& shape);
 
   template <class T>
   T* as() const {

@@ -43,17 +43,23 @@ class DeviceScope {
   int device_, previous_;
 };
 
-inline int device_attribute(cudaDeviceAttr attribute, int device) {
-  int value;
-  check(cudaDeviceGetAttribute(&value, attribute, device), "asking about the GPU");
+// Every launch asks, so the answers are kept.
+template <cudaDeviceAttr kAttribute>
+int device_attribute(int device) {
+  thread_local int known_device = -1, value;
+  if (device != known_device) {
+    known_device = -1;
+    check(cudaDeviceGetAttribute(&value, kAttribute, device), "asking about the GPU");
+    known_device = device;
+  }
   return value;
 }
 
-inline int multiprocessors(int device) { return device_attribute(cudaDevAttrMultiProcessorCount, device); }
+inline int multiprocessors(int device) { return device_attribute<cudaDevAttrMultiProcessorCount>(device); }
 
 inline int capability(int device) {
-  return 10 * device_attribute(cudaDevAttrComputeCapabilityMajor, device) +
-         device_attribute(cudaDevAttrComputeCapabilityMinor, device);
+  return 10 * device_attribute<cudaDevAttrComputeCapabilityMajor>(device) +
+         device_attribute<cudaDevAttrComputeCapabilityMinor>(device);
 }
 
 inline void zero_memory(void* memory, size_t bytes, Stream stream) {
@@ -88,7 +94,7 @@ void launch_kernel(const char* name, const Params& params, Grid grid, Stream str
   const DeviceScope scope(stream.device);
   static std::atomic<uint64_t> prepared;  // a bit for each device
   if (const uint64_t bit = stream.device < 64 ? 1ull << stream.device : 0; grid.shared_bytes && !(prepared & bit)) {
-    const int limit = device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, stream.device);
+    const int limit = device_attribute<cudaDevAttrMaxSharedMemoryPerBlockOptin>(stream.device);
     check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit), name);
     prepared |= bit;
   }

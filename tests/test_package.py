@@ -25,7 +25,7 @@ def modules_after(code):
 def test_public_names():
     engine = {"load", "Model", "Context", "Reply", "Stream"}
     weights = {"Weight", "quantize", "dequantize", "open_checkpoint"}
-    assert set(nybble.__all__) == {*engine, *weights, "linear", "tune", "device_info", "__version__"}
+    assert set(nybble.__all__) == {*engine, *weights, "linear", "tune", "device_info", "DeviceInfo", "__version__"}
     assert all(hasattr(nybble, name) for name in nybble.__all__)
     assert set(import_module("nybble.torch").__all__) == {"Linear", "swap_linears"}
 

@@ -7,6 +7,7 @@ namespace nybble {
 namespace {
 
 constexpr int64_t kScratchAlignment = 256;
+static_assert(Shape::kCapacity <= kMaxTokenDims + 1);
 
 class Linear {
  public:
@@ -21,7 +22,6 @@ class Linear {
     x_rows_ = x_.merged(1);
     tokens_ = x_.size() / x_.shape.back();
     if (tokens_ >= 1 << 30) fail("linear: x has ", tokens_, " rows, but must have fewer than 2^30");
-    if (x_rows_.shape.size() > kMaxTokenDims + 1) fail("linear: x has too many strided dimensions; make it contiguous");
 
     // Scratch is the staged x, then its scales, then the gate where two launches make one SwiGLU.
     int64_t staged_width = 0;
@@ -80,8 +80,8 @@ class Linear {
   void check() const {
     const auto dtype = x_.element.as_float();
     if (!dtype || (x_.on_gpu() && dtype == Dtype::kFloat32))
-      fail<TypeError>("linear: x is ", x_.element.name(), ", but must be bfloat16 or float16",
-                      x_.on_gpu() ? " on a GPU; cast it first" : " or float32");
+      fail<TypeError>("linear: x is ", x_.element.name(), ", but must be bfloat16",
+                      x_.on_gpu() ? " or float16 on a GPU; cast it first" : ", float16 or float32");
     for (const WeightArgument& w : weights_) {
       if (w.shape.size() != 2) fail("linear: the weight has shape ", w.shape, ", but must be one matrix, [N, K]");
       if (x_.shape.empty() || x_.shape.back() != w.shape[1])

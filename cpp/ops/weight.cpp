@@ -14,8 +14,8 @@ std::vector<Result> plan_weight(LayoutId layout, const Shape& shape) {
   const LayoutInfo info = describe_layout(layout);
   const int64_t tiles = ceil_div<int64_t>(shape.end()[-2], kTileRows);
   Shape data(shape.begin(), shape.end() - 2), factors = data;
-  data.insert(data.end(), {tiles, ceil_div<int64_t>(shape.back(), info.columns), info.block_bytes});
-  factors.insert(factors.end(), {tiles * kTileRows, 2});
+  data.append({tiles, ceil_div<int64_t>(shape.back(), info.columns), info.block_bytes});
+  factors.append({tiles * kTileRows, 2});
   return {{kUint8, data}, {kFloat32, factors}};
 }
 
@@ -38,8 +38,8 @@ WeightArgument::WeightArgument(Arguments& arguments) {
   const LayoutInfo info = describe_layout(layout);
   const size_t rank = data.shape.size();
   need((rank == 3 || rank == 4) && rows > 0 && columns > 0 && rows < 1 << 30 && columns < 1 << 30);
-  shape.assign(data.shape.begin(), data.shape.end() - 3);
-  shape.insert(shape.end(), {rows, columns});
+  shape = {data.shape.begin(), data.shape.end() - 3};
+  shape.append({rows, columns});
   view = view_weight(layout, data, factors, rows);
   stored_columns = view.blocks * info.columns;
   order = has_order ? order_array->as<int32_t>() : nullptr;

@@ -44,15 +44,17 @@ struct Layout {
 #define NYBBLE_MINIFLOAT_LAYOUTS(X)                                                    \
   X(e2m1_e4m3_16,  E2M1Codes,                                  Plain<E4M3, uint8_t, 8>)   \
   X(e2m1_fp16_16,  E2M1Codes,                                  Plain<Fp16, uint16_t, 8>)  \
+  X(e2m1_fp16_128, E2M1Codes,                                  Plain<Fp16, uint16_t, 1>)  \
   X(e2m1_e8m0_32,  E2M1Codes,                                  Plain<E8M0, uint8_t, 4>)   \
   X(e4m3_e8m0_32,  E4M3Codes,                                  Plain<E8M0, uint8_t, 4>)   \
   X(e4m3_fp32_128, E4M3Codes,                                  Plain<Fp32, uint32_t, 1>)
 #define NYBBLE_INTEGER_LAYOUTS(X)                                                      \
   X(int4_128,      Integers<4>,                                ZeroPoints<1>)          \
   X(int4_32,       Integers<4>,                                ZeroPoints<4>)          \
-  X(int4_fp32_32,  Integers<4>,                                WideZeroPoints)         \
+  X(int4_fp32_128, Integers<4>,                                WideZeroPoints<1>)      \
+  X(int4_fp32_32,  Integers<4>,                                WideZeroPoints<4>)      \
   X(int8_32,       Bytes,                                      ZeroPoints<4>)          \
-  X(int8_fp32_32,  Bytes,                                      WideZeroPoints)         \
+  X(int8_fp32_32,  Bytes,                                      WideZeroPoints<4>)      \
   X(q4_1,          Integers<4>,                                Minimums)               \
   X(q5_0,          Integers<5>,                                Plain<Fp16, uint16_t, 4>)  \
   X(q5_1,          Integers<5>,                                Minimums)

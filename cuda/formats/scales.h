@@ -41,11 +41,12 @@ struct ZeroPoints {
   }
 };
 
+template <int kCount>
 struct WideZeroPoints {
   static constexpr Form kForm = Form::kZeroed;
-  static constexpr int kGroups = 4;
-  float scales[4];
-  uint8_t zeros[4];
+  static constexpr int kGroups = kCount;
+  float scales[kCount];
+  uint8_t zeros[4];  // a whole word, however few are used
   NYBBLE_HOST_DEVICE Affine at(int group) const { return {scales[group], static_cast<float>(zeros[group])}; }
 };
 

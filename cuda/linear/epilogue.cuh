@@ -63,7 +63,8 @@ NYBBLE_DEVICE void write_tokens(const Launch& p, const Work<C>& work, int first_
       for (int rank = 0; rank < splits; ++rank) {
 #pragma unroll
         for (int i = 0; i < kBatch * C::kDepth; ++i) {
-          const int at = (i / kBatch * C::kRoundTokens + token(i % kBatch)) * C::kSumStride + half * C::kRows / 2 + local;
+          const int at =
+              (i / kBatch * C::kRoundTokens + token(i % kBatch)) * C::kSumStride + half * C::kRows / 2 + local;
           const auto* place = reinterpret_cast<const float4*>(sums + at);
           const float4 part = splits == 1 ? *place : ptx::load_from_rank(place, rank);
           float (&sum)[4] = h[i % kBatch];
@@ -104,7 +105,8 @@ NYBBLE_DEVICE void write_plain(const Launch& p, const Work<C>& work, int warp_ti
   float bias[kTiles] = {};
 #pragma unroll
   for (int i = 0; i < kTiles && p.bias; ++i)
-    bias[i] = load_float(p.bias, p.bias_dtype, least(first_row + i * kTileRows + lane / 4, p.outputs - 1) * p.bias_stride);
+    bias[i] =
+        load_float(p.bias, p.bias_dtype, least(first_row + i * kTileRows + lane / 4, p.outputs - 1) * p.bias_stride);
 
   // Matrices start at different banks, so that the lanes of a token can read side by side.
   auto* slots = reinterpret_cast<Words<4>*>(ptx::dynamic_shared_memory() + C::kTransposeAt) + threadIdx.x / 32 * 32;
@@ -127,10 +129,13 @@ NYBBLE_DEVICE void write_plain(const Launch& p, const Work<C>& work, int warp_ti
       const int group = first / 8 + i / kTiles;
       float factors[2];
 #pragma unroll
-      for (int j = 0; j < 2; ++j) factors[j] = __shfl_sync(kAllLanes, token_scales[group / 4], group % 4 * 8 + lane % 4 * 2 + j);
+      for (int j = 0; j < 2; ++j)
+        factors[j] = __shfl_sync(kAllLanes, token_scales[group / 4], group % 4 * 8 + lane % 4 * 2 + j);
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
-        auto h = [&](int j) { return sums[tile / 2][group][tile % 2 * 2 + j] * scales[tile] * factors[j] + bias[tile]; };
+        auto h = [&](int j) {
+          return sums[tile / 2][group][tile % 2 * 2 + j] * scales[tile] * factors[j] + bias[tile];
+        };
         matrices[i + tile] = pack_outputs(p, h(0), h(1));
       }
     }

@@ -124,7 +124,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident) linear_kernel(const
   if constexpr (Arch::kBulkCopy) {
     if (produces) Producer<C>::prefetch(p), StageRing<C>::init();
   }
-  __syncthreads();
+  C::kSharers > 1 ? ptx::cluster_sync() : __syncthreads();
 
   if (consumes) {
     if constexpr (C::kPersistent) ptx::take_registers<240>();

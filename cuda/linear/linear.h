@@ -41,7 +41,7 @@ enum class Staging {
   kFp8,           // the same as bytes, in the order in which the FP8 product wants them
 };
 
-constexpr int kMaxTokenDims = 4;
+constexpr int kMaxTokenDims = 11;
 
 // Makes of any x what `linear` can read: contiguous, padded with zeros, and in the weight's order of columns.
 struct StageParams {

@@ -13,7 +13,10 @@ template <class C>
 class StageRing {
  public:
   NYBBLE_DEVICE static void init() {
-    for (int slot = 0; slot < C::kStages; ++slot) barrier(slot).init(1), barrier(C::kStages + slot).init(C::kConsumers / 32);
+    for (int slot = 0; slot < C::kStages; ++slot) {
+      barrier(slot).init(1);
+      barrier(C::kStages + slot).init(C::kSharers * C::kConsumers / 32);
+    }
     ptx::fence_shared_for_copies();
   }
 
@@ -53,6 +56,8 @@ struct Producer : StageRing<C> {
     }
     // Once the last request is out, the next kernel's prefetches keep memory busy across the gap between the two.
     ptx::let_next_kernel_start();
+    // The other block still arrives at this one's barriers, which end with it.
+    for (int i = 0; C::kSharers > 1 && i < C::kStages; ++i) this->empty().wait(this->parity_ ^ 1), this->advance();
   }
 
  private:
@@ -65,7 +70,11 @@ struct Producer : StageRing<C> {
     } else {
       ptx::copy_box(weight, p.w_map, block, work.first_tile, this->full());
     }
-    ptx::copy_box(this->memory(), p.x_map, work.first_token, block * C::kPiecesPerBlock, this->full());
+    if constexpr (C::kSharers == 1) {
+      ptx::copy_box(this->memory(), p.x_map, work.first_token, block * C::kPiecesPerBlock, this->full());
+    } else if (block % 2 == blockIdx.x % 2) {  // the two take turns
+      ptx::copy_box_to_pair(this->memory(), p.x_map, work.first_token, block * C::kPiecesPerBlock, this->full());
+    }
     this->advance();
   }
 };
@@ -81,7 +90,11 @@ struct BulkPipeline : StageRing<C> {
 
   NYBBLE_DEVICE void release() {
     __syncwarp();
-    if (threadIdx.x % 32 == 0) this->empty().arrive();
+    if constexpr (C::kSharers == 1) {
+      if (threadIdx.x % 32 == 0) this->empty().arrive();
+    } else {
+      if (threadIdx.x % 32 < C::kSharers) this->empty().arrive_at_rank(threadIdx.x % 32);
+    }
     this->advance();
   }
 };
@@ -129,12 +142,12 @@ class ThreadPipeline {
   }
 
   NYBBLE_DEVICE void request_weight(const Launch& p, const Work<C>& work, uint8_t* to, int block) const {
-    constexpr int kRun = C::kDepth * C::L::kBlockBytes, kSharers = C::kThreads * kTileRows / C::kRows;
-    const int local = threadIdx.x / kSharers, tile = work.tile(p, local);
+    constexpr int kRun = C::kDepth * C::L::kBlockBytes, kPerTile = C::kThreads * kTileRows / C::kRows;
+    const int local = threadIdx.x / kPerTile, tile = work.tile(p, local);
     const int valid_bytes = tile < 0 ? 0 : least<int>(p.w.blocks - block, C::kDepth) * C::L::kBlockBytes;
     const uint8_t* from = p.w.data + (greatest(tile, 0) * p.w.blocks + block) * C::L::kBlockBytes;
 #pragma unroll 2
-    for (int at = threadIdx.x % kSharers * 16; at < kRun; at += kSharers * 16)
+    for (int at = threadIdx.x % kPerTile * 16; at < kRun; at += kPerTile * 16)
       ptx::copy_piece(to + local * kRun + at, at < valid_bytes ? from + at : from, at < valid_bytes);
   }
 };

@@ -11,14 +11,17 @@ namespace nybble::linear {
 
 struct Tile {
   int tokens;
-  int row_warps;  // warps side by side along the weight's rows
-  int bands;      // of 16 rows, for each warp
-  int depth;      // sets of such warps, which take turns along the columns
-  int resident;   // blocks that should fit on a multiprocessor
+  int row_warps;            // warps side by side along the weight's rows
+  int bands;                // of 16 rows, for each warp
+  int depth;                // sets of such warps, which take turns along the columns
+  int resident;             // blocks that should fit on a multiprocessor
   bool persistent = false;  // a block does one job after another, and fetches the next during its epilogue
 
   NYBBLE_HOST_DEVICE constexpr int rows() const { return row_warps * bands * 16; }
   NYBBLE_HOST_DEVICE constexpr int consumers() const { return row_warps * depth * 32; }
+
+  // With very many tokens L2 is a limit too, so two neighbors along the rows form a cluster and read x once.
+  NYBBLE_HOST_DEVICE constexpr int sharers() const { return persistent ? 2 : 1; }
 };
 
 // With few tokens a block has few rows, so that every multiprocessor gets some, and leaves room for the next kernel's
@@ -56,6 +59,7 @@ struct Config {
   static constexpr int kTokens = kTile.tokens, kRows = kTile.rows(), kRowWarps = kTile.row_warps, kBands = kTile.bands;
   static constexpr int kDepth = kTile.depth, kConsumers = kTile.consumers(), kResident = kTile.resident;
   static constexpr bool kPersistent = kTile.persistent;
+  static constexpr int kSharers = kTile.sharers();
 
   // Persistent tiles need the producer's registers, and only a whole warpgroup can give them up.
   static constexpr int kThreads = kConsumers + (kPersistent ? 128 : Arch::kBulkCopy ? 32 : 0);

@@ -21,7 +21,8 @@ Launch plan_launch(const LinearParams& p, int splits) {
   const int rows = p.first_row % kTileRows + p.outputs;
   const bool is_aligned = (reinterpret_cast<uintptr_t>(p.y) | 2 * p.y_stride | 2 * p.outputs) % 16 == 0;
   const bool is_plain = is_aligned && p.y_dtype != Dtype::kFloat32 && !p.up_offset && !p.gate && !p.first_row;
-  return {p, ceil_div(rows, p.up_offset ? C::kRows / 2 : C::kRows), ceil_div(p.tokens, C::kTokens), splits, is_plain};
+  const int row_tiles = round_up(ceil_div(rows, p.up_offset ? C::kRows / 2 : C::kRows), C::kSharers);
+  return {p, row_tiles, ceil_div(p.tokens, C::kTokens), splits, is_plain};
 }
 
 template <class C>
@@ -32,12 +33,14 @@ struct Work {
 
   // Blocks that run together cover a patch of 16 token tiles, so that they find each other's reads in L2.
   NYBBLE_DEVICE Work(const Launch& p, unsigned job) {
-    const unsigned splits = C::kPersistent ? 1 : p.splits, index = job / splits, patch = 16 * p.row_tiles;
+    const unsigned splits = C::kPersistent ? 1 : p.splits, index = job / splits / C::kSharers;
+    const unsigned patch = 16 * p.row_tiles / C::kSharers;
     const unsigned first = index / patch * 16, width = least(16u, p.token_tiles - first);
     const unsigned total = ceil_div<unsigned>(p.w.blocks, C::kDepth);
+    const unsigned row_tile = index % patch / width * C::kSharers + job % C::kSharers;
     rank = job % splits;
     first_token = (first + index % patch % width) * C::kTokens;
-    first_tile = p.first_row / kTileRows + index % patch / width * (C::kRows / kTileRows >> (p.up_offset != 0));
+    first_tile = p.first_row / kTileRows + row_tile * (C::kRows / kTileRows >> (p.up_offset != 0));
     first_stage = rank * total / splits;
     stages = (rank + 1) * total / splits - first_stage;
   }

@@ -23,6 +23,16 @@ struct alignas(8) Mbarrier {
     asm volatile("{ .reg .b64 old; mbarrier.arrive.shared.b64 old, [%0]; }" ::"r"(shared_address(this)) : "memory");
   }
 
+  // At the same barrier in the cluster's block `rank`.
+  NYBBLE_DEVICE void arrive_at_rank(int rank) {
+    asm volatile(
+        "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1; "
+        "mbarrier.arrive.shared::cluster.b64 _, [there]; }"
+        :
+        : "r"(shared_address(this)), "r"(rank)
+        : "memory");
+  }
+
   // Waits for the end of the phase with this parity. The barrier must be in that phase or the next.
   NYBBLE_DEVICE void wait(int parity) {
     if constexpr (Arch::kVersion >= 90) {

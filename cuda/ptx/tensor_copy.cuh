@@ -38,6 +38,16 @@ NYBBLE_DEVICE void copy_box(void* to, const TensorMap& map, int a, int b, Mbarri
       : "memory");
 }
 
+// To the same place and barrier in both blocks of a cluster, for one read of L2.
+NYBBLE_DEVICE void copy_box_to_pair(void* to, const TensorMap& map, int a, int b, Mbarrier& landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+      "[%0], [%1, {0, %2, %3, 0}], [%4], %5;"
+      :
+      : "r"(shared_address(to)), "l"(&map), "r"(a), "r"(b), "r"(shared_address(&landed)), "h"(uint16_t{0b11})
+      : "memory");
+}
+
 // Brings such a box as far as L2.
 NYBBLE_DEVICE void prefetch_box(const TensorMap& map, int a, int b) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {0, %1, %2, 0}];" ::"l"(&map), "r"(a), "r"(b)

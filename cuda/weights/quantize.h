@@ -161,9 +161,10 @@ bool visit_quantizer(const QuantizeParams& p, auto run) {
   };
   using namespace layouts;
   return attempt(e2m1_e4m3_16{}, Nvfp4Recipe{}) || attempt(e2m1_fp16_16{}, Fp4Recipe{}) ||
-         attempt(e2m1_e8m0_32{}, MxRecipe<E2M1>{}) || attempt(e4m3_e8m0_32{}, MxRecipe<E4M3>{}) ||
-         attempt(e4m3_fp32_128{}, Fp8Recipe{}) || attempt(int4_128{}, IntegerRecipe<4>{}) ||
-         attempt(int4_32{}, IntegerRecipe<4>{}) || attempt(int8_32{}, IntegerRecipe<8>{});
+         attempt(e2m1_fp16_128{}, Fp4Recipe{}) || attempt(e2m1_e8m0_32{}, MxRecipe<E2M1>{}) ||
+         attempt(e4m3_e8m0_32{}, MxRecipe<E4M3>{}) || attempt(e4m3_fp32_128{}, Fp8Recipe{}) ||
+         attempt(int4_128{}, IntegerRecipe<4>{}) || attempt(int4_32{}, IntegerRecipe<4>{}) ||
+         attempt(int8_32{}, IntegerRecipe<8>{});
 }
 
 }  // namespace nybble

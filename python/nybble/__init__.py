@@ -5,13 +5,14 @@ from nybble.engine.context import Context
 from nybble.engine.loading import load
 from nybble.engine.model import Model
 from nybble.engine.stream import Reply, Stream
-from nybble.ops.device_info import device_info
+from nybble.ops.device_info import DeviceInfo, device_info
 from nybble.ops.linear import linear
 from nybble.ops.tuning import tune
 from nybble.weights import Weight, dequantize, quantize
 
 __all__ = [
     "Context",
+    "DeviceInfo",
     "Model",
     "Reply",
     "Stream",

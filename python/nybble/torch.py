@@ -43,9 +43,7 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         self.weight, self.input_format = weight, input_format
         self.register_parameter("bias", None if bias is None else torch.nn.Parameter(bias.detach(), False))
         # The weight's arrays are no buffers, which torch would cast and save. This empty one goes where they should.
-        tensors = (array for array in (bias, *weight._arrays) if isinstance(array, torch.Tensor))
-        place = next(tensors, torch.empty(0, device="cpu")).new_empty(0, dtype=torch.uint8)
-        self.register_buffer("_place", place, persistent=False)
+        self.register_buffer("_place", _place_of(weight, bias), persistent=False)
         self._follow()
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -58,6 +56,9 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         return f"{sizes}, bias={self.bias is not None}, format={self.weight.format!r}"
 
     def _follow(self) -> None:
+        if getattr(self.weight._arrays[0], "is_meta", False):  # it has no values to move, and waits for a state_dict
+            arrays = (torch.zeros_like(array, device=self._place.device) for array in self.weight._arrays)
+            self.weight = Weight._assemble(self.weight._meta, arrays)
         self.weight = self.weight.to(self._place)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "Linear":
@@ -102,7 +103,14 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
         except (TypeError, ValueError) as error:
             errors.append(f"cannot load {prefix}weight: {error}")
             return
+        if metadata.get("assign_to_params_buffers"):
+            self._place = _place_of(weight)
         self.weight = weight.to(self._place)
+
+
+def _place_of(weight: Weight, bias: torch.Tensor | None = None) -> torch.Tensor:
+    tensors = (array for array in (bias, *weight._arrays) if isinstance(array, torch.Tensor))
+    return next(tensors, torch.empty(0, device="cpu")).new_empty(0, dtype=torch.uint8)
 
 
 def swap_linears(
@@ -118,9 +126,9 @@ def swap_linears(
     Subclasses stay, since they may do more than multiply.
 
     Args:
-        model: Each new layer is on the device of the old one.
+        model: Each new layer is on the device of the old one, or where its weight is if that was the meta device.
         weights: A format to which to quantize the model's own weights. Or a mapping, such as an opened checkpoint: a
-            layer is then replaced if ``"<its name>.weight"`` is a `Weight` there.
+            layer is then replaced if ``"<its name>.weight"`` is a `Weight` there, and takes the bias beside it.
         skip: Layers to leave, by name or by shell pattern, such as ``"lm_head"`` or ``"*.gate"``.
         group_size: As for `nybble.quantize`.
         input_format: As for `nybble.linear`.
@@ -134,6 +142,8 @@ def swap_linears(
     layers = {name: m for name, m in model.named_modules(remove_duplicate=False) if type(m) is torch.nn.Linear}
     skipped: set[torch.nn.Linear] = set()
     for pattern in [skip] if isinstance(skip, str) else skip:
+        if not isinstance(pattern, str):
+            raise TypeError(f"skip has {show(pattern)}, but must hold names of layers or patterns")
         if not (matches := [layer for name, layer in layers.items() if fnmatchcase(name, pattern)]):
             raise ValueError(f"skip has {show(pattern)}, which matches none of the linear layers {show(list(layers))}")
         skipped.update(matches)
@@ -147,7 +157,8 @@ def swap_linears(
                 weight: object = quantize(layer.weight.detach(), weights, group_size=group_size)
             elif not isinstance(weight := weights.get(f"{name}.weight"), Weight):
                 continue
-            swapped[layer] = _replacement(layer, weight, input_format)
+            bias = None if isinstance(weights, str) else weights.get(f"{name}.bias")
+            swapped[layer] = _replacement(layer, weight, bias, input_format)
         except (TypeError, ValueError) as error:
             raise type(error)(f"cannot swap the layer {name}: {error}") from None
     if not swapped:
@@ -159,11 +170,14 @@ def swap_linears(
     return model
 
 
-def _replacement(layer: torch.nn.Linear, weight: Any, input_format: str | None) -> Linear:
+def _replacement(layer: torch.nn.Linear, weight: Any, stored_bias: Any, input_format: str | None) -> Linear:
     if weight.shape != layer.weight.shape:
         raise ValueError(f"its Weight has shape {weight.shape}, but needs {tuple(layer.weight.shape)}")
-    if layer.weight.is_meta:
-        raise ValueError("it is on the meta device; give the model a real one first")
-    replacement = Linear(weight.to(layer.weight.detach()), layer.bias, input_format=input_format)
+    place, bias = _place_of(weight) if layer.weight.is_meta else layer.weight.detach(), layer.bias
+    if stored_bias is not None:
+        bias = frameworks.like(frameworks.to_numpy(stored_bias), place).to(layer.weight.dtype)
+    elif bias is not None and bias.is_meta:
+        raise ValueError("its bias is on the meta device, and the weights have none for it")
+    replacement = Linear(weight.to(place), bias, input_format=input_format)
     replacement.train(layer.training)
     return replacement

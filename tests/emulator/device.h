@@ -41,6 +41,11 @@ void launch(int blocks, int together, int threads, int shared_bytes, const std::
 uint8_t* shared_memory();
 uint8_t* shared_memory(int rank);
 
+template <class T>
+T* at_rank(T* place, int rank) {
+  return reinterpret_cast<T*>(shared_memory(rank) + (reinterpret_cast<const uint8_t*>(place) - shared_memory()));
+}
+
 // Lets other threads run.
 void yield();
 

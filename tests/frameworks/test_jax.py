@@ -6,6 +6,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import nybble
+from nybble.ops import choices
+from nybble.ops.linear import arguments
 from support.errors import refused
 from support.frameworks import BF16, JAX, error, in_each, normal, product, swiglu
 from support.gradients import expected_gradient
@@ -169,3 +171,11 @@ def test_large_arrays_do_not_stall_the_callback(framework):
     x, (w, values) = normal(256, 1024), weight(framework, "int8", 1024, 1024)
     ys = [jax.jit(lambda x, w: nybble.linear(-x, w))(framework.put(x), w) for _ in range(6)]
     assert error(framework.get(ys[-1]), -product(x, values)) < TOLERANCE
+
+
+def test_a_tuned_choice_follows_the_rows_of_the_whole_vmap(monkeypatch):
+    w = random_weight("nvfp4", N, K)[0].to(jnp.zeros(1))
+    integers = arguments(None, w, None, None, None, 0)[1]
+    monkeypatch.setattr(choices, "TUNED", {choices.problem(1, integers): (1, 7), choices.problem(64, integers): (4, 5)})
+    mapped = jax.jit(jax.vmap(nybble.linear, (0, None))).trace(jnp.ones((64, K), BF16), w)
+    assert "array<i64: 0, 0, 0, 0, 4, 5," in mapped.lower(lowering_platforms=("cuda",)).as_text()

@@ -178,3 +178,20 @@ def test_autograd_notices_that_out_was_overwritten(framework):
 def test_torchs_functions_say_what_to_do_with_a_weight(framework):
     with refused("torch's linear takes no Weight; use nybble.linear", TypeError):
         torch.nn.functional.linear(framework.put(normal(3, K)), weight(framework)[0])
+
+
+@in_each(TORCH)
+@pytest.mark.parametrize("activation", [None, "swiglu"])
+def test_gradients_through_torch_func(framework, activation):
+    x, (w, values) = normal(3, K), weight(framework)
+    exact = torch.from_numpy(x.astype(np.float64)).requires_grad_()
+    h = exact @ torch.from_numpy(values.astype(np.float64)).T
+    (torch.nn.functional.silu(h[:, : N // 2]) * h[:, N // 2 :] if activation else h).sum().backward()
+
+    def total(x):
+        return nybble.linear(x, w, activation=activation, out_dtype="float32").sum()
+
+    for gradient in (torch.func.grad(total), torch.vmap(torch.func.grad(total)), torch.func.jacrev(total)):
+        assert error(framework.get(gradient(framework.put(x))), exact.grad) < 2 * TOLERANCE
+    with refused("a gradient only with respect to x", TypeError):
+        torch.func.grad(lambda bias: nybble.linear(framework.put(x), w, bias).sum())(framework.put(normal(N)))

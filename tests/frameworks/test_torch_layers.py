@@ -241,3 +241,30 @@ def test_a_swapped_model_generates_as_with_dequantized_weights(framework, compil
     assert (expected.amax(1) - expected[range(8), tokens[0, 5:]]).max() <= 10 * tolerance
     if not framework.on_gpu:
         assert tokens.tolist() == dense.generate(prompt, max_new_tokens=8, do_sample=False).tolist()
+
+
+@in_each(TORCH)
+def test_a_layer_on_the_meta_device_loads(framework):
+    source, expected = layer()
+    state = source.to(framework.device).state_dict()
+    assigned, emptied = layer(seed=1)[0].to("meta"), layer(seed=1)[0].to("meta").to_empty(device=framework.device)
+    assigned.load_state_dict(state, assign=True)
+    emptied.load_state_dict(state)
+    check(framework, assigned, expected)
+    check(framework, emptied, expected)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_mapping_brings_its_biases(device):
+    (w, values), bias = random_weight("nvfp4", N, K), normal(N, seed=1)
+    model = torch.nn.Sequential(torch.nn.Linear(K, N, device=device))
+    if device == "meta":
+        with refused("its bias is on the meta device"):
+            swap_linears(model, {"0.weight": w})
+    swap_linears(model, {"0.weight": w, "0.bias": bias})
+    check(HOST, model, lambda x: product(x, values) + bias.astype(np.float64))
+
+
+def test_skip_takes_only_names():
+    with refused("skip has 0", TypeError):
+        swap_linears(mlp(), "int8", skip=[0])

@@ -1,5 +1,7 @@
 """The arguments of `linear`, in every framework. test_linear_kernel.py has the formats, tiles and sizes."""
 
+import ctypes
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -274,3 +276,22 @@ def test_arrays_on_two_devices(framework):
 def test_float32_x_is_refused_on_a_gpu(framework):
     with refused("x is float32.*cast it first", TypeError):
         framework.linear(framework.put(normal(3, K, dtype=np.float32)), weight(framework)[0])
+
+
+@in_each(SLICEABLE)
+def test_many_dimensions_that_cannot_be_merged(framework):
+    x, (w, values) = normal(*[3] * 6, K), weight(framework)
+    y = framework.linear(framework.put(x)[(slice(2),) * 6], w)
+    assert error(framework.get(y), product(x[(slice(2),) * 6], values)) < TOLERANCE
+    with refused("more than 12 dimensions"):
+        framework.linear(framework.put(normal(*[1] * 12, K)), w)
+
+
+def test_memory_of_another_kind_of_device_is_never_read():
+    capsule = normal(8, K, dtype=np.float32).__dlpack__()
+    pointer = ctypes.pythonapi["PyCapsule_GetPointer"]
+    pointer.argtypes, pointer.restype = [ctypes.py_object, ctypes.c_char_p], ctypes.c_void_p
+    ctypes.c_int.from_address(pointer(capsule, b"dltensor") + 8).value = 10  # ROCm
+    for use in (lambda: nybble.quantize(capsule, "int8"), lambda: nybble.linear(capsule, weight(NumPy())[0])):
+        with refused("neither the CPU nor a CUDA device"):
+            use()

@@ -12,6 +12,7 @@ import nybble
 from nybble import _core
 from nybble.ops import choices, timing
 from nybble.ops.declared import OPS
+from nybble.ops.linear import arguments
 from nybble.runtime import driver
 from support.errors import refused
 from support.frameworks import GPU, error, in_each, normal, product
@@ -80,7 +81,7 @@ def choice_for(rows, w, swiglu=0):
 
 def test_the_fastest_choice_serves_like_products_only(scripted):
     w = on_scripted()
-    nybble.tune(w, 12)
+    nybble.tune(w, tokens=12)
     assert {choice for _, choice in scripted.launches} >= {(1, 1), (TILES, 8)}
     assert [choice_for(rows, w) for rows in (8, 9, 16, 17)] == [(0, 0), (2, 4), (2, 4), (0, 0)]
     others = choice_for(16, on_scripted("int4")), choice_for(16, on_scripted(n=8)), choice_for(16, w, swiglu=1)
@@ -89,25 +90,25 @@ def test_the_fastest_choice_serves_like_products_only(scripted):
 
 def test_a_gain_within_the_noise_keeps_the_heuristic(scripted):
     scripted.seconds = {(1, 1): 0.99}
-    nybble.tune(on_scripted(), 1)
+    nybble.tune(on_scripted(), tokens=1)
     assert list(choices.TUNED.values()) == [(0, 0)]
 
 
 def test_like_products_are_measured_once(scripted):
-    nybble.tune(on_scripted(), 4)
+    nybble.tune(on_scripted(), tokens=4)
     once = len(scripted.launches)
-    nybble.tune([on_scripted(), on_scripted()], [3, 4])
+    nybble.tune(on_scripted(), on_scripted(), tokens=[3, 4])
     assert len(scripted.launches) == once
 
 
 def test_a_file_saves_measuring_again(scripted, tmp_path):
     w, path = on_scripted(), tmp_path / "new" / "tuning.json"
-    nybble.tune(w, 1, path=path)
+    nybble.tune(w, tokens=1, path=path)
     assert json.loads(path.read_text())["format"] == "nybble tuning 1"
     choices.TUNED.clear()
     scripted.seconds, scripted.launches = {(1, 2): 0.1}, []
 
-    nybble.tune(w, [1, 2], path=str(path))
+    nybble.tune(w, tokens=[1, 2], path=str(path))
     assert {rows for rows, _ in scripted.launches} == {2}
     choices.TUNED.clear()
     nybble.tune(path=path)
@@ -120,7 +121,7 @@ def test_choices_of_other_gpus_and_releases_are_kept_but_not_used(scripted, path
     older = {f"{scripted.name}, sm_90a, kernels 0123456789abcdef": [[1, 0, 0, *w._integers, 99, 1]]}
     path.write_text(json.dumps({"format": "nybble tuning 1", "sections": older}))
     with pytest.warns(UserWarning, match="no choices for a scripted GPU"):
-        nybble.tune(w, 1, path=path)
+        nybble.tune(w, tokens=1, path=path)
     assert choice_for(1, w) == (2, 4)
     assert older.items() < json.loads(path.read_text())["sections"].items()
 
@@ -155,12 +156,12 @@ def with_rows(rows):
 )
 def test_a_damaged_or_foreign_file_is_ignored_and_left_alone(scripted, path, damage, message):
     w = on_scripted()
-    nybble.tune(w, 1, path=path)
+    nybble.tune(w, tokens=1, path=path)
     path.write_bytes(damaged := damage(json.loads(path.read_text())))
     choices.TUNED.clear()
     scripted.seconds = {(1, 2): 0.1}
     with pytest.warns(UserWarning, match=f"ignoring the tuning file .*{message}"):
-        nybble.tune(w, 1, path=path)
+        nybble.tune(w, tokens=1, path=path)
     assert list(choices.TUNED.values()) == [(1, 2)]
     assert path.read_bytes() == damaged
 
@@ -179,9 +180,9 @@ def test_bad_arguments(scripted):
     with refused("w is a ndarray", TypeError):
         nybble.tune(np.ones((N, K)))
     with refused("tokens is 0"):
-        nybble.tune(on_scripted(), [1, 0])
+        nybble.tune(on_scripted(), tokens=[1, 0])
     with refused("tokens is 1.5", TypeError):
-        nybble.tune(on_scripted(), 1.5)
+        nybble.tune(on_scripted(), tokens=1.5)
     with refused("activation is 'relu'"):
         nybble.tune(on_scripted(), activation="relu")
     with refused("swiglu needs"):
@@ -194,7 +195,7 @@ def test_bad_arguments(scripted):
 def test_tuning_on_a_gpu(framework, path):
     x, (w, values) = normal(3, 2048), random_weight("int4", 64, 2048)
     w = framework.weight(w)
-    nybble.tune(w, 3, path=path)
+    nybble.tune(w, tokens=3, path=path)
     measured = dict(choices.TUNED)
     choices.TUNED.clear()
     nybble.tune(path=path)
@@ -217,7 +218,19 @@ def test_device_info_agrees_with_torch(framework):
     assert (info.name, info.capability) == (expected.name, (expected.major, expected.minor))
     assert info.multiprocessors == expected.multi_processor_count
     assert info.shared_memory == expected.shared_memory_per_block_optin
+    assert nybble.device_info("cuda:0") == info
     assert info.tier in driver.built_tiers()
     assert set(info.formats) == {name.split("-")[0] for name in FORMATS}
     with pytest.raises(RuntimeError, match="the GPUs here are numbered"):
         nybble.device_info(torch.cuda.device_count())
+
+
+def test_a_pair_is_one_product(scripted):
+    pair = on_scripted(), on_scripted()
+    nybble.tune(pair, tokens=1, activation="swiglu")
+    assert list(choices.TUNED) == [choices.problem(1, arguments(None, pair, None, "swiglu", None, 0)[1])]
+
+
+def test_device_info_names_a_bad_device():
+    with refused("device is 'cpu', but must be an index, 'cuda' or 'cuda:N'"):
+        nybble.device_info("cpu")

@@ -35,7 +35,7 @@ def _register_with_torch(cls: Any) -> None:
     cls.__torch_function__ = classmethod(_refuse_torch_function)
 
 
-def _refuse_torch_function(cls: type, function: Callable[..., Any], *_: object, **__: object) -> None:
+def _refuse_torch_function(cls: type, function: Callable[..., Any], /, *_: object, **__: object) -> None:
     name = getattr(function, "__name__", function)
     raise TypeError(f"torch's {name} takes no {cls.__name__}; use nybble.linear, or nybble.dequantize for a tensor")
 

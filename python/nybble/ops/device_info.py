@@ -1,8 +1,9 @@
 """`nybble.device_info`."""
 
+import re
 from dataclasses import dataclass
 
-from nybble._checks import integer
+from nybble._checks import integer, show
 from nybble.weights import exports
 
 
@@ -26,10 +27,14 @@ class DeviceInfo:
     formats: tuple[str, ...]
 
 
-def device_info(device: int = 0) -> DeviceInfo:
-    """Describe the GPU of this index. Raises RuntimeError, with the cause, if nybble cannot use it."""
+def device_info(device: int | str = 0) -> DeviceInfo:
+    """Describe a GPU, given by index or as "cuda:N". Raises RuntimeError, with the cause, if it cannot be used."""
     from nybble.runtime.driver import Device
 
+    if isinstance(device, str):
+        if not (match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", device)):
+            raise ValueError(f"device is {show(device)}, but must be an index, 'cuda' or 'cuda:N'")
+        device = int(match[1] or 0)
     gpu = Device.get(integer("device", device, 0))
     formats = tuple(exports._formats())  # every tier has a kernel for every layout
     return DeviceInfo(gpu.name, gpu.capability, gpu.tier, gpu.multiprocessors, gpu.shared_memory, formats)

@@ -23,9 +23,8 @@ _FORMAT = "nybble tuning 1"
 
 
 def tune(
-    weights: Weight | Iterable[Weight | Sequence[Weight]] = (),
+    *weights: Weight | Sequence[Weight],
     tokens: int | Iterable[int] = (1, 16, 128),
-    *,
     activation: str | None = None,
     input_format: str | None = None,
     path: str | os.PathLike[str] | None = None,
@@ -43,8 +42,7 @@ def tune(
     from nybble.runtime.driver import Device
 
     counts = [integer("tokens", n, 1, 1 << 20) for n in (tokens if isinstance(tokens, Iterable) else [tokens])]
-    each = weights if isinstance(weights, Iterable) and not frameworks.is_array(weights) else [weights]
-    products = [arguments(None, w, None, activation, input_format, 0) for w in each]
+    products = [arguments(None, w, None, activation, input_format, 0) for w in weights]
     places = {frameworks.cuda_device(array) for arrays, _ in products for array in arrays[1:]}
     if None in places or len(places) > 1:
         raise ValueError("tune: the weights must all be on one GPU; move them there with w.to(x)")

@@ -11,13 +11,15 @@ from nybble import _core
 from nybble.ops.dispatch import call
 from nybble.weights.fields import Fields, Host, Kind, ceil_div, group_count, padded
 
-# Bytes of a record, in the layouts that have several to a block.
+# Bytes of a record, in the layouts where that is not all that a block has.
 _RECORD_BYTES = {
     **dict.fromkeys(("e2m1_e4m3_16", "e2m1_e8m0_32", "e4m3_e8m0_32"), 1),
     **dict.fromkeys(("e2m1_fp16_16", "q5_0", "iq4_nl"), 2),
     **dict.fromkeys(("int4_32", "int8_32", "q4_1", "q5_1"), 4),
-    **dict.fromkeys(("int4_fp32_32", "int8_fp32_32"), 5),
+    **dict.fromkeys(("int4_fp32_32", "int8_fp32_32", "int4_fp32_128"), 5),
 }
+# The same codes with one record to a block.
+_COARSER = {"int4_32": "int4_128", "int4_fp32_32": "int4_fp32_128", "e2m1_fp16_16": "e2m1_fp16_128"}
 # A block of WideZeroPoints has its four scales first and then its four zero points.
 _WIDE_BYTES = np.argsort(np.arange(20) % 5 == 4, kind="stable")
 
@@ -43,8 +45,8 @@ def layouts() -> list[_core.Layout]:
 def choose_layout(kind: Kind, g_idx: Host | None = None) -> int:
     """The kind's layout, or a smaller one where no run of 128 stored columns has two scales."""
     name = kind.layout
-    if name == "int4_32" and not np.any((kind.group if g_idx is None else np.bincount(g_idx)[:-1]) % 128):
-        name = "int4_128"
+    if name in _COARSER and not np.any((kind.group if g_idx is None else np.bincount(g_idx)[:-1]) % 128):
+        name = _COARSER[name]
     return [layout.name for layout in layouts()].index(name)
 
 
@@ -62,8 +64,8 @@ def pack(fields: Fields) -> tuple[Meta, tuple[Host, ...]]:
         codes, extras = codes.take(order, axis=-1) * (order >= 0), (order, g_idx)
     codes = padded(codes, blocks * layout.columns // layout.code_width)
     scales = padded(fields.records.take(groups, axis=-2), blocks * slots, axis=-2)
-    scales = scales.reshape(*meta.shape[:-1], blocks, layout.scale_bytes)
-    if fields.records.shape[-1] == 5:
+    scales = padded(scales.reshape(*meta.shape[:-1], blocks, -1), layout.scale_bytes)
+    if layout.name.endswith("_fp32_32"):
         scales = scales[..., _WIDE_BYTES]
     arguments = [np.require(array, requirements=("C", "A")) for array in (codes, scales, fields.multipliers)]
     return meta, (*call("pack", arguments, [meta.layout]), *extras)
@@ -80,10 +82,11 @@ def unpack(meta: Meta, arrays: Sequence[Host]) -> Fields:
         codes = codes[..., : columns // layout.code_width]
     else:
         codes = codes.take(np.argsort(arrays[2])[-columns:], axis=-1)
-    if _RECORD_BYTES.get(layout.name) == 5:
-        scales = scales[..., np.argsort(_WIDE_BYTES)]
     slots = _slots_per_block(layout)
+    if layout.name.endswith("_fp32_32"):
+        scales = scales[..., np.argsort(_WIDE_BYTES)]
     records = scales.reshape(*meta.shape[:-1], scales.shape[-2] * slots, layout.scale_bytes // slots)
+    records = records[..., : _RECORD_BYTES.get(layout.name)]
     _, first_slots = np.unique(_group_of_each_slot(meta, g_idx), return_index=True)
     return Fields(meta.kind, meta.shape, codes, records.take(first_slots, axis=-2), arrays[1][..., :rows, 0], g_idx)
 

@@ -17,6 +17,7 @@ struct alignas(8) Mbarrier {
 
   void init(uint32_t arrivals) { *this = {arrivals, 0, 0, 0}; }
   void arrive() { ++arrived, receive(0); }
+  void arrive_at_rank(int rank) { emulator::at_rank(this, rank)->arrive(); }
   void receive(int count) {
     bytes -= count;
     if (arrived == expected && bytes == 0) arrived = 0, phase ^= 1;

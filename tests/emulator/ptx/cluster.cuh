@@ -4,10 +4,7 @@ namespace nybble::ptx {
 
 inline void cluster_sync() { emulator::barrier_of_all_blocks(); }
 
-inline float4 load_from_rank(const float4* place, int rank) {
-  const auto offset = reinterpret_cast<const uint8_t*>(place) - emulator::shared_memory();
-  return *reinterpret_cast<const float4*>(emulator::shared_memory(rank) + offset);
-}
+inline float4 load_from_rank(const float4* place, int rank) { return *emulator::at_rank(place, rank); }
 
 inline void wait_for_previous_kernel() {}
 inline void let_next_kernel_start() {}

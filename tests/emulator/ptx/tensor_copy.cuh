@@ -13,8 +13,7 @@ inline void prefetch_map(const TensorMap&) {}
 inline void prefetch_box(const TensorMap&, int, int) {}
 inline void expect_bytes(Mbarrier& landed, int bytes) { landed.bytes += bytes, landed.arrive(); }
 
-inline void copy_box(void* to, const TensorMap& t, int a, int b, Mbarrier& landed, uint64_t = 0) {
-  if ((static_cast<uint8_t*>(to) - emulator::shared_memory()) % (t.swizzled ? 1024 : 128)) std::abort();
+inline void copy_box_anywhere(void* to, const TensorMap& t, int a, int b, Mbarrier& landed) {
   const int rows = t.box[1] * t.box[2] * t.box[3], bytes = t.box[0] * 8;
   std::string data(rows * bytes, 0);
   for (int row = 0; row < rows; ++row) {
@@ -29,6 +28,16 @@ inline void copy_box(void* to, const TensorMap& t, int a, int b, Mbarrier& lande
     std::memcpy(to, data.data(), data.size());
     landed.receive(data.size());
   });
+}
+
+inline void copy_box(void* to, const TensorMap& t, int a, int b, Mbarrier& landed, uint64_t = 0) {
+  if ((static_cast<uint8_t*>(to) - emulator::shared_memory()) % (t.swizzled ? 1024 : 128)) std::abort();
+  copy_box_anywhere(to, t, a, b, landed);
+}
+
+inline void copy_box_to_pair(void* to, const TensorMap& t, int a, int b, Mbarrier& landed) {
+  for (int rank : {0, 1})
+    copy_box_anywhere(emulator::at_rank(static_cast<uint8_t*>(to), rank), t, a, b, *emulator::at_rank(&landed, rank));
 }
 
 // These land at once.

@@ -30,9 +30,7 @@ def run(name: str, arrays: list[jax.Array], integers: Sequence[int], out: object
         raise TypeError(f"{name}: JAX takes no out= or stream=; use the result, which XLA places and orders")
     # Checked here so that the error is an ordinary one. Where a traced array will be is known only when XLA runs.
     _plan(name, arrays, integers, None if isinstance(arrays[0], jax.core.Tracer) else cuda_device(arrays[0]))
-    if choices.TUNED:
-        integers = choices.tuned(name, arrays[0].shape, integers)
-    return tuple(_compiled(name, tuple(integers), *arrays))
+    return tuple(_compiled(name, tuple(integers), len(choices.TUNED), *arrays))
 
 
 def _plan(name: str, arrays: Sequence[jax.Array], integers: Sequence[int], device: int | None) -> list[Any]:
@@ -45,7 +43,8 @@ def _launch(name: str, integers: tuple[int, ...], *arrays: jax.Array) -> Arrays:
 
     def on_gpu(*arrays: jax.Array) -> Arrays:
         call = jax.ffi.ffi_call(_TARGET, results)
-        return tuple(call(*arrays, op=name, integers=np.array(integers, np.int64))[:count])
+        tuned = choices.tuned(name, arrays[0].shape, integers)  # only here is the shape that of the whole vmap
+        return tuple(call(*arrays, op=name, integers=np.array(tuned, np.int64))[:count])
 
     def callback(*arrays: jax.Array) -> tuple[NDArray[Any], ...]:
         return host.run(name, [np.asarray(array) for array in arrays], integers, None, None)
@@ -103,4 +102,9 @@ def _backward(name: str, integers: tuple[int, ...], arrays: Arrays, gradients: A
 
 _differentiable = jax.custom_vjp(_batchable, nondiff_argnums=(0, 1))
 _differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
-_compiled = jax.jit(_differentiable, static_argnums=(0, 1))
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _compiled(name: str, integers: tuple[int, ...], tunings: int, *arrays: jax.Array) -> Arrays:
+    """`tunings` counts the tuned choices, so that a new one is not hidden by an old trace."""
+    return tuple(_differentiable(name, integers, *arrays))

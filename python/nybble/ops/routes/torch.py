@@ -1,6 +1,7 @@
 """torch tensors. A plain eager call goes straight to the kernel; whatever torch must see goes through one custom op."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ def dtype_name(x: torch.Tensor) -> str:
 def run(
     name: str, arrays: list[torch.Tensor], integers: Sequence[int], out: torch.Tensor | None, stream: Any
 ) -> tuple[torch.Tensor, ...]:
-    if torch.compiler.is_dynamo_compiling() or not _is_plain(arrays if out is None else [*arrays, out]):
+    if torch.compiler.is_dynamo_compiling() or not _is_plain(arrays, out):
         return _run_visibly(name, arrays, integers, out, stream)
     if out is not None:
         torch._C._increment_version((out,))  # so that autograd notices if it had saved the old values
@@ -34,17 +35,19 @@ def run(
     return _launch(name, arrays, integers, out)
 
 
-def _is_plain(tensors: list[torch.Tensor]) -> bool:
+def _is_plain(arrays: list[torch.Tensor], out: torch.Tensor | None) -> bool:
     """Whether no tracer, transform or subclass, nor autograd, has to see a call on these."""
-    for tensor in tensors:
-        if type(tensor) not in _PLAIN or (tensor.requires_grad and torch.is_grad_enabled()):
+    for tensor in arrays:
+        if type(tensor) not in _PLAIN:
             return False
     return not (
-        torch._C._len_torch_dispatch_stack()
+        (out is not None and type(out) not in _PLAIN)
+        or (torch._C._any_requires_grad(*arrays, out) and torch.is_grad_enabled())
+        or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
         or forward_ad._current_level >= 0
-        or tensors[0].is_meta
+        or arrays[0].is_meta
     )
 
 
@@ -99,7 +102,10 @@ def _run_visibly(
     # A custom op would drop the tangents without a word.
     if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(array).tangent is not None for array in arrays):
         raise TypeError(f"{name} has no forward-mode derivative; use reverse mode")
-    outputs = torch.ops.nybble.call(name, arrays, list(integers))
+    if not torch.compiler.is_dynamo_compiling() and torch._C._are_functorch_transforms_active():
+        outputs = _Transformed.apply(_Call(name, list(integers)), *arrays)
+    else:
+        outputs = torch.ops.nybble.call(name, arrays, list(integers))
     if out is None:
         return tuple(outputs)
     _check_devices(name, [arrays[0], out])
@@ -141,6 +147,34 @@ def _save(ctx: Any, inputs: tuple[str, list[torch.Tensor], list[int]], output: o
 def _backward(ctx: Any, gradients: list[torch.Tensor]) -> tuple[None, list[torch.Tensor | None], None]:
     gradient, arrays = find_gradient(ctx.op, ctx.wanted), list(ctx.saved_tensors)
     return None, [gradient(_Algebra, arrays, ctx.integers, gradients[0]), *[None] * (len(arrays) - 1)], None
+
+
+@dataclass(frozen=True)
+class _Call:
+    """One argument, which torch.func does not take apart."""
+
+    name: str
+    integers: list[int]
+
+
+class _Transformed(torch.autograd.Function):  # type: ignore[misc]
+    """The custom op for torch.func, which cannot differentiate one whose tensors come in a list."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(call: _Call, *arrays: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(torch.ops.nybble.call(call.name, list(arrays), call.integers))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+        call, *arrays = inputs
+        _save(ctx, (call.name, arrays, call.integers), output)
+        ctx.wanted = ctx.needs_input_grad[1:]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, *_backward(ctx, list(gradients))[1]
 
 
 def _batch(
