@@ -178,4 +178,4 @@ def test_a_tuned_choice_follows_the_rows_of_the_whole_vmap(monkeypatch):
     integers = arguments(None, w, None, None, None, 0)[1]
     monkeypatch.setattr(choices, "TUNED", {choices.problem(1, integers): (1, 7), choices.problem(64, integers): (4, 5)})
     mapped = jax.jit(jax.vmap(nybble.linear, (0, None))).trace(jnp.ones((64, K), BF16), w)
-    assert "array<i64: 0, 0, 0, 0, 4, 5," in mapped.lower(lowering_platforms=("cuda",)).as_text()
+    assert "[0, 0, 0, 0, 4, 5," in mapped.lower(lowering_platforms=("cuda",)).as_text()
