@@ -1,8 +1,10 @@
 // The whole interface between the host code and a tier's static library.
 #pragma once
 
+#include "attention/attention.h"
 #include "linear/linear.h"
 #include "megakernel/plan.h"
+#include "recurrent/recurrent.h"
 #include "weights/pack.h"
 #include "weights/quantize.h"
 
@@ -33,6 +35,10 @@ struct Tier {
   void (*linear)(const LinearParams&, Stream);
   bool (*prefers_fp8)(LayoutId, int64_t tokens);
   int linear_tiles;
+
+  void (*attention)(const AttentionParams&, Stream);
+  void (*causal_conv)(const ConvParams&, Stream);
+  void (*delta_rule)(const DeltaRuleParams&, Stream);
 };
 
 }  // namespace nybble

@@ -37,6 +37,7 @@ struct LinearParams {
 // How stage_input writes each value.
 enum class Staging {
   kCopy,
+  kBf16,          // rounded to bf16
   kRoundedToFp8,  // divided by the token's scale, amax / 448, and rounded to E4M3, but still in 16 bits
   kFp8,           // the same as bytes, in the order in which the FP8 product wants them
 };

@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kStageThreads) stage_kernel(const __grid_const
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
   float factor = 1;
-  if (p.staging != Staging::kCopy) {
+  if (p.staging == Staging::kRoundedToFp8 || p.staging == Staging::kFp8) {
     const float peak = T::value(token_peak(p, row)), scale = peak < 0x1p-100f ? 1.0f : peak / 448;
     if (threadIdx.x == 0) p.token_scales[blockIdx.x] = scale;
     factor = 1 / scale;
@@ -79,6 +79,10 @@ __global__ void __launch_bounds__(kStageThreads) stage_kernel(const __grid_const
       auto rounded = [&](int i) { return E4M3::value(E4M3::nearest(scaled(i))); };
 #pragma unroll
       for (int i = 0; i < 8; ++i) pairs.at[i] = T::pack(rounded(2 * i), rounded(2 * i + 1));
+    }
+    if (p.staging == Staging::kBf16) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) pairs.at[i] = Bf16::pack(scaled(2 * i), scaled(2 * i + 1));
     }
     static_cast<Words<8>*>(p.staged)[at] = pairs;
   }

@@ -30,7 +30,7 @@ def run(name: str, arrays: list[jax.Array], integers: Sequence[int], out: object
         raise TypeError(f"{name}: JAX takes no out= or stream=; use the result, which XLA places and orders")
     # Checked here so that the error is an ordinary one. Where a traced array will be is known only when XLA runs.
     _plan(name, arrays, integers, None if isinstance(arrays[0], jax.core.Tracer) else cuda_device(arrays[0]))
-    return tuple(_compiled(name, tuple(integers), len(choices.TUNED), *arrays))
+    return tuple(_compiled(name, tuple(integers), frozenset(choices.TUNED.items()), *arrays))
 
 
 def _plan(name: str, arrays: Sequence[jax.Array], integers: Sequence[int], device: int | None) -> list[Any]:
@@ -105,6 +105,6 @@ _differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
-def _compiled(name: str, integers: tuple[int, ...], tunings: int, *arrays: jax.Array) -> Arrays:
-    """`tunings` counts the tuned choices, so that a new one is not hidden by an old trace."""
+def _compiled(name: str, integers: tuple[int, ...], tuned: object, *arrays: jax.Array) -> Arrays:
+    """`tuned` holds the tuned choices, so that a new one is not hidden by an old trace."""
     return tuple(_differentiable(name, integers, *arrays))
