@@ -122,7 +122,10 @@ def test_bad_sources(folder):
         ({"device": 0}, TypeError, "device is 0"),
         ({"blocks": 4}, ValueError, "blocks is 4.*CPU"),
         ({"blocks": 0}, ValueError, "blocks is 0"),
-        ({"quantize": "nvfp4"}, ValueError, "quantize is 'nvfp4'"),
+        ({"quantize": "Q4_K"}, ValueError, "quantize is 'Q4_K', but must be nvfp4, "),
+        ({"quantize": True}, ValueError, "quantize is True"),
+        ({"quantize": "fp8", "keep": "mlp"}, ValueError, "keep is 'mlp', but must be body or head"),
+        ({"keep": "head"}, ValueError, "keep is 'head'.*give a format"),
     ],
 )
 def test_bad_options(folder, options, kind, message):

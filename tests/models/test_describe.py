@@ -102,7 +102,6 @@ def test_mlx_exports_are_refused():
         (QWEN3, {"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
         (QWEN3_5, {"layer_types": ["full_attention"]}, "list of 4"),
         (QWEN3_5, {"attn_output_gate": False}, "attn_output_gate"),
-        (LLAMA, {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         (LLAMA, {"rope_interleaved": True}, "rope_interleaved"),
         (LLAMA, {"rope_scaling": {"type": "linear", "factor": 2.0}}, "linear"),
         (QWEN3_5, {"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
@@ -146,8 +145,8 @@ def test_a_null_number_is_not_guessed(change):
 
 
 def test_options_count_at_either_level():
-    with refused(r"config\.quantization_config"):
-        describe({"model_type": "qwen3_5", "text_config": QWEN3_5, "quantization_config": {"bits": 4}})
+    with refused(r"config\.mlp_bias"):
+        describe({"model_type": "qwen3_5", "text_config": QWEN3_5, "mlp_bias": True})
     with refused(r"config\.text_config\.attention_bias"):
         describe({"model_type": "qwen3_5", "text_config": QWEN3_5 | {"attention_bias": True}})
 

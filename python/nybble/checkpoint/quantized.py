@@ -38,7 +38,7 @@ class QuantizedTensors(Tensors[Any]):
     """
 
     def __init__(self, tensors: Mapping[str, NDArray[Any]], folder: Path, only: Iterable[str] | None = None) -> None:
-        self._tensors, self._schemes = tensors, Schemes(folder)
+        self._tensors, self._schemes = tensors, Schemes.of_folder(folder)
         matrices = {name: found for name in tensors if (found := self._matrix_of(name))}
         gathered = {part for _, matrix in matrices.values() for part in matrix.parts.values()}
         self._entries = {}
@@ -70,6 +70,15 @@ class QuantizedTensors(Tensors[Any]):
         if last == "weight" and self._schemes.method == "fp8" and not parts:
             parts = present(prefix, {"scale_inv": "scale"})
         return (name, _Matrix(modules.read_scaled, parts | {"codes": name})) if parts else None
+
+    def is_quantized(self, name: str) -> bool:
+        return self._entries[name] is not None
+
+    def fetch(self, names: Iterable[str]) -> None:
+        """Download and open the files that hold these entries, without importing any."""
+        for name in names:
+            for part in matrix.parts.values() if (matrix := self._entries[name]) else [name]:
+                self._tensors[part]
 
     def __getitem__(self, name: str) -> Any:
         matrix, module = self._entries[name], name.removesuffix(".weight")

@@ -1,6 +1,7 @@
 """What a checkpoint's configuration says about the quantization of each module."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,8 @@ Settings = dict[str, Any]
 class Schemes:
     """`method` is None if nothing names one. ModelOpt's tensors describe themselves, so its own file is not needed."""
 
-    def __init__(self, folder: Path) -> None:
-        config = read_json(folder / "config.json")
+    def __init__(self, config: Mapping[str, Any], place: Path | str) -> None:
+        """`place` is the checkpoint's folder, or else what errors call a config that has none."""
         self.settings = (
             _section(config, "quantization_config")
             or _section(_section(config, "text_config"), "quantization_config")
@@ -26,17 +27,22 @@ class Schemes:
             or _section(config, "quantization")
         )
         for name, method in SIDE_FILES.items():
-            if self.settings.get("quant_method", method) == method and (side := read_json(folder / name)):
+            applies = isinstance(place, Path) and self.settings.get("quant_method", method) == method
+            if applies and (side := read_json(Path(place, name))):
                 self.settings = {"quant_method": method} | side | self.settings
         self.method = str(self.settings["quant_method"]).lower() if "quant_method" in self.settings else None
         if self.method is not None and self.method not in _METHODS:
-            raise ValueError(f"quant_method in {folder} is {show(self.method)}, but nybble reads {', '.join(_METHODS)}")
+            raise ValueError(f"quant_method in {place} is {show(self.method)}, but nybble reads {', '.join(_METHODS)}")
         if _section(self.settings, "sparsity_config").get("format", "dense") != "dense":
-            raise ValueError(f"{folder} has a sparsity_config, but nybble reads no sparse formats")
+            raise ValueError(f"{place} has a sparsity_config, but nybble reads no sparse formats")
         for transform in _sections(_section(self.settings, "transform_config"), "config_groups"):
-            places = [str(use.get("location")) for use in _list(transform, "apply") if isinstance(use, dict)]
-            if not all(place.startswith("weight_") for place in places):
-                raise ValueError(f"{folder} has a transform_config that rotates activations, which nybble does not do")
+            locations = [str(use.get("location")) for use in _list(transform, "apply") if isinstance(use, dict)]
+            if not all(location.startswith("weight_") for location in locations):
+                raise ValueError(f"{place} has a transform_config that rotates activations, which nybble does not do")
+
+    @classmethod
+    def of_folder(cls, folder: Path) -> "Schemes":
+        return cls(read_json(folder / "config.json"), folder)
 
     def with_overrides(self, module: str) -> Settings:
         """GPTQ's settings, after the first pattern of "dynamic" that matches."""
@@ -62,11 +68,11 @@ class Schemes:
         return _section(groups[0], "weights")
 
 
-def _section(settings: Settings, key: str) -> Settings:
+def _section(settings: Mapping[str, Any], key: str) -> Settings:
     section = settings.get(key) or {}
-    if not isinstance(section, dict):
+    if not isinstance(section, Mapping):
         raise ValueError(f"{key} in the checkpoint's configuration is {show(section)}, but must be a JSON object")
-    return section
+    return dict(section)
 
 
 def _sections(settings: Settings, key: str) -> list[Settings]:

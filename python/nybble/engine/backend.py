@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Advance = Callable[[int], None]
-"""Told the number of checkpoint bytes that have just been loaded."""
+"""Told the bytes of each value, as it arrived, once that has been loaded."""
 
 
 class NonFiniteLogitsError(RuntimeError):
@@ -43,7 +43,8 @@ class Sequence(Protocol):
 
     def reset(self) -> None: ...
 
-    def copy(self) -> "Sequence": ...
+    def copy(self, capacity: int | None = None) -> "Sequence":
+        """An independent twin, with this capacity or by default the same. It is never below ``len(tokens)``."""
 
 
 class Backend(Protocol):

@@ -1,14 +1,12 @@
 """The CPU backend: the model's description, run in float32 by the reference operations."""
 
-import copy
 from collections.abc import Generator, Mapping
 from dataclasses import asdict
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nybble.engine.backend import Advance, NonFiniteLogitsError, Sampling
+from nybble.engine.values import Value
 from nybble.models.description import Architecture, Attention, DeltaNet, Mlp, Norm, Tensor
 from nybble.reference.activations import sigmoid, silu, softplus
 from nybble.reference.attention import attention, rotary
@@ -16,6 +14,7 @@ from nybble.reference.norms import l2_norm, rms_norm
 from nybble.reference.recurrent import causal_conv, delta_rule
 from nybble.reference.sampling import sample
 from nybble.reference.types import Floats
+from nybble.weights import Weight, dequantize
 
 _CHUNK = 256  # tokens per pass: enough for efficient products, few enough to bound the attention scores
 
@@ -28,13 +27,14 @@ class CpuBackend:
     blocks: int | None = None
     max_blocks: int | None = None
 
-    def __init__(self, architecture: Architecture, arrays: Mapping[str, NDArray[Any]], advance: Advance) -> None:
+    def __init__(self, architecture: Architecture, arrays: Mapping[str, Value], advance: Advance) -> None:
         self.architecture = architecture
         self._weights: dict[str, Floats] = {}
         for tensor in architecture.tensors():
-            array = arrays[tensor.name]
-            self._weights[tensor.name] = array.astype(np.float32, order="C")
-            advance(array.nbytes)
+            value = arrays[tensor.name]
+            floats = dequantize(value) if isinstance(value, Weight) else value.astype(np.float32, order="C")
+            self._weights[tensor.name] = floats
+            advance(value.nbytes)
 
     def sequence(self, capacity: int) -> "CpuSequence":
         return CpuSequence(self, capacity)
@@ -92,6 +92,8 @@ class CpuBackend:
         q, k, v = np.split(silu(filtered), [width, 2 * width], axis=1)
         q, k = (l2_norm(part.reshape(count, mixer.key_heads, -1)) for part in (q, k))
         v = v.reshape(count, mixer.value_heads, -1)
+        if mixer.tiled:
+            q, k = (np.tile(part, (1, mixer.value_heads // mixer.key_heads, 1)) for part in (q, k))
 
         step = softplus(self._linear(x, mixer.decay) + self._weights[mixer.dt_bias.name])
         log_decay = -np.exp(self._weights[mixer.a_log.name]) * step
@@ -112,9 +114,13 @@ class CpuSequence:
         caches = [_empty_cache(layer.mixer, self._capacity) for layer in self._backend.architecture.layers]
         self._commit([], caches, np.empty(0, np.float32))
 
-    def copy(self) -> "CpuSequence":
-        twin = copy.copy(self)
-        twin._commit(self.tokens.copy(), copy.deepcopy(self._caches), self._logits)
+    def copy(self, capacity: int | None = None) -> "CpuSequence":
+        twin = CpuSequence(self._backend, self._capacity if capacity is None else capacity)
+        for layer, targets, sources in zip(self._backend.architecture.layers, twin._caches, self._caches, strict=True):
+            used = slice(len(self.tokens) if isinstance(layer.mixer, Attention) else None)
+            for target, source in zip(targets, sources, strict=True):
+                target[used] = source[used]
+        twin._commit(self.tokens.copy(), twin._caches, self._logits)
         return twin
 
     @np.errstate(all="ignore")  # whoever reads the logits reports the ones that are not finite

@@ -3,48 +3,51 @@
 import re
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Set
-from contextlib import contextmanager
-from math import prod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
-from nybble import frameworks
 from nybble._checks import integer, show
 from nybble.engine.backend import Advance, Backend
 from nybble.engine.cpu import CpuBackend
-from nybble.frameworks import Array
-from nybble.models.decoder import EMBEDDING
+from nybble.engine.rounding import Read, rounding
+from nybble.engine.values import Value, Values, check_names, checked
 from nybble.models.description import Architecture, Tensor
+from nybble.models.precision import check_options
 
 if TYPE_CHECKING:
     from nybble.runtime import driver
 
-_DTYPE_SIZES = {"bfloat16": 2, "float16": 2, "float32": 4}
-
 
 class Placement:
-    """A checked choice of device and grid. It is made first, so that a bad one fails before any download."""
+    """A checked choice of device, grid and format. It is made first, so that a bad one fails before any download."""
 
-    def __init__(self, device: object, blocks: object) -> None:
+    def __init__(self, device: object, blocks: object, quantize: str | None = None, keep: str | None = None) -> None:
+        check_options(quantize, keep)
+        self._format, self._keep = quantize, keep
         self._blocks = None if blocks is None else integer("blocks", blocks, 1)
         self._gpu = _gpu(device)
         if self._gpu is None and blocks is not None:
             raise ValueError(f"blocks is {blocks}, but it sizes the GPU kernel's grid and the device is the CPU")
 
-    def backend(self, architecture: Architecture, arrays: Mapping[str, Array]) -> Backend:
-        ready = {}
-        for tensor in architecture.tensors():
-            array = _checked(tensor, arrays)
-            stays = self._gpu is not None and frameworks.cuda_device(array) is not None
-            ready[tensor.name] = array if stays else frameworks.to_numpy(array)
-        _refuse_unused(architecture, arrays.keys() - ready.keys())
-        size = sum(prod(frameworks.shape(x)) * _DTYPE_SIZES[frameworks.dtype_name(x)] for x in ready.values())
-        with _progress(size) as advance:
+    def backend(self, architecture: Architecture, arrays: Mapping[str, Value]) -> Backend:
+        check_names(architecture, arrays)
+        index = None if self._gpu is None else self._gpu.index
+
+        def stored(tensor: Tensor) -> Value:
+            return checked(tensor, arrays[tensor.name], index)
+
+        with ExitStack() as stack:
+            read: Read = stored
+            if self._format:
+                read = stack.enter_context(rounding(architecture, stored, self._format, self._keep, index))
+            values = Values(architecture.tensors(), read)
+            advance = stack.enter_context(_progress(values.share_read))
             if self._gpu is None:
-                return CpuBackend(architecture, ready, advance)
+                return CpuBackend(architecture, values, advance)
             from nybble.engine.cuda import CudaBackend
 
-            return CudaBackend(architecture, ready, advance, self._gpu, self._blocks)
+            return CudaBackend(architecture, values, advance, self._gpu, self._blocks)
 
 
 def _gpu(device: object) -> "driver.Device | None":
@@ -64,39 +67,15 @@ def _gpu(device: object) -> "driver.Device | None":
     return driver.Device.get(int(match[1] or 0))
 
 
-def _checked(tensor: Tensor, arrays: Mapping[str, Array]) -> Array:
-    name = tensor.name
-    if name not in arrays:
-        raise ValueError(f"tensor {name} is missing, but the config needs it, with shape {list(tensor.shape)}")
-    if (bias := f"{name.removesuffix('.weight')}.bias") in arrays:
-        raise ValueError(f"there is a tensor {bias}, but nybble does not support biases")
-    array = arrays[name]
-    if not frameworks.is_array(array):
-        raise TypeError(f"tensor {name} is a {type(array).__name__}, but must be an array")
-    if (dtype := frameworks.dtype_name(array)) not in _DTYPE_SIZES:
-        raise TypeError(f"tensor {name} has dtype {dtype}, but must have one of {', '.join(_DTYPE_SIZES)}")
-    if (shape := frameworks.shape(array)) != tensor.shape:
-        raise ValueError(f"tensor {name} has shape {list(shape)}, but the config needs {list(tensor.shape)}")
-    return array
-
-
-def _refuse_unused(architecture: Architecture, names: Set[str]) -> None:
-    """A tensor left over in the layers means a config that is not this checkpoint's."""
-    layers = architecture.embedding.name.removesuffix(EMBEDDING) + "layers."
-    for name in sorted(names):
-        if name.startswith(layers) and not name.endswith("rotary_emb.inv_freq"):
-            raise ValueError(f"there is a tensor {name}, but the config has no place for it")
-
-
 @contextmanager
-def _progress(size: int) -> Iterator[Advance]:
+def _progress(share: Callable[[], float]) -> Iterator[Advance]:
     """A bar on stderr, if that is a terminal."""
     if not (sys.stderr and sys.stderr.isatty()):
         yield lambda _: None
         return
     from rich.console import Console
-    from rich.progress import BarColumn, DownloadColumn, Progress
+    from rich.progress import BarColumn, Progress, TaskProgressColumn
 
-    with Progress("Loading", BarColumn(), DownloadColumn(), console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("", total=size)
-        yield lambda count: bar.advance(task, count)
+    with Progress("Loading", BarColumn(), TaskProgressColumn(), console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("", total=1)
+        yield lambda _: bar.update(task, completed=share())

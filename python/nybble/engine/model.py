@@ -5,6 +5,7 @@ from typing import Any
 
 from nybble._checks import integer, show
 from nybble.checkpoint import Checkpoint, Source
+from nybble.checkpoint.schemes import Schemes
 from nybble.engine import arguments
 from nybble.engine.backend import Backend
 from nybble.engine.context import Context
@@ -16,6 +17,7 @@ from nybble.engine.text import Text
 from nybble.frameworks import Array, is_array
 from nybble.models import describe
 from nybble.models.description import Architecture
+from nybble.weights import Weight
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Array
 """Text to continue as it is, messages for the chat template, or token ids."""
@@ -38,9 +40,11 @@ class Model:
     def from_arrays(
         cls,
         config: Mapping[str, Any],
-        arrays: Mapping[str, Array],
+        arrays: Mapping[str, Array | Weight],
         *,
         device: str = "auto",
+        quantize: str | None = None,
+        keep: str | None = None,
         blocks: int | None = None,
         tokenizer: Source | None = None,
     ) -> "Model":
@@ -49,13 +53,15 @@ class Model:
         Args:
             config: The contents of config.json.
             arrays: bf16, fp16 or fp32 arrays of any framework, under the checkpoint's names, such as a state dict.
-            device, blocks: As for `nybble.load`.
+                Any matrix may be a `Weight`.
+            device, quantize, keep, blocks: As for `nybble.load`.
             tokenizer: A hub id or a folder with tokenizer.json. Without one, the model works on token ids.
         """
         if not isinstance(arrays, Mapping):
             raise TypeError(f"arrays is a {type(arrays).__name__}, but must map tensor names to arrays")
-        placement = Placement(device, blocks)
+        placement = Placement(device, blocks, quantize, keep)
         architecture = describe(config, arrays)
+        Schemes(config, "config")  # refuses schemes that change more than the weights
         checkpoint = None if tokenizer is None else Checkpoint(tokenizer)
         text = Text.find(checkpoint) if checkpoint else None
         if checkpoint and not text:

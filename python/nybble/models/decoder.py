@@ -13,7 +13,6 @@ HEAD = "lm_head.weight"
 
 def refuse_unsupported(config: Config) -> None:
     """Options that would change the arithmetic of any architecture."""
-    config.refuse("quantized checkpoints", "quantization_config", "quantization", "compression_config")
     config.refuse("biases", "attention_bias", "mlp_bias")
     config.refuse("mixtures of experts", "num_experts", "num_local_experts", "n_routed_experts")
     config.refuse("sliding windows", "use_sliding_window")

@@ -41,7 +41,7 @@ class Attention:
 
 @dataclass(frozen=True)
 class DeltaNet:
-    """Gated DeltaNet. Value head ``j`` uses key head ``j // (value_heads // key_heads)``."""
+    """Gated DeltaNet. Value head ``j`` uses key head ``j // (value_heads // key_heads)``, unless `tiled`."""
 
     qkv: Tensor  # all queries, then all keys, then all values
     gate: Tensor  # z
@@ -56,6 +56,7 @@ class DeltaNet:
     value_heads: int
     key_dim: int
     value_dim: int
+    tiled: bool = False  # value head j uses key head j % key_heads, as in GGUF files
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,88 @@
+"""A model's tensors on their way to a backend: checked against its description, and read only when asked for."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from math import prod
+
+import numpy as np
+
+from nybble import frameworks
+from nybble.checkpoint.tensors import Tensors
+from nybble.frameworks import Array
+from nybble.models.decoder import EMBEDDING
+from nybble.models.description import Architecture, Tensor
+from nybble.weights import Weight, dense
+from nybble.weights.arguments import FLOATS, check_has_values
+
+Value = Array | Weight
+"""An array of floats, or a matrix in a low-bit format."""
+
+# Frequencies are computed from the config, and activations and caches are never rounded to a checkpoint's scales.
+_UNNEEDED = re.compile(
+    r"\.(rotary_emb\.inv_freq|(input|output|activation|q|k|v|kv|prob)_(scale|global_scale|zero_point)"
+    r"|\w+_quantizer\._amax)$"
+)
+
+
+class Values(Tensors[Value]):
+    """Holds only the value that was read last, so a large checkpoint never lies in memory whole."""
+
+    def __init__(self, tensors: Iterable[Tensor], read: Callable[[Tensor], Value]) -> None:
+        self._entries = {tensor.name: tensor for tensor in tensors}
+        self._read = read
+        self._last: dict[str, Value] = {}
+        self._sizes: dict[str, int] = {}
+
+    def __getitem__(self, name: str) -> Value:
+        if name not in self._last:
+            self._last = {}
+            self._last[name] = self._read(self._entries[name])
+            self._sizes[name] = prod(self._entries[name].shape)
+        return self._last[name]
+
+    def share_read(self) -> float:
+        """Of the parameters. Bytes would not do: a tensor's are unknown until it has been imported or quantized."""
+        return sum(self._sizes.values()) / sum(prod(tensor.shape) for tensor in self._entries.values())
+
+
+def check_names(architecture: Architecture, arrays: Mapping[str, Value]) -> None:
+    """A tensor that is missing, or left over in the layers, means a config that is not this checkpoint's."""
+    unused = set(arrays)
+    for tensor in architecture.tensors():
+        name, bias = tensor.name, f"{tensor.name.removesuffix('.weight')}.bias"
+        if name not in arrays:
+            raise ValueError(f"tensor {name} is missing, but the config needs it, with shape {list(tensor.shape)}")
+        if bias in arrays and not _is_zero(arrays[bias]):  # GPTQ's writers give every module one
+            raise ValueError(f"there is a tensor {bias}, but nybble does not support biases")
+        unused -= {name, bias}
+    layers = architecture.embedding.name.removesuffix(EMBEDDING) + "layers."
+    for name in sorted(unused):
+        if name.startswith(layers) and not _UNNEEDED.search(name):
+            raise ValueError(f"there is a tensor {name}, but the config has no place for it")
+
+
+def checked(tensor: Tensor, value: Value, gpu: int | None) -> Value:
+    """`value`, if it fits `tensor`: left where it is if that is the GPU `gpu`, and otherwise in NumPy."""
+    name = f"tensor {tensor.name}"
+    if isinstance(value, Weight):
+        data = value._arrays[0]
+    elif not frameworks.is_array(data := value):
+        raise TypeError(f"{name} is a {type(value).__name__}, but must be an array or a Weight")
+    elif (dtype := frameworks.dtype_name(value)) not in FLOATS:
+        raise TypeError(f"{name} has dtype {dtype}, but must have one of {', '.join(FLOATS)}")
+    if (shape := frameworks.shape(value)) != tensor.shape:
+        raise ValueError(f"{name} has shape {list(shape)}, but the config needs {list(tensor.shape)}")
+    check_has_values(name, data)
+
+    stays = gpu is not None and frameworks.cuda_device(data) == gpu
+    if not isinstance(value, Weight):
+        return value if stays else frameworks.to_numpy(value)
+    if value.format in dense.DTYPES:
+        return value.to(np.empty(0)).export()["matrix"]
+    if len(shape) != 2:
+        raise TypeError(f"{name} is a {value.format} Weight, but only matrices can be quantized")
+    return value if stays else value.to(np.empty(0))
+
+
+def _is_zero(x: Value) -> bool:
+    return frameworks.is_array(x) and not frameworks.to_numpy(x).any()
