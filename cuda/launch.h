@@ -35,6 +35,9 @@ void stage_input(const StageParams&, Stream);
 void run_linear(const LinearParams&, Stream);
 bool prefers_fp8(LayoutId, int64_t tokens);
 int linear_tiles();
+void attention(const AttentionParams&, Stream);
+void causal_conv(const ConvParams&, Stream);
+void delta_rule(const DeltaRuleParams&, Stream);
 
 }  // namespace NYBBLE_TIER
 }  // namespace nybble

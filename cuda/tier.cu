@@ -23,6 +23,9 @@ Tier tier() {
       .linear = run_linear,
       .prefers_fp8 = prefers_fp8,
       .linear_tiles = linear_tiles(),
+      .attention = attention,
+      .causal_conv = causal_conv,
+      .delta_rule = delta_rule,
   };
 }
 

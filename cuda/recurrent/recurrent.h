@@ -9,7 +9,7 @@ constexpr int kMaxConvTaps = 4;
 // y[t, c] = sum over j of weight[c, j] * x[t + j - (taps - 1), c], and then SiLU if asked. What comes before the first
 // token is the history, [sequences, channels, taps - 1], oldest first, which is updated in place.
 //
-// The channels of x and y are contiguous. Any alignment works, and rows that are aligned to 16 bytes are faster.
+// The channels of x and y are contiguous. Any alignment works, and rows that are aligned to 4 bytes are faster.
 struct ConvParams {
   Heads<const uint16_t> x;  // of one head
   Heads<uint16_t> y;
@@ -24,7 +24,7 @@ struct ConvParams {
 };
 
 constexpr int kMaxDeltaKeyDim = 128;
-constexpr int kDeltaChunk = 64;                               // tokens
+constexpr int kDeltaChunk = 64;                                // tokens
 constexpr int kDeltaChunkBytes = 20 * 512 + kDeltaChunk * 16;  // of scratch, for each value head
 
 // For each token: S = exp(log_decay) S;  S += beta (v - S k) k^T;  y = scale * S q.

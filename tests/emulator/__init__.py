@@ -27,12 +27,19 @@ def build(folder, version):
     """Compiles the tier of this compute capability, and returns the address of its table of launchers."""
     folder.mkdir(exist_ok=True)
     subprocess.run([sys.executable, ROOT / "cmake/tables.py", folder / "tables.h"], check=True)
-    flags = "-std=c++20 -O1 -shared -fPIC -fvisibility=hidden -fno-strict-aliasing -ffp-contract=off -U_FORTIFY_SOURCE"
+    flags = "-std=c++20 -O1 -fPIC -fvisibility=hidden -fno-strict-aliasing -ffp-contract=off -U_FORTIFY_SOURCE"
     checks = "-fsanitize=alignment -fsanitize-undefined-trap-on-error"
     tier = f"-DNYBBLE_TIER=emulated -DNYBBLE_TIER_VERSION={version} -DNYBBLE_TIER_NEWEST={version}"
     includes = [f"-I{path}" for path in (HERE, ROOT / "cuda", folder)]
-    command = [os.environ.get("CXX", "c++"), *f"{flags} {checks} {tier}".split(), *includes, *HERE.glob("*.cpp")]
-    subprocess.run([*command, "-o", folder / "emulator.so"], check=True)
+    command = [os.environ.get("CXX", "c++"), *f"{flags} {checks} {tier}".split(), *includes]
+
+    def compile_one(source):
+        subprocess.run([*command, "-c", source, "-o", folder / f"{source.stem}.o"], check=True)
+        return folder / f"{source.stem}.o"
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        objects = list(pool.map(compile_one, sorted(HERE.glob("*.cpp"))))
+    subprocess.run([*command, "-shared", *objects, "-o", folder / "emulator.so"], check=True)
     table = ctypes.CDLL(folder / "emulator.so").emulated_tier
     table.restype = ctypes.c_void_p
     return table()

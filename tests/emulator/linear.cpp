@@ -1,4 +1,3 @@
-// A whole tier, compiled for the CPU.
 // clang-format off
 #include "device.h"
 #include "runtime.cuh"
@@ -27,14 +26,3 @@ LEAVE_OUT(iq2_xxs) LEAVE_OUT(iq1_s) LEAVE_OUT(tq1_0) LEAVE_OUT(e2m1_fp16_128) LE
 }  // namespace nybble::NYBBLE_TIER
 
 #include "linear/linear.cu"
-#include "linear/stage.cu"
-#include "megakernel/launch.cu"
-#include "probe/read.cu"
-#include "tier.cu"
-#include "weights/jobs.cu"
-#include "weights/pack.cu"
-
-extern "C" [[gnu::visibility("default")]] const nybble::Tier* emulated_tier() {
-  static const nybble::Tier tier = nybble::NYBBLE_TIER::tier();
-  return &tier;
-}

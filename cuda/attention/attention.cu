@@ -1,0 +1,27 @@
+#include "attention/flash.cuh"
+#include "runtime.cuh"
+
+namespace nybble::NYBBLE_TIER {
+namespace {
+
+template <class C>
+void launch_attention(const AttentionParams& p, Stream stream) {
+  const int64_t blocks = ceil_div<int64_t>(int64_t{p.queries} * p.group, C::kRows) * p.kv_heads * p.sequences;
+  const Grid grid = {.blocks = blocks, .threads = C::kThreads, .shared_bytes = C::kBytes, .overlaps = Arch::kClusters};
+  if (blocks) launch_kernel<attention_kernel<C>>("attention", p, grid, stream);
+}
+
+template <class T>
+void pad_head_dim(const AttentionParams& p, Stream stream) {
+  if (p.head_dim <= 64) return launch_attention<flash::Config<T, 64>>(p, stream);
+  if (p.head_dim <= 128) return launch_attention<flash::Config<T, 128>>(p, stream);
+  launch_attention<flash::Config<T, kMaxAttentionDim>>(p, stream);
+}
+
+}  // namespace
+
+void attention(const AttentionParams& p, Stream stream) {
+  p.dtype == Dtype::kFloat16 ? pad_head_dim<Fp16>(p, stream) : pad_head_dim<Bf16>(p, stream);
+}
+
+}  // namespace nybble::NYBBLE_TIER

@@ -1,0 +1,148 @@
+// What chunk.cuh needs of one chunk of one head, whatever the state.
+#pragma once
+
+#include "activations.cuh"
+#include "ptx/cluster.cuh"
+#include "recurrent/chunk.cuh"
+#include "warp.cuh"
+
+namespace nybble::delta {
+
+struct PrepareMemory {
+  uint8_t keys[kKeyBytes], queries[kKeyBytes];
+  alignas(16) float lower[kDeltaChunk][kDeltaChunk + 8];  // A. The padding spreads its rows over the banks.
+  float running[kDeltaChunk], beta[kDeltaChunk];
+  float scales[2][kDeltaChunk];  // of keys and of queries
+};
+
+// One warp, with two tokens to a lane. Those past the end neither decay nor write.
+NYBBLE_DEVICE void load_gates(const Head& head, int chunk, int lane, PrepareMemory& memory) {
+  constexpr float kForgotten = -60.0f;  // lower values change nothing, but would cost the running sum its precision
+  const DeltaRuleParams& p = head.p;
+  float g[2] = {};
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int token = chunk * kDeltaChunk + 2 * lane + i;
+    float beta = 0;
+    if (token < p.tokens) {
+      g[i] = load_float(p.log_decay.data, p.log_decay_dtype, p.log_decay.offset(head.sequence, token, head.value_head));
+      beta = load_float(p.beta.data, p.beta_dtype, p.beta.offset(head.sequence, token, head.value_head));
+      if (const float* decay = p.decay + 2 * head.value_head; p.decay)
+        g[i] = decay[0] * softplus(g[i] + decay[1]), beta = sigmoid(beta);
+    }
+    memory.beta[2 * lane + i] = beta;
+    g[i] = g[i] < kForgotten ? kForgotten : g[i];
+  }
+  float sum = g[0] + g[1];
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const float earlier = __shfl_sync(kAllLanes, sum, (lane - distance) & 31);
+    if (lane >= distance) sum += earlier;
+  }
+  memory.running[2 * lane] = sum - g[1], memory.running[2 * lane + 1] = sum;
+}
+
+NYBBLE_DEVICE float inverse_length(const Keys& matrix, int row) {
+  float squares = 0;
+#pragma unroll 4
+  for (int column = 0; column < kMaxDeltaKeyDim; column += 8) {
+    const auto pairs = *reinterpret_cast<const Words<4>*>(matrix.at(row, column));
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float x = Bf16::value(pairs.at[i / 2] >> i % 2 * 16 & 0xffff);
+      squares += x * x;
+    }
+  }
+  return rsqrtf(squares + 1e-6f);
+}
+
+// One tile of A into shared memory, and of P into `prepared`.
+NYBBLE_DEVICE void overlap_tile(PrepareMemory& memory, Prepared& prepared, int down, int across, int lane) {
+  const Keys keys = {memory.keys, lane}, queries = {memory.queries, lane};
+  Sums lower = {}, reads = {};
+#pragma unroll
+  for (int column = 0; column < kMaxDeltaKeyDim; column += 16) {
+    Operand k, q, earlier;
+    keys.load_a(k, 16 * down, column), queries.load_a(q, 16 * down, column), keys.load_b(earlier, 16 * across, column);
+    multiply_tile<Bf16>(lower, k, earlier), multiply_tile<Bf16>(reads, q, earlier);
+  }
+#pragma unroll
+  for (int n = 0; n < 8; ++n) {
+    const int i = 16 * down + row_in_tile(lane, n / 2), j = 16 * across + column_in_tile(lane, n / 2) + n % 2;
+    const float factor = __expf(memory.running[i] - memory.running[j]) * memory.scales[0][j];
+    memory.lower[i][j] = lower[n / 4][n % 4] * factor * memory.scales[0][i] * memory.beta[i];
+    reads[n / 4][n % 4] = j <= i ? reads[n / 4][n % 4] * factor * memory.scales[1][i] : 0.0f;
+  }
+  Words<4> rounded;
+  round_tile<Bf16>(rounded.at, reads);
+  prepared.reads(down, across, lane) = rounded;
+}
+
+// A thread finds one column by substitution. It is in fp32, since with similar keys the terms nearly cancel.
+NYBBLE_DEVICE void invert(const PrepareMemory& memory, const Cores<kDeltaChunk>& inverse, int column) {
+  const float beta = memory.beta[column];
+  float x[kDeltaChunk];
+#pragma unroll
+  for (int i = 0; i < kDeltaChunk; ++i) {
+    x[i] = i == column ? beta : 0.0f;
+#pragma unroll
+    for (int j = 0; j < i; j += 4) {
+      const float4 a = *reinterpret_cast<const float4*>(&memory.lower[i][j]);
+      x[i] -= a.x * x[j];
+      if (j + 1 < i) x[i] -= a.y * x[j + 1];
+      if (j + 2 < i) x[i] -= a.z * x[j + 2];
+      if (j + 3 < i) x[i] -= a.w * x[j + 3];
+    }
+    *inverse.at(i, column) = Bf16::pack(x[i], 0.0f);
+  }
+}
+
+}  // namespace nybble::delta
+
+namespace nybble::NYBBLE_TIER {
+
+__global__ void __launch_bounds__(delta::kWarpThreads, 4)
+    delta_prepare_kernel(const __grid_constant__ DeltaRuleParams p) {
+  using namespace delta;
+  auto& memory = *reinterpret_cast<PrepareMemory*>(ptx::dynamic_shared_memory());
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  const int heads = p.sequences * p.value_heads, chunk = blockIdx.x / heads, token = threadIdx.x % kDeltaChunk;
+  const Head head(p, blockIdx.x % heads);
+  Prepared& prepared = *head.prepared(chunk);
+  ptx::let_next_kernel_start();
+  ptx::wait_for_previous_kernel();
+
+  head.request_keys(memory.keys, chunk, threadIdx.x);
+  ptx::commit_pieces();
+  if (warp == 0) load_gates(head, chunk, lane, memory);
+  ptx::wait_for_pieces<0>();
+  __syncthreads();
+
+  const bool is_query = threadIdx.x >= kDeltaChunk;
+  const float length = p.normalize ? inverse_length({is_query ? memory.queries : memory.keys}, token) : 1.0f;
+  memory.scales[is_query][token] = is_query ? length * p.scale : length;
+  __syncthreads();
+
+#pragma unroll 1
+  for (int across = 0; across <= warp; ++across) overlap_tile(memory, prepared, warp, across, lane);
+  __syncthreads();
+
+  const Cores<kDeltaChunk> inverse = {memory.keys, lane};
+  if (is_query) {
+    const float running = memory.running[token], last = memory.running[kDeltaChunk - 1], key = memory.scales[0][token];
+    prepared.factors[token] = {__expf(running) * key, __expf(running) * memory.scales[1][token],
+                               __expf(last - running) * key, __expf(last)};
+  } else {
+    invert(memory, inverse, token);
+  }
+  __syncthreads();
+
+#pragma unroll 1
+  for (int across = 0; across <= warp; ++across) {
+    Words<4> tile;
+    inverse.load_a(tile.at, 16 * warp, 16 * across);
+    prepared.writes(warp, across, lane) = tile;
+  }
+}
+
+}  // namespace nybble::NYBBLE_TIER

@@ -1,0 +1,16 @@
+// A whole tier, compiled for the CPU. The larger families have files of their own, so that they compile side by side.
+// clang-format off
+#include "device.h"
+#include "runtime.cuh"
+// clang-format on
+
+#include "linear/stage.cu"
+#include "probe/read.cu"
+#include "tier.cu"
+#include "weights/jobs.cu"
+#include "weights/pack.cu"
+
+extern "C" [[gnu::visibility("default")]] const nybble::Tier* emulated_tier() {
+  static const nybble::Tier tier = nybble::NYBBLE_TIER::tier();
+  return &tier;
+}
