@@ -34,6 +34,15 @@ void check_result(const Op& op, const View& result, const Result& planned, std::
     if (result.overlaps(array)) fail(op.name, ": out overlaps an input; give it memory of its own");
 }
 
+void check_states(const Op& op, std::span<const View> arrays) {
+  for (size_t i = arrays.size() - op.states; i < arrays.size(); ++i) {
+    if (!is_aligned(arrays[i]))
+      fail(op.name, ": state is not aligned to the size of its elements; give it memory of its own");
+    for (const View& other : arrays.first(i))
+      if (arrays[i].overlaps(other)) fail(op.name, ": state overlaps another input; give it memory of its own");
+  }
+}
+
 // Formats decode through subnormal numbers, which XLA's threads flush to zero, and torch's if they are told to.
 class DefaultFloats {
  public:
@@ -67,6 +76,7 @@ void check_op(const Op& op, std::span<const View> arrays, std::span<const Result
              "; move them to one device, a Weight with w.to(x)");
     }
   }
+  if (op.states) check_states(op, arrays);
   for (const View& array : arrays)
     if (!is_aligned(array)) fail(op.name, ": an input is not aligned to the size of its elements; copy it first");
   for (size_t i = 0; i < results.size(); ++i) check_result(op, results[i], plan[i], arrays);

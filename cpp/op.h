@@ -52,7 +52,8 @@ struct Target {
 
 struct Op {
   const char* name;
-  int outputs;  // the results after these are scratch
+  int outputs;     // the results after these are scratch
+  int states = 0;  // so many of the last arrays are updated in place, and Python returns them after the outputs
 
   // Checks the arguments, whose data may be null, and describes the results.
   std::vector<Result> (*plan)(Arguments);
@@ -67,7 +68,8 @@ struct Declaration {
 const std::vector<Op>& declared_ops();
 const Op& find_op(std::string_view name);
 
-// Checks that the arrays share a device and that the results, of which the last may be missing, are as planned.
+// Checks that the arrays share a device, that states have memory of their own, and that the results, of which the last
+// may be missing, are as planned.
 void check_op(const Op& op, std::span<const View> arrays, std::span<const Result> plan, std::span<const View> results);
 
 // Checks likewise, and runs the op.

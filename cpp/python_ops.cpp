@@ -24,7 +24,8 @@ const DLTensor& tensor_in(const nb::capsule& capsule, bool writes) {
   if (std::strcmp(name, "dltensor_versioned") != 0) fail<TypeError>("got a capsule, but not an unused one of DLPack");
   const auto* managed = static_cast<DLManagedTensorVersioned*>(capsule.data());
   if (managed->version.major != DLPACK_MAJOR_VERSION) fail<TypeError>("the DLPack capsule's version is too new");
-  if (writes && managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY) fail("out is read-only");
+  if (writes && managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY)
+    fail("out or state is read-only; give an array that can be written");
   return managed->dl_tensor;
 }
 
@@ -169,6 +170,7 @@ void bind_ops(nb::module_ m) {
   nb::class_<Op>(m, "Op")
       .def_ro("name", &Op::name)
       .def_ro("outputs", &Op::outputs)
+      .def_ro("states", &Op::states)
       .def("plan", plan, "arrays"_a, "integers"_a, "outs"_a = nb::none())
       .def("run", run, "arrays"_a, "integers"_a, "outs"_a, "allocate"_a.none(), "stream"_a.none());
   m.def("ops", declared_ops);

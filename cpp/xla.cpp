@@ -1,4 +1,5 @@
-// One XLA FFI handler for all ops. It takes the op's name and integers as attributes, and scratch as a last result.
+// One XLA FFI handler for all ops. It takes the op's name and integers as attributes. Its results are the outputs,
+// scratch, and then the states, which alias their inputs.
 #include <xla/ffi/api/ffi.h>
 
 #include "bindings.h"
@@ -32,7 +33,13 @@ ffi::Error handle(void* stream, ffi::RemainingArgs inputs, ffi::RemainingRets ou
   for (size_t i = 0; i < outputs.size(); ++i) results.push_back(view(*outputs.get<ffi::AnyBuffer>(i).value()));
   const Op& op = find_op(name);
   const std::span<const int64_t> integers(attributes.begin(), attributes.size());
-  run_op(op, arrays, integers, op.plan({arrays, integers}), results, stream);
+  const std::vector<Result> planned = op.plan({arrays, integers});
+  for (int i = 1; i <= op.states; ++i, results.pop_back()) {
+    const View& state = arrays.end()[-i];
+    if (results.empty() || (state.size() && results.back().data != state.data))
+      fail(name, ": XLA did not alias the state to its result");
+  }
+  run_op(op, arrays, integers, planned, results, stream);
   return ffi::Error::Success();
 } catch (const std::exception& error) {
   return ffi::Error::InvalidArgument(error.what());

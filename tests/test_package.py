@@ -25,7 +25,8 @@ def modules_after(code):
 def test_public_names():
     engine = {"load", "Model", "Context", "Reply", "Stream"}
     weights = {"Weight", "quantize", "dequantize", "open_checkpoint"}
-    assert set(nybble.__all__) == {*engine, *weights, "linear", "tune", "device_info", "DeviceInfo", "__version__"}
+    ops = {"linear", "attention", "delta_rule", "causal_conv"}
+    assert set(nybble.__all__) == {*engine, *weights, *ops, "tune", "device_info", "DeviceInfo", "__version__"}
     assert all(hasattr(nybble, name) for name in nybble.__all__)
     assert set(import_module("nybble.torch").__all__) == {"Linear", "swap_linears"}
 

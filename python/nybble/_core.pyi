@@ -28,6 +28,7 @@ class Op:
 
     name: str
     outputs: int  # the results after these are scratch
+    states: int  # so many of the last arrays are updated in place
     def plan(
         self, arrays: list[Any], integers: Sequence[int], outs: list[Any] | None = None
     ) -> list[tuple[tuple[int, ...], str]]: ...

@@ -9,9 +9,12 @@ import pytest
 import torch
 
 from nybble import _core
+from nybble.ops.attention import arguments as attention_arguments
 from nybble.ops.declared import OPS
 from nybble.ops.dispatch import call
 from nybble.ops.linear import arguments
+from nybble.ops.recurrent import causal_conv_arguments, delta_rule_arguments
+from support import sequences
 from support.frameworks import ALL, Foreign, NumPy, Torch, error, in_each, normal, product
 from support.weights import random_stored, random_weight
 
@@ -30,6 +33,10 @@ class Case(NamedTuple):
 
 def decoded(layout):
     return lambda data, factors: call("dequantize", [data, factors], (LAYOUTS.index(layout), N, K, 0, 0))[0]
+
+
+def joined(*arrays):
+    return np.concatenate([array.astype(np.float64).ravel() for array in arrays])
 
 
 def nvfp4_fields(stored):
@@ -66,15 +73,36 @@ def pack():
 
 
 def unpack():
-    def joined(*fields):
-        return np.concatenate([field.ravel() for field in fields])
-
     stored = random_stored("nvfp4", N, K)
     w = stored.weight()
     return Case(list(w._native), w._integers, joined(*nvfp4_fields(stored)), joined, runs_on_gpu=False)
 
 
-CASES = {case.__name__: case for case in (linear, dequantize, row_peaks, quantize, pack, unpack)}
+def attention():
+    arrays, options = sequences.attention_inputs(5, 9, 24), {"gate": normal(5, 6, 24, seed=3), "scale": 0.1}
+    return Case(
+        *attention_arguments(*arrays, **options), sequences.expected_attention(*arrays, **options), tolerance=5e-3
+    )
+
+
+def delta_rule():
+    *inputs, state = sequences.delta_inputs(9, 24, 16)
+    arrays, integers = delta_rule_arguments(*inputs, normalize=True)
+    expected = sequences.expected_delta_rule(*inputs, state, normalize=True)
+    return Case([*arrays, state], integers, joined(*expected), joined, 1e-2)
+
+
+def causal_conv():
+    x, weight, state = sequences.conv_inputs(9, 24)
+    arrays, integers = causal_conv_arguments(x, weight, activation="silu")
+    expected = sequences.expected_causal_conv(x, weight, state, activation="silu")
+    return Case([*arrays, state], integers, joined(*expected), joined, 5e-3)
+
+
+CASES = {
+    case.__name__: case
+    for case in (linear, dequantize, row_peaks, quantize, pack, unpack, attention, delta_rule, causal_conv)
+}
 
 
 def check(framework, name, run):
@@ -89,7 +117,7 @@ def check(framework, name, run):
     for output, of_numpy in zip(outputs, call(name, case.arrays, case.integers), strict=True):
         assert output.dtype == of_numpy.dtype
         assert error(output, of_numpy) <= (case.tolerance if framework.on_gpu else 0)
-    for array, original in zip(arrays, case.arrays, strict=True):
+    for array, original in zip(arrays[: len(arrays) - OPS[name].states], case.arrays, strict=False):
         assert framework.get(array).tobytes() == original.tobytes()
 
 

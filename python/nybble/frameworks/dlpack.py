@@ -105,7 +105,7 @@ def _view_of_cuda_core(x: Any, writes: bool) -> _core.View:
     if x.dtype is None:
         raise TypeError("a StridedMemoryView has no dtype; give it one")
     if writes and x.readonly:
-        raise ValueError("out is read-only")
+        raise ValueError("out or state is read-only; give an array that can be written")
     strides = x.strides and [stride * x.dtype.itemsize for stride in x.strides]
     device = x.device_id if x.device_id >= 0 else None
     return _core.View(_core.View.from_address(x.ptr, x.shape, x.dtype.name, device, strides).to_capsule(x))

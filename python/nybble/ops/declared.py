@@ -10,6 +10,7 @@ from nybble import _core
 from nybble.frameworks import Array
 
 OPS = {op.name: op for op in _core.ops()}
+STATES = {name: op.states for name, op in OPS.items() if op.states}  # plain numbers, which torch.compile can read
 
 
 class Algebra(Protocol):
@@ -29,11 +30,14 @@ class Traits:
     """
     Attributes:
         rowwise: Whether all but the last dimension of the first array are batch dimensions, which the outputs share.
-        reference: (arrays, integers) -> outputs of any float type. It runs on the host, where the op has no native run.
+        like: The array whose shape and dtype the only output has, if there is one.
+        reference: (arrays, integers) -> outputs and then new states, of any float type. It runs on the host, where the
+            op has no native run, and writes to no array.
         gradient: With respect to the first array. No op has any other.
     """
 
     rowwise: bool = False
+    like: int | None = None
     reference: Callable[[list[NDArray[Any]], Sequence[int]], tuple[NDArray[Any], ...]] | None = None
     gradient: Gradient | None = None
 

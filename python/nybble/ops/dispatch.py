@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from nybble import frameworks
 from nybble.frameworks import Array
+from nybble.ops.declared import STATES
 from nybble.ops.routes import Route
 
 _ROUTES: dict[type, Route] = {}
@@ -15,8 +16,9 @@ _ROUTES: dict[type, Route] = {}
 def call(
     name: str, arrays: Sequence[Array], integers: Sequence[int], *, out: Array | None = None, stream: Any = None
 ) -> tuple[Array, ...]:
-    """The op's outputs, as arrays of the kind of `arrays[0]`. If `out` is given, it is the first of them."""
-    return route_of(arrays[0], name).run(name, list(arrays), integers, out, stream)
+    """The op's outputs and states, as arrays of the kind of `arrays[0]`. If `out` is given, it is the first."""
+    route = route_of(arrays[0], name)
+    return (route.update if name in STATES else route.run)(name, list(arrays), integers, out, stream)
 
 
 def route_of(x: object, name: str) -> Route:

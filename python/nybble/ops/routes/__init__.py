@@ -10,7 +10,15 @@ _NAMES = {"numpy": "NumPy", "torch": "torch", "cupy": "CuPy", "jax": "JAX", "dlp
 
 
 class Route(Protocol):
+    """`run` takes an op without states, and gives its outputs. `update` takes one with states, and gives them too."""
+
     def dtype_name(self, x: Array) -> str: ...
+    def zeros(self, x: Array, shape: tuple[int, ...]) -> Array:
+        """A float32 array, where `x` is."""
+
+    def update(
+        self, name: str, arrays: list[Array], integers: Sequence[int], out: Array | None, stream: Any
+    ) -> tuple[Array, ...]: ...
     def run(
         self, name: str, arrays: list[Array], integers: Sequence[int], out: Array | None, stream: Any
     ) -> tuple[Array, ...]: ...

@@ -11,8 +11,19 @@ from nybble.frameworks.cupy import view
 from nybble.frameworks.numpy import dtype_named
 from nybble.frameworks.streams import Scratch
 from nybble.ops import choices
-from nybble.ops.declared import OPS
+from nybble.ops.declared import OPS, STATES
 from nybble.ops.routes import check_framework, dlpack
+
+
+def zeros(x: cupy.ndarray, shape: tuple[int, ...]) -> cupy.ndarray:
+    with x.device:
+        return cupy.zeros(shape, cupy.float32)
+
+
+def update(
+    name: str, arrays: list[cupy.ndarray], integers: Sequence[int], out: cupy.ndarray | None, stream: Any
+) -> tuple[cupy.ndarray, ...]:
+    return *run(name, arrays, integers, out, stream), *arrays[-STATES[name] :]
 
 
 def run(

@@ -7,12 +7,24 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
+import numpy as np
+
 from nybble import _core, frameworks
 from nybble.frameworks import Array, dlpack
 from nybble.frameworks.dlpack import dtype_name as dtype_name
 from nybble.ops import choices
-from nybble.ops.declared import OPS
+from nybble.ops.declared import OPS, STATES
 from nybble.ops.routes import numpy as host
+
+
+def zeros(x: Array, shape: tuple[int, ...]) -> Array:
+    return dlpack.like(np.zeros(shape, np.float32), x)
+
+
+def update(
+    name: str, arrays: list[Array], integers: Sequence[int], out: Array | None, stream: Any
+) -> tuple[Array, ...]:
+    return *run(name, arrays, integers, out, stream), *arrays[-STATES[name] :]
 
 
 def run(name: str, arrays: list[Array], integers: Sequence[int], out: Array | None, stream: Any) -> tuple[Array, ...]:
@@ -26,8 +38,8 @@ def run(name: str, arrays: list[Array], integers: Sequence[int], out: Array | No
     if out is None and frameworks.kind(arrays[0]) != "dlpack":
         raise ValueError(f"{name}: stream= needs out=; or leave both out, and make the stream the current one")
     op, handle = OPS[name], 0 if stream is None else streams.handle_of(stream)
-    views = [view_of(name, array, handle) for array in arrays]
-    outputs, outs = ([], []) if out is None else ([out], [view_of(name, out, handle, writes=True)])
+    views = _views_of(name, arrays, handle)
+    outputs, outs = ([], []) if out is None else ([out], [view_of(name, out, handle, written="out")])
     if choices.TUNED:
         integers = choices.tuned(name, views[0].shape, integers)
     planned = op.plan(views, integers, outs)[len(outs) : op.outputs] if len(outs) < op.outputs else []
@@ -42,19 +54,27 @@ def run(name: str, arrays: list[Array], integers: Sequence[int], out: Array | No
 def _run_on_host(
     name: str, arrays: list[Array], integers: Sequence[int], out: Array | None, stream: Any
 ) -> tuple[Array, ...]:
-    views = [view_of(name, array, None) for array in arrays]
-    outs = [] if out is None else [view_of(name, out, None, writes=True)]
+    views = _views_of(name, arrays, None)
+    outs = [] if out is None else [view_of(name, out, None, written="out")]
     OPS[name].plan(views, integers, outs)  # nothing may be fetched from a GPU
     target = dlpack.to_numpy(outs[0], writes=True) if outs else None
-    outputs = host.run(name, [dlpack.to_numpy(view) for view in views], integers, target, stream)
+    first_state = len(views) - OPS[name].states
+    shared = [dlpack.to_numpy(view, writes=i >= first_state) for i, view in enumerate(views)]
+    outputs = host.run(name, shared, integers, target, stream)
     return outputs if out is None else (out, *outputs[1:])
 
 
-def view_of(name: str, x: Array, stream: int | None, *, writes: bool = False) -> _core.View:
-    kind = frameworks.kind(x, f"{name}: {'out' if writes else 'an input'}")
-    if writes and (kind == "jax" or (kind == "numpy" and not x.flags.writeable)):
-        raise ValueError(f"{name}: out is read-only; give it an array that can be written")
+def _views_of(name: str, arrays: list[Array], stream: int | None) -> list[_core.View]:
+    first_state = len(arrays) - OPS[name].states
+    return [view_of(name, x, stream, written="state" if i >= first_state else None) for i, x in enumerate(arrays)]
+
+
+def view_of(name: str, x: Array, stream: int | None, *, written: str | None = None) -> _core.View:
+    """`written` is the name of `x`, if the op writes to it."""
+    kind = frameworks.kind(x, f"{name}: {written or 'an input'}")
+    if written and (kind == "jax" or (kind == "numpy" and not x.flags.writeable)):
+        raise ValueError(f"{name}: {written} is read-only; give it an array that can be written")
     if kind in ("dlpack", "jax"):
-        return dlpack.view(x, stream, writes=writes)
+        return dlpack.view(x, stream, writes=bool(written))
     view: _core.View = import_module(f"nybble.frameworks.{kind}").view(x)
     return view

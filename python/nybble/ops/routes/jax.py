@@ -33,6 +33,13 @@ def run(name: str, arrays: list[jax.Array], integers: Sequence[int], out: object
     return tuple(_compiled(name, tuple(integers), frozenset(choices.TUNED.items()), *arrays))
 
 
+update = run  # the new states are results like any other, and XLA gives them the old ones' memory where it may
+
+
+def zeros(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return jnp.zeros(shape, jnp.float32)  # bound to no device, so it goes where x is
+
+
 def _plan(name: str, arrays: Sequence[jax.Array], integers: Sequence[int], device: int | None) -> list[Any]:
     planned = plan_outputs(name, [(array.shape, dtype_name(array)) for array in arrays], integers, device)
     return [jax.ShapeDtypeStruct(shape, dtype_named(dtype)) for shape, dtype in planned]
@@ -40,17 +47,22 @@ def _plan(name: str, arrays: Sequence[jax.Array], integers: Sequence[int], devic
 
 def _launch(name: str, integers: tuple[int, ...], *arrays: jax.Array) -> Arrays:
     results, count = _plan(name, arrays, integers, None), OPS[name].outputs
+    first_state = len(arrays) - OPS[name].states
+    states = [jax.ShapeDtypeStruct(state.shape, state.dtype) for state in arrays[first_state:]]
 
     def on_gpu(*arrays: jax.Array) -> Arrays:
-        call = jax.ffi.ffi_call(_TARGET, results)
+        aliases = {first_state + i: len(results) + i for i in range(len(states))}
+        call = jax.ffi.ffi_call(_TARGET, results + states, input_output_aliases=aliases)
         tuned = choices.tuned(name, arrays[0].shape, integers)  # only here is the shape that of the whole vmap
-        return tuple(call(*arrays, op=name, integers=np.array(tuned, np.int64))[:count])
+        made = call(*arrays, op=name, integers=np.array(tuned, np.int64))
+        return *made[:count], *made[len(results) :]
 
     def callback(*arrays: jax.Array) -> tuple[NDArray[Any], ...]:
-        return host.run(name, [np.asarray(array) for array in arrays], integers, None, None)
+        copies = [np.array(state, order="C") for state in arrays[first_state:]]
+        return *host.run(name, [*map(np.asarray, arrays[:first_state]), *copies], integers, None, None), *copies
 
     def on_cpu(*arrays: jax.Array) -> Arrays:
-        return tuple(jax.pure_callback(callback, tuple(results[:count]), *arrays))
+        return tuple(jax.pure_callback(callback, (*results[:count], *states), *arrays))
 
     outputs = jax.lax.platform_dependent(*arrays, cpu=on_cpu, cuda=on_gpu)
     return tuple(_varying_with(arrays, y) if jax.sharding.get_abstract_mesh().manual_axes else y for y in outputs)

@@ -8,8 +8,18 @@ from numpy.typing import NDArray
 
 from nybble.frameworks.numpy import dtype_name as dtype_name
 from nybble.frameworks.numpy import dtype_named, to_numpy, view
-from nybble.ops.declared import OPS, TRAITS
+from nybble.ops.declared import OPS, STATES, TRAITS
 from nybble.ops.routes import check_framework
+
+
+def zeros(x: NDArray[Any], shape: tuple[int, ...]) -> NDArray[np.float32]:
+    return np.zeros(shape, np.float32)
+
+
+def update(
+    name: str, arrays: list[NDArray[Any]], integers: Sequence[int], out: NDArray[Any] | None, stream: Any
+) -> tuple[NDArray[Any], ...]:
+    return *run(name, arrays, integers, out, stream), *arrays[-STATES[name] :]
 
 
 def run(
@@ -21,7 +31,10 @@ def run(
     if out is not None and not (out.flags.writeable and out.dtype.isnative):
         raise ValueError(f"{name}: out is read-only or byte-swapped; give it an ordinary array")
     op, reference = OPS[name], TRAITS[name].reference
-    arrays = [np.require(to_numpy(array), requirements="A") for array in arrays]
+    inputs, states = arrays[: len(arrays) - op.states], arrays[len(arrays) - op.states :]
+    if not all(state.flags.writeable and state.dtype.isnative for state in states):
+        raise ValueError(f"{name}: state is read-only or byte-swapped, but is updated in place; pass a plain copy")
+    arrays = [*(np.require(to_numpy(array), requirements="A") for array in inputs), *map(np.asarray, states)]
     views = [view(array) for array in arrays]
     results = [] if out is None else [out]
     planned = op.plan(views, integers, [view(result) for result in results])
@@ -29,7 +42,7 @@ def run(
     results += [np.empty(shape, dtype_named(dtype)) for shape, dtype in needed]
     if reference:
         with np.errstate(all="ignore"):  # as on a GPU, infinities and NaN pass through in silence
-            for result, values in zip(results, reference(arrays, integers), strict=True):
+            for result, values in zip(results + states, reference(arrays, integers), strict=True):
                 result[...] = values
     else:
         op.run(views, integers, [view(result) for result in results], None, 0)

@@ -1,4 +1,4 @@
-"""torch tensors. A plain eager call goes straight to the kernel; whatever torch must see goes through one custom op."""
+"""torch tensors. A plain eager call goes straight to the kernel; whatever torch must see goes through a custom op."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 from nybble.frameworks import torch as adapter
 from nybble.ops import choices
-from nybble.ops.declared import OPS, TRAITS, find_gradient, plan_outputs
+from nybble.ops.declared import OPS, STATES, TRAITS, find_gradient, plan_outputs
 from nybble.ops.routes import check_framework, dlpack
 from nybble.ops.routes import numpy as host
 
@@ -33,6 +33,19 @@ def run(
     if stream is not None:
         return dlpack.run(name, arrays, integers, out, stream)
     return _launch(name, arrays, integers, out)
+
+
+def update(
+    name: str, arrays: list[torch.Tensor], integers: Sequence[int], out: torch.Tensor | None, stream: Any
+) -> tuple[torch.Tensor, ...]:
+    outputs, states = run(name, arrays, integers, out, stream), arrays[-STATES[name] :]
+    if not torch.compiler.is_dynamo_compiling():
+        torch._C._increment_version(states)
+    return *outputs, *states
+
+
+def zeros(x: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    return x.new_zeros(shape, dtype=torch.float32)
 
 
 def _is_plain(arrays: list[torch.Tensor], out: torch.Tensor | None) -> bool:
@@ -102,18 +115,33 @@ def _run_visibly(
     # A custom op would drop the tangents without a word.
     if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(array).tangent is not None for array in arrays):
         raise TypeError(f"{name} has no forward-mode derivative; use reverse mode")
-    if not torch.compiler.is_dynamo_compiling() and torch._C._are_functorch_transforms_active():
+    if name in STATES:
+        outputs = [_update_visibly(name, arrays, integers, out)]
+    elif not torch.compiler.is_dynamo_compiling() and torch._C._are_functorch_transforms_active():
         outputs = _Transformed.apply(_Call(name, list(integers)), *arrays)
     else:
         outputs = torch.ops.nybble.call(name, arrays, list(integers))
     if out is None:
         return tuple(outputs)
-    _check_devices(name, [arrays[0], out])
-    if out.shape != outputs[0].shape or out.dtype != outputs[0].dtype:
-        raise ValueError(
-            f"{name}: out is {out.dtype}{list(out.shape)}, but must be {outputs[0].dtype}{list(outputs[0].shape)}"
-        )
+    _check_out(name, out, outputs[0])
     return (out.copy_(outputs[0]), *outputs[1:])
+
+
+def _check_out(name: str, out: torch.Tensor, like: torch.Tensor) -> None:
+    _check_devices(name, [like, out])
+    if out.shape != like.shape or out.dtype != like.dtype:
+        raise ValueError(f"{name}: out is {out.dtype}{list(out.shape)}, but must be {like.dtype}{list(like.shape)}")
+
+
+def _update_visibly(
+    name: str, arrays: list[torch.Tensor], integers: Sequence[int], out: torch.Tensor | None
+) -> torch.Tensor:
+    # Autograd does not follow the update, so a gradient through the state would be lost without a word.
+    if torch.is_grad_enabled() and any(array.requires_grad for array in arrays):
+        raise TypeError(f"{name} has no gradient; call it under torch.no_grad(), or detach its inputs")
+    if out is not None and (like := TRAITS[name].like) is not None:
+        _check_out(name, out, arrays[like])  # while the state is still as it was
+    return torch.ops.nybble.update(name, arrays[: -STATES[name]], arrays[-STATES[name] :], list(integers))
 
 
 def _call(name: str, arrays: list[torch.Tensor], integers: list[int]) -> list[torch.Tensor]:
@@ -122,14 +150,29 @@ def _call(name: str, arrays: list[torch.Tensor], integers: list[int]) -> list[to
 
 def _fake_call(name: str, arrays: list[torch.Tensor], integers: list[int]) -> list[torch.Tensor]:
     _check_devices(name, arrays)
-    x = arrays[0]
-    # The plan needs numbers, and asking a symbolic size for its number would fix it. Batch sizes stay free.
+    x, like = arrays[0], TRAITS[name].like
+    # The plan needs numbers, and asking a symbolic size for its number would fix it. The run checks them anyway.
+    if like is not None and not all(isinstance(size, int) for array in arrays for size in array.shape):
+        return [arrays[like].new_empty(arrays[like].shape)]
+    # Batch sizes stay free.
     batch = x.shape[:-1] if TRAITS[name].rowwise else ()
     first = [*(size if isinstance(size, int) else 1 for size in batch), *x.shape[len(batch) :]]
     shapes = [first, *(array.shape for array in arrays[1:])]
     described = [(tuple(map(int, shape)), dtype_name(array)) for shape, array in zip(shapes, arrays, strict=True)]
     planned = plan_outputs(name, described, list(map(int, integers)), adapter.cuda_device(x))[: OPS[name].outputs]
     return [x.new_empty((*batch, *shape[len(batch) :]), dtype=getattr(torch, dtype)) for shape, dtype in planned]
+
+
+def _update(name: str, inputs: list[torch.Tensor], states: list[torch.Tensor], integers: list[int]) -> torch.Tensor:
+    """torch cannot compile an op that both writes to its arguments and returns a list, so there is one output."""
+    (output,) = _launch(name, [*inputs, *states], integers, None)
+    return output
+
+
+def _fake_update(
+    name: str, inputs: list[torch.Tensor], states: list[torch.Tensor], integers: list[int]
+) -> torch.Tensor:
+    return _fake_call(name, [*inputs, *states], integers)[0]
 
 
 class _Algebra:
@@ -191,7 +234,29 @@ def _batch(
     return outputs, [0] * len(outputs)
 
 
+def _batch_update(
+    info: Any,
+    dims: tuple[Any, list[int | None], list[int | None], Any],
+    name: str,
+    inputs: list[torch.Tensor],
+    states: list[torch.Tensor],
+    integers: list[int],
+) -> tuple[torch.Tensor, int]:
+    if None in dims[2]:
+        raise ValueError(f"{name}: state is updated in place, so vmap must map over it too")
+
+    def one(i: int, arrays: list[torch.Tensor], dims: list[int | None]) -> list[torch.Tensor]:
+        return [array if dim is None else array.select(dim, i) for array, dim in zip(arrays, dims, strict=True)]
+
+    each = ((one(i, inputs, dims[1]), one(i, states, dims[2])) for i in range(info.batch_size))
+    return torch.stack([torch.ops.nybble.update(name, *arrays, integers) for arrays in each]), 0
+
+
 _op = torch.library.custom_op("nybble::call", _call, mutates_args=())
 _op.register_fake(_fake_call)
 _op.register_autograd(_backward, setup_context=_save)
 _op.register_vmap(_batch)
+
+_op_with_state = torch.library.custom_op("nybble::update", _update, mutates_args=("states",))
+_op_with_state.register_fake(_fake_update)
+_op_with_state.register_vmap(_batch_update)

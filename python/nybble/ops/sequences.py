@@ -1,0 +1,44 @@
+"""What the ops over sequences of tokens share: the checks of their arguments, and their options as integers."""
+
+import struct
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble._checks import number, show
+from nybble.frameworks import Array
+from nybble.ops.dispatch import route_of
+from nybble.reference.types import Floats
+
+_DEFAULT_SCALE = -1
+_LARGEST_SCALE = 1e30
+
+
+def checked(op: str, **arrays: Array) -> list[Array]:
+    """The arrays, once an error has had the chance to name whatever is not one."""
+    for name, array in arrays.items():
+        route_of(array, f"{op}: {name}")
+    return list(arrays.values())
+
+
+def flag(name: str, value: object) -> int:
+    if not isinstance(value, (bool, np.bool_)):
+        raise TypeError(f"{name} is {show(value)}, but must be True or False")
+    return 1 if value else 0
+
+
+def scale_bits(op: str, scale: object) -> int:
+    if scale is None:
+        return _DEFAULT_SCALE
+    bits: int = struct.unpack("I", struct.pack("f", number(f"{op}: scale", scale, 0, _LARGEST_SCALE)))[0]
+    return bits
+
+
+def scale_from(bits: int, dim: int) -> float:
+    return float(dim**-0.5 if bits == _DEFAULT_SCALE else np.uint32(bits).view(np.float32))
+
+
+def as_batch(array: NDArray[Any], rank: int) -> Floats:
+    """A float32 copy with a batch axis, of an array that has `rank` other axes."""
+    return (array[None] if array.ndim == rank else array).astype(np.float32)
