@@ -11,9 +11,10 @@ from nybble._checks import one_line
 from nybble.cli.bench import bench
 from nybble.cli.generate import chat, generate
 from nybble.cli.info import info
+from nybble.cli.quantize import quantize
 
 app = typer.Typer(help="Run language models, fast.", add_completion=False, pretty_exceptions_enable=False)
-for _command in (generate, chat, bench, info):
+for _command in (generate, chat, quantize, bench, info):
     app.command()(_command)
 
 

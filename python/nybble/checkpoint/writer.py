@@ -1,0 +1,89 @@
+"""Writing a model's folder: its tensors in shards, its config, and the files that come along unchanged."""
+
+import json
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble._checks import one_line
+
+_SHARD_BYTES = 1 << 30
+_SINGLE, _INDEX, _CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
+
+PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
+_COMPANIONS = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json"),
+    *("generation_config.json", "LICENSE", "LICENSE.txt", "NOTICE", *PROCESSOR_FILES),
+)
+
+
+def is_written(name: str) -> bool:
+    """Whether a folder from `Writer` may have a file of this name."""
+    return name in (_CONFIG, _INDEX, *_COMPANIONS) or bool(re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", name))
+
+
+class Writer:
+    """Fills an empty folder, and holds one shard at a time. No reader opens the folder before `finish`."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._pending: dict[str, NDArray[Any]] = {}
+        self._shards: list[list[str]] = []
+        self._size = 0
+
+    def add(self, tensors: Mapping[str, NDArray[Any]]) -> None:
+        """These stay in one shard, so that a matrix is never apart from its scales."""
+        if self._pending and _bytes(self._pending) + _bytes(tensors) > _SHARD_BYTES:
+            self._save_shard()
+        self._pending |= {name: np.asarray(array, order="C") for name, array in tensors.items()}
+        self._size += _bytes(tensors)
+
+    def copy_companions(self, source: Path) -> None:
+        for name in _COMPANIONS:
+            if (source / name).is_file():
+                shutil.copyfile(source / name, self._folder / name)
+
+    def finish(self, config: Mapping[str, Any]) -> int:
+        """Returns the bytes of all tensors."""
+        self._save_shard()
+        count, places = len(self._shards), {}
+        for i, names in enumerate(self._shards):
+            file = _SINGLE if count == 1 else f"model-{i + 1:05}-of-{count:05}.safetensors"
+            self._unfinished(i).rename(self._folder / file)
+            places |= dict.fromkeys(names, file)
+        if count > 1:
+            self._save_json(_INDEX, {"metadata": {"total_size": self._size}, "weight_map": places})
+        self._save_json(_CONFIG, config)
+        return self._size
+
+    def _unfinished(self, shard: int) -> Path:
+        """A shard's real name includes how many there are."""
+        return self._folder / f"shard-{shard}"
+
+    def _save_shard(self) -> None:
+        from safetensors import SafetensorError
+        from safetensors.numpy import save_file
+
+        path = self._unfinished(len(self._shards))
+        path.touch()
+        mode = path.stat().st_mode
+        try:
+            save_file(self._pending, path, metadata={"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(one_line(error).rpartition("I/O error: ")[2]) from error
+        path.chmod(mode)  # the library's file is for its owner alone, whatever the umask
+        self._shards.append(list(self._pending))
+        self._pending = {}
+
+    def _save_json(self, name: str, value: Mapping[str, Any]) -> None:
+        (self._folder / name).write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def _bytes(tensors: Mapping[str, NDArray[Any]]) -> int:
+    return sum(array.nbytes for array in tensors.values())

@@ -1,0 +1,40 @@
+"""Running `nybble quantize`, and small models for it."""
+
+import pytest
+
+from nybble.cli import main
+from support.checkpoints import CHATML, write_model, write_tokenizer
+from support.models import TINY, arrays_of, random_model
+
+FORMATS = ["nvfp4", "mxfp4", "mxfp8", "fp8", "int4", "int8"]
+
+# Every K is a multiple of 32, and the greatest group that divides them all is 128, 64 and 32 in turn.
+CONFIGS = {
+    "llama": TINY["llama3"] | {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4},
+    "qwen3": TINY["qwen3"] | {"hidden_size": 64, "intermediate_size": 192, "head_dim": 32},
+    "qwen3_5": TINY["qwen3_5-ratio1"] | {"hidden_size": 96, "intermediate_size": 160},
+}
+
+
+def bf16_arrays(config):
+    return {name: array.bfloat16() for name, array in arrays_of(random_model(config)).items()}
+
+
+def write_source(folder, config, arrays=None, shards=None):
+    write_model(folder, config, bf16_arrays(config) if arrays is None else arrays, shards)
+    return write_tokenizer(folder, chat_template=CHATML)
+
+
+def exit_status(source, output, format, *flags):
+    with pytest.raises(SystemExit) as ending:
+        main(["quantize", str(source), "--format", format, "-o", str(output), "--device", "cpu", *map(str, flags)])
+    return ending.value.code
+
+
+def quantized(source, output, format, *flags):
+    assert exit_status(source, output, format, *flags) == 0
+    return output
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
