@@ -56,11 +56,17 @@ class Framework:
     def weight(self, w):
         return w.to(self.put(np.zeros(1, np.float32)))
 
+    def put_all(self, arrays):
+        return [self.put(array) for array in arrays]
+
     def poisoned(self, *shape, dtype=BF16):
         return self.put(np.full(shape, np.nan, dtype))
 
     def linear(self, x, w, *arguments, **options):
         return nybble.linear(x, w, *arguments, **options)
+
+    def linear_on(self, stream, *arguments, **options):
+        return self.run_on(stream, nybble.linear, *arguments, **options)
 
 
 class NumPy(Framework):
@@ -92,9 +98,9 @@ class Torch(Framework):
         stream = torch.cuda.Stream()
         return stream, stream.cuda_stream
 
-    def linear_on(self, stream, *arguments, **options):
+    def run_on(self, stream, op, *arguments, **options):
         with torch.cuda.stream(stream):
-            return nybble.linear(*arguments, **options)
+            return op(*arguments, **options)
 
     def capture(self, stream, work):
         graph = torch.cuda.CUDAGraph()
@@ -165,9 +171,9 @@ class CuPy(Framework):
         stream = self.cupy.cuda.Stream(non_blocking=True)
         return stream, stream.ptr
 
-    def linear_on(self, stream, *arguments, **options):
+    def run_on(self, stream, op, *arguments, **options):
         with stream:
-            return nybble.linear(*arguments, **options)
+            return op(*arguments, **options)
 
     def capture(self, stream, work):
         with stream:
@@ -221,8 +227,8 @@ class CudaPython(Framework):
         stream = self.device.create_stream()
         return stream, int(stream.handle)
 
-    def linear_on(self, stream, *arguments, **options):
-        return nybble.linear(*arguments, stream=stream, **options)
+    def run_on(self, stream, op, *arguments, **options):
+        return op(*arguments, stream=stream, **options)
 
     def capture(self, stream, work):
         handle = int(stream.handle)

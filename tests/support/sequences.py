@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -120,6 +121,8 @@ CAUSAL_CONV = Family(
     (0,),
     0,
 )
+each_family = pytest.mark.parametrize("family", [ATTENTION, DELTA_RULE, CAUSAL_CONV], ids=lambda family: family.name)
+each_recurrence = pytest.mark.parametrize("family", [DELTA_RULE, CAUSAL_CONV], ids=lambda family: family.name)
 
 
 def _in_wider_rows(array, before, after):

@@ -1,6 +1,7 @@
 """What the ops over sequences of tokens share: the checks of their arguments, and their options as integers."""
 
 import struct
+import sys
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,11 @@ def flag(name: str, value: object) -> int:
 def scale_bits(op: str, scale: object) -> int:
     if scale is None:
         return _DEFAULT_SCALE
-    bits: int = struct.unpack("I", struct.pack("f", number(f"{op}: scale", scale, 0, _LARGEST_SCALE)))[0]
+    value, torch = number(f"{op}: scale", scale, 0, _LARGEST_SCALE), sys.modules.get("torch")
+    if torch is not None and torch.compiler.is_dynamo_compiling():
+        # Dynamo makes a symbol of a float that has changed between calls, and a symbol has no bits.
+        value = torch.fx.experimental.symbolic_shapes.guard_scalar(value)
+    bits: int = struct.unpack("I", struct.pack("f", value))[0]
     return bits
 
 

@@ -1,0 +1,132 @@
+"""`nybble.delta_rule` beside flash-linear-attention, and `nybble.attention` beside torch's, with random bf16 inputs.
+
+Run from the repository's root, after `pip install fla-core`: python -m benchmarks.sequences
+
+A time is the median over replays of a CUDA graph of several calls. The difference is the relative L2 distance between
+the two libraries' results.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import nybble
+
+CALLS = 4
+DELTA_HEADS, DELTA_DIM = 16, 128
+# Query heads, key heads and head size of Llama-3.2-1B, Qwen3-0.6B and Qwen3.5-0.8B.
+ATTENTION_SHAPES = [(32, 8, 64), (16, 8, 128), (8, 2, 256)]
+TORCH_BACKENDS = {"torch, flash": SDPBackend.FLASH_ATTENTION, "torch, cuDNN": SDPBackend.CUDNN_ATTENTION}
+
+
+def microseconds(call: Callable[[], object]) -> float:
+    for _ in range(2):  # compiling and tuning cannot be captured
+        call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(CALLS):
+            call()
+    times = []
+    for _ in range(9):
+        time.sleep(0.01)  # so that every kernel meets the same clocks, and none is held back by the power limit
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        graph.replay()
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1e3 / CALLS)
+    return statistics.median(times)
+
+
+def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    return torch.randn(shape, device="cuda", dtype=dtype)
+
+
+def difference(result: torch.Tensor, ours: torch.Tensor) -> float:
+    return float((result.float() - ours.float()).norm() / ours.float().norm())
+
+
+def report_attention(tokens: int, heads: int, kv_heads: int, dim: int) -> None:
+    q, k, v = (normal(1, tokens, count, dim) for count in (heads, kv_heads, kv_heads))
+    operations = 2 * tokens * (tokens + 1) * heads * dim  # two products over the causal half
+
+    def of_torch() -> torch.Tensor:
+        by_head = (x.transpose(1, 2) for x in (q, k, v))
+        return F.scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=True).transpose(1, 2)
+
+    def report(label: str, call: Callable[[], torch.Tensor]) -> None:
+        distance, elapsed = difference(call(), y), microseconds(call)
+        print(f"{label:<16} {elapsed:>9.1f} {operations / elapsed / 1e6:>8.0f} {distance:>11.4f}", flush=True)
+
+    print(f"\nCausal attention, {tokens} tokens, {heads} / {kv_heads} heads of {dim}")
+    print(f"{'':<16} {'us':>9} {'TFLOP/s':>8} {'difference':>11}")
+    y = nybble.attention(q, k, v)
+    report("nybble", partial(nybble.attention, q, k, v))
+    report("torch, default", of_torch)
+    for label, backend in TORCH_BACKENDS.items():
+        with sdpa_kernel(backend):
+            try:
+                of_torch()
+            except RuntimeError:
+                print(f"{label:<16} has no kernel for this shape")
+            else:
+                report(label, of_torch)
+
+
+def report_delta_rule(tokens: int, with_fla: bool) -> None:
+    q, k, v = (normal(1, tokens, DELTA_HEADS, DELTA_DIM) for _ in range(3))
+    rates = torch.logspace(-3, 0, DELTA_HEADS, device="cuda")  # heads remember from one token to a thousand
+    log_decay = -rates * F.softplus(normal(1, tokens, DELTA_HEADS, dtype=torch.float32))
+    inputs = q, k, v, log_decay, normal(1, tokens, DELTA_HEADS).sigmoid()
+    initial = normal(1, DELTA_HEADS, DELTA_DIM, DELTA_DIM, dtype=torch.float32) / 4
+
+    print(
+        f"\nGated delta rule, {tokens} tokens, {DELTA_HEADS} heads of {DELTA_DIM}, normalized, from a state to a state"
+    )
+    print(f"{'':<16} {'us':>9} {'/ nybble':>9} {'difference in y':>16} {'in state':>9}")
+    y, state = nybble.delta_rule(*inputs, initial.clone(), normalize=True)
+    ours = microseconds(partial(nybble.delta_rule, *inputs, initial.clone(), normalize=True))
+    print(f"{'nybble':<16} {ours:>9.1f}", flush=True)
+    if not with_fla:
+        return
+
+    import fla
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    # Its own layout of the state, [key, value].
+    theirs = partial(
+        chunk_gated_delta_rule,
+        *inputs,
+        initial_state=initial.mT.contiguous(),
+        output_final_state=True,
+        use_qk_l2norm_in_kernel=True,
+    )
+    their_y, their_state = theirs()
+    distances = f"{difference(their_y, y):>16.4f} {difference(their_state.mT, state):>9.4f}"
+    elapsed = microseconds(theirs)
+    print(f"{f'fla-core {fla.__version__}':<16} {elapsed:>9.1f} {elapsed / ours:>9.2f} {distances}", flush=True)
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, default=8192)
+    parser.add_argument("--no-fla", action="store_true", help="skip fla-core, which takes a while to compile")
+    options = parser.parse_args()
+    torch.manual_seed(0)
+    info = nybble.device_info()
+    print(f"{info.name}, tier {info.tier}, torch {torch.__version__}")
+    for shape in ATTENTION_SHAPES:
+        report_attention(options.tokens, *shape)
+    report_delta_rule(options.tokens, not options.no_fla)
+
+
+if __name__ == "__main__":
+    main()
