@@ -141,6 +141,8 @@ def test_other_widths_are_refused(tmp_path, name):
         ("W4A16", {"actorder": "group"}, "g_idx tensor is missing"),
         ("NVFP4A16", {"group_size": 32}, "scales is float8_e4m3fn"),
         ("MXFP4", {"group_size": 16}, "global_scale tensor is missing"),
+        ("FP8", {"type": "int"}, "type .* is 'int', but must be float"),
+        ("FP8", {"num_bits": 4}, "num_bits .* is 4, but must be 8"),
         ("FP8_BLOCK", {"block_structure": [64, 128]}, "scales has shape"),
     ],
 )

@@ -4,6 +4,7 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from urllib.parse import unquote
 
 import huggingface_hub
 import pytest
@@ -13,6 +14,7 @@ import nybble
 from support.checkpoints import write_json, write_model, write_tokenizer
 from support.errors import refused
 from support.exports import assert_values
+from support.gguf_models import write_gguf
 from support.models import TINY, arrays_of, random_model
 from support.weights import random_stored
 
@@ -33,7 +35,7 @@ class Handler(BaseHTTPRequestHandler):
         elif path.startswith("/api/"):
             record = {"id": "owner/name", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
             self.answer(200, body=json.dumps(record).encode())
-        elif (name := path.rpartition("/")[2]) in files:
+        elif (name := unquote(path.rpartition("/")[2])) in files:
             self.answer(200, body=files[name])
         else:
             self.answer(404, "EntryNotFound")
@@ -159,3 +161,36 @@ def test_open_checkpoint_fetches_the_settings_and_only_the_shards_that_are_read(
     write_json(hub.folder / "quantize_config.json", {"bits": 4, "group_size": 128})
     assert_values(nybble.open_checkpoint("owner/name")["proj.weight"], values)
     assert not [path for path in hub.requests if "00004-of" in path]
+
+
+def test_a_gguf_model_is_named_by_one_of_its_files(hub):
+    write_gguf(hub.folder / "m[F32].gguf", CONFIG, arrays_of(random_model(CONFIG)), split_max_tensors=12)
+    expected = nybble.load(hub.folder, device="cpu").generate([1], max_tokens=4)
+    (hub.folder / "unwanted.gguf").write_bytes(b"GGUF")
+    with refused("has no config.json; if it holds GGUF, name the file"):
+        nybble.load("owner/name", device="cpu")
+    with refused("owner/name has no file absent.gguf"):
+        nybble.load("owner/name/absent.gguf", device="cpu")
+
+    source = "owner/name/m[F32]-00002-of-00002.gguf"
+    assert nybble.load(source, device="cpu").generate([1], max_tokens=4) == expected
+    assert not [path for path in hub.requests if "unwanted" in path]
+    hub.requests.clear()
+    assert "token_embd.weight" in nybble.open_checkpoint(source)
+    assert not hub.requests
+
+
+def test_a_gguf_model_with_a_part_missing(hub):
+    write_gguf(hub.folder / "m.gguf", CONFIG, arrays_of(random_model(CONFIG)), split_max_tensors=12)
+    (hub.folder / "m-00002-of-00002.gguf").unlink()
+    for _ in ("from the hub", "from the cache"):
+        with refused("has no file m-00002-of-00002.gguf"):
+            nybble.load("owner/name/m-00001-of-00002.gguf", device="cpu")
+
+
+@pytest.mark.parametrize("source", ["m.gguf", "models/m.gguf", "./a/b/m.gguf", "/a/b/m.gguf", "repo/old/m.gguf"])
+def test_a_mistyped_gguf_file_is_not_asked_for(hub, source, monkeypatch):
+    monkeypatch.chdir(hub.folder.parent)
+    with refused("no such file"):
+        nybble.load(source, device="cpu")
+    assert not hub.requests

@@ -227,6 +227,8 @@ UNREADABLE = {
     "nvfp4 g_idx": (MODELOPT, NVFP4_PARTS | {"weight_g_idx": np.zeros(64, np.int32)}, "g_idx tensor, for which"),
     "awq g_idx": (AWQ, AWQ_PARTS | {"g_idx": np.arange(256, dtype=np.int32) % 2}, "g_idx tensor, for which awq"),
     "fp8 narrow blocks": (FP8 | {"weight_block_size": [64, 64]}, FP8_PARTS, "multiple of 128"),
+    "fp8 as awq": (AWQ, FP8_PARTS, "float8_e4m3fn with scales beside it, but quant_method is 'awq'"),
+    "nvfp4 as gptq": (GPTQ, NVFP4_PARTS, "uint8 with scales beside it, but quant_method is 'gptq'"),
     "awq gemv": (AWQ | {"version": "gemv"}, AWQ_PARTS, "version .* is 'gemv'"),
     "awq marlin": (AWQ | {"version": "Marlin"}, AWQ_PARTS, "version .* is 'marlin'"),
     "awq 3 bits": (AWQ | {"bits": 3}, AWQ_PARTS, "bits .* is 3"),

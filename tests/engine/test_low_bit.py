@@ -8,9 +8,13 @@ import pytest
 import torch
 
 import nybble
+from nybble import frameworks
+from nybble.engine import speed
 from nybble.engine.cpu import CpuBackend
+from nybble.engine.rounding import rounding
 from nybble.models import describe
 from support.errors import refused
+from support.exports import stored_bytes
 from support.models import TINY, arrays_of, oracle_logits, random_model, random_tokens, relative_error
 from support.weights import QUANTIZED, random_weight
 
@@ -117,6 +121,16 @@ def test_keep(config, head, keep):
     assert error_of(model, oracle) < 1e-4
 
 
+@pytest.mark.parametrize("format", QUANTIZED)
+def test_a_gpu_rounds_to_the_bytes_that_the_cpu_does(any_gpu, format):
+    matrices = {name: array.numpy() for name, array in arrays_of(random_model(HYBRID)).items()}
+    architecture = describe(HYBRID)
+    with rounding(architecture, lambda tensor: matrices[tensor.name], format, None, any_gpu.index) as read:
+        head = read(architecture.head)
+    assert frameworks.cuda_device(nybble.dequantize(head)) == any_gpu.index
+    assert stored_bytes(head) == stored_bytes(nybble.quantize(matrices[EMBEDDING], format))
+
+
 def test_a_k_that_the_format_cannot_hold():
     config = HYBRID | {"intermediate_size": 88}
     oracle = random_model(config)
@@ -144,3 +158,12 @@ def test_a_matrix_that_cannot_be_rounded_is_named():
     arrays[DOWN][3, 3] = torch.nan
     with refused(f"tensor {DOWN}: matrix holds NaN"):
         on_cpu(HYBRID, arrays, quantize="nvfp4")
+
+
+def test_the_bytes_of_a_step_count_low_bit_matrices_as_they_are_held():
+    arrays = arrays_of(random_model(UNTIED))
+    model = on_cpu(UNTIED, arrays, quantize="int4", keep="body")
+    others = sum(2 * array.numel() for name, array in arrays.items() if name not in (EMBEDDING, "lm_head.weight"))
+    cached = 10 * 2 * (2 * 64) * 2  # tokens, keys and values, the one attention layer's heads, bytes
+    expected = others + nybble.quantize(arrays["lm_head.weight"], "int4").nbytes + cached
+    assert speed.bytes_per_token(model._architecture, 10, model._low_bit_bytes) == expected

@@ -1,5 +1,6 @@
 """Checkpoints in folders and on the hub."""
 
+import glob
 import os
 import re
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ Source = str | os.PathLike[str]
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
+_PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 _ESSENTIAL = ("config.json", "tokenizer.json", "tokenizer_config.json")
 _OPTIONAL = ("generation_config.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json", _INDEX)
 
@@ -27,7 +29,8 @@ def open_checkpoint(source: Source) -> Mapping[str, Any]:
     entries of their own. Every other tensor is a read-only NumPy array.
 
     Args:
-        source: A hub id, a folder, a .safetensors file, or a .gguf file (of a split model, any part).
+        source: A hub id, a folder, a .safetensors file, or a .gguf file (of a split model, any part), which on the
+            hub is "owner/name/file.gguf".
     """
     from nybble.checkpoint.gguf import Gguf
     from nybble.checkpoint.quantized import QuantizedTensors
@@ -38,31 +41,72 @@ def open_checkpoint(source: Source) -> Mapping[str, Any]:
     if source == "":  # pathlib would take it for the current folder
         raise ValueError("source is '', but must be a hub id, a folder or a file")
     path = Path(os.path.expanduser(source))  # noqa: PTH111
+    if gguf := find_gguf(source):
+        return Gguf(gguf)
     if path.is_dir() and not (path / _INDEX).exists():
-        path = _only_model(path) or path
+        path = _only_safetensors(path) or path
     if path.is_file():
         if path.suffix != ".safetensors":
-            return Gguf(path)
+            return Gguf(path)  # which says what is wrong with it
         own = Safetensors(path)
         # A shard can end in the middle of a matrix, which would read wrongly without a part such as its g_idx.
         model = Checkpoint(path.parent).tensors() if (path.parent / _INDEX).is_file() else None
         if isinstance(model, ShardedSafetensors) and (names := model.names_in(path.name)):
             return QuantizedTensors(model, path.parent, only=names)
         return QuantizedTensors(own, path.parent)
-    if path.suffix in (".gguf", ".safetensors") and not path.is_dir():
+    if path.suffix == ".safetensors" and not path.is_dir():
         raise ValueError(f"source is {os.fspath(source)!r}, but there is no such file")
     checkpoint = Checkpoint(source)
     return QuantizedTensors(checkpoint.tensors(), checkpoint.folder)
 
 
-def _only_model(folder: Path) -> Path | None:
-    """The one safetensors file of a folder without an index, or else its one GGUF model."""
-    if files := list(folder.glob("*.safetensors")):
-        return files[0] if len(files) == 1 and not re.search(r"\d-of-(?!0*1\.)\d+\.", files[0].name) else None
-    models = {re.sub(r"-\d+-of-\d+\.gguf$", "", file.name): file for file in sorted(folder.glob("*.gguf"))}
+def find_gguf(source: object) -> Path | None:
+    """A part of the GGUF model that `source` names, if it names one. From the hub, every part is downloaded."""
+    if not isinstance(source, str | os.PathLike) or source == "":
+        return None
+    path = Path(os.path.expanduser(source))  # noqa: PTH111
+    if path.is_dir():
+        return None if (path / _INDEX).exists() or any(path.glob("*.safetensors")) else _only_gguf(path)
+    if path.is_file():
+        with path.open("rb") as file:
+            return path if path.suffix == ".gguf" or file.read(4) == b"GGUF" else None
+    if path.suffix != ".gguf":
+        return None
+    on_hub = re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)/(.+)", source) if isinstance(source, str) else None
+    if not on_hub or Path(path.parts[0]).exists() or ".." in path.parts:
+        raise ValueError(f"source is {os.fspath(source)!r}, but there is no such file")
+    return _hub_gguf(on_hub[1], on_hub[2])
+
+
+def _only_safetensors(folder: Path) -> Path | None:
+    """The one safetensors file of a folder without an index, unless it is one shard of several."""
+    files = list(folder.glob("*.safetensors"))
+    return files[0] if len(files) == 1 and not re.search(r"\d-of-(?!0*1\.)\d+\.", files[0].name) else None
+
+
+def _only_gguf(folder: Path) -> Path | None:
+    """The projector that comes with a vision model does not count as a second model."""
+    files = sorted(folder.glob("*.gguf"))
+    files = [file for file in files if "mmproj" not in file.name.lower()] or files
+    models = {_PART.sub("", file.name): file for file in files}
     if len(models) > 1:
         raise ValueError(f"{folder} holds several GGUF models, {show(list(models))}; pass the file of one")
     return next(iter(models.values()), None)
+
+
+def _hub_gguf(repo: str, name: str) -> Path:
+    from nybble.checkpoint import hub
+
+    names = [name]
+    if part := _PART.search(name):
+        names += [f"{name[: part.start()]}-{i + 1:05}-of-{part[1]}.gguf" for i in range(int(part[1]))]
+    if (path := hub.cached(repo, name)) and all(hub.cached(repo, other) for other in names):
+        return path
+    folder = hub.snapshot(repo, [glob.escape(other) for other in names])
+    for other in names:
+        if not (folder / other).is_file():
+            raise ValueError(f"{repo} has no file {other}, which the model needs")
+    return folder / name
 
 
 class Checkpoint:
@@ -82,6 +126,8 @@ class Checkpoint:
             self.folder = _hub_folder(self.name)
 
     def config(self) -> dict[str, Any]:
+        if self._on_hub and not self._has("config.json"):
+            raise ValueError(f"{self.name} has no config.json; if it holds GGUF, name the file: {self.name}/FILE.gguf")
         return read_json(self._locate("config.json"))
 
     def json(self, name: str) -> dict[str, Any]:

@@ -4,11 +4,15 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from nybble._checks import show
 from nybble.checkpoint.gguf_header import Header, Record
 from nybble.checkpoint.tensors import Tensors, naming
 from nybble.frameworks.numpy import dtype_named
 from nybble.weights import Weight
+from nybble.weights.arguments import float_scales, row_multipliers
 from nybble.weights.gguf import DENSE
 from nybble.weights.gguf_types import block_types
 
@@ -18,6 +22,7 @@ _PLAIN = DENSE | {"F64": "float64"} | {f"I{bits}": f"int{bits}" for bits in (8, 
 class Gguf(Tensors[Any]):
     def __init__(self, path: Path) -> None:
         parts = _parts(Header(path))
+        self.path, self.metadata = parts[0].path, parts[0].metadata
         self._entries = {}
         for part in parts:
             for name, record in part.records:
@@ -34,9 +39,22 @@ class Gguf(Tensors[Any]):
                     self._scales[name] = self._entries.pop(scale)
 
     def __getitem__(self, name: str) -> Any:
+        return self.read(name)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._entries[name].shape)
+
+    def read(self, name: str, rows: slice | NDArray[np.intp] | None = None) -> Any:
+        """A tensor, or these rows of a matrix. No block spans two rows, so they are picked before any is parsed."""
         record = self._entries[name]
         with naming(name):
-            return _value(record, _value(self._scales[name]) if name in self._scales else None)
+            scale = _value(self._scales[name]) if name in self._scales else None
+            if rows is not None and record.data is not None:
+                if scale is not None:
+                    scale = row_multipliers("scale", float_scales("scale", scale), record.shape)[rows]
+                data = record.data[rows]
+                record = Record(record.type, (len(data), *record.shape[1:]), data)
+            return _value(record, scale)
 
 
 def _value(record: Record, scale: Any = None) -> Any:

@@ -5,6 +5,7 @@ also refuses a whole file for one tensor of a type that it does not know.
 """
 
 import struct
+from collections.abc import Callable
 from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 
 from nybble._checks import show
 from nybble.checkpoint.files import map_weights
+from nybble.checkpoint.tensors import Tensors
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -28,8 +30,16 @@ class Record(NamedTuple):
     data: NDArray[np.uint8] | None  # [..., bytes per row]; None if the type is unknown
 
 
+class _Metadata(Tensors[Any]):
+    def __init__(self, places: dict[str, tuple[int, int]], read: Callable[[int, int], Any]) -> None:
+        self._entries, self._read = places, read
+
+    def __getitem__(self, key: str) -> Any:
+        return self._read(*self._entries[key])
+
+
 class Header:
-    """`numbers` are the keys whose value is a single number."""
+    """`numbers` are the keys whose value is a single number, and `metadata` has all, each parsed when asked for."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._contents, self._at = path, map_weights(path), 4
@@ -40,12 +50,15 @@ class Header:
             raise ValueError(f"{path} {found}, but nybble reads little-endian GGUF of versions 2 and 3")
         tensors, keys = self._count("tensors", 24), self._count("keys", 13)
         self.numbers: dict[str, Any] = {}
+        places = {}
         for _ in range(keys):
             key, kind = self._string(), self._read("I")
+            places[key] = kind, self._at
             if kind in _SCALARS:
                 self.numbers[key] = self._read(_SCALARS[kind])
             else:
                 self._skip(kind, 1, _MAX_NESTING)
+        self.metadata = _Metadata(places, self._value_at)
         listed = [(self._string(), self._shape(), self._read("I"), self._read("Q")) for _ in range(tensors)]
         alignment = self.numbers.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
         if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
@@ -105,6 +118,17 @@ class Header:
         if (rank := self._read("I")) > _MAX_RANK:
             raise self._damaged(f"its header claims a tensor with {rank} axes")
         return tuple(reversed([self._read("Q") for _ in range(rank)]))
+
+    def _value_at(self, kind: int, at: int) -> Any:
+        self._at = at
+        return self._value(kind)
+
+    def _value(self, kind: int) -> Any:
+        """One that `_skip` has passed over, and so has checked."""
+        if kind == _ARRAY:
+            element, count = self._read("I"), self._read("Q")
+            return [self._value(element) for _ in range(count)]
+        return self._string() if kind == _STRING else self._read(_SCALARS[kind])
 
     def _skip(self, kind: int, count: int, depth: int) -> None:
         if kind in _SCALARS:

@@ -12,6 +12,7 @@ from nybble.weights.arguments import check_dtype, check_matrices, either, float_
 from nybble.weights.integers import pack_signed
 
 _EXPONENTS = ("uint8", "float8_e8m0fnu")
+_FLOAT_BITS = {"uint8": 4, "float8_e4m3fn": 8}
 _GPTQ_VERSIONS = {"gptq": 1, "gptq_v2": 2}
 # Symmetric zero points, as versions 1 and 2 store them.
 _SYMMETRIC_WORDS = {4: (0x77777777, 0x88888888), 8: (0x7F7F7F7F, 0x80808080)}
@@ -92,6 +93,11 @@ def read_scaled(parts: Parts, schemes: Schemes, module: str) -> Weight:
     if dtype == "int8" and settings.get("type") == "int":
         return _integers(parts, settings, pack_signed(codes, 8), 8, codes.shape[-1])  # a byte to a code of any width
 
+    if schemes.method in ("awq", "gptq"):
+        raise ValueError(f"it is {dtype} with scales beside it, but quant_method is {schemes.method!r}")
+    if dtype in _FLOAT_BITS:
+        _setting(settings, "type", ("float",), "float")
+        _setting(settings, "num_bits", (_FLOAT_BITS[dtype],), _FLOAT_BITS[dtype])
     _refuse_offsets(parts)
     if dtype == "uint8" and scales.dtype.name == "float8_e4m3fn":
         return Weight.from_nvfp4(codes, scales, parts["scale_2"])

@@ -74,6 +74,13 @@ class QuantizedTensors(Tensors[Any]):
     def is_quantized(self, name: str) -> bool:
         return self._entries[name] is not None
 
+    def check_claim(self) -> None:
+        """Of a whole model. A config that promises quantized weights and has none is that of another checkpoint."""
+        if self._schemes.rounds_weights and not any(self._entries.values()):
+            raise ValueError(
+                f"the configuration says that the weights are quantized by {self._schemes.method}, but no tensor is"
+            )
+
     def fetch(self, names: Iterable[str]) -> None:
         """Download and open the files that hold these entries, without importing any."""
         for name in names:

@@ -44,6 +44,14 @@ class Schemes:
     def of_folder(cls, folder: Path) -> "Schemes":
         return cls(read_json(folder / "config.json"), folder)
 
+    @property
+    def rounds_weights(self) -> bool:
+        """Some methods can also describe a model of which only the activations or the caches are quantized."""
+        groups = any(group.get("weights") for group in _sections(self.settings, "config_groups"))
+        if self.method == "modelopt":
+            return groups or bool(self.settings.get("quant_algo"))
+        return groups if self.method == "compressed-tensors" else self.method is not None
+
     def with_overrides(self, module: str) -> Settings:
         """GPTQ's settings, after the first pattern of "dynamic" that matches."""
         dynamic = _section(self.settings, "dynamic")

@@ -25,6 +25,7 @@ class Placement:
     def __init__(self, device: object, blocks: object, quantize: str | None = None, keep: str | None = None) -> None:
         check_options(quantize, keep)
         self._format, self._keep = quantize, keep
+        self.low_bit_bytes: Mapping[str, int] = {}  # of each matrix that the last backend took as a Weight
         self._blocks = None if blocks is None else integer("blocks", blocks, 1)
         self._gpu = _gpu(device)
         if self._gpu is None and blocks is not None:
@@ -42,6 +43,7 @@ class Placement:
             if self._format:
                 read = stack.enter_context(rounding(architecture, stored, self._format, self._keep, index))
             values = Values(architecture.tensors(), read)
+            self.low_bit_bytes = values.low_bit_bytes
             advance = stack.enter_context(_progress(values.share_read))
             if self._gpu is None:
                 return CpuBackend(architecture, values, advance)

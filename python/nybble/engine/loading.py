@@ -1,19 +1,24 @@
-"""From a hub id or a folder to a `Model`."""
+"""From a hub id, a folder or a GGUF file to a `Model`."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
-from nybble.checkpoint import Checkpoint, Source
+from nybble.checkpoint import Checkpoint, Source, find_gguf
 from nybble.checkpoint.quantized import QuantizedTensors
 from nybble.checkpoint.schemes import Schemes
 from nybble.engine.devices import Placement
 from nybble.engine.model import Model
 from nybble.engine.stops import find_stop_tokens
 from nybble.engine.text import Text
+from nybble.engine.values import Value
 from nybble.models import describe
 from nybble.models.decoder import HEAD
 from nybble.models.description import Architecture, Tensor
+
+_Contents = tuple[Architecture, Mapping[str, Value], Text | None, frozenset[int]]
 
 
 def load(
@@ -27,23 +32,41 @@ def load(
     """Load a model with its tokenizer and chat template.
 
     Args:
-        source: A hub id, or a folder with config.json and safetensors.
+        source: A hub id; a folder with config.json and safetensors, or with one GGUF model; or a .gguf file, which on
+            the hub is "owner/name/file.gguf".
         device: "cpu", "cuda" or "cuda:N". "auto" is the first GPU, or the CPU where there is none.
         quantize: A format of `nybble.quantize`, to which the body and the head are rounded as they load.
         keep: "body" or "head", which `quantize` then leaves as it is stored.
         blocks: The decode kernel's grid, up to `Model.max_blocks`. By default it fits the GPU.
     """
     placement = Placement(device, blocks, quantize, keep)
-    checkpoint = Checkpoint(source)
+    path = find_gguf(source)
+    architecture, tensors, text, stop_tokens = _open_gguf(path) if path else _open_safetensors(Checkpoint(source))
+    backend = placement.backend(architecture, tensors)
+    return Model(architecture, backend, text, stop_tokens, placement.low_bit_bytes)
+
+
+def _open_gguf(path: Path) -> _Contents:
+    from nybble.checkpoint.gguf import Gguf
+    from nybble.engine.gguf_text import read_text
+    from nybble.models.gguf import GgufModel
+
+    file = Gguf(path)
+    tensors = GgufModel(file)
+    return tensors.architecture, tensors, *read_text(file, tensors.architecture.vocab_size)
+
+
+def _open_safetensors(checkpoint: Checkpoint) -> _Contents:
     config = checkpoint.config()
     vocab_size = describe(config).vocab_size  # these two refuse an unsupported model before its weights are downloaded
     Schemes.of_folder(checkpoint.folder)
     text = Text.find(checkpoint)
     stop_tokens = find_stop_tokens(config, checkpoint, text, vocab_size)
     tensors = QuantizedTensors(checkpoint.tensors(), checkpoint.folder)
+    tensors.check_claim()
     architecture = _with_stored_head(describe(config, tensors), tensors)
     tensors.fetch(tensor.name for tensor in architecture.tensors() if tensor.name in tensors)
-    return Model(architecture, placement.backend(architecture, tensors), text, stop_tokens)
+    return architecture, tensors, text, stop_tokens
 
 
 def _with_stored_head(architecture: Architecture, tensors: QuantizedTensors) -> Architecture:

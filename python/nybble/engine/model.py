@@ -7,7 +7,8 @@ from nybble._checks import integer, show
 from nybble.checkpoint import Checkpoint, Source
 from nybble.checkpoint.schemes import Schemes
 from nybble.engine import arguments
-from nybble.engine.backend import Backend
+from nybble.engine.backend import Backend, Sampling
+from nybble.engine.backend import Sequence as Caches
 from nybble.engine.context import Context
 from nybble.engine.devices import Placement
 from nybble.engine.pieces import Detokenizer, StopFinder
@@ -29,12 +30,18 @@ class Model:
     """A language model's weights on one device, made by `nybble.load` or `Model.from_arrays`."""
 
     def __init__(
-        self, architecture: Architecture, backend: Backend, text: Text | None = None, stop_tokens: Iterable[int] = ()
+        self,
+        architecture: Architecture,
+        backend: Backend,
+        text: Text | None = None,
+        stop_tokens: Iterable[int] = (),
+        low_bit_bytes: Mapping[str, int] | None = None,
     ) -> None:
         self._architecture = architecture
         self._backend = backend
         self._text = text
         self._stop_tokens = frozenset(stop_tokens)
+        self._low_bit_bytes = low_bit_bytes or {}
 
     @classmethod
     def from_arrays(
@@ -67,7 +74,8 @@ class Model:
         if checkpoint and not text:
             raise ValueError(f"tokenizer is {checkpoint.name!r}, but that has no tokenizer.json")
         stop_tokens = find_stop_tokens(config, checkpoint, text, architecture.vocab_size)
-        return cls(architecture, placement.backend(architecture, arrays), text, stop_tokens)
+        backend = placement.backend(architecture, arrays)
+        return cls(architecture, backend, text, stop_tokens, placement.low_bit_bytes)
 
     def __repr__(self) -> str:
         return f"<nybble.Model with {len(self._architecture.layers)} layers on {self.device}>"
@@ -172,22 +180,31 @@ class Model:
         )
         if stops := arguments.stop_strings(stop):
             self._need_text("stop")
-        ids, limit = self.tokenize(prompt, template_options=template_options), self._architecture.max_positions
-        if not ids or (isinstance(prompt, str) and not prompt):
+        ids = self.tokenize(prompt, template_options=template_options)
+        count = self._room_for_reply([] if isinstance(prompt, str) and not prompt else ids, max_tokens)
+        sequence = self._backend.sequence(len(ids) + count)
+        sequence.append(ids, False)
+        return self._continue(sequence, ids, count, sampling, stops)
+
+    def _room_for_reply(self, ids: list[int], max_tokens: int) -> int:
+        limit = self._architecture.max_positions
+        if not ids:
             raise ValueError("prompt is empty, but must hold at least one token")
         if len(ids) >= limit:
             raise ValueError(
                 f"prompt has {len(ids)} tokens, but must leave room for a reply within the model's {limit}"
             )
+        return min(max_tokens, limit - len(ids))
 
-        count = min(max_tokens, limit - len(ids))
-        sequence = self._backend.sequence(len(ids) + count)
-        sequence.append(ids, False)
+    def _continue(
+        self, sequence: Caches, ids: list[int], count: int, sampling: Sampling, stops: tuple[str, ...]
+    ) -> Stream:
+        """The reply of a sequence that has read `ids`."""
         detokenizer = Detokenizer(self._text.decode if self._text else lambda _: "", ids)
         tokens = sequence.decode(count, sampling, self._stop_tokens)
         return Stream(tokens, self._stop_tokens, detokenizer, StopFinder(stops))
 
     def _need_text(self, purpose: str) -> Text:
         if self._text is None:
-            raise ValueError(f"{purpose} needs a tokenizer, but this model has no tokenizer.json; use token ids")
+            raise ValueError(f"{purpose} needs a tokenizer, but this model has none; use token ids")
         return self._text

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from math import prod
 from typing import Any
 
@@ -10,13 +10,15 @@ from nybble.engine.context import Context
 from nybble.models.description import Architecture, Attention
 
 
-def bytes_per_token(architecture: Architecture, position: int) -> int:
-    """The least that a step must read in 16 bits: the weights, and the keys and values before `position`."""
-    weights = sum(prod(tensor.shape) for tensor in architecture.tensors())
-    if architecture.head != architecture.embedding:
-        weights -= prod(architecture.embedding.shape)
+def bytes_per_token(architecture: Architecture, position: int, low_bit_bytes: Mapping[str, int] | None = None) -> int:
+    """The least that a step must read: the weights, and the keys and values before `position`.
+
+    All are in 16 bits but the matrices of `low_bit_bytes`.
+    """
+    read = [t for t in architecture.tensors() if t != architecture.embedding or t == architecture.head]
+    weights = sum((low_bit_bytes or {}).get(tensor.name, 2 * prod(tensor.shape)) for tensor in read)
     mixers = [layer.mixer for layer in architecture.layers if isinstance(layer.mixer, Attention)]
-    return 2 * (weights + position * sum(2 * mixer.kv_heads * mixer.head_dim for mixer in mixers))
+    return weights + 2 * position * sum(2 * mixer.kv_heads * mixer.head_dim for mixer in mixers)
 
 
 def tokens_per_second(start: Context, tokens: int, *, runs: int = 7, **sampling: Any) -> float:

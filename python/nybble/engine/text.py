@@ -12,24 +12,26 @@ _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class Text:
-    def __init__(self, definition: str, checkpoint: Checkpoint) -> None:
-        """`definition` is the text of the checkpoint's tokenizer.json."""
+    def __init__(self, tokenizer: Any, special: Mapping[str, str], templates: Mapping[str, str]) -> None:
+        """`special` has entries such as ``bos_token``. `templates` are named, and the usual one "default"."""
+        self._tokenizer, self._special, self._templates = tokenizer, special, templates
+
+    @classmethod
+    def find(cls, checkpoint: Checkpoint) -> "Text | None":
+        if (definition := checkpoint.text("tokenizer.json")) is None:
+            return None
         settings = checkpoint.json("tokenizer_config.json")
         try:
-            self._tokenizer = _tokenizer(definition, settings.get("added_tokens_decoder") or {})
+            tokenizer = _tokenizer(definition, settings.get("added_tokens_decoder") or {})
         except Exception as error:  # the library raises nothing narrower
             raise ValueError(f"the tokenizer of {checkpoint.name} cannot be read: {one_line(error)}") from None
-        self._special = _special_tokens(checkpoint.json("special_tokens_map.json")) | _special_tokens(settings)
-        self._templates = _templates(
+        special = _special_tokens(checkpoint.json("special_tokens_map.json")) | _special_tokens(settings)
+        templates = _templates(
             checkpoint.text("chat_template.jinja")
             or settings.get("chat_template")
             or checkpoint.json("chat_template.json").get("chat_template")
         )
-
-    @classmethod
-    def find(cls, checkpoint: Checkpoint) -> "Text | None":
-        definition = checkpoint.text("tokenizer.json")
-        return None if definition is None else cls(definition, checkpoint)
+        return cls(tokenizer, special, templates)
 
     def stop_tokens(self) -> set[int]:
         names = [name for name in _END_OF_TURN if any(name in source for source in self._templates.values())]

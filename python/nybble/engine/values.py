@@ -31,18 +31,22 @@ class Values(Tensors[Value]):
         self._entries = {tensor.name: tensor for tensor in tensors}
         self._read = read
         self._last: dict[str, Value] = {}
-        self._sizes: dict[str, int] = {}
+        self._seen: set[Tensor] = set()
+        self.low_bit_bytes: dict[str, int] = {}
 
     def __getitem__(self, name: str) -> Value:
         if name not in self._last:
             self._last = {}
-            self._last[name] = self._read(self._entries[name])
-            self._sizes[name] = prod(self._entries[name].shape)
+            self._last[name] = value = self._read(self._entries[name])
+            self._seen.add(self._entries[name])
+            if isinstance(value, Weight):
+                self.low_bit_bytes[name] = value.nbytes
         return self._last[name]
 
     def share_read(self) -> float:
         """Of the parameters. Bytes would not do: a tensor's are unknown until it has been imported or quantized."""
-        return sum(self._sizes.values()) / sum(prod(tensor.shape) for tensor in self._entries.values())
+        seen, total = (sum(prod(tensor.shape) for tensor in part) for part in (self._seen, self._entries.values()))
+        return seen / total
 
 
 def check_names(architecture: Architecture, arrays: Mapping[str, Value]) -> None:

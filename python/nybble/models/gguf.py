@@ -1,0 +1,220 @@
+"""From the metadata and tensors of a GGUF file to an `Architecture` and its arrays, as if it had not been converted."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble._checks import show
+from nybble.checkpoint.gguf import Gguf
+from nybble.checkpoint.tensors import Tensors, naming
+from nybble.models import describe
+from nybble.models.config import Config
+from nybble.models.description import Architecture, Attention, DeltaNet, Layer, Norm, Tensor
+
+_MODEL_TYPES = {"llama": "llama", "qwen3": "qwen3", "qwen35": "qwen3_5_text"}
+_EMBEDDING, _HEAD, _DIVISORS = "token_embd.weight", "output.weight", "rope_freqs.weight"
+
+_Floats = NDArray[np.float32]
+
+
+class _Origin(NamedTuple):
+    """Where the file has a tensor of the description."""
+
+    name: str
+    shape: tuple[int, ...]  # in the file
+    rows: slice | NDArray[np.intp] | None = None
+    restore: Callable[[_Floats], _Floats] | None = None  # for those that are no matrix
+
+
+class GgufModel(Tensors[Any]):
+    """Maps the names of `architecture` to arrays and Weights. Names and shapes are checked when it is made."""
+
+    def __init__(self, file: Gguf) -> None:
+        self._file = file
+        kind = file.metadata.get("general.architecture")
+        if not isinstance(kind, str) or kind not in _MODEL_TYPES:
+            raise ValueError(
+                f"{file.path} has the architecture {show(kind)}, but nybble runs only {', '.join(_MODEL_TYPES)}"
+            )
+        prefix = f"{kind}."
+        keys = Config({k.removeprefix(prefix): file.metadata[k] for k in file.metadata if k.startswith(prefix)}, kind)
+        architecture = describe(_config(keys, file))
+        layers = tuple(replace(layer, mixer=self._converted(layer.mixer)) for layer in architecture.layers)
+        self.architecture = replace(architecture, layers=layers)
+        self._entries = {tensor.name: origin for tensor, origin in _origins(self.architecture, kind, file)}
+        for origin in self._entries.values():
+            self._check(origin)
+        self._refuse_unused(range(len(layers), keys.size("block_count")))
+
+    def __getitem__(self, name: str) -> Any:
+        return self._read(self._entries[name])
+
+    def _read(self, origin: _Origin) -> Any:
+        value = self._file.read(origin.name, origin.rows)
+        if origin.restore is None:
+            return value
+        with naming(origin.name):
+            if not isinstance(value, np.ndarray):
+                raise ValueError(f"it is {value.format}, but only matrices can be quantized")
+            return origin.restore(value.astype(np.float32))
+
+    def _converted(self, mixer: Attention | DeltaNet) -> Attention | DeltaNet:
+        """Value heads keep the file's order: moving the output's columns would cut its blocks."""
+        if isinstance(mixer, DeltaNet):
+            return replace(mixer, tiled=True)
+        if _DIVISORS not in self._file:
+            return mixer
+        origin = _Origin(_DIVISORS, (len(mixer.frequencies),), restore=_positive)
+        self._check(origin)
+        return replace(mixer, frequencies=tuple((np.array(mixer.frequencies) / self._read(origin)).tolist()))
+
+    def _check(self, origin: _Origin) -> None:
+        if (shape := _shape(self._file, origin.name)) != origin.shape:
+            raise ValueError(
+                f"tensor {origin.name} has shape {list(shape)}, but the file's metadata needs {list(origin.shape)}"
+            )
+
+    def _refuse_unused(self, predictors: range) -> None:
+        """`predictors` are the blocks of the MTP head, which only guesses further tokens."""
+        for name in sorted(self._file.keys() - {_DIVISORS, *(origin.name for origin in self._entries.values())}):
+            block = re.match(r"blk\.(\d{1,9})\.", name)
+            if not (name.endswith(".input_scale") or (block and int(block[1]) in predictors)):
+                raise ValueError(f"{self._file.path} has a tensor {show(name)}, for which the model has no place")
+
+
+def _shape(file: Gguf, name: str) -> tuple[int, ...]:
+    if name not in file:
+        raise ValueError(f"{file.path} has no tensor {name}, which the model needs")
+    return file.shape(name)
+
+
+def _config(keys: Config, file: Gguf) -> dict[str, Any]:
+    """What config.json said. It is checked here, so that errors name the file's keys."""
+    keys.refuse("mixtures of experts", "expert_count")
+    keys.refuse("sliding windows", "attention.sliding_window")
+    keys.refuse("capped activations", "attention.clamp_kqv", "attn_logit_softcapping", "final_logit_softcapping")
+    keys.refuse("linear biases of attention", "attention.max_alibi_bias")
+    keys.refuse("other multipliers", "attention.scale", "embedding_scale", "residual_scale", "logit_scale")
+    keys.choice("attention.causal", True)
+    keys.choice("rope.scaling.type", "none")
+    if "rope.scaling.type" not in keys:  # a factor alone means linear scaling
+        keys.choice("rope.scaling.factor", 1, 0)
+        keys.choice("rope.scale_linear", 1, 0)
+
+    hidden, blocks = keys.size("embedding_length"), keys.size("block_count", limit=1024)
+    depth = blocks - (keys.size("nextn_predict_layers", limit=blocks - 1) if keys.get("nextn_predict_layers", 0) else 0)
+    heads, kv_heads = keys.heads("attention.head_count", "attention.head_count_kv")
+    head_dim = keys.size("attention.key_length", hidden // heads, limit=4096)
+    keys.choice("attention.value_length", head_dim)
+    config = {
+        "model_type": _MODEL_TYPES[keys.name],
+        "vocab_size": math.prod(_shape(file, _EMBEDDING)[:-1]),
+        "tie_word_embeddings": _HEAD not in file,
+        "hidden_size": hidden,
+        "intermediate_size": keys.size("feed_forward_length"),
+        "num_hidden_layers": depth,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_dim,
+        "max_position_embeddings": keys.size("context_length", limit=1 << 30),
+        "rms_norm_eps": keys.positive("attention.layer_norm_rms_epsilon", limit=1),
+        "rope_theta": keys.positive("rope.freq_base", 10_000, low=1),
+    }
+    if keys.name != "qwen35":
+        keys.choice("rope.dimension_count", head_dim)
+        return config
+
+    value_heads, key_heads = keys.heads("ssm.time_step_rank", "ssm.group_count")
+    recurrent = {name.partition(".ssm_")[0] for name in file}
+    return config | {
+        # Rounded up, since the share is multiplied out again and then cut to an integer.
+        "partial_rotary_factor": math.nextafter(keys.size("rope.dimension_count", limit=head_dim) / head_dim, 1),
+        "layer_types": ["linear_attention" if f"blk.{i}" in recurrent else "full_attention" for i in range(depth)],
+        "linear_num_key_heads": key_heads,
+        "linear_num_value_heads": value_heads,
+        "linear_key_head_dim": keys.size("ssm.state_size", limit=4096),
+        "linear_value_head_dim": keys.size("ssm.inner_size") // value_heads,
+        "linear_conv_kernel_dim": keys.size("ssm.conv_kernel", limit=64),
+    }
+
+
+_Pair = tuple[Tensor, _Origin]
+
+
+def _origins(architecture: Architecture, kind: str, file: Gguf) -> Iterator[_Pair]:
+    yield _matrix(architecture.embedding, _EMBEDDING)
+    if architecture.head != architecture.embedding:
+        yield _matrix(architecture.head, _HEAD)
+    yield _norm(architecture.final_norm, "output_norm.weight")
+    for i, layer in enumerate(architecture.layers):
+        yield from _layer(layer, f"blk.{i}", kind, file)
+
+
+def _layer(layer: Layer, at: str, kind: str, file: Gguf) -> Iterator[_Pair]:
+    yield _norm(layer.mixer_norm, f"{at}.attn_norm.weight")
+    if isinstance(layer.mixer, Attention):
+        yield from _attention(layer.mixer, at, adjacent=kind == "llama")
+    else:
+        yield from _delta_net(layer.mixer, at, file)
+    yield _norm(layer.mlp_norm, f"{at}.{'post_attention_norm' if kind == 'qwen35' else 'ffn_norm'}.weight")
+    yield _matrix(layer.mlp.gate, f"{at}.ffn_gate.weight")
+    yield _matrix(layer.mlp.up, f"{at}.ffn_up.weight")
+    yield _matrix(layer.mlp.down, f"{at}.ffn_down.weight")
+
+
+def _attention(mixer: Attention, at: str, *, adjacent: bool) -> Iterator[_Pair]:
+    """If `adjacent`, the file has put side by side the rows of a head that turn together, i and i + head_dim / 2."""
+    for tensor, norm, letter in ((mixer.query, mixer.query_norm, "q"), (mixer.key, mixer.key_norm, "k")):
+        rows = np.arange(tensor.shape[0]).reshape(-1, mixer.head_dim // 2, 2).mT.ravel() if adjacent else None
+        yield tensor, _Origin(f"{at}.attn_{letter}.weight", tensor.shape, rows)
+        if norm:
+            yield _norm(norm, f"{at}.attn_{letter}_norm.weight")
+    yield _matrix(mixer.value, f"{at}.attn_v.weight")
+    yield _matrix(mixer.output, f"{at}.attn_output.weight")
+
+
+def _delta_net(mixer: DeltaNet, at: str, file: Gguf) -> Iterator[_Pair]:
+    for merged, (upper, upper_name), (lower, lower_name) in (
+        (f"{at}.attn_qkv_gate.weight", (mixer.qkv, "attn_qkv"), (mixer.gate, "attn_gate")),
+        (f"{at}.ssm_beta_alpha.weight", (mixer.beta, "ssm_beta"), (mixer.decay, "ssm_alpha")),
+    ):
+        if merged in file:
+            cut, shape = upper.shape[0], (upper.shape[0] + lower.shape[0], upper.shape[1])
+            yield upper, _Origin(merged, shape, slice(cut))
+            yield lower, _Origin(merged, shape, slice(cut, None))
+        else:
+            yield _matrix(upper, f"{at}.{upper_name}.weight")
+            yield _matrix(lower, f"{at}.{lower_name}.weight")
+    channels, _, taps = mixer.conv.shape
+    yield mixer.conv, _Origin(f"{at}.ssm_conv1d.weight", (channels, taps), restore=lambda conv: conv[:, None])
+    yield mixer.a_log, _Origin(f"{at}.ssm_a", mixer.a_log.shape, restore=_log_of_negated)
+    yield mixer.dt_bias, _Origin(f"{at}.ssm_dt.bias", mixer.dt_bias.shape, restore=np.asarray)
+    yield _norm(mixer.norm, f"{at}.ssm_norm.weight")
+    yield _matrix(mixer.output, f"{at}.ssm_out.weight")
+
+
+def _matrix(tensor: Tensor, name: str) -> _Pair:
+    return tensor, _Origin(name, tensor.shape)
+
+
+def _norm(norm: Norm, name: str) -> _Pair:
+    """The file's weights include the offset."""
+    return norm.weight, _Origin(name, norm.weight.shape, restore=lambda weight: weight - np.float32(norm.offset))
+
+
+def _positive(divisors: _Floats) -> _Floats:
+    if not (divisors > 0).all():
+        raise ValueError(f"it holds {divisors.min():g}, but its values divide frequencies and must be positive")
+    return divisors
+
+
+@np.errstate(divide="ignore")  # a head that never forgets
+def _log_of_negated(rates: _Floats) -> _Floats:
+    if not (rates <= 0).all():
+        raise ValueError(f"it holds {rates.max():g}, but its values are -exp(A_log) and cannot be positive")
+    return np.log(-rates)

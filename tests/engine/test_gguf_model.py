@@ -1,0 +1,165 @@
+"""Whole models in GGUF files, against transformers holding the same values."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import nybble
+from support.checkpoints import write_model
+from support.errors import refused
+from support.gguf_models import Blocks, quantize, randomize, tokenizer_keys, write_gguf
+from support.models import SMOL, TINY, arrays_of, oracle_logits, random_model, random_tokens, relative_error
+from support.weights import GGUF_FORMATS, k_multiple, random_stored
+
+SIZES = {"hidden_size": 256, "intermediate_size": 256}
+HYBRID, LLAMA = TINY["qwen3_5-ratio3"], TINY["llama3"]
+
+
+def error_of(source, oracle, **options):
+    tokens = random_tokens(oracle.config.to_dict(), 80)
+    logits = nybble.load(source, device="cpu", **options).context().prefill(tokens, all_logits=True)
+    return relative_error(logits, oracle_logits(oracle, tokens))
+
+
+def in_turn(types):
+    """Each matrix gets the next type that can hold its K."""
+    turns = itertools.cycle(types)
+    return lambda _, shape: next(
+        (t for t in itertools.islice(turns, len(types)) if shape[1] % k_multiple(t) == 0), None
+    )
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_float_files(tmp_path, name):
+    oracle = random_model(TINY[name])
+    arrays = arrays_of(oracle)
+    types = {tensor: "BF16" for tensor in list(arrays)[::2] if arrays[tensor].ndim == 2}
+    assert error_of(write_gguf(tmp_path / "model.gguf", TINY[name], arrays, types), oracle) < 1e-4
+
+
+@pytest.mark.parametrize(("i", "name"), list(enumerate(TINY)))
+def test_mixed_types(tmp_path, i, name):
+    config = TINY[name] | SIZES | {"num_attention_heads": 4, "num_key_value_heads": 2}
+    oracle = random_model(config)
+    types = randomize(config, arrays_of(oracle), in_turn(GGUF_FORMATS[4 * i :] + GGUF_FORMATS[: 4 * i]))
+    assert len({blocks.type for blocks in types.values()}) >= 8
+    assert error_of(write_gguf(tmp_path / "model.gguf", config, arrays_of(oracle), types), oracle) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["qwen3_5-ratio2", "qwen3_5-ratio3"])
+@pytest.mark.parametrize("mtp", [False, True])
+@pytest.mark.parametrize("merged", [False, True])
+def test_one_qwen3_5_as_safetensors_and_in_each_gguf_layout(tmp_path, name, merged, mtp):
+    """Their norms are random, and 4 or 6 value heads share 2 key heads."""
+    config = TINY[name] | SIZES
+    oracle = random_model(config)
+    arrays = arrays_of(oracle)
+    types = randomize(config, arrays, lambda tensor, _: "Q4_K" if "in_proj" in tensor else None)
+    assert error_of(write_gguf(tmp_path / "model.gguf", config, arrays, types, merged=merged, mtp=mtp), oracle) < 1e-4
+    extras = {"mtp.norm.weight": torch.ones(256)} if mtp else {}
+    assert error_of(write_model(tmp_path / "original", config, arrays | extras), oracle) < 1e-4
+
+
+@pytest.mark.parametrize("per_row", [False, True])
+def test_nvfp4_scales_follow_permuted_rows(tmp_path, per_row):
+    config, query = LLAMA | {"hidden_size": 192}, "model.layers.0.self_attn.q_proj.weight"
+    oracle = random_model(config)
+    arrays = arrays_of(oracle)
+    types = randomize(config, arrays, lambda name, _: "NVFP4" if name == query else None)
+    scale = np.linspace(0.5, 2, 192 if per_row else 1, dtype=np.float32)
+    halves = scale.reshape(6, 16, 2) if per_row else np.full((6, 16, 2), scale[0])
+    arrays[query] *= torch.tensor(np.concatenate([halves[..., 0], halves[..., 1]], axis=1).reshape(-1, 1))
+    tensors = {"blk.0.attn_q.scale": scale, "blk.0.attn_q.input_scale": np.float32([3])}
+    assert error_of(write_gguf(tmp_path / "model.gguf", config, arrays, types, tensors=tensors), oracle) < 1e-4
+
+
+def test_quantize_rounds_a_float_file(tmp_path):
+    oracle = random_model(LLAMA)
+    path = write_gguf(tmp_path / "model.gguf", LLAMA, arrays_of(oracle))
+    for array in arrays_of(oracle).values():
+        if array.ndim == 2:
+            array.copy_(nybble.dequantize(nybble.quantize(array, "int4")))
+    assert error_of(path, oracle, quantize="int4") < 1e-4
+
+
+def test_split_files_folders_and_other_names(tmp_path):
+    oracle = random_model(LLAMA)
+    write_gguf(tmp_path / "model.gguf", LLAMA, arrays_of(oracle), split_max_tensors=12)
+    (tmp_path / "mmproj-F16.gguf").write_bytes(b"GGUF")
+    parts = sorted(tmp_path.glob("model-*"))
+    assert len(parts) == 3
+    for source in (parts[0], str(parts[2]), tmp_path, write_gguf(tmp_path / "blob", LLAMA, arrays_of(oracle))):
+        assert error_of(source, oracle) < 1e-4
+    parts[1].unlink()
+    for source in (parts[0], tmp_path):
+        with refused("model-00002-of-00003.gguf is missing"):
+            nybble.load(source, device="cpu")
+    with refused("no such file"):
+        nybble.load(parts[1], device="cpu")
+
+
+Q8_0 = Blocks("Q8_0", random_stored("Q8_0", 1, 96).arguments["blocks"][0])
+
+
+@pytest.mark.parametrize(
+    ("config", "keys", "tensors", "message"),
+    [
+        (LLAMA, {"general.architecture": "gemma3"}, {}, "architecture 'gemma3', but nybble runs only llama, qwen3, "),
+        (HYBRID, {"general.architecture": "qwen35moe"}, {}, "architecture 'qwen35moe'"),
+        (LLAMA, {"llama.expert_count": 8}, {}, "llama.expert_count is 8.*experts"),
+        (LLAMA, {"llama.attention.sliding_window": 64}, {}, "sliding_window is 64"),
+        (LLAMA, {"llama.attention.causal": False}, {}, "causal is False"),
+        (LLAMA, {"llama.rope.scaling.type": "yarn"}, {}, "rope.scaling.type is 'yarn'"),
+        (LLAMA, {"llama.rope.scale_linear": 4.0}, {}, "rope.scale_linear is 4"),
+        (LLAMA, {"llama.rope.dimension_count": 16}, {}, "rope.dimension_count is 16"),
+        (LLAMA, {"llama.attention.value_length": 16}, {}, "value_length is 16"),
+        (LLAMA, {"llama.embedding_length": None}, {}, "llama has no embedding_length"),
+        (LLAMA, {"llama.block_count": 4}, {}, "has no tensor blk.3.attn_norm.weight"),
+        (LLAMA, {"llama.block_count": 2}, {}, "has a tensor 'blk.2.*no place"),
+        (LLAMA, {"llama.nextn_predict_layers": 3}, {}, "nextn_predict_layers is 3"),
+        (LLAMA, {"llama.feed_forward_length": 8}, {}, r"ffn_gate.weight has shape \[232, 96\].*needs \[8, 96\]"),
+        (LLAMA, {}, {"token_embd.weight": None}, "has no tensor token_embd.weight"),
+        (LLAMA, {}, {"blk.0.attn_q.bias": np.ones(192, np.float32)}, "blk.0.attn_q.bias"),
+        (LLAMA, {}, {"blk.0.attn_q.scale": np.ones(1, np.float32)}, "blk.0.attn_q.scale"),
+        (LLAMA, {}, {"rope_freqs.weight": np.ones(3, np.float32)}, r"rope_freqs.weight has shape \[3\]"),
+        (LLAMA, {}, {"rope_freqs.weight": np.zeros(16, np.float32)}, "rope_freqs.weight: it holds 0"),
+        (LLAMA, {}, {"output_norm.weight": Q8_0}, "tensor output_norm.weight"),
+        (HYBRID, {}, {"blk.0.ssm_a": np.ones(6, np.float32)}, "blk.0.ssm_a: it holds 1"),
+        (HYBRID, {}, {"blk.0.ssm_a": None}, "has no tensor blk.0.ssm_a"),
+        (HYBRID, {"qwen35.ssm.group_count": 4}, {}, "multiple of ssm.group_count"),
+    ],
+)
+def test_bad_files(tmp_path, config, keys, tensors, message):
+    path = write_gguf(tmp_path / "bad.gguf", config, arrays_of(random_model(config)), keys=keys, tensors=tensors)
+    with refused(message):
+        nybble.load(path, device="cpu")
+
+
+def test_real_model(tmp_path):
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).requires_grad_(False)
+    original, config = transformers.AutoTokenizer.from_pretrained(SMOL), oracle.config.to_dict()
+    kinds = {"q_proj": "Q5_0", "k_proj": "Q8_0", "v_proj": "F16", "o_proj": "Q5_1", "up_proj": "Q4_1"}
+    types = quantize(config, arrays_of(oracle), lambda name, _: kinds.get(name.split(".")[-2], "Q8_0"))
+    definition = nybble.checkpoint.Checkpoint(SMOL).text("tokenizer.json")
+    tokenizer = type(original.backend_tokenizer).from_str(definition)
+    keys = tokenizer_keys(tokenizer, "smollm", template=original.chat_template, bos=1, eos=2)
+    model = nybble.load(write_gguf(tmp_path / "smol.gguf", config, arrays_of(oracle), types, keys=keys), device="cpu")
+
+    for text in (
+        "Crème brûlée, cafe\u0301",
+        "नमस्ते दुनिया १२३",
+        "👩‍👩‍👧 🙂!",
+        "def f(x):\n\tif x  >= 1024:\r\n    return  7",
+    ):
+        assert model.tokenize(text) == tokenizer.encode(text).ids
+        assert model.detokenize(model.tokenize(text)) == text
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = model.tokenize(chat)
+    assert prompt == original.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    assert relative_error(model.context().prefill(prompt, all_logits=True), oracle_logits(oracle, prompt)) < 1e-3
+    reply = model.generate(chat, max_tokens=60)
+    assert "Paris" in reply.text
+    assert reply.finish_reason == "stop"
