@@ -73,6 +73,35 @@ def test_chat_remembers_earlier_turns(run, folder, monkeypatch):
     assert run("chat", "--model", folder, "--device", "cpu", "--max-tokens", "9")[:2] == (0, f"{first}\n{second}\n")
 
 
+def test_chat_reads_only_what_is_new(run, folder, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"{'One ' * 100}\nTwo\n"))
+    _, _, err = run("chat", "--model", folder, "--device", "cpu", "--max-tokens", "3", "--top-k", "9999")
+    first, second = (int(line.split()[0]) for line in err.splitlines()[1:])
+    assert first > 400
+    assert second < 50
+
+
+@pytest.mark.parametrize("command", [["generate", "Hi"], ["chat"], ["bench", "--prompt-tokens", "2", "--tokens", "1"]])
+def test_quantize_and_keep_reach_the_model(run, folder, monkeypatch, command):
+    models, load = [], nybble.load
+    monkeypatch.setattr(nybble, "load", lambda *args, **options: models.append(load(*args, **options)) or models[0])
+    monkeypatch.setattr(sys, "stdin", io.StringIO(""))
+    assert run(*command, "--model", folder, "--device", "cpu", "--quantize", "int4", "--keep", "body")[0] == 0
+    expected, plain = (load(folder, device="cpu", quantize="int4", keep=keep) for keep in ("body", None))
+    assert (
+        models[0].context().step(1).tolist() == expected.context().step(1).tolist() != plain.context().step(1).tolist()
+    )
+
+
+def test_a_warning_is_one_line(run, tmp_path):
+    config = TINY["llama"] | {"hidden_size": 160}
+    folder = write_tokenizer(write_model(tmp_path, config, arrays_of(random_model(config))))
+    status, _, err = run("generate", "Hi", "--raw", "-m", str(folder), "--device", "cpu", "--quantize", "nvfp4")
+    assert status == 0
+    assert [line.split()[0] for line in err.splitlines()] == ["nybble:", "Loaded", "2"]
+    assert "2 of 15 matrices stay" in err
+
+
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
@@ -84,6 +113,9 @@ def test_chat_remembers_earlier_turns(run, folder, monkeypatch):
         (["Hi", "--device", "tpu"], "device is 'tpu'"),
         (["Hi", "--device", "cpu", "--blocks", "2"], "blocks is 2"),
         (["Hi", "--model", "./no/such/folder"], "neither a folder"),
+        (["Hi", "--quantize", "int3"], "quantize is 'int3'"),
+        (["Hi", "--keep", "head"], "keep is 'head'"),
+        (["Hi", "--model", "absent.gguf"], "no such file"),
         (["Hi", "--colour"], "--colour"),
         ([], "Missing argument"),
     ],

@@ -12,6 +12,8 @@ from nybble.engine import arguments, speed
 
 def bench(
     source: options.Source = options.DEFAULT_MODEL,
+    quantize: options.Quantize = None,
+    keep: options.Keep = None,
     device: options.Device = "auto",
     blocks: options.Blocks = None,
     prompt_tokens: Annotated[int, Option(min=2, help="The length of the random prompt.")] = 520,
@@ -22,7 +24,7 @@ def bench(
 ) -> None:
     """Measure how fast a model decodes, and how near that is to the GPU's limit."""
     arguments.sampling(1, temperature, top_k, top_p, 1.0, 0)  # refuses bad values before the download
-    model = options.load_model(source, device, blocks)
+    model = options.load_model(source, device, blocks, quantize, keep)
     architecture, on_gpu = model._architecture, model.device != "cpu"
     if prompt_tokens + tokens > architecture.max_positions:
         raise ValueError(f"--prompt-tokens and --tokens add up to more than the model's {architecture.max_positions}")
@@ -40,7 +42,8 @@ def bench(
     from nybble.runtime import driver, meters
 
     gpu = driver.Device.get(int(model.device.removeprefix("cuda:")))
-    read, limit = rate * speed.bytes_per_token(architecture, prompt_tokens + tokens // 2), meters.read_limit(gpu)
+    read = rate * speed.bytes_per_token(architecture, prompt_tokens + tokens // 2, model._low_bit_bytes)
+    limit = meters.read_limit(gpu)
     print(f"Memory   {read / 1e9:,.0f} GB/s, {read / limit:.0%} of the {limit / 1e9:,.0f} GB/s that {gpu.name} reads")
     efficiency = speed.tokens_per_joule(context, tokens, lambda: meters.joules(gpu), **sampling)
     print(f"Energy   {efficiency:.2f} tokens/J" if efficiency else "Energy   unknown: NVML does not report it")

@@ -11,7 +11,8 @@ from typer import Argument, Option
 import nybble
 from nybble.cli import options
 from nybble.engine import arguments
-from nybble.engine.model import Prompt
+from nybble.engine.backend import Sampling
+from nybble.engine.conversation import Conversation
 
 
 def generate(
@@ -26,6 +27,8 @@ def generate(
     repetition_penalty: options.RepetitionPenalty = 1.0,
     seed: options.Seed = None,
     stop: options.Stop = None,
+    quantize: options.Quantize = None,
+    keep: options.Keep = None,
     device: options.Device = "auto",
     blocks: options.Blocks = None,
 ) -> None:
@@ -34,9 +37,11 @@ def generate(
         raise ValueError("the prompt is empty, but must have some text")
     if raw and system is not None:
         raise ValueError("--system needs the chat template, which --raw leaves out")
-    settings = _settings(max_tokens, stop, temperature, top_k, top_p, repetition_penalty, seed)
+    sampling, stops = _checked(stop, temperature, top_k, top_p, repetition_penalty, seed)
     messages = [*_opening(system), {"role": "user", "content": prompt}]
-    _answer(options.load_model(model, device, blocks), prompt if raw else messages, settings)
+    loaded = options.load_model(model, device, blocks, quantize, keep)
+    ids, start = loaded.tokenize(prompt if raw else messages), time.perf_counter()
+    _answer(loaded.stream(ids, max_tokens=max_tokens, stop=stops, **asdict(sampling)), len(ids), start)
 
 
 def chat(
@@ -49,22 +54,26 @@ def chat(
     repetition_penalty: options.RepetitionPenalty = 1.0,
     seed: options.Seed = None,
     stop: options.Stop = None,
+    quantize: options.Quantize = None,
+    keep: options.Keep = None,
     device: options.Device = "auto",
     blocks: options.Blocks = None,
 ) -> None:
     """Hold a conversation, one line a turn. Ctrl-D or Ctrl-C ends it."""
-    settings = _settings(max_tokens, stop, temperature, top_k, top_p, repetition_penalty, seed)
-    loaded = options.load_model(model, device, blocks)
+    sampling, stops = _checked(stop, temperature, top_k, top_p, repetition_penalty, seed)
+    conversation = Conversation(options.load_model(model, device, blocks, quantize, keep))
     messages = _opening(system)
     for turn in _turns():
         messages.append({"role": "user", "content": turn})
-        messages.append({"role": "assistant", "content": _answer(loaded, messages, settings)})
+        start = time.perf_counter()
+        stream = conversation.stream(messages, max_tokens, sampling, stops)
+        reply = _answer(stream, conversation.length - conversation.reused, start)
+        messages.append({"role": "assistant", "content": reply})
 
 
-def _settings(max_tokens: int, stop: list[str] | None, *sampling: Any) -> dict[str, Any]:
-    """Keywords for `Model.stream`, checked now, since loading may mean a long download."""
-    checked = arguments.sampling(sys.maxsize, *sampling)
-    return {"max_tokens": max_tokens, "stop": arguments.stop_strings(stop), **asdict(checked)}
+def _checked(stop: list[str] | None, *sampling: Any) -> tuple[Sampling, tuple[str, ...]]:
+    """Before loading, which may mean a long download."""
+    return arguments.sampling(sys.maxsize, *sampling), arguments.stop_strings(stop)
 
 
 def _opening(system: str | None) -> list[dict[str, str]]:
@@ -81,12 +90,10 @@ def _turns() -> Iterator[str]:
             yield turn
 
 
-def _answer(model: nybble.Model, prompt: Prompt, settings: dict[str, Any]) -> str:
-    """Print the reply as it comes, and then its speed."""
-    ids = model.tokenize(prompt)
-    start = time.perf_counter()
-    with model.stream(ids, **settings) as stream:
-        prefilled = time.perf_counter()
+def _answer(stream: nybble.Stream, read: int, start: float) -> str:
+    """Print the reply as it comes, and then its speed. The stream has read `read` tokens since the time `start`."""
+    prefilled = time.perf_counter()
+    with stream:
         try:
             for piece in stream:
                 print(piece, end="", flush=True)
@@ -94,7 +101,7 @@ def _answer(model: nybble.Model, prompt: Prompt, settings: dict[str, Any]) -> st
             print(flush=True)
     seconds, reply = time.perf_counter() - prefilled, stream.reply
     options.note(
-        f"{len(ids)} prompt tokens in {prefilled - start:.2f} s; {len(reply.tokens)} new tokens at "
+        f"{read} prompt tokens in {prefilled - start:.2f} s; {len(reply.tokens)} new tokens at "
         f"{len(reply.tokens) / seconds:,.1f} tokens/s{'; cut short' if reply.finish_reason == 'length' else ''}"
     )
     return reply.text

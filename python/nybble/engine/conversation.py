@@ -1,0 +1,73 @@
+"""A chat that reads only what is new at each turn."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from nybble.engine import arguments, backend
+from nybble.engine.model import Model
+from nybble.engine.stream import Stream
+
+_NEXT_TURN = ({"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Why?"})
+
+
+class Conversation:
+    """Streams replies to a growing list of messages. Its logits differ from `Model.stream`'s only by rounding.
+
+    A recurrent state cannot be rewound, and the next prompt need not start with this one and its reply: a template may
+    drop the thoughts of earlier turns, and a reply's text may split into other tokens than those that made it. So two
+    sequences are kept: one that ends with the reply, and a snapshot from before the place where the prompts can part.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._snapshot: backend.Sequence | None = None
+        self._latest: backend.Sequence | None = None
+        self._stream: Stream | None = None
+        self.length = 0  # of the last prompt
+        self.reused = 0  # its tokens that did not have to be read
+
+    def stream(
+        self, messages: Sequence[Mapping[str, Any]], max_tokens: int, sampling: backend.Sampling, stops: tuple[str, ...]
+    ) -> Stream:
+        """Takes checked options, and closes the previous stream."""
+        if self._stream:
+            self._stream.close()  # until then, a GPU may still be adding to the latest sequence
+        sampling = arguments.sampling(self._model._architecture.vocab_size, **asdict(sampling))  # top_k may exceed it
+        ids = self._model.tokenize(messages)
+        count = self._model._room_for_reply(ids, max_tokens)
+        sequence = self._prefill(ids, len(ids) + count, self._lasting(messages, ids))
+        self.length, self._stream = len(ids), self._model._continue(sequence, ids, count, sampling, stops)
+        return self._stream
+
+    def _prefill(self, ids: list[int], capacity: int, lasting: int) -> backend.Sequence:
+        sequence, self._latest = self._resumed(ids, capacity), None
+        self.reused = len(sequence.tokens)
+        if lasting > self.reused:
+            self._snapshot = None  # frees its memory first
+            sequence.append(ids[self.reused : lasting], False)
+            self._snapshot = sequence.copy(lasting)
+        sequence.append(ids[len(sequence.tokens) :], False)
+        self._latest = sequence
+        return sequence
+
+    def _resumed(self, ids: list[int], capacity: int) -> backend.Sequence:
+        """A new sequence that holds as many of `ids` as have been read before, but not all."""
+        for kept in (self._latest, self._snapshot):
+            if kept and _shared(kept.tokens, ids) == len(kept.tokens) < len(ids):
+                return kept.copy(capacity)
+        return self._model._backend.sequence(capacity)
+
+    def _lasting(self, messages: Sequence[Mapping[str, Any]], ids: list[int]) -> int:
+        """How many of `ids`, short of the last, will also begin the next prompt, whatever the reply is."""
+        count = len(ids) - 1
+        for probe, options in ((messages, {"add_generation_prompt": False}), ([*messages, *_NEXT_TURN], None)):
+            with suppress(ValueError):  # a template may refuse it; a wrong guess costs only time
+                count = min(count, _shared(self._model.tokenize(probe, template_options=options), ids))
+        return count
+
+
+def _shared(a: list[int], b: list[int]) -> int:
+    """The length of their common prefix."""
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
