@@ -15,22 +15,33 @@ using namespace nb::literals;
 namespace nybble {
 namespace {
 
-void pack(const Tier& tier, const Borrowed& source, uintptr_t target, int64_t first_row, int64_t row_step,
-          Stream stream) {
+void pack(const Tier& tier, const Borrowed& source, uintptr_t target, int64_t tile_step, Stream stream) {
   const auto dtype = source.element.as_float();
   if (!dtype || source.shape.size() != 2 || !source.on_gpu() || source.device.device_id != stream.device)
     fail("pack: the source must be a matrix of floats on the stream's GPU");
   tier.pack({source.data, *dtype, source.shape[0], source.shape[1], source.strides[0], source.strides[1],
-             reinterpret_cast<uint16_t*>(target), first_row, row_step},
+             reinterpret_cast<uint16_t*>(target), tile_step},
             stream);
 }
 
-void decode(const Tier& tier, const nb::bytes& record, int blocks, Stream stream) {
-  megakernel::Launch launch;
-  if (record.size() != sizeof launch) throw std::invalid_argument("decode: expected the bytes of one Launch");
-  std::memcpy(&launch, record.data(), sizeof launch);
+template <class Record>
+Record from_bytes(const nb::bytes& bytes) {
+  Record record;
+  if (bytes.size() != sizeof record) throw std::invalid_argument("expected the bytes of one record");
+  std::memcpy(&record, bytes.data(), sizeof record);
+  return record;
+}
+
+void decode(const Tier& tier, const nb::bytes& bytes, int blocks, Stream stream) {
+  const auto launch = from_bytes<megakernel::Launch>(bytes);
   const nb::gil_scoped_release unlocked;
   tier.decode(launch, blocks, stream);
+}
+
+void prefill(const Tier& tier, const nb::bytes& bytes, Stream stream) {
+  const auto call = from_bytes<megakernel::Prefill>(bytes);
+  const nb::gil_scoped_release unlocked;
+  tier.prefill(call, stream);
 }
 
 }  // namespace
@@ -49,8 +60,9 @@ NB_MODULE(_core, m) {
       .def_ro("name", &Tier::name)
       .def_ro("linear_tiles", &Tier::linear_tiles)
       .def_ro("cuda_version", &Tier::cuda_version)
-      .def("pack", pack, "source"_a, "target"_a, "first_row"_a, "row_step"_a, "stream"_a)
+      .def("pack", pack, "source"_a, "target"_a, "tile_step"_a, "stream"_a)
       .def("decode", decode, "launch"_a, "blocks"_a, "stream"_a)
+      .def("prefill", prefill, "call"_a, "stream"_a)
       .def("read", [](const Tier& tier, uintptr_t address, size_t bytes, Stream stream) {
         tier.read(reinterpret_cast<const void*>(address), bytes, stream);
       });

@@ -3,7 +3,8 @@
 
 #include "bindings.h"
 #include "formats/dense.h"
-#include "megakernel/plan.h"
+#include "prefill/prefill.h"
+#include "recurrent/recurrent.h"
 
 namespace nb = nanobind;
 
@@ -57,14 +58,16 @@ class Record {
 void bind_records(nb::module_& plan) {
   // clang-format off
   RECORD(Port, FIELD(offset) FIELD(stride) FIELD(tag))
-  RECORD(Product, FIELD(weights) FIELD(norm) FIELD(taps) FIELD(rows) FIELD(columns) FIELD(batch_tiles)
-                  FIELD(tiles_per_chunk) FIELD(prologue) FIELD(epilogue) FIELD(eps) FIELD(norm_width)
-                  FIELD(filtered_rows) FIELD(activated_rows) FIELD(history))
-  RECORD(Embed, FIELD(table) FIELD(columns))
+  RECORD(Product, FIELD(weights) FIELD(factors) FIELD(order) FIELD(norm) FIELD(taps) FIELD(rows) FIELD(columns)
+                  FIELD(gain) FIELD(eps) FIELD(filtered_rows) FIELD(activated_rows) FIELD(history) FIELD(blocks)
+                  FIELD(block_bytes) FIELD(tiles_per_chunk) FIELD(layout) FIELD(slot_chunks) FIELD(batch_tiles)
+                  FIELD(norm_width) FIELD(prologue) FIELD(epilogue))
+  RECORD(Embed, FIELD(weights) FIELD(factors) FIELD(layout) FIELD(columns) FIELD(blocks))
   RECORD(Attention, FIELD(query_norm) FIELD(key_norm) FIELD(turns) FIELD(head_dim) FIELD(rotating_pairs) FIELD(group)
                     FIELD(caches_per_kv_head) FIELD(query_stride) FIELD(key_offset) FIELD(value_offset)
                     FIELD(first_cache) FIELD(splits) FIELD(page_shift) FIELD(round_pages) FIELD(eps) FIELD(scale))
-  RECORD(Delta, FIELD(decay) FIELD(key_heads) FIELD(value_heads) FIELD(key_dim) FIELD(value_dim) FIELD(state))
+  RECORD(Delta, FIELD(decay) FIELD(key_heads) FIELD(value_heads) FIELD(key_dim) FIELD(value_dim) FIELD(a_offset)
+                FIELD(b_offset) FIELD(tiled) FIELD(state))
   RECORD(Sample, FIELD(ballots) FIELD(counts))
   RECORD(Phase, FIELD(kind) FIELD(queue) FIELD(input) FIELD(side) FIELD(output)
                 FIELD(product) FIELD(embed) FIELD(attention) FIELD(delta) FIELD(sample))
@@ -75,6 +78,10 @@ void bind_records(nb::module_& plan) {
                  FIELD(input_bytes) FIELD(slots) FIELD(patience) FIELD(position) FIELD(caches) FIELD(cache_bytes)
                  FIELD(state) FIELD(logits) FIELD(steps) FIELD(stop_count) FIELD(prompt) FIELD(all_logits)
                  FIELD(sampling) FIELD(stop_tokens) FIELD(seen) FIELD(appended) FIELD(mailbox) FIELD(timeline))
+  RECORD(Rows, FIELD(data) FIELD(stride))
+  RECORD(Route, FIELD(input) FIELD(side) FIELD(output) FIELD(between))
+  RECORD(Prefill, FIELD(phases) FIELD(routes) FIELD(phase_count) FIELD(position) FIELD(caches) FIELD(cache_bytes)
+                  FIELD(state) FIELD(logits) FIELD(tokens) FIELD(all_logits) FIELD(prompt) FIELD(residual) FIELD(spare))
   // clang-format on
 }
 
@@ -89,7 +96,7 @@ void bind_enums(nb::module_& plan) {
   nb::enum_<Prologue>(plan, "Prologue", nb::is_arithmetic())
       .value("PLAIN", Prologue::kPlain)
       .value("NORM", Prologue::kNorm)
-      .value("GATED_NORM", Prologue::kGatedNorm);
+      .value("GATED", Prologue::kGated);
   nb::enum_<Epilogue>(plan, "Epilogue", nb::is_arithmetic())
       .value("RESIDUAL", Epilogue::kResidual)
       .value("SWIGLU", Epilogue::kSwiglu)
@@ -113,7 +120,11 @@ void bind_plan(nb::module_ plan) {
       {"CONTROL_BYTES", kControlBytes},
       {"COPIES", kCopies},
       {"CHUNK_COLUMNS", kChunkColumns},
+      {"MAX_SLOT_CHUNKS", kMaxSlotChunks},
+      {"DELTA_CHUNK", kDeltaChunk},
+      {"DELTA_CHUNK_BYTES", kDeltaChunkBytes},
       {"BATCH_CHUNKS", kBatchChunks},
+      {"STATEFUL_ROWS", kStatefulRows},
       {"UNIT", kUnit},
       {"MAX_HEAD_DIM", kMaxHeadDim},
       {"MAX_GROUP", kMaxGroup},

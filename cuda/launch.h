@@ -27,6 +27,7 @@ namespace NYBBLE_TIER {
 
 void pack(const PackParams&, Stream);
 void decode(const megakernel::Launch&, int blocks, Stream);
+void prefill(const megakernel::Prefill&, Stream);
 void read(const void* memory, size_t bytes, Stream);
 void row_peaks(const RowPeaks&, Stream);
 void quantize(const QuantizeParams&, size_t bytes, Stream);

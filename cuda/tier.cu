@@ -15,6 +15,7 @@ Tier tier() {
       .current_device = current_device,
       .pack = pack,
       .decode = decode,
+      .prefill = prefill,
       .read = read,
       .row_peaks = row_peaks,
       .quantize = quantize,

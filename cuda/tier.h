@@ -4,6 +4,7 @@
 #include "attention/attention.h"
 #include "linear/linear.h"
 #include "megakernel/plan.h"
+#include "prefill/prefill.h"
 #include "recurrent/recurrent.h"
 #include "weights/pack.h"
 #include "weights/quantize.h"
@@ -25,6 +26,7 @@ struct Tier {
 
   void (*pack)(const PackParams&, Stream);
   void (*decode)(const megakernel::Launch&, int blocks, Stream);
+  void (*prefill)(const megakernel::Prefill&, Stream);
   void (*read)(const void* memory, size_t bytes, Stream);
 
   void (*row_peaks)(const RowPeaks&, Stream);

@@ -76,9 +76,9 @@ struct Layout {
   X(iq1_m,         Codebook<tables::Iq1, 11, Twist::kShift>,   NestedOdd<8>)           \
   X(iq1_s,         Codebook<tables::Iq1, 11, Twist::kShift>,   NestedOdd<4>)           \
   X(tq1_0,         Codebook<tables::Ternary, 7, Twist::kNone>, Plain<Fp16, uint16_t, 1>)
-#define NYBBLE_LAYOUTS(X)                                                              \
-  NYBBLE_DENSE_LAYOUTS(X) NYBBLE_MINIFLOAT_LAYOUTS(X) NYBBLE_INTEGER_LAYOUTS(X)        \
-  NYBBLE_NESTED_LAYOUTS(X) NYBBLE_CODEBOOK_LAYOUTS(X)
+#define NYBBLE_LOW_BIT_LAYOUTS(X)                                                      \
+  NYBBLE_MINIFLOAT_LAYOUTS(X) NYBBLE_INTEGER_LAYOUTS(X) NYBBLE_NESTED_LAYOUTS(X) NYBBLE_CODEBOOK_LAYOUTS(X)
+#define NYBBLE_LAYOUTS(X) NYBBLE_DENSE_LAYOUTS(X) NYBBLE_LOW_BIT_LAYOUTS(X)
 // clang-format on
 
 enum class LayoutId : int32_t {
@@ -114,7 +114,7 @@ auto visit_layout(LayoutId id, Visitor visitor) {
 struct WeightView {
   LayoutId layout;
   uint8_t* data;
-  RowFactors* factors;  // [matrices, 8 * tiles]
+  RowFactors* factors;  // [matrices, 8 * tiles]; the engine's bf16 matrices have none
   int64_t matrices, rows, blocks;
 
   NYBBLE_HOST_DEVICE int64_t tiles() const { return ceil_div<int64_t>(rows, kTileRows); }

@@ -21,6 +21,8 @@ namespace nybble::NYBBLE_TIER {
 // Fills in the launch's tensor maps, with boxes of one stage.
 void describe_operands(linear::Launch& launch, int tokens, int rows, int depth, int pieces_per_block, int block_bytes);
 
+Grid plan_grid(const linear::Launch& launch, const linear::Tile& tile, int threads, int shared_bytes, int device);
+
 template <class L>
 void launch_linear(const LinearParams& p, LinearChoice choice, Stream stream);
 

@@ -16,12 +16,7 @@ void launch_config(const LinearParams& p, int splits, Stream stream) {
   const DeviceScope scope(stream.device);
   if constexpr (Arch::kBulkCopy)
     describe_operands(launch, C::kTokens, C::kRows, C::kDepth, C::kPiecesPerBlock, C::L::kBlockBytes);
-  const int64_t jobs = launch.jobs(), resident = multiprocessors(stream.device) / C::kSharers * C::kSharers;
-  const Grid grid = {.blocks = C::kPersistent ? least(jobs, resident) : jobs,
-                     .threads = C::kThreads,
-                     .shared_bytes = C::kBytes,
-                     .cluster = splits * C::kSharers,
-                     .overlaps = Arch::kClusters};
+  const Grid grid = plan_grid(launch, C::kTile, C::kThreads, C::kBytes, stream.device);
   launch_kernel<linear_kernel<C>>("linear", launch, grid, stream);
 }
 

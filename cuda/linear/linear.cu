@@ -60,10 +60,27 @@ void describe_operands(Launch& p, int tokens, int rows, int depth, int pieces_pe
   // The last dimension is gate and up.
   const int halves = p.up_offset ? 2 : 1;
   const int64_t tiles = p.up_offset ? p.up_offset / kTileRows : p.w.tiles(), tile_bytes = p.w.blocks * block_bytes;
-  encode_tensor_map(&p.w_map, {.data = p.w.data,
-                               .sizes = {block_bytes / 8, p.w.blocks, tiles, halves},
-                               .strides = {block_bytes, tile_bytes, tiles * tile_bytes},
-                               .box = {block_bytes / 8, depth, rows / kTileRows / halves, halves}});
+  encode_tensor_map(
+      &p.w_map, {.data = p.w.data,
+                 .sizes = {block_bytes / 8, p.w.blocks, tiles, halves},
+                 .strides = {block_bytes, tile_bytes << p.interleaved, p.interleaved ? tile_bytes : tiles * tile_bytes},
+                 .box = {block_bytes / 8, depth, rows / kTileRows / halves, halves}});
+}
+
+Grid plan_grid(const Launch& p, const Tile& tile, int threads, int shared_bytes, int device) {
+  const int64_t jobs = p.jobs(), count = multiprocessors(device);
+  Grid grid = {.blocks = jobs,
+               .threads = threads,
+               .shared_bytes = shared_bytes,
+               .cluster = p.splits * tile.sharers(),
+               .overlaps = Arch::kClusters};
+  if (tile.persistent) grid.blocks = least(jobs, count / tile.sharers() * tile.sharers());
+  if (const char* x = getenv("NYBBLE_X"); x && !tile.persistent && p.splits == 1) {
+    if (*x & 1 && jobs < count && 2 * jobs >= count) grid.blocks = count;
+    if (*x & 2 && grid.blocks % 2 == 0) grid.cluster = 2;
+    if (*x & 4 && grid.blocks % 4 == 0) grid.cluster = 4;
+  }
+  return grid;
 }
 
 bool prefers_fp8(LayoutId layout, int64_t tokens) {

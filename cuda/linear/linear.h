@@ -22,7 +22,8 @@ struct LinearParams {
   int tokens;
   int x_pieces;  // of 128 bytes in a row; what the weight has beyond them counts as zero
   int first_row, outputs;
-  int up_offset;  // a multiple of 8
+  int up_offset;     // a multiple of 8
+  bool interleaved;  // in memory, each tile of gate rows is followed by its up rows
   const float* token_scales;
   const void* bias;
   Dtype bias_dtype;

@@ -33,6 +33,7 @@ struct Work {
 
   // Blocks that run together cover a patch of 16 token tiles, so that they find each other's reads in L2.
   NYBBLE_DEVICE Work(const Launch& p, unsigned job) {
+    if (!C::kPersistent && job >= p.jobs()) job -= p.jobs();
     const unsigned splits = C::kPersistent ? 1 : p.splits, index = job / splits / C::kSharers;
     const unsigned patch = 16 * p.row_tiles / C::kSharers;
     const unsigned first = index / patch * 16, width = least(16u, p.token_tiles - first);
@@ -50,7 +51,7 @@ struct Work {
     constexpr int kHalf = C::kRows / kTileRows / 2;
     if (!p.up_offset) return first_tile + local < p.w.tiles() ? first_tile + local : -1;
     const int gate = first_tile + local % kHalf, gates = p.up_offset / kTileRows;
-    return gate < gates ? gate + local / kHalf * gates : -1;
+    return gate >= gates ? -1 : p.interleaved ? 2 * gate + local / kHalf : gate + local / kHalf * gates;
   }
 };
 

@@ -10,6 +10,7 @@
 
 #include "formats/dense.h"
 #include "megakernel/consumer.cuh"
+#include "megakernel/rotary.cuh"
 #include "ptx/convert.cuh"
 #include "ptx/mma.cuh"
 #include "warp.cuh"
@@ -50,44 +51,16 @@ NYBBLE_DEVICE void feed_attention(RingWriter& ring, const Task& task, const Laun
   }
 }
 
-// One warp receives a head, normalizes and rotates it, and calls store(dimension, bf16 bits). A lane holds both
-// members of each of its pairs, so rotating takes no shuffle.
-template <class Store>
+// One warp receives a head, normalizes and rotates it, and calls store(dimension, bf16 bits).
 NYBBLE_DEVICE void receive_head(const Consumer& self, const Task& task, int offset, const float* norm,
-                                int rotating_pairs, Store store) {
-  constexpr int kPairs = kMaxHeadDim / 2 / 32;
-  const Attention& p = task.attention;
-  auto dimension = [&](int i) {
-    const int pair = i / 2 * 32 + self.lane;
-    return pair < rotating_pairs ? pair + i % 2 * rotating_pairs : 2 * pair + i % 2;
-  };
-  Parcel<1> in[2 * kPairs];
-  float weight[2 * kPairs], sine[kPairs], cosine[kPairs];
+                                int rotating_pairs, auto store) {
+  const HeadRotation rotation(task.attention, norm, rotating_pairs, self.position(), self.lane);
+  Parcel<1> in[2 * HeadRotation::kPairs];
 #pragma unroll
-  for (int i = 0; i < 2 * kPairs; ++i) {
-    const bool wanted = dimension(i) < p.head_dim;
-    in[i] = self.exchange.expect<1>(task.input, offset + dimension(i), wanted);
-    weight[i] = norm && wanted ? __ldg(norm + dimension(i)) : 1.0f;
-  }
-#pragma unroll
-  for (int i = 0; i < kPairs; ++i) {
-    // Whole turns are dropped in fp64: at position 100,000 an fp32 angle is off by up to 0.004.
-    const int pair = i * 32 + self.lane;
-    const double turns = pair < rotating_pairs ? __ldg(p.turns + pair) * self.position() : 0.0;
-    __sincosf(static_cast<float>(turns - rint(turns)) * 6.2831853f, &sine[i], &cosine[i]);
-  }
+  for (int i = 0; i < 2 * HeadRotation::kPairs; ++i)
+    in[i] = self.exchange.expect<1>(task.input, offset + rotation.dimension(i), rotation.holds(i));
   self.exchange.await(in);
-
-  float squares = 0;
-#pragma unroll
-  for (const auto& x : in) squares += x[0] * x[0];
-  const float scale = norm ? rsqrtf(__fdividef(warp_sum(squares), p.head_dim) + p.eps) : 1.0f;
-#pragma unroll
-  for (int i = 0; i < kPairs; ++i) {
-    const float x = in[2 * i][0] * weight[2 * i] * scale, y = in[2 * i + 1][0] * weight[2 * i + 1] * scale;
-    const uint32_t bits = ptx::pack_bf16(x * cosine[i] - y * sine[i], y * cosine[i] + x * sine[i]);
-    if (dimension(2 * i) < p.head_dim) store(dimension(2 * i), bits & 0xffff), store(dimension(2 * i + 1), bits >> 16);
-  }
+  rotation.apply([&](int i) { return in[i][0]; }, store);
 }
 
 // Brings the queries into shared memory and, if this split has the newest page, the key and value into that page.

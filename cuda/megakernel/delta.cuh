@@ -22,7 +22,7 @@ NYBBLE_DEVICE void run_delta(const Consumer& self, const Task& task) {
   constexpr float kLengthEps = 1e-6f;
   const Delta& p = task.delta;
   const Exchange& exchange = self.exchange;
-  const int keys = p.key_heads * p.key_dim, values = p.value_heads * p.value_dim, key = self.lane * 4;
+  const int keys = p.key_heads * p.key_dim, key = self.lane * 4;
   const bool live = key < p.key_dim;
 
   for (int unit = self.warp; unit < task.share.count; unit += kWarps) {
@@ -33,13 +33,13 @@ NYBBLE_DEVICE void run_delta(const Consumer& self, const Task& task) {
     for (int r = 0; r < kUnit; ++r)
       if (live) *reinterpret_cast<float4*>(s[r]) = __ldcg(reinterpret_cast<const float4*>(state + r * p.key_dim));
 
-    const int head = row / p.value_dim, key_head = head * p.key_heads / p.value_heads;
+    const int head = row / p.value_dim, key_head = p.tiled ? head % p.key_heads : head * p.key_heads / p.value_heads;
     const float2 decay = __ldg(reinterpret_cast<const float2*>(p.decay) + head);
     auto q = exchange.expect<4>(task.input, key_head * p.key_dim + key, live);
     auto k = exchange.expect<4>(task.input, keys + key_head * p.key_dim + key, live);
     auto v = exchange.expect<kUnit>(task.input, 2 * keys + row);
-    auto a = exchange.expect<1>(task.input, 2 * keys + 2 * values + head);
-    auto b = exchange.expect<1>(task.input, 2 * keys + 2 * values + p.value_heads + head);
+    auto a = exchange.expect<1>(task.input, p.a_offset + head);
+    auto b = exchange.expect<1>(task.input, p.b_offset + head);
     exchange.await(q, k, v, a, b);
     self.record(Moment::kFed);
 

@@ -2,18 +2,16 @@
 // whole step, so they stay in fp32 and only a copy crosses the exchange.
 #pragma once
 
-#include "formats/dense.h"
+#include "formats/visit.cuh"
 #include "megakernel/consumer.cuh"
 
 namespace nybble::megakernel {
 
 NYBBLE_DEVICE void run_embed(const Consumer& self, const Task& task, int token) {
-  const int64_t columns = round_up(task.embed.columns, Dense::kColumnMultiple);
   const int end = (task.share.first + task.share.count) * 8;
 #pragma unroll 1
   for (int column = task.share.first * 8 + self.thread; column < end; column += kConsumers) {
-    const uint32_t bits = task.embed.table[Dense::offset<int64_t>(token, column, columns)];
-    const float value = __uint_as_float(bits << 16);
+    const float value = column < task.embed.columns ? weight_value(task.embed.view(), token, column) : 0.0f;
     self.exchange.publish(task.output, column, value);
     self.launch.residual[column] = value;
   }

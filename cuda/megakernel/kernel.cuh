@@ -13,8 +13,12 @@
 #include "megakernel/merge.cuh"
 #include "megakernel/product.cuh"
 #include "megakernel/sample.cuh"
+#include "ptx/wgmma.cuh"
 
 namespace nybble::megakernel {
+
+// On Hopper the producer comes with a whole warpgroup, since only that can give its registers to the consumers.
+constexpr int kThreads = kConsumers + (Arch::kWgmma ? 128 : 32);
 
 // Waits until the consumers have begun `step`, and returns whether another follows.
 NYBBLE_DEVICE bool await_step(int step) {
@@ -89,14 +93,16 @@ __global__ void __launch_bounds__(megakernel::kThreads, 1)
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   if (threadIdx.x < kMaxSlots) {
     control().full[threadIdx.x].init(ptx::kCopyLanes);
-    control().empty[threadIdx.x].init(1);
+    control().empty[threadIdx.x].init(kMaxSlotChunks);
     if (threadIdx.x == 0) control().progress = 0;
     ptx::fence_shared_for_copies();
   }
   __syncthreads();
-  if (warp == kWarps) {
-    produce(launch, lane);
+  if (warp >= kWarps) {
+    if constexpr (Arch::kWgmma) ptx::give_up_registers<32>();
+    if (warp == kWarps) produce(launch, lane);
   } else {
+    if constexpr (Arch::kWgmma) ptx::take_registers<112>();
     consume(launch, warp, lane);
   }
 }

@@ -1,23 +1,24 @@
 // The records of a decode plan. Python builds them through dtypes that cpp/records.cpp derives from these structs.
 #pragma once
 
-#include "portable.h"
+#include "formats/layouts.h"
 
 namespace nybble::megakernel {
 
 constexpr int kWarps = 16;  // consumer warps; one more warp feeds them
 constexpr int kConsumers = kWarps * 32;
-constexpr int kThreads = kConsumers + 32;
 
 constexpr int kSlotBytes = 8192;  // of the ring
 constexpr int kMaxSlots = 32;
-constexpr int kControlBytes = 7424;  // shared memory before the input vector and the ring
+constexpr int kControlBytes = 11520;  // shared memory before the input vector and the ring
 
 constexpr int kCopies = 4;  // of each exchanged vector, so that the polls of 132 blocks spread over L2
 
-constexpr int kChunkColumns = 512;  // a slot holds this much of one tile of 8 rows
-constexpr int kBatchChunks = 128;   // chunks whose sums wait in shared memory at one time
-constexpr int kUnit = 4;            // outputs that one warp computes in the delta rule and in the merge
+constexpr int kChunkColumns = 512;  // of one tile of 8 rows, which a warp takes at a time
+constexpr int kMaxSlotChunks = 4;
+constexpr int kBatchChunks = 128;  // chunks whose sums wait in shared memory at one time
+constexpr int kStatefulRows = 64;  // the most in a batch whose epilogue has a residual or a filter
+constexpr int kUnit = 4;           // outputs that one warp computes in the delta rule and in the merge
 
 constexpr int kMaxHeadDim = 256;
 constexpr int kMaxGroup = 8;    // query heads that share one pass over a cache
@@ -42,15 +43,15 @@ struct Port {
 
 enum class Kind : int16_t { kSample, kEmbed, kProduct, kAttention, kMerge, kDelta };
 
-enum class Prologue : int32_t {
+enum class Prologue : uint8_t {
   kPlain,
-  kNorm,       // RMSNorm over the vector
-  kGatedNorm,  // RMSNorm over each head, times the vector at `side`
+  kNorm,   // RMSNorm over the vector
+  kGated,  // times the vector at `side`, after RMSNorm over each head if there is a `norm`
 };
 
-enum class Epilogue : int32_t {
+enum class Epilogue : uint8_t {
   kResidual,  // adds to the residual stream and publishes that
-  kSwiglu,    // even rows gate odd rows
+  kSwiglu,    // even tiles gate odd tiles
   kPublish,   // after a causal filter on the first `filtered_rows` and SiLU on the first `activated_rows`
   kLogits,
 };
@@ -58,23 +59,30 @@ enum class Epilogue : int32_t {
 // Shares count tiles of 8 rows.
 struct Product {
   const uint8_t* weights;
-  const float* norm;  // [columns]
-  const float* taps;  // [filtered_rows, kTaps]
+  const RowFactors* factors;  // null for bf16
+  const int32_t* order;       // the true column of each stored one, or -1; null if they are in order
+  const float* norm;          // [columns]
+  const float* taps;          // [filtered_rows, kTaps]
   int32_t rows, columns;
-  int32_t batch_tiles;
-  uint32_t tiles_per_chunk;  // 2^16 / (chunks per tile), rounded up: a multiplier that stands in for a division
+  float gain;  // the least of the rows' gains: bf16 has the range for all to share it
+  float eps;
+  int32_t filtered_rows, activated_rows;
+  uint32_t history;              // offset of the filter's history in the state
+  uint16_t blocks, block_bytes;  // of the layout, in a tile
+  uint16_t tiles_per_chunk;      // 2^15 / (chunks per tile), rounded up: a multiplier that stands in for a division
+  uint8_t layout, slot_chunks, batch_tiles, norm_width;
   Prologue prologue;
   Epilogue epilogue;
-  float eps;
-  int32_t norm_width;
-  int32_t filtered_rows, activated_rows;
-  uint32_t history;  // offset of the filter's history in the state
 };
 
 // Shares count tiles of 8 columns.
 struct Embed {
-  const uint16_t* table;
-  int32_t columns;
+  uint8_t* weights;
+  RowFactors* factors;
+  LayoutId layout;
+  int32_t columns, blocks;
+
+  NYBBLE_HOST_DEVICE WeightView view() const { return {layout, weights, factors, 1, 0, blocks}; }
 };
 
 // For kAttention, shares count (cache, split) pairs; for kMerge, units of the output.
@@ -97,6 +105,8 @@ struct Attention {
 struct Delta {
   const float* decay;  // [value_heads, 2]: -exp(A_log) and dt_bias
   int32_t key_heads, value_heads, key_dim, value_dim;
+  int32_t a_offset, b_offset;  // in the input
+  int32_t tiled;               // as in DeltaRuleParams
   uint32_t state;
 };
 

@@ -44,15 +44,21 @@ class RingReader : public Ring {
  public:
   using Ring::Ring;
 
-  // The slot of the chunk that comes `count` after the oldest unfinished one.
+  // The slot that comes `count` after the oldest unfinished one: within a lap, or anywhere.
   NYBBLE_DEVICE Slot peek(int count) const { return after(head_, count); }
-
-  // One thread calls this, after all readers of the slot are done.
-  NYBBLE_DEVICE void release(Slot slot) const { control().empty[slot.index].arrive(); }
-
-  NYBBLE_DEVICE void advance(int count) {
-    for (head_.index += count; head_.index >= slots(); head_.index -= slots()) ++head_.lap;
+  NYBBLE_DEVICE Slot peek_far(int count) const {
+    Slot slot = head_;
+#pragma unroll 1
+    for (slot.index += count; slot.index >= slots(); slot.index -= slots()) ++slot.lap;
+    return slot;
   }
+
+  // A slot is free once kMaxSlotChunks shares of it have been released.
+  NYBBLE_DEVICE void release(Slot slot, int shares = kMaxSlotChunks) const {
+    control().empty[slot.index].arrive(shares);
+  }
+
+  NYBBLE_DEVICE void advance(int count) { head_ = peek_far(count); }
 
  private:
   Slot head_;

@@ -25,7 +25,9 @@ struct Control {
   Task tasks[kWarps + 1];
   ptx::Mbarrier full[kMaxSlots], empty[kMaxSlots];
   alignas(16) float squares[kWarps];
-  int32_t progress;  // twice the steps begun, plus 1 if the latest is the last
+  int32_t progress;               // twice the steps begun, plus 1 if the latest is the last
+  float multipliers[kConsumers];  // these three have a place for each thread
+  float4 past[kStatefulRows], taps[kStatefulRows];
   union alignas(16) {
     float sums[kBatchChunks][8];
     float scores[kMaxGroup][kRoundTokens + 8];  // the padding spreads the heads over the banks

@@ -23,6 +23,14 @@ struct alignas(8) Mbarrier {
     asm volatile("{ .reg .b64 old; mbarrier.arrive.shared.b64 old, [%0]; }" ::"r"(shared_address(this)) : "memory");
   }
 
+  NYBBLE_DEVICE void arrive(int times) {
+    if constexpr (Arch::kVersion >= 90) {
+      asm volatile("mbarrier.arrive.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(times) : "memory");
+    } else {
+      for (; times; --times) arrive();
+    }
+  }
+
   // At the same barrier in the cluster's block `rank`.
   NYBBLE_DEVICE void arrive_at_rank(int rank) {
     asm volatile(

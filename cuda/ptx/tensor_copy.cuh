@@ -60,6 +60,10 @@ NYBBLE_DEVICE void copy_piece(void* to, const void* from, bool valid) {
                : "memory");
 }
 
+NYBBLE_DEVICE void copy_word(void* to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
 NYBBLE_DEVICE void commit_pieces() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most kPending of this thread's committed groups are on their way.

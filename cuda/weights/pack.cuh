@@ -22,7 +22,7 @@ __global__ void pack_kernel(const PackParams p) {
     auto pair = [&](int j) {
       return ptx::pack_bf16(source_element(p, row, column + j), source_element(p, row, column + j + 1));
     };
-    uint16_t* to = p.target + Dense::offset(p.first_row + row * p.row_step, column, padded);
+    uint16_t* to = p.target + Dense::offset((row & ~7) * p.tile_step + row % 8, column, padded);
     *reinterpret_cast<uint4*>(to) = {pair(0), pair(2), pair(4), pair(6)};
   }
 }

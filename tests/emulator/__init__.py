@@ -57,6 +57,7 @@ class EmulatedDevice:
         self.kernels = SimpleNamespace(
             pack=partial(_stream.submit, kernels.pack),
             decode=partial(_stream.submit, kernels.decode),
+            prefill=lambda *arguments: _stream.submit(kernels.prefill, *arguments).result(),
             linear_tiles=kernels.linear_tiles,
         )
 
@@ -83,11 +84,16 @@ class EmulatedDevice:
     def copy(self, target, source):
         _stream.submit(ctypes.memmove, target.address, source.address, source.nbytes)
 
+    def copy_rows(self, target, pitch, source, width, rows, from_host):
+        for row in range(rows):
+            _stream.submit(ctypes.memmove, target + row * pitch, source + row * width, width)
+
     def record(self):
-        return _stream.submit(int)
+        end = _stream.submit(int)
+        return SimpleNamespace(done=end.done, wait=end.result)
 
     def synchronize(self):
-        self.record().result()
+        self.record().wait()
 
     def current(self):
         return nullcontext()

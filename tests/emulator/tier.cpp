@@ -5,6 +5,7 @@
 // clang-format on
 
 #include "linear/stage.cu"
+#include "prefill/prefill.cu"
 #include "probe/read.cu"
 #include "tier.cu"
 #include "weights/jobs.cu"

@@ -21,6 +21,26 @@ QWEN3_5_0_8B = {
     "tie_word_embeddings": True,
 }
 
+QWEN3_5_9B = {
+    **QWEN3_5_0_8B,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "linear_num_value_heads": 32,
+    "tie_word_embeddings": False,
+}
+
+QWEN3_5_27B = {
+    **QWEN3_5_9B,
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 24,
+    "linear_num_value_heads": 48,
+}
+
 LLAMA_3_2_1B = {
     "model_type": "llama",
     "vocab_size": 128256,

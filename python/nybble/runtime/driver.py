@@ -69,6 +69,10 @@ class Buffer:
         self.nbytes = nbytes
         weakref.finalize(self, free).atexit = False
 
+    def part(self, start: int, nbytes: int) -> "Buffer":
+        """Some of its bytes. The part keeps the whole alive."""
+        return Buffer(self.address + start, nbytes, lambda: self)
+
     def host_view(self) -> NDArray[np.uint8]:
         """The bytes of a pinned buffer. The view keeps it alive."""
         memory: Any = (ctypes.c_uint8 * self.nbytes).from_address(self.address)
@@ -88,6 +92,11 @@ class Event:
         if status not in (cu.CUresult.CUDA_SUCCESS, cu.CUresult.CUDA_ERROR_NOT_READY):
             raise RuntimeError(f"a kernel failed with {status.name}")
         return bool(status == cu.CUresult.CUDA_SUCCESS)
+
+    def wait(self) -> None:
+        for _ in pauses():
+            if self.done():
+                return
 
     def seconds_since(self, earlier: "Event") -> float:
         _call(cu.cuEventSynchronize, self.handle)
@@ -194,6 +203,17 @@ class Device:
 
     def copy(self, target: Buffer, source: Buffer) -> None:
         self._call(cu.cuMemcpyDtoDAsync, target.address, source.address, source.nbytes, self.stream_handle)
+
+    def copy_rows(self, target: int, pitch: int, source: int, width: int, rows: int, *, from_host: bool) -> None:
+        """Copy rows of `width` bytes that follow each other, to places `pitch` bytes apart."""
+        copy = cu.CUDA_MEMCPY2D()
+        if from_host:
+            copy.srcMemoryType, copy.srcHost = cu.CUmemorytype.CU_MEMORYTYPE_HOST, source
+        else:
+            copy.srcMemoryType, copy.srcDevice = cu.CUmemorytype.CU_MEMORYTYPE_DEVICE, source
+        copy.dstMemoryType, copy.dstDevice = cu.CUmemorytype.CU_MEMORYTYPE_DEVICE, target
+        copy.srcPitch, copy.dstPitch, copy.WidthInBytes, copy.Height = width, pitch, width, rows
+        self._call(cu.cuMemcpy2DAsync, copy, self.stream_handle)
 
     def record(self) -> Event:
         event = Event(self._call(cu.cuEventCreate, 0))

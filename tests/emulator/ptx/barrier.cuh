@@ -16,7 +16,7 @@ struct alignas(8) Mbarrier {
   uint32_t phase;
 
   void init(uint32_t arrivals) { *this = {arrivals, 0, 0, 0}; }
-  void arrive() { ++arrived, receive(0); }
+  void arrive(int times = 1) { arrived += times, receive(0); }
   void arrive_at_rank(int rank) { emulator::at_rank(this, rank)->arrive(); }
   void receive(int count) {
     bytes -= count;

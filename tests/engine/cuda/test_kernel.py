@@ -1,6 +1,5 @@
 """The decode kernel on small models: emulated everywhere, and on each tier where there is a GPU."""
 
-import functools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,34 +12,13 @@ from nybble.engine.cuda import backend, sequence
 from nybble.engine.cuda.plan import Plan
 from nybble.runtime import driver
 from support.accuracy import Case
+from support.engine import CONFIGS, HYBRID, ONE_LAYER, case, emulated, prefilled
 from support.models import ODD, TINY, random_model
 
-HYBRID = "qwen3_5-ratio3"
-_ONE_LAYER = {**TINY["llama"], "num_hidden_layers": 1, "intermediate_size": 40}
-CONFIGS = {
-    **TINY,
-    "odd-widths": {**TINY[HYBRID], "hidden_size": 35, "intermediate_size": 51, "linear_conv_kernel_dim": 3},
-    "wide-mlp": {**_ONE_LAYER, "hidden_size": 25, "intermediate_size": 8712},
-    "wide-stream": {**_ONE_LAYER, "hidden_size": 4104, "num_attention_heads": 1, "num_key_value_heads": 1},
-    "width-1536": {**_ONE_LAYER, "hidden_size": 1536, "num_attention_heads": 3, "num_key_value_heads": 1},
-    "group-of-12": {**_ONE_LAYER, "num_attention_heads": 12, "num_key_value_heads": 1},
-    "pages-of-16": {**TINY[HYBRID], "head_dim": 256, "num_key_value_heads": 1, "linear_num_value_heads": 2},
-    "pages-of-32": {**_ONE_LAYER, "head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 1},
-}
 
-
-@functools.cache
-def case(name, length=70):
-    return Case.random(CONFIGS[name], length)
-
-
-def emulated(device):
-    return device.tier == "emulated"
-
-
-def prefilled(model, tokens, capacity=None):
-    context = model.context(capacity or len(tokens) + 16)
-    return context, context.prefill(tokens)
+@pytest.fixture(autouse=True)
+def _prompts_go_through_the_decode_kernel(monkeypatch):
+    monkeypatch.setattr(sequence, "_SHORT_PROMPT", 1 << 30)
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -88,7 +66,7 @@ def test_a_grid_that_cannot_be_resident_is_refused(device):
         ({**TINY[HYBRID], "linear_key_head_dim": 132}, "linear_key_head_dim is 132"),
         ({**TINY[HYBRID], "linear_value_head_dim": 24}, "linear_value_head_dim is 24"),
         ({**TINY[HYBRID], "linear_conv_kernel_dim": 5}, "linear_conv_kernel_dim is 5"),
-        ({**_ONE_LAYER, "hidden_size": 5, "intermediate_size": 70000}, "70000 inputs"),
+        ({**ONE_LAYER, "hidden_size": 5, "intermediate_size": 70000}, "70000 inputs"),
     ],
 )
 def test_sizes_beyond_the_kernel_are_named(device, config, message):

@@ -1,17 +1,30 @@
 """Plans are data, so they are checked without running them, by a model of what each kind of phase reads and writes."""
 
+import zlib
 from collections import defaultdict
+from itertools import product
 
 import numpy as np
 import pytest
 
+from nybble.engine.cuda.operands import Storage, groups_by_layer, split
 from nybble.engine.cuda.plan import Epilogue, Kind, Plan, Prologue
-from nybble.engine.cuda.records import LAUNCH, PHASE, kernel
+from nybble.engine.cuda.records import LAUNCH, PHASE, PREFILL, kernel
 from nybble.models import describe
 from support.models import TINY
 from support.shapes import QWEN3_5_0_8B
 
 SHARED_MEMORY = 227 * 1024
+
+
+def plan_of(architecture, blocks, storage=Storage.dense):
+    matrices = {group: split(group, storage) for groups in groups_by_layer(architecture) for group in groups}
+    return Plan(architecture, blocks, SHARED_MEMORY, matrices)
+
+
+def mixed(tensor):
+    """Layouts that often differ within a group."""
+    return Storage(3 + zlib.crc32(tensor.name.encode()) % 3, -(-tensor.shape[1] // 128))
 
 
 def items(phase, vocabulary):
@@ -39,20 +52,19 @@ def accesses(phase, first, count, position):
     elif kind == Kind.PRODUCT:
         p = phase["product"]
         yield "input", 0, -(-p["columns"] // 4) * 4
-        if p["prologue"] == Prologue.GATED_NORM:
+        if p["prologue"] == Prologue.GATED:
             yield "side", 0, p["columns"]
         if p["epilogue"] != Epilogue.LOGITS:
             width = 4 if p["epilogue"] == Epilogue.SWIGLU else 8
             yield "output", width * first, width * end
     elif kind == Kind.DELTA:
         p = phase["delta"]
-        keys, values = p["key_heads"] * p["key_dim"], p["value_heads"] * p["value_dim"]
+        keys = p["key_heads"] * p["key_dim"]
         yield "input", 2 * keys + 4 * first, 2 * keys + 4 * end
         for head in range(4 * first // p["value_dim"], (4 * end - 1) // p["value_dim"] + 1):
             key = head // (p["value_heads"] // p["key_heads"]) * p["key_dim"]
             yield from (("input", at, at + p["key_dim"]) for at in (key, keys + key))
-            a = 2 * keys + 2 * values + head
-            yield from (("input", at, at + 1) for at in (a, a + p["value_heads"]))
+            yield from (("input", at + head, at + head + 1) for at in (p["a_offset"], p["b_offset"]))
         yield "output", 4 * first, 4 * end
     elif kind in (Kind.ATTENTION, Kind.MERGE):
         yield from attention_accesses(kind, phase["attention"], range(first, end), position)
@@ -126,21 +138,21 @@ def check(plan, vocabulary, position, records=None):
 @pytest.mark.parametrize("name", TINY)
 def test_every_grid(name):
     architecture = describe(TINY[name])
-    for blocks in range(1, 149):
-        check(Plan(architecture, blocks, SHARED_MEMORY), architecture.vocab_size, position=[0, 64, 200][blocks % 3])
+    for blocks, storage in product(range(1, 149), [Storage.dense, mixed]):
+        check(plan_of(architecture, blocks, storage), architecture.vocab_size, position=[0, 64, 200][blocks % 3])
 
 
 @pytest.mark.parametrize(("blocks", "position"), [(1, 0), (7, 111), (108, 16), (131, 15), (132, 520), (188, 32768)])
 def test_the_headline_model(blocks, position):
     architecture = describe(QWEN3_5_0_8B)
-    plan = Plan(architecture, blocks, SHARED_MEMORY)
+    plan = plan_of(architecture, blocks)
     check(plan, architecture.vocab_size, position)
     assert kernel.CONTROL_BYTES + plan.input_bytes + plan.slots * kernel.SLOT_BYTES <= SHARED_MEMORY
 
 
 def test_the_checker_finds_planted_faults():
     architecture = describe(TINY["llama"])
-    plan = Plan(architecture, 7, SHARED_MEMORY)
+    plan = plan_of(architecture, 7)
     records = plan.phases(lambda _: 0)
     records[2]["input"]["tag"] += 1
     with pytest.raises(AssertionError, match="no writer"):
@@ -153,14 +165,14 @@ def test_the_checker_finds_planted_faults():
 
 
 def test_the_multiplier_divides_exactly():
-    chunks = np.arange(kernel.BATCH_CHUNKS)
+    chunks = np.arange(kernel.BATCH_CHUNKS + 1)
     for per_tile in range(1, kernel.BATCH_CHUNKS + 1):
         config = {**TINY["llama"], "num_hidden_layers": 1, "intermediate_size": per_tile * kernel.CHUNK_COLUMNS}
-        down = Plan(describe(config), 1, SHARED_MEMORY).phases(lambda _: 0)[7]["product"]
-        np.testing.assert_array_equal(chunks * down["tiles_per_chunk"] >> 16, chunks // per_tile)
+        down = plan_of(describe(config), 1).phases(lambda _: 0)[7]["product"]
+        np.testing.assert_array_equal(chunks * int(down["tiles_per_chunk"]) >> 15, chunks // per_tile)
 
 
-@pytest.mark.parametrize("dtype", [LAUNCH, *(PHASE[name] for name in PHASE.names if PHASE[name].names)])
+@pytest.mark.parametrize("dtype", [LAUNCH, PREFILL, *(PHASE[name] for name in PHASE.names if PHASE[name].names)])
 def test_records_list_every_field(dtype):
     """A field that the binding forgot would leave a hole that alignment does not explain."""
     aligned = np.dtype(

@@ -1,17 +1,20 @@
 """A model's weights and plan on a GPU."""
 
 from collections.abc import Mapping
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nybble.engine.backend import Advance
+from nybble.engine.cuda.limits import can_prefill, check_sizes
 from nybble.engine.cuda.plan import Plan
+from nybble.engine.cuda.prefill import Prefill
 from nybble.engine.cuda.records import LAUNCH, Fields, fill, kernel, round_up
 from nybble.engine.cuda.sequence import CudaSequence
-from nybble.engine.cuda.upload import upload_operands
-from nybble.frameworks import Array
+from nybble.engine.cuda.upload import Uploader
+from nybble.engine.values import Value
 from nybble.models.description import Architecture
 from nybble.runtime.driver import Buffer, Device, Event
 
@@ -25,7 +28,7 @@ class CudaBackend:
     def __init__(
         self,
         architecture: Architecture,
-        arrays: Mapping[str, Array],
+        arrays: Mapping[str, Value],
         advance: Advance,
         device: Device,
         blocks: int | None,
@@ -38,10 +41,14 @@ class CudaBackend:
         self.device = f"cuda:{device.index}"
         self.gpu = device
         self.vocab_size = architecture.vocab_size
-        self.plan = plan = Plan(architecture, self.blocks, device.shared_memory)
+        check_sizes(architecture)
+        self.can_prefill = can_prefill(architecture)
 
-        self._weights, addresses = upload_operands(plan.operands(), arrays, device, advance)
-        phases = plan.phases(addresses.__getitem__)
+        uploader = Uploader(arrays, device, advance)
+        self.plan = plan = Plan(architecture, self.blocks, device.shared_memory, uploader.matrices(architecture))
+        phases = plan.phases(uploader.tables(plan.tables()).__getitem__)
+        self._weights = uploader.buffers
+        self.prefill = cache(partial(Prefill, plan, phases, architecture.hidden_size, device))  # made at its first use
         self._phases, self._shares = self._place(phases), self._place(plan.shares())
         # Launches take turns on the device's stream, so all contexts share this scratch.
         self._exchange = device.allocate(4 * plan.exchange_words, "scratch")

@@ -16,6 +16,12 @@ def check_sizes(architecture: Architecture) -> None:
         _need("linear_conv_kernel_dim", mixer.conv.shape[2], 1, kernel.TAPS)
 
 
+def can_prefill(architecture: Architecture) -> bool:
+    """The chunked delta rule copies 16 bytes of a head at a time."""
+    mixers = (layer.mixer for layer in architecture.layers)
+    return all(isinstance(mixer, Attention) or mixer.key_dim % 8 == mixer.value_dim % 8 == 0 for mixer in mixers)
+
+
 def _need(name: str, size: int, multiple: int, most: int) -> None:
     if size % multiple or size > most:
         rule = f"at most {most}" if multiple == 1 else f"a multiple of {multiple} up to {most}"

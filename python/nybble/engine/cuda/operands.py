@@ -1,44 +1,18 @@
-"""What a plan's pointers refer to, before it has an address."""
+"""What a plan's pointers refer to."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nybble.engine.cuda.records import kernel, round_up
-from nybble.models.description import Tensor
+from nybble.models.description import Architecture, Attention, DeltaNet, Mlp, Tensor
+from nybble.weights.packing import layouts
 
 Read = Callable[[Tensor], NDArray[np.float32]]
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """Tensors of one width that one product multiplies by, in the layout of cuda/formats/dense.h."""
-
-    parts: tuple[Tensor, ...]
-    interleaved: bool = False  # the parts' rows alternate, instead of following each other
-
-    @property
-    def rows(self) -> int:
-        return sum(part.shape[0] for part in self.parts)
-
-    @property
-    def columns(self) -> int:
-        return self.parts[0].shape[1]
-
-    @property
-    def tiles(self) -> int:
-        return -(-self.rows // int(kernel.TILE_ROWS))
-
-    @property
-    def tile_bytes(self) -> int:
-        return int(kernel.TILE_ROWS) * round_up(self.columns, kernel.COLUMN_MULTIPLE) * 2
-
-    @property
-    def nbytes(self) -> int:
-        return self.tiles * self.tile_bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,3 +20,91 @@ class Table:
     """A small array that the host derives from the checkpoint, such as a norm's scales."""
 
     make: Callable[[Read], NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How a tensor lies on the GPU. Tensors that agree in this can follow each other in one matrix."""
+
+    layout: int  # of cuda/formats/layouts.h
+    blocks: int  # in a tile
+    order: bytes = field(default=b"", repr=False)  # int32: the true column of each stored one, if they are not in order
+
+    @classmethod
+    def dense(cls, tensor: Tensor) -> "Storage":
+        return cls(0, -(-tensor.shape[1] // kernel.COLUMN_MULTIPLE))
+
+    @property
+    def is_dense(self) -> bool:
+        return self.layout == 0
+
+    @property
+    def block_bytes(self) -> int:
+        return layouts()[self.layout].block_bytes
+
+    @property
+    def columns(self) -> int:
+        return self.blocks * layouts()[self.layout].columns
+
+    @property
+    def tile_bytes(self) -> int:
+        return self.blocks * self.block_bytes
+
+
+@dataclass(frozen=True)
+class Group:
+    """Tensors that multiply one input. Each starts a new tile of the result."""
+
+    parts: tuple[Tensor, ...]
+    gated: bool = False  # the first gates the second
+
+
+@dataclass
+class Matrix:
+    """As much of a group as one phase takes. Uploading fills in the addresses and the gain."""
+
+    parts: tuple[Tensor, ...]
+    storage: Storage
+    interleaved: bool = False  # the parts' tiles alternate, instead of following each other
+    data: int = 0
+    factors: int = 0
+    order: int = 0
+    gain: float = 1.0
+
+    @property
+    def tiles(self) -> int:
+        return sum(map(tiled_rows, self.parts)) // int(kernel.TILE_ROWS)
+
+    @property
+    def columns(self) -> int:
+        return self.parts[0].shape[1]
+
+
+Matrices = Mapping[Group, list[Matrix]]
+
+
+def tiled_rows(tensor: Tensor) -> int:
+    return round_up(tensor.shape[0], kernel.TILE_ROWS)
+
+
+def input_group(module: Attention | DeltaNet | Mlp) -> Group:
+    if isinstance(module, Attention):
+        return Group((module.query, module.key, module.value))
+    if isinstance(module, DeltaNet):
+        return Group((module.qkv, module.gate, module.decay, module.beta))
+    return Group((module.gate, module.up), gated=True)
+
+
+def groups_by_layer(architecture: Architecture) -> Iterator[list[Group]]:
+    """The embedding and the head count as layers."""
+    for tensor in dict.fromkeys((architecture.embedding, architecture.head)):
+        yield [Group((tensor,))]
+    for layer in architecture.layers:
+        mixer, mlp = layer.mixer, layer.mlp
+        yield [input_group(mixer), Group((mixer.output,)), input_group(mlp), Group((mlp.down,))]
+
+
+def split(group: Group, storage: Callable[[Tensor], Storage]) -> list[Matrix]:
+    """One matrix, unless the parts' layouts differ."""
+    runs = [(tuple(parts), kind) for kind, parts in groupby(group.parts, storage)]
+    return [Matrix(parts, kind, group.gated and len(runs) == 1) for parts, kind in runs]

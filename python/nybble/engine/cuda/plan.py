@@ -1,107 +1,146 @@
 """The decode plan: for each phase of a step, what each block reads, waits for and writes.
 
-It depends on the model, the grid and the shared memory, and not on the context.
+It depends on the model, its layouts, the grid and the shared memory, and not on the context. The prefill runs the same
+phases, with a matrix in the place of each vector.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nybble.engine.cuda.limits import check_sizes
-from nybble.engine.cuda.operands import Matrix, Read, Table
-from nybble.engine.cuda.records import PHASE, SHARE, Fields, fill, kernel, round_up
-from nybble.models.description import Architecture, Attention, DeltaNet, Mlp, Norm
+from nybble.engine.cuda.operands import Group, Matrices, Matrix, Read, Table, input_group, tiled_rows
+from nybble.engine.cuda.records import PHASE, ROUTE, SHARE, Fields, fill, kernel, round_up
+from nybble.models.description import Architecture, Attention, DeltaNet, Mlp, Norm, Tensor
 
 Kind, Prologue, Epilogue = kernel.Kind, kernel.Prologue, kernel.Epilogue
 Shares = NDArray[np.void]
 
 _LINE_WORDS = 32  # buffers start on their own 128-byte lines
 _MIN_SLOTS = 4
+_ROW_COLUMNS = 128  # the prefill's rows are padded to a whole block of any layout
 
-# Chunks in flight per block. Polls queue behind them, so only the head, which nobody waits beside, goes deep.
+# Slots in flight per block. Polls queue behind them, so only the head, which nobody waits beside, goes deep.
 _QUEUE, _HEAD_QUEUE = 4, 8
+
+
+@dataclass(frozen=True)
+class _Vector:
+    """One use of a buffer: a port of the decode kernel's exchange, and a matrix in the prefill's scratch."""
+
+    port: Fields
+    start: int = 0  # the columns of all earlier matrices
+    width: int = 0
+    first: int = 0  # the column at which this use begins
+
+    def from_column(self, column: int) -> "_Vector":
+        port = {**self.port, "offset": self.port["offset"] + column} if self.port else {}
+        return replace(self, port=port, first=self.first + column)
+
+
+_NOWHERE = _Vector({})
 
 
 @dataclass(frozen=True)
 class _Input:
     """A product's input: where it comes from, and the fields that describe its prologue."""
 
-    port: Fields
+    vector: _Vector
     prologue: Fields
-    side: Fields | None = None
+    side: _Vector = _NOWHERE
 
 
 class Plan:
-    def __init__(self, architecture: Architecture, blocks: int, shared_memory: int) -> None:
-        check_sizes(architecture)
+    def __init__(self, architecture: Architecture, blocks: int, shared_memory: int, matrices: Matrices) -> None:
         self.blocks = blocks
         self.exchange_words = _LINE_WORDS  # the first line holds the flag that ends all waits
         self.state_floats = 0
         self.caches = 0
         self.page_tokens = self.page_bytes = 1
+        self.route_columns = self.spare_bytes = 0  # of the prefill's scratch, for each token
+        self._matrices = matrices
         self._phases: list[Fields] = []
+        self._routes: list[dict[str, _Vector]] = []
         self._shares: list[Shares] = []
         self._buffers: dict[tuple[str, int], tuple[int, int]] = {}
+        self._rows: dict[tuple[str, int], _Vector] = {}
         self._load = np.zeros(blocks, np.int64)
 
-        widest = max(tensor.shape[1] for tensor in architecture.tensors() if len(tensor.shape) == 2)
-        self.input_bytes = max(round_up(widest, kernel.COLUMN_MULTIPLE) * 2, kernel.QUERY_BYTES)
+        # An input for a weight with its own order of columns is held twice.
+        storages = [matrix.storage for run in matrices.values() for matrix in run]
+        widest = max(round_up(each.columns, kernel.CHUNK_COLUMNS) * (2 if each.order else 1) for each in storages)
+        self.input_bytes = max(widest * 2, kernel.QUERY_BYTES)
         spare = shared_memory - kernel.CONTROL_BYTES - self.input_bytes
         self.slots = min(spare // kernel.SLOT_BYTES, kernel.MAX_SLOTS)
-        if self.slots < _MIN_SLOTS or widest > kernel.BATCH_CHUNKS * kernel.CHUNK_COLUMNS:
-            raise ValueError(f"a layer has {widest} inputs, which is too wide for this GPU's shared memory")
+        if self.slots < _MIN_SLOTS:
+            raise _too_wide(max(matrix.columns for run in matrices.values() for matrix in run))
         self._add_model(architecture)
 
-    def operands(self) -> list[Matrix | Table]:
+    def tables(self) -> list[Table]:
         """Everything that `phases` needs an address for."""
-        found: dict[Matrix | Table, int] = {}
-        self.phases(lambda operand: found.setdefault(operand, 0))
+        found: dict[Table, int] = {}
+        self.phases(lambda table: found.setdefault(table, 0))
         return list(found)
 
-    def phases(self, address: Callable[[Matrix | Table], int]) -> NDArray[np.void]:
+    def phases(self, address: Callable[[Table], int]) -> NDArray[np.void]:
         records = np.zeros(len(self._phases), PHASE)
         for record, fields in zip(records, self._phases, strict=True):
-            fill(record, fields, lambda value: address(value) if isinstance(value, Matrix | Table) else value)
+            fill(record, fields, lambda value: address(value) if isinstance(value, Table) else value)
         return records
 
     def shares(self) -> Shares:
         """``[blocks, phases]``."""
         return np.stack(self._shares, axis=1)
 
+    def routes(self, address: int, tokens: int) -> NDArray[np.void]:
+        """For a scratch at `address` with room for this many tokens."""
+        records = np.zeros(len(self._routes), ROUTE)
+        for record, vectors in zip(records, self._routes, strict=True):
+            for name, x in vectors.items():
+                record[name] = address + 2 * (x.start * tokens + x.first) if x.width else 0, x.width
+        return records
+
     def _add_model(self, architecture: Architecture) -> None:
-        head = Matrix((architecture.head,))
-        logit_shares = self._share(head.tiles, head.tile_bytes)
+        (head,), (embedding,) = (self._matrices[Group((t,))] for t in (architecture.head, architecture.embedding))
+        logit_shares = self._share(head.tiles, head.storage.tile_bytes)
         ballots = self._port("ballots", self.blocks * kernel.BALLOT_WORDS, rounds=2)
         counts = self._port("counts", self.blocks * kernel.BINS, rounds=2)
-        self._add(Kind.SAMPLE, logit_shares, sample={"ballots": ballots, "counts": counts})
+        self._add(Kind.SAMPLE, logit_shares, {}, sample={"ballots": ballots, "counts": counts})
 
         # A block owns the same rows of the residual stream in every phase.
         self._hidden = architecture.hidden_size
         self._stream_shares = self._share(-(-self._hidden // kernel.TILE_ROWS))
-        x = self._port("layer input", self._hidden)
-        embed = {"table": Matrix((architecture.embedding,)), "columns": self._hidden}
-        self._add(Kind.EMBED, self._stream_shares, output=x, embed=embed)
+        x = self._vector("layer input", self._hidden)
+        self._add(Kind.EMBED, self._stream_shares, {"output": x}, embed=_located(embedding))
 
         for layer in architecture.layers:
             mixer, normed = layer.mixer, _normed(x, layer.mixer_norm)
             mixed = self._attention(mixer, normed) if isinstance(mixer, Attention) else self._delta_net(mixer, normed)
-            x = self._residual(Matrix((mixer.output,)), mixed, "mlp input")
+            x = self._residual(mixer.output, mixed, "mlp input")
             x = self._mlp(layer.mlp, _normed(x, layer.mlp_norm))
-        self._product(head, _normed(x, architecture.final_norm), {}, Epilogue.LOGITS, logit_shares)
+        normed = _normed(x, architecture.final_norm)
+        self._product(head, normed, _NOWHERE, Epilogue.LOGITS, logit_shares, rows=architecture.vocab_size)
 
-    def _mlp(self, mlp: Mlp, x: _Input) -> Fields:
-        hidden = self._port("mlp hidden", mlp.gate.shape[0])
-        self._product(Matrix((mlp.gate, mlp.up), interleaved=True), x, hidden, Epilogue.SWIGLU)
-        return self._residual(Matrix((mlp.down,)), _Input(hidden, {"prologue": Prologue.PLAIN}), "layer input")
+    def _mlp(self, mlp: Mlp, x: _Input) -> _Vector:
+        group, rows = input_group(mlp), tiled_rows(mlp.gate)
+        matrix = self._matrices[group][0]
+        if matrix.interleaved:
+            hidden = _Input(self._vector("mlp hidden", rows), {"prologue": Prologue.PLAIN})
+            shares = self._share(matrix.tiles // 2, 2 * matrix.storage.tile_bytes)
+            shares["first"] *= 2
+            shares["count"] *= 2
+            self._product(matrix, x, hidden.vector, Epilogue.SWIGLU, shares)
+        else:  # gate and up are in different blocks, and meet in the next prologue
+            both = self._publish(group, x, "gate and up", activated_rows=rows)
+            hidden = _Input(both.from_column(rows), {"prologue": Prologue.GATED}, side=both)
+        return self._residual(mlp.down, hidden, "layer input")
 
     def _attention(self, mixer: Attention, x: _Input) -> _Input:
-        matrix, dim = Matrix((mixer.query, mixer.key, mixer.value)), mixer.head_dim
-        qkv = self._port("qkv", matrix.rows)
-        self._product(matrix, x, qkv, Epilogue.PUBLISH)
+        qkv, dim = self._publish(input_group(mixer), x, "qkv"), mixer.head_dim
 
         # A group too large for one pass is cut up, and each part keeps its own copy of the cache.
         ratio = mixer.heads // mixer.kv_heads
@@ -129,26 +168,24 @@ class Plan:
             "scale": mixer.scale * math.log2(math.e),
         }
         self.caches += caches
-        partials = self._port("partials", mixer.heads * splits * (dim + kernel.PARTIAL_EXTRA), copied=False)
-        self._add(Kind.ATTENTION, self._share(caches * splits), input=qkv, output=partials, attention=fields)
-        merged = self._port("attended", mixer.heads * dim)
+        partials = _Vector(self._port("partials", mixer.heads * splits * (dim + kernel.PARTIAL_EXTRA), copied=False))
+        self._add(Kind.ATTENTION, self._share(caches * splits), {"input": qkv, "output": partials}, attention=fields)
+        merged = self._vector("attended", mixer.heads * dim)
         units = self._share(mixer.heads * dim // kernel.UNIT)
-        self._add(Kind.MERGE, units, input=partials, side=qkv, output=merged, attention=fields)
+        self._add(Kind.MERGE, units, {"input": partials, "side": qkv, "output": merged}, attention=fields)
         return _Input(merged, {"prologue": Prologue.PLAIN})
 
     def _delta_net(self, mixer: DeltaNet, x: _Input) -> _Input:
-        matrix = Matrix((mixer.qkv, mixer.gate, mixer.decay, mixer.beta))
-        channels, values = mixer.qkv.shape[0], mixer.gate.shape[0]
-        projected = self._port("qkvzab", matrix.rows)
-        self._product(
-            matrix,
+        group, channels, values = input_group(mixer), mixer.qkv.shape[0], mixer.gate.shape[0]
+        gate_offset, a_offset, b_offset, _ = accumulate(map(tiled_rows, group.parts))
+        projected = self._publish(
+            group,
             x,
-            projected,
-            Epilogue.PUBLISH,
+            "qkvzab",
+            activated_rows=a_offset,
             taps=Table(lambda read: np.pad(read(mixer.conv)[:, 0], ((0, 0), (kernel.TAPS - mixer.conv.shape[2], 0)))),
             history=self._state(channels * kernel.TAPS),
             filtered_rows=channels,
-            activated_rows=channels + values,
         )
         fields = {
             "decay": Table(lambda read: np.stack([-np.exp(read(mixer.a_log)), read(mixer.dt_bias)], axis=1)),
@@ -156,54 +193,95 @@ class Plan:
             "value_heads": mixer.value_heads,
             "key_dim": mixer.key_dim,
             "value_dim": mixer.value_dim,
+            "a_offset": a_offset,
+            "b_offset": b_offset,
+            "tiled": mixer.tiled,
             "state": self._state(values * mixer.key_dim),
         }
-        recalled = self._port("recalled", values)
-        self._add(Kind.DELTA, self._share(values // kernel.UNIT), input=projected, output=recalled, delta=fields)
+        recalled = self._vector("recalled", values)
+        route = {"input": projected, "output": recalled, "between": self._matrix("between", channels)}
+        self._add(Kind.DELTA, self._share(values // kernel.UNIT), route, delta=fields)
+        self.spare_bytes = max(self.spare_bytes, mixer.value_heads * kernel.DELTA_CHUNK_BYTES // kernel.DELTA_CHUNK)
         prologue = {
-            "prologue": Prologue.GATED_NORM,
+            "prologue": Prologue.GATED,
             "norm": _scales(mixer.norm, mixer.value_heads),
             "norm_width": mixer.value_dim,
             "eps": mixer.norm.eps,
         }
-        return _Input(recalled, prologue, side={**projected, "offset": projected["offset"] + channels})
+        return _Input(recalled, prologue, side=projected.from_column(gate_offset))
 
-    def _residual(self, matrix: Matrix, x: _Input, role: str) -> Fields:
-        output = self._port(role, self._hidden)
-        self._load += self._stream_shares["count"] * np.int64(matrix.tile_bytes)
+    def _publish(self, group: Group, x: _Input, role: str, activated_rows: int = 0, **filter: Any) -> _Vector:
+        """Each matrix of the group gets blocks of its own, so that none has to gather the input twice."""
+        matrices, row = self._matrices[group], 0
+        output = self._vector(role, sum(map(tiled_rows, group.parts)))
+        for matrix, blocks in zip(matrices, _allot(self.blocks, [each.tiles for each in matrices]), strict=True):
+            shares = self._share(matrix.tiles, matrix.storage.tile_bytes, blocks)
+            extras = {"activated_rows": activated_rows - row, **({} if row else filter)}
+            self._product(matrix, x, output.from_column(row), Epilogue.PUBLISH, shares, **extras)
+            row += matrix.tiles * kernel.TILE_ROWS
+        return output
+
+    def _residual(self, tensor: Tensor, x: _Input, role: str) -> _Vector:
+        (matrix,), output = self._matrices[Group((tensor,))], self._vector(role, self._hidden)
+        self._load += self._stream_shares["count"] * np.int64(matrix.storage.tile_bytes)
         self._product(matrix, x, output, Epilogue.RESIDUAL, self._stream_shares)
         return output
 
     def _product(
-        self, matrix: Matrix, x: _Input, output: Fields, epilogue: int, shares: Shares | None = None, **extras: Any
+        self, matrix: Matrix, x: _Input, output: _Vector, epilogue: int, shares: Shares, **extras: Any
     ) -> None:
-        chunks_per_tile = -(-matrix.columns // kernel.CHUNK_COLUMNS)
+        storage, step = matrix.storage, 2 if matrix.interleaved else 1
+        chunks_per_tile = -(-storage.columns // kernel.CHUNK_COLUMNS)
+        chunk_bytes = storage.tile_bytes * kernel.CHUNK_COLUMNS // storage.columns
+        batch_rows = kernel.STATEFUL_ROWS if epilogue == Epilogue.RESIDUAL or "taps" in extras else kernel.CONSUMERS
+        batch_tiles = min(kernel.BATCH_CHUNKS // chunks_per_tile, batch_rows // kernel.TILE_ROWS) // step * step
+        if not batch_tiles:
+            raise _too_wide(matrix.columns)
         fields = {
-            "weights": matrix,
-            "rows": matrix.rows,
-            "columns": matrix.columns,
-            "batch_tiles": min(kernel.BATCH_CHUNKS // chunks_per_tile, kernel.CONSUMERS // kernel.TILE_ROWS),
-            "tiles_per_chunk": -(-(1 << 16) // chunks_per_tile),
+            **_located(matrix),
+            "order": matrix.order,
+            "gain": matrix.gain,
+            "rows": matrix.tiles * kernel.TILE_ROWS,
+            "block_bytes": storage.block_bytes,
+            "tiles_per_chunk": -(-(1 << 15) // chunks_per_tile),
+            "slot_chunks": min(kernel.SLOT_BYTES // chunk_bytes, kernel.MAX_SLOT_CHUNKS),
+            "batch_tiles": batch_tiles,
             "epilogue": epilogue,
             **x.prologue,
             **extras,
         }
-        shares = self._share(matrix.tiles, matrix.tile_bytes) if shares is None else shares
-        queue = _HEAD_QUEUE if epilogue == Epilogue.LOGITS else _QUEUE
-        self._add(Kind.PRODUCT, shares, queue, input=x.port, side=x.side or {}, output=output, product=fields)
+        route = {"input": x.vector, "side": x.side, "output": output}
+        if x.prologue["prologue"] != Prologue.PLAIN:
+            route["between"] = self._matrix("between", matrix.columns)
+        if storage.order:
+            self.spare_bytes = max(self.spare_bytes, 2 * storage.columns)
+        self._add(Kind.PRODUCT, shares, route, _HEAD_QUEUE if epilogue == Epilogue.LOGITS else _QUEUE, product=fields)
 
-    def _add(self, kind: int, shares: Shares, queue: int = _QUEUE, **fields: Fields) -> None:
-        self._phases.append({"kind": kind, "queue": min(queue, self.slots), **fields})
+    def _add(self, kind: int, shares: Shares, route: dict[str, _Vector], queue: int = _QUEUE, **fields: Fields) -> None:
+        ports = {name: vector.port for name, vector in route.items() if vector.port}
+        self._phases.append({"kind": kind, "queue": min(queue, self.slots), **ports, **fields})
+        self._routes.append(route)
         self._shares.append(shares)
 
-    def _share(self, items: int, item_bytes: int = 0) -> Shares:
+    def _share(self, items: int, item_bytes: int = 0, among: slice = slice(None)) -> Shares:
         """Consecutive runs of items. The remainder goes to the blocks that have had the least to read."""
         shares = np.zeros(self.blocks, SHARE)
-        shares["count"] = items // self.blocks
-        shares["count"][np.argsort(self._load, kind="stable")[: items % self.blocks]] += 1
+        counts = shares["count"][among]
+        counts[:] = items // len(counts)
+        counts[np.argsort(self._load[among], kind="stable")[: items % len(counts)]] += 1
         shares["first"] = np.cumsum(shares["count"]) - shares["count"]
         self._load += shares["count"] * np.int64(item_bytes)
         return shares
+
+    def _vector(self, role: str, size: int) -> _Vector:
+        return replace(self._matrix(role, size), port=self._port(role, size))
+
+    def _matrix(self, role: str, columns: int) -> _Vector:
+        """A buffer of the prefill alone."""
+        if (role, columns) not in self._rows:
+            self._rows[role, columns] = _Vector({}, self.route_columns, round_up(columns, _ROW_COLUMNS))
+            self.route_columns += round_up(columns, _ROW_COLUMNS)
+        return self._rows[role, columns]
 
     def _port(self, role: str, words: int, *, copied: bool = True, rounds: int = 1) -> Fields:
         """The next use of a buffer of the exchange. All layers use the same few, which therefore stay in L2."""
@@ -227,5 +305,25 @@ def _scales(norm: Norm, repeats: int = 1) -> Table:
     return Table(make)
 
 
-def _normed(x: Fields, norm: Norm) -> _Input:
+def _normed(x: _Vector, norm: Norm) -> _Input:
     return _Input(x, {"prologue": Prologue.NORM, "norm": _scales(norm), "eps": norm.eps})
+
+
+def _located(matrix: Matrix) -> Fields:
+    storage = matrix.storage
+    place = {"weights": matrix.data, "factors": matrix.factors}
+    return {**place, "layout": storage.layout, "blocks": storage.blocks, "columns": matrix.columns}
+
+
+def _allot(blocks: int, sizes: list[int]) -> list[slice]:
+    """Runs of blocks for jobs of these sizes, such that the busiest block has little. Too few blocks share all."""
+    if blocks < 2 * len(sizes):
+        return [slice(None)] * len(sizes)
+    counts = np.ones(len(sizes), int)
+    for _ in range(blocks - len(sizes)):
+        counts[np.argmax(sizes / counts)] += 1
+    return [slice(*ends) for ends in pairwise([0, *np.cumsum(counts)])]
+
+
+def _too_wide(columns: int) -> ValueError:
+    return ValueError(f"a layer has {columns} inputs, which is too wide for this GPU's shared memory")

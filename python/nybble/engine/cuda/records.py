@@ -1,4 +1,4 @@
-"""The structs of cuda/megakernel/plan.h, as NumPy records."""
+"""The structs of cuda/megakernel/plan.h and cuda/prefill/prefill.h, as NumPy records."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,6 +14,8 @@ PHASE = np.dtype(kernel.Phase)
 SHARE = np.dtype(kernel.Share)
 MAILBOX = np.dtype(kernel.Mailbox)
 LAUNCH = np.dtype(kernel.Launch)
+ROUTE = np.dtype(kernel.Route)
+PREFILL = np.dtype(kernel.Prefill)
 
 Fields = Mapping[str, Any]
 """Values for some fields of a record. Those of a nested struct are a mapping in turn."""

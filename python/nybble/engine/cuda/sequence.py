@@ -1,7 +1,9 @@
 """One sequence's caches on a GPU, and the host's side of a running kernel."""
 
-from collections.abc import Generator
-from contextlib import closing
+import signal
+import threading
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -10,12 +12,13 @@ from numpy.typing import NDArray
 
 from nybble.engine.backend import NonFiniteLogitsError, Sampling
 from nybble.engine.cuda.records import MAILBOX, Fields, kernel, round_up
-from nybble.runtime.driver import Event, pauses
+from nybble.runtime.driver import Buffer, Event, pauses
 
 if TYPE_CHECKING:
     from nybble.engine.cuda.backend import CudaBackend
 
 _ALL_LOGITS_BYTES = 64 << 20  # per launch
+_SHORT_PROMPT = 3  # up to this many tokens, the decode kernel is faster than the prefill's two hundred launches
 
 
 class CudaSequence:
@@ -33,11 +36,14 @@ class CudaSequence:
         pinned = gpu.allocate_pinned(MAILBOX.itemsize + 4 * capacity)
         self._mailbox = pinned.host_view()[: MAILBOX.itemsize].view(MAILBOX)
         self._appended = pinned.host_view()[MAILBOX.itemsize :].view(np.int32)
-        self._fields = {
+        self._memory = {
             "caches": self._caches.address,
             "cache_bytes": cache_bytes,
             "state": self._state.address,
             "logits": self._logits.address,
+        }
+        self._fields = {
+            **self._memory,
             "seen": self._seen.address,
             "mailbox": pinned.address,
             "appended": pinned.address + MAILBOX.itemsize,
@@ -53,11 +59,14 @@ class CudaSequence:
         self._mailbox["status"] = kernel.Status.OK
         self.tokens = []
 
-    def copy(self) -> "CudaSequence":
+    def copy(self, capacity: int | None = None) -> "CudaSequence":
         self._settle()
-        twin = CudaSequence(self._backend, self._capacity)
-        for name in ("_caches", "_state", "_logits"):
-            self._gpu.copy(getattr(twin, name), getattr(self, name))
+        twin, plan = CudaSequence(self._backend, max(capacity or self._capacity, len(self.tokens))), self._backend.plan
+        used = -(-len(self.tokens) // plan.page_tokens) * plan.page_bytes
+        for i in range(plan.caches if used else 0):
+            self._gpu.copy(*(each._caches.part(i * each._memory["cache_bytes"], used) for each in (twin, self)))
+        self._gpu.copy(twin._state, self._state)
+        self._gpu.copy(twin._logits, self._logits)
         twin._mailbox[:] = self._mailbox
         twin.tokens = self.tokens.copy()
         return twin
@@ -66,14 +75,14 @@ class CudaSequence:
         vocabulary = self._backend.vocab_size
         if not all_logits:
             logits = np.empty(vocabulary, np.float32)
-            self._feed(tokens, {})
+            self._feed(tokens, None)
             self._gpu.download(logits, self._logits.address)
             return logits
         rows = np.empty((len(tokens), vocabulary), np.float32)
         count = min(len(tokens), max(1, _ALL_LOGITS_BYTES // rows[0].nbytes))
         scratch = self._gpu.allocate(count * rows[0].nbytes, "the logits")
         for start in range(0, len(tokens), count):
-            self._feed(tokens[start : start + count], {"all_logits": scratch.address})
+            self._feed(tokens[start : start + count], scratch)
             self._gpu.download(rows[start : start + count], scratch.address)
         return rows
 
@@ -87,12 +96,34 @@ class CudaSequence:
         options = {**asdict(sampling), "top_k": sampling.top_k or 0}
         yield from self._run(n, {"sampling": options, "stop_tokens": self._ids.address, "stop_count": len(stop_tokens)})
 
-    def _feed(self, tokens: list[int], fields: Fields) -> None:
+    def _feed(self, tokens: list[int], all_logits: Buffer | None) -> None:
         self._settle()
+        self._raise_for_status()
         self._gpu.upload(self._ids.address, np.array(tokens, np.int32))
-        with closing(self._run(len(tokens), {**fields, "prompt": self._ids.address})) as appended:
+        if self._backend.can_prefill and len(tokens) > _SHORT_PROMPT:
+            self._prefill(tokens, all_logits)
+            return
+        fields = {"prompt": self._ids.address, "all_logits": all_logits.address if all_logits else 0}
+        with closing(self._run(len(tokens), fields)) as appended:
             for _ in appended:
                 pass
+
+    def _prefill(self, tokens: list[int], all_logits: Buffer | None) -> None:
+        """The host stays one piece ahead of the GPU, so that Ctrl-C ends a long prompt soon."""
+        prefill, row_bytes, ends = self._backend.prefill(), 4 * self._backend.vocab_size, list[Event]()
+        for start in range(0, len(tokens), prefill.tokens):
+            piece = tokens[start : start + prefill.tokens]
+            fields = {"position": len(self.tokens), "tokens": len(piece), "prompt": self._ids.address + 4 * start}
+            if all_logits:
+                fields |= {"logits": all_logits.address + start * row_bytes, "all_logits": 1}
+            with _uninterrupted():
+                ends.append(prefill.launch({**self._memory, **fields}))
+                if all_logits:
+                    self._gpu.copy(self._logits, all_logits.part((start + len(piece) - 1) * row_bytes, row_bytes))
+                self.tokens = self.tokens + piece
+            if len(ends) > 1:
+                ends[-2].wait()
+        ends[-1].wait()
 
     def _run(self, steps: int, fields: Fields) -> Generator[int, None, None]:
         """Launch the kernel, and yield each token as its step begins."""
@@ -120,10 +151,7 @@ class CudaSequence:
         if not self._running:
             return
         self._mailbox["cancel"] = 1
-        end = self._end or self._gpu.record()
-        for _ in pauses():
-            if end.done():
-                break
+        (self._end or self._gpu.record()).wait()
         appended = self._appended[: self._steps]
         self.tokens, self._running, self._end = self.tokens + appended[appended >= 0].tolist(), False, None
 
@@ -133,3 +161,20 @@ class CudaSequence:
             raise NonFiniteLogitsError
         if self._mailbox["status"][0] == kernel.Status.TIMED_OUT:
             raise RuntimeError("the decode kernel gave up waiting for one of its blocks; reset the context")
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Holds Ctrl-C back, which could otherwise come between a launch and the note of what it appends."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    pending: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, _: pending.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if pending:
+            signal.raise_signal(signal.SIGINT)

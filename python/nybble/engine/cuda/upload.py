@@ -1,4 +1,4 @@
-"""Puts a plan's operands on the GPU, in one allocation."""
+"""Puts a plan's operands on the GPU."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,69 +8,123 @@ from numpy.typing import NDArray
 
 from nybble import _core, frameworks
 from nybble.engine.backend import Advance
-from nybble.engine.cuda.operands import Matrix, Table
-from nybble.engine.cuda.records import round_up
-from nybble.frameworks import Array
-from nybble.models.description import Tensor
+from nybble.engine.cuda.operands import Group, Matrices, Matrix, Storage, Table, groups_by_layer, split, tiled_rows
+from nybble.engine.cuda.records import kernel, round_up
+from nybble.engine.values import Value
+from nybble.frameworks import Array, dlpack
+from nybble.models.description import Architecture, Tensor
 from nybble.runtime.driver import Buffer, Device
+from nybble.weights import Weight, dequantize
 
 _ALIGNMENT = 256  # the gaps are zeros, so a vector load may run past the end of a table
 _STAGING_BYTES = 32 << 20
+_TILE_FACTOR_BYTES = 8 * kernel.TILE_ROWS
 
 
-def upload_operands(
-    operands: list[Matrix | Table], arrays: Mapping[str, Array], device: Device, advance: Advance
-) -> tuple[Buffer, dict[Matrix | Table, int]]:
-    """Returns the allocation, and each operand's address in it."""
-
-    def read(tensor: Tensor) -> NDArray[np.float32]:
-        return frameworks.to_numpy(arrays[tensor.name]).astype(np.float32)
-
-    tables = {operand: operand.make(read) for operand in operands if isinstance(operand, Table)}
-    sizes = [round_up((tables[item] if isinstance(item, Table) else item).nbytes, _ALIGNMENT) for item in operands]
-    memory = device.allocate(sum(sizes), "the weights")
-    addresses = dict(zip(operands, (memory.address + np.cumsum([0, *sizes[:-1]])).tolist(), strict=True))
-    device.zero(memory)
-
-    packer = _Packer(device, advance)
-    for operand, address in addresses.items():
-        if isinstance(operand, Table):
-            device.upload(address, tables[operand])
-            continue
-        first_row, step = 0, len(operand.parts) if operand.interleaved else 1
-        for part in operand.parts:
-            with device.current():
-                packer.pack(arrays[part.name], address, first_row, step)
-            first_row += 1 if operand.interleaved else part.shape[0]
-    device.synchronize()
-    return memory, addresses
-
-
-class _Packer:
-    """Rounds and rearranges matrices on the GPU. Those from the host pass through a small staging buffer."""
-
-    def __init__(self, device: Device, advance: Advance) -> None:
-        self._device = device
-        self._advance = advance
+class Uploader:
+    def __init__(self, arrays: Mapping[str, Value], device: Device, advance: Advance) -> None:
+        self.buffers: list[Buffer] = []
+        self._arrays, self._device, self._advance = arrays, device, advance
         self._staging = device.allocate(_STAGING_BYTES, "loading the weights")
 
-    def pack(self, array: Array, target: int, first_row: int, step: int) -> None:
+    def matrices(self, architecture: Architecture) -> Matrices:
+        """A layer's size is known only once it has been read, and the driver rounds each allocation up to 2 MB. So
+        there is one for each layer."""
+        placed: dict[Group, list[Matrix]] = {}
+        for groups in groups_by_layer(architecture):
+            values = {part: self._arrays[part.name] for group in groups for part in group.parts}
+            embedding = values.get(architecture.embedding)
+            if isinstance(embedding, Weight) and embedding._meta.ordered:  # a row is looked up by its true columns
+                values[architecture.embedding] = dequantize(embedding)
+            with self._device.current():
+                placed |= self._layer(groups, values)
+        return placed
+
+    def tables(self, tables: list[Table]) -> dict[Table, int]:
+        def read(tensor: Tensor) -> NDArray[np.float32]:
+            return frameworks.to_numpy(self._arrays[tensor.name]).astype(np.float32)
+
+        arrays = [table.make(read) for table in tables]
+        addresses = self._allocate([array.nbytes for array in arrays])
+        for address, array in zip(addresses, arrays, strict=True):
+            self._device.upload(address, array)
+        self._device.synchronize()
+        return dict(zip(tables, addresses, strict=True))
+
+    def _allocate(self, sizes: list[int]) -> list[int]:
+        ends = np.cumsum([0, *(round_up(size, _ALIGNMENT) for size in sizes)]).tolist()
+        self.buffers.append(memory := self._device.allocate(ends[-1], "the weights"))
+        self._device.zero(memory)
+        return [memory.address + start if size else 0 for start, size in zip(ends[:-1], sizes, strict=True)]
+
+    def _layer(self, groups: list[Group], values: dict[Tensor, Value]) -> dict[Group, list[Matrix]]:
+        placed = {group: split(group, lambda part: _storage(part, values[part])) for group in groups}
+        matrices = [matrix for run in placed.values() for matrix in run]
+        addresses = self._allocate([size for matrix in matrices for size in _sizes(matrix)])
+        for i, matrix in enumerate(matrices):
+            matrix.data, matrix.factors, matrix.order = addresses[3 * i : 3 * i + 3]
+            self._fill(matrix, values)
+        return placed
+
+    def _fill(self, matrix: Matrix, values: dict[Tensor, Value]) -> None:
+        tile, step, tile_bytes = 0, len(matrix.parts) if matrix.interleaved else 1, matrix.storage.tile_bytes
+        gains = []
+        for part in matrix.parts:
+            value, tiles = values[part], tiled_rows(part) // kernel.TILE_ROWS
+            if isinstance(value, Weight):
+                data, factors = value._arrays[0], frameworks.to_numpy(value._arrays[1])
+                self._copy(data, matrix.data + tile * tile_bytes, tile_bytes, tiles, step)
+                self._copy(factors, matrix.factors + tile * _TILE_FACTOR_BYTES, _TILE_FACTOR_BYTES, tiles, step)
+                gains.append(float(factors[:, 1].min()))
+                self._advance(value.nbytes)
+            else:
+                self._pack(value, matrix.data + tile * tile_bytes, tile_bytes, step)
+            tile += 1 if matrix.interleaved else tiles
+        matrix.gain = min(gains, default=1.0)
+        if matrix.order:
+            self._device.upload(matrix.order, np.frombuffer(matrix.storage.order, np.int32))
+
+    def _copy(self, array: Array, target: int, tile_bytes: int, tiles: int, step: int) -> None:
+        on_host = frameworks.cuda_device(array) != self._device.index
+        source = np.ascontiguousarray(frameworks.to_numpy(array)) if on_host else self._view(array)
+        address = source.ctypes.data if isinstance(source, np.ndarray) else source.address
+        self._device.copy_rows(target, step * tile_bytes, address, tile_bytes, tiles, from_host=on_host)
+        self._device.synchronize()  # while the source still holds its memory
+
+    def _pack(self, array: Array, target: int, tile_bytes: int, step: int) -> None:
+        """Rounds and rearranges a matrix on the GPU."""
         device = self._device
         if frameworks.cuda_device(array) != device.index:
-            self._pack_from_host(frameworks.to_numpy(array), target, first_row, step)
+            self._pack_from_host(frameworks.to_numpy(array), target, tile_bytes, step)
             return
-        # Naming our stream makes it wait for the framework's. torch exports nothing that is part of a graph.
-        array = array.detach() if hasattr(array, "detach") else array
-        view = _core.View(array.__dlpack__(stream=device.stream_handle))
-        device.kernels.pack(view, target, first_row, step, device.stream)
-        device.synchronize()  # while the capsule still holds the memory
+        view = self._view(array)
+        device.kernels.pack(view, target, step, device.stream)
+        device.synchronize()
         self._advance(view.shape[0] * view.shape[1] * np.dtype(view.dtype).itemsize)
 
-    def _pack_from_host(self, array: NDArray[Any], target: int, first_row: int, step: int) -> None:
-        device, rows = self._device, _STAGING_BYTES // array[0].nbytes
-        for start in range(0, len(array), rows):
-            piece = array[start : start + rows]
+    def _pack_from_host(self, array: NDArray[Any], target: int, tile_bytes: int, step: int) -> None:
+        device, tiles = self._device, _STAGING_BYTES // (kernel.TILE_ROWS * array[0].nbytes)
+        for tile in range(0, -(-len(array) // kernel.TILE_ROWS), tiles):
+            piece = array[tile * kernel.TILE_ROWS : (tile + tiles) * kernel.TILE_ROWS]
             device.upload(self._staging.address, piece)
             view = _core.View.from_address(self._staging.address, piece.shape, piece.dtype.name, device.index)
-            device.kernels.pack(view, target, first_row + start * step, step, device.stream)
+            device.kernels.pack(view, target + tile * step * tile_bytes, step, device.stream)
             self._advance(piece.nbytes)
+
+    def _view(self, array: Array) -> _core.View:
+        """Naming our stream makes it wait for the framework's. torch exports nothing that is part of a graph."""
+        return dlpack.view(array.detach() if hasattr(array, "detach") else array, self._device.stream_handle)
+
+
+def _storage(tensor: Tensor, value: Value) -> Storage:
+    if not isinstance(value, Weight):
+        return Storage.dense(tensor)
+    order = frameworks.to_numpy(value._arrays[2]).tobytes() if value._meta.ordered else b""
+    return Storage(value._meta.layout, frameworks.shape(value._arrays[0])[-2], order)
+
+
+def _sizes(matrix: Matrix) -> tuple[int, int, int]:
+    """Of its data, its factors and its order."""
+    storage = matrix.storage
+    factors = 0 if storage.is_dense else matrix.tiles * _TILE_FACTOR_BYTES
+    return matrix.tiles * storage.tile_bytes, factors, len(storage.order)

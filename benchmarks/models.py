@@ -1,0 +1,111 @@
+"""Decode and prefill speed by model and format, on random weights, by the wall clock and through `Context`.
+
+Run from the repository's root: python -m benchmarks.models
+"""
+
+import functools
+import re
+import statistics
+import time
+from typing import Any
+
+import numpy as np
+import torch
+from tests.support.shapes import LLAMA_3_2_1B, QWEN3_5_0_8B, QWEN3_5_9B, QWEN3_5_27B
+from tests.support.weights import random_stored
+
+import nybble
+from nybble.engine import speed
+from nybble.models import describe
+from nybble.models.description import Architecture, Tensor
+from nybble.runtime import driver, meters
+
+PROMPT, LONG_PROMPT, LONGEST_PROMPT, TOKENS = 520, 8192, 131072, 128
+MIX = "Q4_K/Q6_K"
+ROWS = [
+    ("Qwen3.5-0.8B", QWEN3_5_0_8B, ["bf16", "nvfp4", MIX]),
+    ("Llama-3.2-1B", LLAMA_3_2_1B, ["bf16", "nvfp4"]),
+    ("Qwen3.5-9B", QWEN3_5_9B, ["bf16", "nvfp4"]),
+    ("Qwen3.5-27B", QWEN3_5_27B, ["nvfp4"]),
+]
+
+
+@functools.cache
+def random_value(shape: tuple[int, ...], format: str) -> Any:
+    """Tensors of one shape have the same values. The engine gives each memory of its own."""
+    if format.isupper():
+        blocks = random_stored(format, 16, shape[1]).arguments["blocks"]
+        return nybble.Weight.from_gguf(np.tile(blocks, (shape[0] // 16, 1)), format)
+    array = torch.randn(shape, device="cuda", dtype=torch.bfloat16).mul_(shape[-1] ** -0.5)
+    return array if format == "bf16" else nybble.quantize(array, format)
+
+
+def format_of(tensor: Tensor, architecture: Architecture, format: str) -> str:
+    """The mix has Q6_K in the head and, in every other layer, in the value and down projections."""
+    if len(tensor.shape) != 2 or tensor.shape[0] < 64 or tensor == architecture.embedding != architecture.head:
+        return "bf16"
+    if format != MIX:
+        return format
+    wider = re.search(r"[02468]\.\w+\.(v_proj|in_proj_qkv|down_proj)", tensor.name)
+    return "Q6_K" if wider or tensor == architecture.head else "Q4_K"
+
+
+def random_model(config: dict[str, Any], format: str) -> tuple[nybble.Model, int]:
+    """The model, and the bytes that it reads for a token."""
+    architecture = describe(config)
+    arrays = {t.name: random_value(t.shape, format_of(t, architecture, format)) for t in architecture.tensors()}
+    low_bit = {name: value.nbytes for name, value in arrays.items() if isinstance(value, nybble.Weight)}
+    return nybble.Model.from_arrays(config, arrays), speed.bytes_per_token(architecture, PROMPT + TOKENS // 2, low_bit)
+
+
+def prefill_rate(context: nybble.Context, length: int, runs: int) -> float:
+    """The median, after one run to warm up. The context is left with the prompt."""
+    tokens, seconds = np.random.default_rng(0).integers(100_000, size=length).tolist(), []
+    for _ in range(runs + 1):
+        context.reset()
+        began = time.perf_counter()
+        context.prefill(tokens)
+        seconds.append(time.perf_counter() - began)
+    return length / statistics.median(seconds[1:])
+
+
+def decode_rate(model: nybble.Model, capacity: int, runs: int) -> float:
+    context = model.context(capacity)
+    prefill_rate(context, PROMPT - 1, 1)  # each run adds one
+    return speed.tokens_per_second(context, TOKENS, runs=runs)
+
+
+def report_longest(gpu: driver.Device) -> None:
+    model, _ = random_model(QWEN3_5_0_8B, "bf16")
+    context = model.context(LONGEST_PROMPT)
+    before, rate = gpu.memory()[0], prefill_rate(context, LONGEST_PROMPT, 1)
+    scratch = before - gpu.memory()[0]
+    print(
+        f"Qwen3.5-0.8B, bf16: {LONGEST_PROMPT:,} tokens at {rate:,.0f} a second, with {scratch / 1e6:.0f} MB of scratch"
+    )
+    for capacity in (PROMPT + TOKENS, LONGEST_PROMPT):
+        rates = decode_rate(model, capacity, 7), prefill_rate(model.context(capacity), PROMPT, 7)
+        print(f"with a capacity of {capacity:>7,}: decode {rates[0]:,.0f}, prefill of {PROMPT} {rates[1]:,.0f}")
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    gpu = driver.Device.get(0)
+    limit = meters.read_limit(gpu)
+    print(f"{gpu.name}, tier {gpu.tier}: reads {limit / 1e12:.2f} TB/s")
+    print(f"{'tokens/s':<24} decode after {PROMPT}  of the limit  prefill of {PROMPT}  of {LONG_PROMPT:,}")
+    for name, config, formats in ROWS:
+        for format in formats:
+            model, nbytes = random_model(config, format)
+            runs = 7 if nbytes < 4e9 else 1
+            decode, context = decode_rate(model, PROMPT + TOKENS, runs), model.context(LONG_PROMPT)
+            short, long = (prefill_rate(context, length, runs) for length in (PROMPT, LONG_PROMPT))
+            figures = f"{decode:>16,.0f} {decode * nbytes / limit:>13.0%} {short:>15,.0f} {long:>9,.0f}"
+            print(f"{name:<13} {format:<10} {figures}", flush=True)
+            del model, context
+        random_value.cache_clear()
+    report_longest(gpu)
+
+
+if __name__ == "__main__":
+    main()

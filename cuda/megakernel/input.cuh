@@ -1,0 +1,89 @@
+// A product's input, from the exchange into shared memory. Every block gathers and normalizes all of it for itself,
+// which saves a hand-off.
+#pragma once
+
+#include "megakernel/chunks.cuh"
+#include "megakernel/consumer.cuh"
+#include "ptx/convert.cuh"
+#include "warp.cuh"
+
+namespace nybble::megakernel {
+
+// Each thread has kDepth parcels in flight. RMSNorm's divisor is one number, so it is left for the epilogue.
+template <Prologue kPrologue, int kDepth>
+NYBBLE_DEVICE void gather_input(const Consumer& self, const Task& task, uint16_t* input) {
+  const Product& p = task.product;
+  const int columns = p.columns, padded = round_up(columns, kChunkColumns);
+  const bool normed = kPrologue == Prologue::kNorm || (kPrologue == Prologue::kGated && p.norm);
+  float squares = 0;
+  for (int base = self.warp * 128; base < padded; base += kDepth * kConsumers * 4) {
+    auto column = [&](int i) { return base + i * kConsumers * 4 + self.lane * 4; };
+    Parcel<4> in[kDepth], gates[kDepth];
+    float4 norm[kDepth] = {};
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) {
+      const bool wanted = column(i) < columns;
+      in[i] = self.exchange.expect<4>(task.input, column(i), wanted);
+      if (kPrologue == Prologue::kGated) gates[i] = self.exchange.expect<4>(task.side, column(i), wanted);
+      if (normed && wanted) norm[i] = __ldg(reinterpret_cast<const float4*>(p.norm + column(i)));
+    }
+    if constexpr (kPrologue == Prologue::kGated) {
+      self.exchange.await(in, gates);
+    } else {
+      self.exchange.await(in);
+    }
+#pragma unroll
+    for (int i = 0; i < kDepth; ++i) {
+      float x[4] = {in[i][0], in[i][1], in[i][2], in[i][3]}, scale = 1;
+      if (normed) {
+        const float own = x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3];
+        x[0] *= norm[i].x, x[1] *= norm[i].y, x[2] *= norm[i].z, x[3] *= norm[i].w;
+        squares += own;
+        if constexpr (kPrologue == Prologue::kGated)
+          scale = rsqrtf(__fdividef(warp_sum(own, p.norm_width / 4), p.norm_width) + p.eps);
+      }
+      if constexpr (kPrologue == Prologue::kGated) {
+#pragma unroll
+        for (int j = 0; j < 4; ++j) x[j] = column(i) < columns ? x[j] * scale * gates[i][j] : 0.0f;
+      }
+      if (column(i) < padded) {
+        auto* to = reinterpret_cast<uint32_t*>(input + input_index(column(i)));
+        to[0] = ptx::pack_bf16(x[0], x[1]), to[4] = ptx::pack_bf16(x[2], x[3]);
+      }
+    }
+  }
+  if constexpr (kPrologue == Prologue::kNorm) {
+    squares = warp_sum(squares);
+    if (self.lane == 0) control().squares[self.warp] = squares;
+  }
+}
+
+// For a weight with its own order of columns, the input lands in the second half of its memory first.
+NYBBLE_DEVICE void receive_input(const Consumer& self, const Task& task) {
+  const Product& p = task.product;
+  auto* input = reinterpret_cast<uint16_t*>(input_memory());
+  uint16_t* landing = p.order ? input + self.launch.input_bytes / 4 : input;
+  if (p.prologue == Prologue::kNorm) gather_input<Prologue::kNorm, 1>(self, task, landing);
+  if (p.prologue == Prologue::kPlain) gather_input<Prologue::kPlain, 2>(self, task, landing);
+  if (p.prologue == Prologue::kGated) gather_input<Prologue::kGated, 1>(self, task, landing);
+  if (!p.order) return;
+  self.sync();
+  const int stored = p.blocks * Codes::kColumns;
+#pragma unroll 1
+  for (int i = self.thread; i < round_up(stored, kChunkColumns); i += kConsumers) {
+    const int column = i < stored ? __ldg(p.order + i) : -1;
+    input[input_index(i)] = column < 0 ? 0 : landing[input_index(column)];
+  }
+}
+
+NYBBLE_DEVICE float norm_scale(const Product& p) {
+  float total = 0;
+#pragma unroll
+  for (int i = 0; i < kWarps / 4; ++i) {
+    const float4 four = reinterpret_cast<const float4*>(control().squares)[i];
+    total += (four.x + four.y) + (four.z + four.w);
+  }
+  return rsqrtf(__fdividef(total, p.columns) + p.eps);
+}
+
+}  // namespace nybble::megakernel

@@ -1,0 +1,56 @@
+// One head's norm and rotation, by one warp. A lane holds both members of each of its pairs, so rotating takes no
+// shuffle.
+#pragma once
+
+#include "megakernel/plan.h"
+#include "ptx/convert.cuh"
+#include "warp.cuh"
+
+namespace nybble::megakernel {
+
+class HeadRotation {
+ public:
+  static constexpr int kPairs = kMaxHeadDim / 2 / 32;
+
+  // None of this depends on the head's values, so it can run while they are on their way. `norm` may be null.
+  NYBBLE_DEVICE HeadRotation(const Attention& p, const float* norm, int rotating_pairs, int position, int lane)
+      : p_(p), normed_(norm), rotating_pairs_(rotating_pairs), lane_(lane) {
+#pragma unroll
+    for (int i = 0; i < 2 * kPairs; ++i) weight_[i] = norm && holds(i) ? __ldg(norm + dimension(i)) : 1.0f;
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      // Whole turns are dropped in fp64: at position 100,000 an fp32 angle is off by up to 0.004.
+      const int pair = i * 32 + lane;
+      const double turns = pair < rotating_pairs ? __ldg(p.turns + pair) * position : 0.0;
+      __sincosf(static_cast<float>(turns - rint(turns)) * 6.2831853f, &sine_[i], &cosine_[i]);
+    }
+  }
+
+  NYBBLE_DEVICE int dimension(int i) const {
+    const int pair = i / 2 * 32 + lane_;
+    return pair < rotating_pairs_ ? pair + i % 2 * rotating_pairs_ : 2 * pair + i % 2;
+  }
+  NYBBLE_DEVICE bool holds(int i) const { return dimension(i) < p_.head_dim; }
+
+  // value(i) is that of dimension(i), or zero if the head has none. Calls store(dimension, bf16 bits).
+  NYBBLE_DEVICE void apply(auto value, auto store) const {
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < 2 * kPairs; ++i) squares += value(i) * value(i);
+    const float scale = normed_ ? rsqrtf(__fdividef(warp_sum(squares), p_.head_dim) + p_.eps) : 1.0f;
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const float x = value(2 * i) * weight_[2 * i] * scale, y = value(2 * i + 1) * weight_[2 * i + 1] * scale;
+      const uint32_t bits = ptx::pack_bf16(x * cosine_[i] - y * sine_[i], y * cosine_[i] + x * sine_[i]);
+      if (holds(2 * i)) store(dimension(2 * i), bits & 0xffff), store(dimension(2 * i + 1), bits >> 16);
+    }
+  }
+
+ private:
+  const Attention& p_;
+  bool normed_;
+  int rotating_pairs_, lane_;
+  float weight_[2 * kPairs], sine_[kPairs], cosine_[kPairs];
+};
+
+}  // namespace nybble::megakernel

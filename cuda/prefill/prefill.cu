@@ -1,0 +1,151 @@
+// Runs the decode plan's phases on many tokens, over the same weights, caches and state.
+#include "prefill/rows.cuh"
+#include "runtime.cuh"
+
+namespace nybble::NYBBLE_TIER {
+namespace {
+
+using namespace megakernel;
+
+class Pass {
+ public:
+  Pass(const Prefill& call, Stream stream) : call_(call), stream_(stream) {}
+
+  void run() {
+    for (int i = 0; i < call_.phase_count; ++i) {
+      const Phase& phase = call_.phases[i];
+      const Route& route = call_.routes[i];
+      if (phase.kind == Kind::kEmbed) {
+        launch<embed_kernel>(EmbedRows{phase.embed, call_.prompt, call_.residual, route.output}, 1);
+      } else if (phase.kind == Kind::kProduct) {
+        // The parts of a matrix of several layouts follow each other, and share their input.
+        if (route.input.data != call_.routes[i - 1].input.data) prologue(phase.product, route);
+        product(phase.product, route);
+      } else if (phase.kind == Kind::kMerge) {
+        attend(phase.attention, route.side, route.output);
+      } else if (phase.kind == Kind::kDelta) {
+        recall(phase.delta, route);
+      }
+    }
+  }
+
+ private:
+  template <auto kKernel>
+  void launch(const auto& params, int blocks_per_token, int shared_bytes = 0) const {
+    const Grid grid = {.blocks = int64_t{call_.tokens} * blocks_per_token,
+                       .threads = kRowThreads,
+                       .shared_bytes = shared_bytes,
+                       .overlaps = Arch::kClusters};
+    launch_kernel<kKernel>("prefill", params, grid, stream_);
+  }
+
+  void prologue(const Product& p, const Route& r) const {
+    if (p.prologue == Prologue::kNorm)
+      launch<norm_kernel>(NormRows{call_.residual, r.input, r.between, p.norm, p.columns, p.eps}, 1, 16);
+    if (p.prologue == Prologue::kGated)
+      launch<gate_kernel>(GateRows{r.input, r.side, r.between, p.norm, p.columns, p.norm_width, p.eps},
+                          ceil_div(p.columns, kRowThreads * 8));
+  }
+
+  // The filter and SiLU of Epilogue::kPublish are left to whoever reads the result.
+  void product(const Product& p, const Route& route) {
+    const Rows x = p.prologue == Prologue::kPlain ? route.input : route.between;
+    LinearParams l = {};
+    l.w = {
+        LayoutId{p.layout}, const_cast<uint8_t*>(p.weights), const_cast<RowFactors*>(p.factors), 1, p.rows, p.blocks};
+    l.x = x.data, l.x_stride = 2 * x.stride, l.x_pieces = ceil_div(p.columns, 64), l.tokens = call_.tokens;
+    l.y = route.output.data, l.y_stride = route.output.stride, l.outputs = p.rows;
+    if (p.epilogue == Epilogue::kSwiglu) l.outputs = l.up_offset = p.rows / 2, l.interleaved = true;
+    if (p.epilogue == Epilogue::kLogits) {
+      l.y = call_.logits, l.y_dtype = Dtype::kFloat32, l.y_stride = p.rows;
+      if (!call_.all_logits) l.x = x.data + (call_.tokens - 1) * x.stride, l.tokens = 1;
+    }
+    if (p.order) {
+      const int width = p.blocks * Codes::kColumns;
+      stage_input({.x = static_cast<const uint16_t*>(l.x),
+                   .tokens = l.tokens,
+                   .columns = p.columns,
+                   .token_dims = 1,
+                   .token_strides = {x.stride},
+                   .column_stride = 1,
+                   .order = p.order,
+                   .width = width,
+                   .staged = call_.spare},
+                  stream_);
+      l.x = call_.spare, l.x_stride = 2 * width, l.x_pieces = width / 64;
+    }
+    if (p.filtered_rows) filter_ = &p;
+    run_linear(l, stream_);
+  }
+
+  void attend(const Attention& p, Rows qkv, Rows output) const {
+    const int heads = p.key_offset / p.query_stride, caches = heads / p.group;
+    uint8_t* first = call_.caches + p.first_cache * call_.cache_bytes;
+    const int64_t cache_bytes = call_.cache_bytes, half_page = p.head_dim << p.page_shift;
+    launch<rotate_kernel>(RotateRows{p, qkv, first, cache_bytes, caches, call_.position},
+                          ceil_div(heads + 2 * caches, kRowThreads / 32));
+    const auto* keys = reinterpret_cast<const uint16_t*>(first);
+    attention({.q = {qkv.data, 0, qkv.stride, p.query_stride},
+               .k = {keys, 0, 2 * half_page, cache_bytes / 2},
+               .v = {keys + half_page, 0, 2 * half_page, cache_bytes / 2},
+               .gate = {p.query_stride > p.head_dim ? qkv.data + p.head_dim : nullptr, 0, qkv.stride, p.query_stride},
+               .y = {output.data, 0, output.stride, p.head_dim},
+               .sequences = 1,
+               .queries = call_.tokens,
+               .keys = call_.position + call_.tokens,
+               .kv_heads = caches,
+               .group = p.group,
+               .head_dim = p.head_dim,
+               .scale = p.scale * 0.69314718f,
+               .causal = true,
+               .page_shift = p.page_shift},
+              stream_);
+  }
+
+  void recall(const Delta& p, const Route& route) const {
+    const Rows in = route.input, qkv = route.between;
+    const int keys = p.key_heads * p.key_dim;
+    causal_conv({.x = {in.data, 0, in.stride},
+                 .y = {qkv.data, 0, qkv.stride},
+                 .sequences = 1,
+                 .tokens = call_.tokens,
+                 .channels = filter_->filtered_rows,
+                 .taps = kTaps,
+                 .weight = filter_->taps,
+                 .weight_dtype = Dtype::kFloat32,
+                 .weight_strides = {kTaps, 1},
+                 .history = call_.state + filter_->history,
+                 .history_stride = kTaps,
+                 .silu = true},
+                stream_);
+    delta_rule({.q = {qkv.data, 0, qkv.stride, p.key_dim},
+                .k = {qkv.data + keys, 0, qkv.stride, p.key_dim},
+                .v = {qkv.data + 2 * keys, 0, qkv.stride, p.value_dim},
+                .log_decay = {in.data + p.a_offset, 0, in.stride, 1},
+                .beta = {in.data + p.b_offset, 0, in.stride, 1},
+                .decay = p.decay,
+                .y = {route.output.data, 0, route.output.stride, p.value_dim},
+                .state = call_.state + p.state,
+                .sequences = 1,
+                .tokens = call_.tokens,
+                .key_heads = p.key_heads,
+                .value_heads = p.value_heads,
+                .key_dim = p.key_dim,
+                .value_dim = p.value_dim,
+                .tiled = p.tiled != 0,
+                .normalize = true,
+                .scale = 1 / std::sqrt(static_cast<float>(p.key_dim)),
+                .scratch = call_.spare},
+               stream_);
+  }
+
+  const Prefill& call_;
+  Stream stream_;
+  const Product* filter_ = nullptr;  // the latest product that has one
+};
+
+}  // namespace
+
+void prefill(const Prefill& call, Stream stream) { Pass(call, stream).run(); }
+
+}  // namespace nybble::NYBBLE_TIER

@@ -1,0 +1,38 @@
+// The records of a prefill. It runs the phases of the decode plan, a kernel or two for each, on many tokens at once.
+#pragma once
+
+#include "megakernel/plan.h"
+
+namespace nybble::megakernel {
+
+// What a Port is to one token: bf16, with a row for each. Rows are aligned, and padded with zeros to 128 columns.
+struct Rows {
+  uint16_t* data;
+  int64_t stride;
+};
+
+struct Route {
+  Rows input, side, output;
+  Rows between;  // a product's input after its norm, or the delta rule's after the filter
+};
+
+struct Prefill {
+  // In host memory.
+  const Phase* phases;
+  const Route* routes;
+  int32_t phase_count;
+
+  // As in Launch.
+  int32_t position;
+  uint8_t* caches;
+  uint64_t cache_bytes;
+  float* state;
+  float* logits;  // [vocabulary], or with `all_logits` [tokens, vocabulary]
+
+  int32_t tokens, all_logits;
+  const int32_t* prompt;
+  float* residual;  // [tokens, hidden size rounded up to 8]
+  uint8_t* spare;   // for the delta rule, and for an input in a weight's own order of columns
+};
+
+}  // namespace nybble::megakernel

@@ -1,0 +1,103 @@
+"""Low-bit weights in the decode kernel and the prefill, against transformers holding the same values."""
+
+import functools
+import zlib
+
+import numpy as np
+import pytest
+import torch
+
+import nybble
+from support.accuracy import Case
+from support.engine import HYBRID, emulated
+from support.models import TINY, random_model, random_tokens
+from support.weights import FORMATS, QUANTIZED, k_multiple, random_weight
+
+# Every K is a multiple of 256. The down projection's ends in half a chunk, and 4 heads fill no tile.
+BLOCKY = {
+    **TINY[HYBRID],
+    "hidden_size": 256,
+    "intermediate_size": 768,
+    "num_attention_heads": 4,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 4,
+}
+MIXTURES = {
+    "gguf": ["Q6_K", "Q2_K", "Q8_0", "IQ4_XS", "bf16"],
+    "act-order": ["gptq-act-order", "nvfp4", "fp8-block"],
+}
+EMULATED = ["nvfp4", "gptq-act-order", "IQ3_S", *MIXTURES]
+
+
+def low_bit_case(config, formats, length):
+    """Each matrix takes one of the formats. Returns the case, whose arrays are Weights."""
+    model, weights = random_model(config), {}
+    for name, matrix in model.named_parameters():
+        seed = zlib.crc32(name.encode())
+        format = formats[seed % len(formats)]
+        if matrix.ndim == 2 and matrix.shape[1] % k_multiple(format) == 0:
+            weights[name], values = random_weight(format, *matrix.shape, seed)
+            matrix.copy_(torch.from_numpy(values))
+    case = Case.of(config, model, random_tokens(config, length))
+    case.arrays |= weights
+    return case
+
+
+@functools.cache
+def blocky(name):
+    return low_bit_case(BLOCKY, MIXTURES.get(name, [name]), 40)
+
+
+def check_both_paths(device, case, model):
+    tokens = case.tokens[: 5 if emulated(device) else None]
+    stepped = model.context(100)
+    case.check(np.stack([stepped.step(token) for token in tokens[: 2 if emulated(device) else None]]))
+    context = model.context(100)
+    case.check(np.vstack([context.prefill(tokens[:-1], all_logits=True), context.step(tokens[-1])]))
+
+
+@pytest.mark.parametrize(
+    ("device", "name"),
+    [
+        *(("emulated", name) for name in EMULATED),
+        *(pytest.param(tier, n, marks=pytest.mark.gpu) for n in [*FORMATS, *MIXTURES] for tier in ("sm_90a", "sm_80")),
+    ],
+    indirect=["device"],
+)
+def test_every_format(device, name):
+    check_both_paths(device, blocky(name), blocky(name).model())
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_mixtures_on_any_grid(device, name):
+    if emulated(device):
+        device.multiprocessors, device.shared_memory = 9, 48 * 1024
+    for blocks in (1, 9):
+        context = blocky(name).model(blocks=blocks).context(4)
+        blocky(name).check(context.prefill(blocky(name).tokens[:2], all_logits=True))
+
+
+@pytest.mark.parametrize("format", ["fp8-block", "int4"])
+def test_widths_that_fill_no_block(device, format):
+    config = {**TINY[HYBRID], "hidden_size": 35, "intermediate_size": 1100, "tie_word_embeddings": False}
+    case = low_bit_case(config, [format], 40)
+    check_both_paths(device, case, case.model())
+
+
+def test_more_chunks_than_the_ring_holds(gpu):
+    case = low_bit_case({**BLOCKY, "hidden_size": 1280, "vocab_size": 3001}, ["nvfp4", "Q6_K", "IQ2_XXS"], 12)
+    check_both_paths(gpu, case, case.model(blocks=2))
+
+
+@pytest.mark.parametrize("format", QUANTIZED)
+def test_quantizing_on_the_gpu_gives_the_weights_that_the_cpu_makes(any_gpu, format):
+    case = Case.random(BLOCKY, 20)
+    cpu = nybble.Model.from_arrays(case.config, case.arrays, device="cpu", quantize=format)
+    case.logits = cpu.context(20).prefill(case.tokens, all_logits=True)
+    check_both_paths(any_gpu, case, case.model(quantize=format))
+
+
+def test_weights_that_live_on_the_gpu(any_gpu):
+    case, place = blocky("act-order"), torch.empty(0, device="cuda")
+    arrays = {name: value.to(place) for name, value in case.arrays.items()}
+    check_both_paths(any_gpu, case, nybble.Model.from_arrays(case.config, arrays))

@@ -1,0 +1,33 @@
+"""Small models that reach the corners of the GPU's engine."""
+
+import functools
+
+from support.accuracy import Case
+from support.models import TINY
+
+HYBRID = "qwen3_5-ratio3"
+ONE_LAYER = {**TINY["llama"], "num_hidden_layers": 1, "intermediate_size": 40}
+CONFIGS = {
+    **TINY,
+    "odd-widths": {**TINY[HYBRID], "hidden_size": 35, "intermediate_size": 51, "linear_conv_kernel_dim": 3},
+    "wide-mlp": {**ONE_LAYER, "hidden_size": 25, "intermediate_size": 8712},
+    "wide-stream": {**ONE_LAYER, "hidden_size": 4104, "num_attention_heads": 1, "num_key_value_heads": 1},
+    "width-1536": {**ONE_LAYER, "hidden_size": 1536, "num_attention_heads": 3, "num_key_value_heads": 1},
+    "group-of-12": {**ONE_LAYER, "num_attention_heads": 12, "num_key_value_heads": 1},
+    "pages-of-16": {**TINY[HYBRID], "head_dim": 256, "num_key_value_heads": 1, "linear_num_value_heads": 2},
+    "pages-of-32": {**ONE_LAYER, "head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 1},
+}
+
+
+@functools.cache
+def case(name, length=70):
+    return Case.random(CONFIGS[name], length)
+
+
+def emulated(device):
+    return device.tier == "emulated"
+
+
+def prefilled(model, tokens, capacity=None):
+    context = model.context(capacity or len(tokens) + 16)
+    return context, context.prefill(tokens)
