@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import nybble
+from checkpoint.test_hub import hub as hub
 from nybble import frameworks
 from nybble.checkpoint import writer
 from support.checkpoints import write_json, write_model
@@ -97,12 +98,32 @@ def test_bad_tensors(tmp_path, refuse, change, message):
 
 def test_bad_models(tmp_path, source, refuse):
     refuse("neither a folder nor a hub id", "./no such model")
+    (tmp_path / "gguf").mkdir()
+    (tmp_path / "gguf/model.gguf").write_bytes(b"GGUF")
+    for name in ("gguf", "gguf/model.gguf"):
+        refuse("is GGUF, but must be", tmp_path / name)
     refuse("is quantized already", quantized(source, tmp_path / "int8", "int8"))
     refuse("nvfp4 needs K to be a multiple of 16", write_source(tmp_path / "odd", ODD["llama-odd"]), "out", "nvfp4")
     write_json(tmp_path / "odd/config.json", CONFIG | {"model_type": "gpt2"})
     refuse("model_type is 'gpt2'", tmp_path / "odd")
     bare = write_model(tmp_path / "bare", CONFIG, bf16_arrays(CONFIG))
     refuse("--compare needs a tokenizer", bare, "out", "int4", "--compare", __file__)
+
+
+def test_a_vision_model_from_the_hub_brings_its_processor(hub, place, capsys):
+    config = {"model_type": "qwen3_5", "text_config": CONFIGS["qwen3_5"], "vision_config": {"depth": 1}}
+    write_source(hub.folder, config, bf16_arrays(CONFIGS["qwen3_5"]), shards=2)
+    write_json(hub.folder / "preprocessor_config.json", {"patch_size": 16})
+    nybble.load("owner/name", device="cpu")
+
+    hub.refusal = (403,)
+    assert "preprocessor_config.json" not in contents(quantized("owner/name", place / "cached", "int4"))
+    assert "may lack the settings for images" in capsys.readouterr().err
+    hub.refusal = None
+    folder = quantized("owner/name", place / "out", "int4")
+    assert not any(path.is_symlink() for path in folder.iterdir())
+    for name in ("preprocessor_config.json", "tokenizer.json"):
+        assert contents(folder)[name] == contents(hub.folder)[name]
 
 
 def test_an_earlier_result_is_replaced_only_when_asked(source, place, refuse, monkeypatch):

@@ -11,7 +11,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import nybble
-from nybble.checkpoint import Checkpoint, compressed, writer
+from nybble.checkpoint import Checkpoint, compressed, find_gguf, writer
 from nybble.checkpoint.destination import Destination
 from nybble.cli import comparison, options
 from nybble.cli.conversion import Conversion
@@ -23,7 +23,7 @@ _LOG_SECONDS = 5
 
 
 def quantize(
-    model: Annotated[str, Argument(help="A hub id, or a checkpoint's folder.")],
+    model: Annotated[str, Argument(help="A hub id, or a folder with config.json and safetensors.")],
     format: Annotated[str, Option(help=f"{either(compressed.FORMATS)}.")],
     output: Annotated[str, Option("--output", "-o", help="The folder to make.")],
     keep: Annotated[str | None, Option(help="Leave the body or the head as it is.")] = None,
@@ -40,6 +40,8 @@ def quantize(
     gpu = _gpu(device)
     index = None if gpu is None else gpu.index
     destination = Destination(output, overwrite, writer.is_written)
+    if model.endswith(".gguf") or find_gguf(model):  # the name comes first, since finding may mean a download
+        raise ValueError(f"{model} is GGUF, but must be a model with config.json and safetensors; start from that")
     checkpoint = Checkpoint(model)
     if destination.path == checkpoint.folder.resolve():
         raise ValueError(f"--output is {output!r}, which is the model itself; choose another folder")
