@@ -1,0 +1,54 @@
+"""What each format costs a model: KL divergence and top-1 agreement against the original, as a Markdown table.
+
+python benchmarks/accuracy.py [MODEL] [--text FILE] [--device cpu]
+
+The default text is model-written for this purpose, so no earlier model has memorized it.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import nybble
+from nybble.checkpoint.compressed import FORMATS
+from nybble.cli.comparison import compare
+from nybble.cli.quantize import quantize
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--text", type=Path, default=Path(__file__).with_suffix(".txt"))
+    parser.add_argument("--device", default="cpu")
+    options = parser.parse_args()
+    text = options.text.read_text(encoding="utf-8")
+    original = nybble.load(options.model, device=options.device)
+
+    def figures(model: nybble.Model) -> str:
+        result = compare(original, model, text)
+        return f"{result.divergence:#.2g} | {result.agreement:.0%}"
+
+    def written(format: str, keep: str | None) -> str:
+        with tempfile.TemporaryDirectory() as folder:
+            quantize(options.model, format, folder, keep=keep, device=options.device)
+            size = sum(path.stat().st_size for path in Path(folder).glob("*.safetensors"))
+            return f"{size / 1e6:,.0f} | {figures(nybble.load(folder, device=options.device))}"
+
+    print(f"{options.model}, {len(original.tokenize(text))} tokens, on {original.device}\n")
+    print("Written by `nybble quantize`\n")
+    print("| Format | Body: MB | KL | Top-1 | Body and head: MB | KL | Top-1 |\n" + "|---" * 7 + "|")
+    for format in FORMATS:
+        print(f"| `{format}` | {written(format, 'head')} | {written(format, None)} |", flush=True)
+
+    print("\nRounded by `nybble.load`\n")
+    print("| Format | Body: KL | Top-1 | Body and head: KL | Top-1 |\n" + "|---" * 5 + "|")
+    for format in (*FORMATS, "fp4"):
+        cells = (
+            figures(nybble.load(options.model, device=options.device, quantize=format, keep=keep))
+            for keep in ("head", None)
+        )
+        print(f"| `{format}` | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
