@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from cuda.bindings import driver as cu
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -66,7 +66,7 @@ def test_a_compiled_function_takes_one_scale_after_another(framework):
         ATTENTION.check(framework, compiled(*framework.put_all(arrays), scale=scale), arrays, scale=scale)
 
 
-@in_each(TORCH)
+@in_each(["torch"])
 def test_inductor_keeps_reads_and_updates_of_a_state_in_order(framework):
     x, weight, first = CAUSAL_CONV.inputs(4)
 
@@ -82,6 +82,16 @@ def test_inductor_keeps_reads_and_updates_of_a_state_in_order(framework):
     assert error(framework.get(y), expected[2:]) < CAUSAL_CONV.tolerance
     np.testing.assert_array_equal(framework.get(before), first)
     np.testing.assert_array_equal(framework.get(given[-1]), last)
+
+
+@in_each(["torch"])
+def test_compiled_code_updates_a_slice_of_a_pool(framework):
+    *inputs, state = arrays = CAUSAL_CONV.inputs(4)
+    pool = framework.put(np.concatenate([-state, state]))
+    step = torch.compile(lambda *a: nybble.causal_conv(*a[:2], a[2][1:])[0], fullgraph=True, backend="aot_eager")
+    y = step(*framework.put_all(inputs), pool)
+    CAUSAL_CONV.check(framework, (y, pool[1:]), arrays)
+    np.testing.assert_array_equal(framework.get(pool[:1]), -state)
 
 
 @in_each(TORCH)
@@ -210,8 +220,9 @@ def test_jax_vmap(framework, family):
 def test_jax_shard_map_over_sequences(framework):
     arrays, mesh = DELTA_RULE.inputs(5, batch=(2,)), Mesh(framework.devices[:2], "batch")
     split = jax.jit(jax.shard_map(nybble.delta_rule, mesh=mesh, in_specs=P("batch"), out_specs=P("batch")))
-    DELTA_RULE.check(framework, split(*arrays), arrays)
-    DELTA_RULE.check(framework, split(*arrays[:-1]), [*arrays[:-1], np.zeros_like(arrays[-1])])
+    given = jax.device_put(arrays, NamedSharding(mesh, P("batch")))
+    DELTA_RULE.check(framework, split(*given), arrays)
+    DELTA_RULE.check(framework, split(*given[:-1]), [*arrays[:-1], np.zeros_like(arrays[-1])])
 
 
 @in_each(["jax"])

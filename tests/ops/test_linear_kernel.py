@@ -1,5 +1,6 @@
 """The kernels of `linear` against float64 products: every format, tile and split, on each tier, emulated and real."""
 
+from functools import partial
 from itertools import product as combinations
 
 import ml_dtypes
@@ -8,18 +9,18 @@ import pytest
 import torch
 
 import nybble
-from nybble import _core
 from nybble.ops.choices import with_choice
-from nybble.ops.declared import OPS
 from nybble.ops.linear import arguments
+from support import kernels
 from support.frameworks import BF16, error, normal, product, swiglu
+from support.kernels import both_dtypes, run_kernels
 from support.weights import E4M3, FORMATS, k_multiple, random_weight
 
 TOLERANCE = 5e-3
 DTYPES = [BF16, np.dtype(np.float16), np.dtype(np.float32)]  # in the op's order
-both_dtypes = pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+check_rows = partial(kernels.check_rows, tolerance=TOLERANCE)
 
-# tests/emulator/kernels.cpp has a layout for each of these.
+# tests/emulator/linear.cpp has a layout for each of these.
 EMULATED = ["bf16", "nvfp4", "mxfp4", "fp8-block", "gptq-act-order", "Q8_0", "Q2_K", "Q6_K", "IQ4_XS", "IQ3_S", "IQ1_M"]
 TIERS_AND_FORMATS = [
     *combinations(["emulated-90", "emulated-80"], EMULATED),
@@ -28,25 +29,8 @@ TIERS_AND_FORMATS = [
 
 
 def linear(device, x, w, bias=None, *, activation=None, input_format=None, out_dtype=None, choice=(0, 0), gap=0):
-    """Each array gets an allocation of its own, for guard pages and memcheck. Rows of y lie `gap` elements apart."""
-    dtype, buffers = np.dtype(out_dtype or x.dtype), []
-
-    def put(array):
-        buffers.append(device.allocate(array.nbytes, "a test"))
-        device.upload(buffers[-1].address, array)
-        return _core.View.from_address(buffers[-1].address, array.shape, array.dtype.name, device.index)
-
-    arrays, integers = arguments(x, w, bias, activation, input_format, DTYPES.index(dtype))
-    op, views = OPS["linear"], [put(array) for array in arrays]
-    ((m, n), _), (scratch_shape, _) = op.plan(views, integers)
-    wide = np.full((m, n + gap), np.nan, dtype)
-    y = _core.View.from_address(put(wide).address, (m, n), dtype.name, device.index, wide.strides)
-    scratch = put(np.full(scratch_shape, 0xFF, np.uint8))
-    device.synchronize()
-    op.run(views, with_choice(integers, choice), [y, scratch], None, device.stream_handle)
-    device.download(wide, y.address)
-    assert np.isnan(wide[:, n:].astype(np.float32)).all()
-    return wide[:, :n]
+    arrays, integers = arguments(x, w, bias, activation, input_format, DTYPES.index(np.dtype(out_dtype or x.dtype)))
+    return run_kernels(device, "linear", arrays, with_choice(integers, choice), gap=gap)[0]
 
 
 def tiles(device):
@@ -56,12 +40,6 @@ def tiles(device):
 def columns(name, at_least):
     """A K that fills no whole number of blocks, if the format allows one."""
     return -(-at_least // k_multiple(name)) * k_multiple(name)
-
-
-def check_rows(y, expected, tolerance=TOLERANCE):
-    """One wrong row among thousands would hardly show in the whole."""
-    assert error(y, expected) < tolerance
-    assert (np.linalg.norm(y.astype(float) - expected, axis=1) < 3 * tolerance * np.linalg.norm(expected, axis=1)).all()
 
 
 @both_dtypes

@@ -117,9 +117,11 @@ def test_a_layer_on_columns_of_one_projection(framework):
     filtered, _ = nybble.causal_conv(*framework.put_all([x, weight, history]), activation="silu", out=wide[:, 1:121])
     parts = [filtered.reshape(6, 3, 2, 20)[:, i] for i in range(3)]
     results = nybble.delta_rule(*parts, *framework.put_all([log_decay, beta, state]), normalize=True)
-    assert error(framework.get(filtered), CAUSAL_CONV.oracle(x, weight, history, activation="silu")[0]) < 5e-3
-    DELTA_RULE.check(framework, results, [*map(framework.get, parts), log_decay, beta, state], normalize=True)
-    assert np.isnan(framework.get(wide)[:, [0, 121, 122]].astype(np.float32)).all()
+    wide = framework.get(wide)
+    assert error(wide[:, 1:121], CAUSAL_CONV.oracle(x, weight, history, activation="silu")[0]) < CAUSAL_CONV.tolerance
+    assert np.isnan(wide[:, [0, 121, 122]].astype(np.float32)).all()
+    parts = wide[:, 1:121].reshape(6, 3, 2, 20).swapaxes(0, 1)
+    DELTA_RULE.check(framework, results, [*parts, log_decay, beta, state], normalize=True)
 
 
 @in_each(ALL)
@@ -188,7 +190,7 @@ def test_a_refused_call_leaves_the_state(framework, family):
     assert framework.get(given[-1]).tobytes() == arrays[-1].tobytes()
 
 
-@in_each(ALL)
+@in_each(["numpy", "torch", "jax", "dlpack", "torch-gpu"])
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [

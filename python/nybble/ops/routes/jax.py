@@ -51,7 +51,7 @@ def _launch(name: str, integers: tuple[int, ...], *arrays: jax.Array) -> Arrays:
     states = [jax.ShapeDtypeStruct(state.shape, state.dtype) for state in arrays[first_state:]]
 
     def on_gpu(*arrays: jax.Array) -> Arrays:
-        aliases = {first_state + i: len(results) + i for i in range(len(states))}
+        aliases = {first_state + i: len(results) + i for i, state in enumerate(states) if state.size}
         call = jax.ffi.ffi_call(_TARGET, results + states, input_output_aliases=aliases)
         tuned = choices.tuned(name, arrays[0].shape, integers)  # only here is the shape that of the whole vmap
         made = call(*arrays, op=name, integers=np.array(tuned, np.int64))
