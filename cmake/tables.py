@@ -15,6 +15,10 @@ struct {name} {{
   NYBBLE_HOST_DEVICE static const int8_t* values() {{
     alignas(16) static constexpr int8_t kValues[] = {{{values}}};
     return kValues;
+  }}
+  NYBBLE_HOST_DEVICE static const uint32_t* bf16_pairs() {{
+    static constexpr uint32_t kPairs[] = {{{pairs}}};
+    return kPairs;
   }}{extra}
 }};
 """
@@ -37,8 +41,12 @@ def palette_and_picks(halves: np.ndarray) -> tuple[int, np.ndarray]:
     return int.from_bytes(palette.tobytes(), "little"), (indices[::2] | indices[1::2] << 4).astype(np.uint8).view("<u4")
 
 
+def bf16_bits(values: np.ndarray) -> np.ndarray:
+    return (values.astype("<f4").view("<u4") >> 16).astype("<u2")
+
+
 def picked(values: np.ndarray) -> str:
-    bf16, bf16_picks = palette_and_picks((values.astype("<f4").view("<u4") >> 16).astype("<u2"))
+    bf16, bf16_picks = palette_and_picks(bf16_bits(values))
     fp16, fp16_picks = palette_and_picks(values.astype("<f2"))
     picks = ",".join(f"{word}u" for word in [*bf16_picks, *fp16_picks])
     return PICKS.format(bf16=bf16, fp16=fp16, words=len(bf16_picks), picks=picks)
@@ -49,7 +57,8 @@ def table(name: str, vectors: ArrayLike, unit: float = 1.0) -> str:
     entries, width = vectors.shape
     extra = picked(vectors * unit) if entries >= 1024 else ""
     values = ",".join(map(str, vectors.flat))
-    return TABLE.format(name=name, entries=entries, width=width, unit=unit, values=values, extra=extra)
+    pairs = ",".join(f"{word}u" for word in bf16_bits(vectors * unit).ravel().view("<u4"))
+    return TABLE.format(name=name, entries=entries, width=width, unit=unit, values=values, pairs=pairs, extra=extra)
 
 
 def grid(kind: type) -> ArrayLike:

@@ -114,7 +114,7 @@ void bind_plan(nb::module_ plan) {
   bind_records(plan);
   bind_enums(plan);
   const std::pair<const char*, int> constants[] = {
-      {"CONSUMERS", kConsumers},
+      {"FINISHERS", kFinishers},
       {"SLOT_BYTES", kSlotBytes},
       {"MAX_SLOTS", kMaxSlots},
       {"CONTROL_BYTES", kControlBytes},
@@ -124,7 +124,7 @@ void bind_plan(nb::module_ plan) {
       {"DELTA_CHUNK", kDeltaChunk},
       {"DELTA_CHUNK_BYTES", kDeltaChunkBytes},
       {"BATCH_CHUNKS", kBatchChunks},
-      {"STATEFUL_ROWS", kStatefulRows},
+      {"LOGIT_ROWS", kLogitRows},
       {"UNIT", kUnit},
       {"MAX_HEAD_DIM", kMaxHeadDim},
       {"MAX_GROUP", kMaxGroup},

@@ -6,8 +6,10 @@
 
 #include "activations.cuh"
 #include "attention/attention.h"
-#include "formats/cores.cuh"
+#include "formats/dense.h"
+#include "formats/tiles.cuh"
 #include "ptx/cluster.cuh"
+#include "ptx/convert.cuh"
 #include "warp.cuh"
 
 namespace nybble::flash {
@@ -29,7 +31,7 @@ struct Config {
 template <class C>
 class Block {
   using T = typename C::T;
-  using Matrix = Cores<C::kDim>;
+  using Matrix = SharedMatrix<C::kDim>;
   static constexpr int kKeyTiles = C::kKeys / 16, kDimTiles = C::kDim / 16;
 
  public:
@@ -85,18 +87,21 @@ class Block {
   }
 
   NYBBLE_DEVICE void request(int first, int end) const {
-    if (first < end) {
-#pragma unroll
-      for (const bool values : {false, true}) {
-        const Heads<const uint16_t>& array = values ? p_.v : p_.k;
-        const uint16_t* start = array(sequence_, 0, kv_head_);
-        const int mask = (1 << p_.page_shift) - 1, spread = p_.page_shift ? 8 : 1;
-        auto source = [&](int row, int column) {
-          const int token = first + row;
-          return start + (token >> p_.page_shift) * array.token_stride +
-                 (Dense::offset(token & mask, 0, p_.head_dim) + column * spread);
-        };
-        staged(first, values).template request<C::kKeys, C::kThreads>(threadIdx.x, end - first, p_.head_dim, source);
+#pragma unroll 1
+    for (int values = 0; values < 2 && first < end; ++values) {
+      const Heads<const uint16_t>& array = values ? p_.v : p_.k;
+      const uint16_t* start = array(sequence_, first >> p_.page_shift, kv_head_);
+      const int64_t stride = array.token_stride;
+      const int shift = p_.page_shift, mask = (1 << shift) - 1, dim = p_.head_dim;
+      auto copy = [&](auto source) {
+        staged(first, values).template request<C::kKeys, C::kThreads>(threadIdx.x, end - first, dim, source, shift);
+      };
+      if (shift) {
+        copy([&](int row, int column) {
+          return start + (int(stride) * (row >> shift) + Dense::offset((first + row) & mask, column, dim));
+        });
+      } else {
+        copy([&](int row, int column) { return start + row * stride + column; });
       }
     }
     ptx::commit_pieces();
@@ -141,14 +146,14 @@ class Block {
       float &peak = peaks_[i / 2][i % 2], &total = totals_[i / 2][i % 2], highest = peak;
       along_row(scores[i / 2], i % 2, [&](float score, int) { highest = fmaxf(highest, score); });
       highest = warp_max(highest, 4);
-      const float offset = highest == -INFINITY ? 0.0f : highest * scale, shrink = exp2f(peak * scale - offset);
+      const float offset = highest == -INFINITY ? 0.0f : highest * scale, shrink = ptx::exp2(peak * scale - offset);
       // Once a row has seen some keys its peak seldom moves.
       if (__ballot_sync(kAllLanes, highest != peak)) {
         const float factor = highest == peak ? 1.0f : shrink;
         along_row(out_[i / 2], i % 2, [&](float& sum, int) { sum *= factor; });
         peak = highest, total *= factor;
       }
-      along_row(scores[i / 2], i % 2, [&](float& score, int) { total += score = exp2f(score * scale - offset); });
+      along_row(scores[i / 2], i % 2, [&](float& score, int) { total += score = ptx::exp2(score * scale - offset); });
     }
   }
 

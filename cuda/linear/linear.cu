@@ -75,11 +75,10 @@ Grid plan_grid(const Launch& p, const Tile& tile, int threads, int shared_bytes,
                .cluster = p.splits * tile.sharers(),
                .overlaps = Arch::kClusters};
   if (tile.persistent) grid.blocks = least(jobs, count / tile.sharers() * tile.sharers());
-  if (const char* x = getenv("NYBBLE_X"); x && !tile.persistent && p.splits == 1) {
-    if (*x & 1 && jobs < count && 2 * jobs >= count) grid.blocks = count;
-    if (*x & 2 && grid.blocks % 2 == 0) grid.cluster = 2;
-    if (*x & 4 && grid.blocks % 4 == 0) grid.cluster = 4;
-  }
+  // The next kernel starts early, and would put two blocks on a multiprocessor that this one leaves idle, which costs
+  // it a fifth of its time. So the few spare ones repeat a job, from L2. Clusters are spread more evenly, too.
+  if (tile.resident > 1 && p.splits == 1 && jobs < count && 10 * jobs >= 9 * count && count % 2 == 0)
+    grid.blocks = count, grid.cluster = 2;
   return grid;
 }
 

@@ -69,8 +69,11 @@ struct DecodedChunk {
     const float gain = p.gain;
     visit_low_bit(LayoutId{p.layout}, [&]<class L>(L) {
       using Table = typename L::Codes::Table;
-      auto lookup = [lane](auto bits, int at) {
-        return table_pair<Table, Bf16>(bits >> at & (Table::kEntries - 1), lane);
+      auto lookup = [lane](auto bits, int at) -> uint32_t {
+        [[maybe_unused]] constexpr unsigned kPairs = Table::kWidth / 2;
+        if constexpr (Table::kEntries)
+          return __ldg(Table::bf16_pairs() + (unsigned(bits >> at) % Table::kEntries * kPairs + lane % kPairs));
+        return 0;
       };
 #pragma unroll
       for (int block = 0; block < kChunkColumns / L::kColumns; ++block) {
@@ -78,6 +81,7 @@ struct DecodedChunk {
         decoder.load(chunk + least(block, blocks - 1) * L::kBlockBytes, lane, gain);
 #pragma unroll
         for (int j = 0; j < 16; ++j) pairs[4 * block + j / 4][j % 4] = decoder.operand(j, lookup);
+        if constexpr (Table::kEntries || L::kBlockBytes > 720) __syncwarp();  // loading further ahead would spill
       }
     });
   }
@@ -110,12 +114,14 @@ NYBBLE_DEVICE void take_chunk(DecodedChunk& decoded, const RingReader& ring, con
   const Chunks chunks(p);
   const int index = chunks.slot_of(chunk), first = index * p.slot_chunks;
   const Slot slot = ring.peek_far(index);
+  const uint8_t* data = ring.data(slot) + (chunks.offset(chunk) - chunks.offset(first));
+  const int others = least<int>(p.slot_chunks, total - first) - 1, blocks = chunks.blocks_from(chunk);
+  const int shares = ptx::opaque(chunk == first ? kMaxSlotChunks - others : 1);
   if (index >= ring.slots()) ring.wait_until_free(slot);
   ring.wait_until_full(slot);
-  decoded.decode(p, ring.data(slot) + (chunks.offset(chunk) - chunks.offset(first)), chunks.blocks_from(chunk), lane);
+  decoded.decode(p, data, blocks, ptx::opaque(lane));
   __syncwarp();
-  const int others = least<int>(p.slot_chunks, total - first) - 1;
-  if (lane == 0) ring.release(slot, chunk == first ? kMaxSlotChunks - others : 1);
+  if (lane == 0) ring.release(slot, shares);
 }
 
 }  // namespace nybble::megakernel

@@ -6,8 +6,6 @@
 
 namespace nybble::megakernel {
 
-enum class Moment { kBegun, kFed, kDone };
-
 struct Consumer {
   const Launch& launch;
   RingReader ring;
@@ -18,13 +16,16 @@ struct Consumer {
   NYBBLE_DEVICE Consumer(const Launch& launch, int warp, int lane)
       : launch(launch), ring(launch), exchange(launch), thread(threadIdx.x), warp(warp), lane(lane) {}
 
+  // The compiler would work out every phase's addresses once, before the loop over phases, and then spill them. With
+  // shared memory taking nearly all of L1, reloading one is a trip to L2.
+  NYBBLE_DEVICE void forget_indices() { thread = ptx::opaque(thread), lane = thread & 31, warp = ptx::opaque(warp); }
+
   NYBBLE_DEVICE int position() const { return launch.position + step; }
 
   NYBBLE_DEVICE void sync() const { ptx::named_sync<1, kConsumers>(); }
 
   NYBBLE_DEVICE void record(Moment moment) const {
-    if (launch.timeline && thread == 0)
-      launch.timeline[(blockIdx.x * launch.phase_count + phase) * 3 + static_cast<int>(moment)] = ptx::global_time();
+    if (thread == 0) record_moment(launch, phase, moment);
   }
 };
 

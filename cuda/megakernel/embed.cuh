@@ -12,7 +12,7 @@ NYBBLE_DEVICE void run_embed(const Consumer& self, const Task& task, int token) 
 #pragma unroll 1
   for (int column = task.share.first * 8 + self.thread; column < end; column += kConsumers) {
     const float value = column < task.embed.columns ? weight_value(task.embed.view(), token, column) : 0.0f;
-    self.exchange.publish(task.output, column, value);
+    self.exchange.outlet(task.output, column).publish(value);
     self.launch.residual[column] = value;
   }
 }

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "megakernel/plan.h"
+#include "ptx/address.cuh"
 #include "ptx/memory.cuh"
 
 namespace nybble::megakernel {
@@ -56,6 +57,18 @@ NYBBLE_DEVICE bool missing(const Parcel<N> (&parcels)[M]) {
   return any;
 }
 
+// The place of one float in all copies, worked out before the float is known.
+struct Outlet {
+  uint32_t* to;
+  uint32_t stride, tag;
+
+  NYBBLE_DEVICE void publish(float value) const {
+    const uint32_t word[] = {(__float_as_uint(value) & ~kTagMask) | tag};
+#pragma unroll
+    for (int copy = 0; copy < kCopies; ++copy) ptx::store_relaxed(to + copy * stride, word);
+  }
+};
+
 class Exchange {
  public:
   NYBBLE_DEVICE explicit Exchange(const Launch& launch) : launch_(launch) {}
@@ -95,10 +108,8 @@ class Exchange {
     ptx::store_relaxed(launch_.exchange + (port.offset + copy * port.stride + index), words);
   }
 
-  NYBBLE_DEVICE void publish(const Port& port, int index, float value) const {
-    const Port held = port;  // in registers: each store would otherwise reload it
-#pragma unroll
-    for (int copy = 0; copy < kCopies; ++copy) publish_copy(held, copy, index, value);
+  NYBBLE_DEVICE Outlet outlet(const Port& port, int index) const {
+    return {ptx::opaque(launch_.exchange + (port.offset + index)), ptx::opaque(port.stride), ptx::opaque(tag(port))};
   }
 
   // For buffers that are used a varying number of times in a step: consecutive rounds alternate between two halves.

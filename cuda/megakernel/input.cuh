@@ -76,14 +76,4 @@ NYBBLE_DEVICE void receive_input(const Consumer& self, const Task& task) {
   }
 }
 
-NYBBLE_DEVICE float norm_scale(const Product& p) {
-  float total = 0;
-#pragma unroll
-  for (int i = 0; i < kWarps / 4; ++i) {
-    const float4 four = reinterpret_cast<const float4*>(control().squares)[i];
-    total += (four.x + four.y) + (four.z + four.w);
-  }
-  return rsqrtf(__fdividef(total, p.columns) + p.eps);
-}
-
 }  // namespace nybble::megakernel

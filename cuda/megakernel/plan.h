@@ -5,20 +5,21 @@
 
 namespace nybble::megakernel {
 
-constexpr int kWarps = 16;  // consumer warps; one more warp feeds them
-constexpr int kConsumers = kWarps * 32;
+constexpr int kWarps = 16, kConsumers = kWarps * 32;
+constexpr int kFinishers = 96;                          // threads for the products' epilogues
+constexpr int kThreads = kConsumers + kFinishers + 32;  // the last warp is the producer
 
 constexpr int kSlotBytes = 8192;  // of the ring
 constexpr int kMaxSlots = 32;
-constexpr int kControlBytes = 11520;  // shared memory before the input vector and the ring
+constexpr int kControlBytes = 16000;  // shared memory before the input vector and the ring
 
 constexpr int kCopies = 4;  // of each exchanged vector, so that the polls of 132 blocks spread over L2
 
 constexpr int kChunkColumns = 512;  // of one tile of 8 rows, which a warp takes at a time
 constexpr int kMaxSlotChunks = 4;
-constexpr int kBatchChunks = 128;  // chunks whose sums wait in shared memory at one time
-constexpr int kStatefulRows = 64;  // the most in a batch whose epilogue has a residual or a filter
-constexpr int kUnit = 4;           // outputs that one warp computes in the delta rule and in the merge
+constexpr int kBatchChunks = 128;           // chunks whose sums wait in shared memory at one time
+constexpr int kLogitRows = 4 * kFinishers;  // in a batch; other products have one row for each finisher
+constexpr int kUnit = 4;                    // outputs that one warp computes in the delta rule and in the merge
 
 constexpr int kMaxHeadDim = 256;
 constexpr int kMaxGroup = 8;    // query heads that share one pass over a cache

@@ -106,7 +106,7 @@ NYBBLE_DEVICE Choice run_sample(const Consumer& self, const Task& task, Election
   const bool reports = blockIdx.x == 0 && self.thread == 0;
   int32_t halt = self.thread == 32 && self.exchange.given_up() ? kFailed : 0;
   if (reports && ptx::load_from_host(&launch.mailbox->cancel)) halt = kCancelled;
-  self.sync();  // for the head's logits
+  sync_with_finishers();  // for the head's logits
 
   const Ballot winner = draw(self, task, election, halt);
   self.record(Moment::kFed);

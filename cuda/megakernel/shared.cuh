@@ -3,6 +3,7 @@
 
 #include "megakernel/plan.h"
 #include "ptx/barrier.cuh"
+#include "ptx/memory.cuh"
 
 namespace nybble::megakernel {
 
@@ -22,14 +23,12 @@ struct Ballot {
 // A phase writes `squares` and the input vector before its first barrier and does not read them after its last. It
 // writes the union only after its first barrier. So phases need no barrier between them.
 struct Control {
-  Task tasks[kWarps + 1];
+  Task tasks[kThreads / 32];
   ptx::Mbarrier full[kMaxSlots], empty[kMaxSlots];
   alignas(16) float squares[kWarps];
-  int32_t progress;               // twice the steps begun, plus 1 if the latest is the last
-  float multipliers[kConsumers];  // these three have a place for each thread
-  float4 past[kStatefulRows], taps[kStatefulRows];
+  int32_t progress;                // twice the steps begun, plus 1 if the latest is the last
+  float sums[2][kBatchChunks][8];  // batches take turns, so that one is finished while the next is multiplied
   union alignas(16) {
-    float sums[kBatchChunks][8];
     float scores[kMaxGroup][kRoundTokens + 8];  // the padding spreads the heads over the banks
     Ballot ballots[kWarps];
     struct {
@@ -43,12 +42,24 @@ NYBBLE_DEVICE Control& control() { return *reinterpret_cast<Control*>(ptx::dynam
 
 NYBBLE_DEVICE uint8_t* input_memory() { return ptx::dynamic_shared_memory() + kControlBytes; }
 
+NYBBLE_DEVICE void sync_with_finishers() { ptx::named_sync<2, kConsumers + kFinishers>(); }
+
+// Valid once the step's token has been embedded.
+NYBBLE_DEVICE bool is_last_step() { return control().progress % 2; }
+
+enum class Moment { kBegun, kFed, kDone };
+
+NYBBLE_DEVICE void record_moment(const Launch& launch, int phase, Moment moment) {
+  if (launch.timeline)
+    launch.timeline[(blockIdx.x * launch.phase_count + phase) * 3 + static_cast<int>(moment)] = ptx::global_time();
+}
+
 // Walks a block's tasks round and round. Each warp has its own copy of the current one in shared memory, and the
 // next one in a register, so that no phase starts with a trip to L2.
 class TaskReader {
  public:
   NYBBLE_DEVICE TaskReader(const Launch& launch, int warp, int lane)
-      : launch_(launch), task_(control().tasks[warp]), lane_(lane) {
+      : launch_(launch), task_(control().tasks[ptx::opaque(warp)]), lane_(lane) {
     fetch(0);
   }
 

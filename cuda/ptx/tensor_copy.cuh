@@ -54,14 +54,10 @@ NYBBLE_DEVICE void prefetch_box(const TensorMap& map, int a, int b) {
                : "memory");
 }
 
-// Writes zeros instead, and reads nothing, unless `valid`.
+// Writes zeros instead, and reads nothing, unless `valid`. `from` may then lie outside the array.
 NYBBLE_DEVICE void copy_piece(void* to, const void* from, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0)
                : "memory");
-}
-
-NYBBLE_DEVICE void copy_word(void* to, const void* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
 NYBBLE_DEVICE void commit_pieces() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -11,7 +11,7 @@
 #pragma once
 
 #include "formats/codes.h"
-#include "formats/cores.cuh"
+#include "formats/tiles.cuh"
 #include "recurrent/recurrent.h"
 
 namespace nybble::delta {
@@ -20,7 +20,7 @@ constexpr int kTiles = kDeltaChunk / 16;
 constexpr int kWarpThreads = 32 * kTiles;  // a warp for every 16 tokens
 constexpr int kKeyBytes = kDeltaChunk * kMaxDeltaKeyDim * 2;
 
-using Keys = Cores<kMaxDeltaKeyDim>;
+using Keys = SharedMatrix<kMaxDeltaKeyDim>;
 
 // The tiles on and below the diagonal, as operand A.
 struct Triangle {

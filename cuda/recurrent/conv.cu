@@ -1,6 +1,6 @@
 // The causal filter. A thread has two channels of a run of tokens, and all of its loads in flight at once.
 #include "activations.cuh"
-#include "formats/cores.cuh"
+#include "formats/tiles.cuh"
 #include "ptx/cluster.cuh"
 #include "runtime.cuh"
 

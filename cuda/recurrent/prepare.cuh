@@ -79,7 +79,7 @@ NYBBLE_DEVICE void overlap_tile(PrepareMemory& memory, Prepared& prepared, int d
 }
 
 // A thread finds one column by substitution. It is in fp32, since with similar keys the terms nearly cancel.
-NYBBLE_DEVICE void invert(const PrepareMemory& memory, const Cores<kDeltaChunk>& inverse, int column) {
+NYBBLE_DEVICE void invert(const PrepareMemory& memory, const SharedMatrix<kDeltaChunk>& inverse, int column) {
   const float beta = memory.beta[column];
   float x[kDeltaChunk];
 #pragma unroll
@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(delta::kWarpThreads, 4)
   for (int across = 0; across <= warp; ++across) overlap_tile(memory, prepared, warp, across, lane);
   __syncthreads();
 
-  const Cores<kDeltaChunk> inverse = {memory.keys, lane};
+  const SharedMatrix<kDeltaChunk> inverse = {memory.keys, lane};
   if (is_query) {
     const float running = memory.running[token], last = memory.running[kDeltaChunk - 1], key = memory.scales[0][token];
     prepared.factors[token] = {__expf(running) * key, __expf(running) * memory.scales[1][token],

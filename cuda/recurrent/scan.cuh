@@ -13,7 +13,7 @@ namespace nybble::delta {
 constexpr int kScanRows = 16, kScanStages = Arch::kVersion >= 90 ? 4 : 2;
 constexpr int kValueBytes = kDeltaChunk * kScanRows * 2;
 
-using Values = Cores<kScanRows>;
+using Values = SharedMatrix<kScanRows>;
 
 struct Stage {
   uint8_t keys[kKeyBytes], queries[kKeyBytes];

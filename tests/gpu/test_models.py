@@ -11,7 +11,7 @@ import transformers
 import nybble
 from nybble.models import describe
 from support.accuracy import Case
-from support.models import SMOL, TINY
+from support.models import SMOL, TINY, random_model, random_tokens
 from support.shapes import LLAMA_3_2_1B, QWEN3_5_0_8B
 
 QUESTION = [{"role": "user", "content": "Why is the sky blue?"}]
@@ -32,9 +32,22 @@ def full_size(name):
     return Case.random({"qwen3.5-0.8b": QWEN3_5_0_8B, "llama-3.2-1b": LLAMA_3_2_1B}[name], 160, device="cuda")
 
 
+@functools.cache
+def in_nvfp4():
+    model = random_model(QWEN3_5_0_8B, device="cuda")
+    weights = {name: nybble.quantize(matrix, "nvfp4") for name, matrix in model.named_parameters() if matrix.ndim == 2}
+    for name, weight in weights.items():
+        model.get_parameter(name).copy_(nybble.dequantize(weight))
+    case = Case.of(QWEN3_5_0_8B, model, random_tokens(QWEN3_5_0_8B, 160))
+    case.arrays |= weights
+    return case
+
+
 def check(case, model):
-    error = case.check(model.context(len(case.tokens)).prefill(case.tokens, all_logits=True))
-    print(f"error against float32: {error:.4f}; transformers in bf16: {case.bf16_error:.4f}")
+    whole, stepped = model.context(len(case.tokens)), model.context(len(case.tokens))
+    prefill = case.check(whole.prefill(case.tokens, all_logits=True))
+    decode = case.check(np.stack([stepped.step(token) for token in case.tokens]))
+    print(f"against float32: {prefill:.4f} whole, {decode:.4f} by token; transformers in bf16: {case.bf16_error:.4f}")
 
 
 def test_real_weights(gpu):
@@ -48,6 +61,10 @@ def test_real_weights(gpu):
 @pytest.mark.parametrize("name", ["qwen3.5-0.8b", "llama-3.2-1b"])
 def test_real_shapes(gpu, name):
     check(full_size(name), full_size(name).model())
+
+
+def test_real_shapes_in_nvfp4(gpu):
+    check(in_nvfp4(), in_nvfp4().model())
 
 
 def test_bits_repeat(gpu):

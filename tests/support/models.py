@@ -2,10 +2,14 @@
 
 import copy
 import os
+import sys
 
 import numpy as np
 import torch
 import transformers
+
+# Where it is installed, transformers uses its Triton kernels, even on the CPU. The oracle is the plain torch code.
+sys.modules.setdefault("fla", None)
 
 SMOL = os.environ.get("NYBBLE_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 

@@ -4,4 +4,6 @@ namespace nybble::ptx {
 
 inline uint8_t* dynamic_shared_memory() { return emulator::shared_memory(); }
 
+auto opaque(auto x) { return x; }
+
 }  // namespace nybble::ptx

@@ -44,7 +44,6 @@ inline void copy_box_to_pair(void* to, const TensorMap& t, int a, int b, Mbarrie
 inline void copy_piece(void* to, const void* from, bool valid) {
   *static_cast<uint4*>(to) = valid ? *static_cast<const uint4*>(from) : uint4{};
 }
-inline void copy_word(void* to, const void* from) { std::memcpy(to, from, 4); }
 inline void commit_pieces() {}
 template <int kPending>
 void wait_for_pieces() {}

@@ -2,6 +2,7 @@
 
 import functools
 import zlib
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -10,8 +11,9 @@ import torch
 import nybble
 from support.accuracy import Case
 from support.engine import HYBRID, emulated
-from support.models import TINY, random_model, random_tokens
-from support.weights import FORMATS, QUANTIZED, k_multiple, random_weight
+from support.gguf_models import randomize, write_gguf
+from support.models import TINY, arrays_of, random_model, random_tokens
+from support.weights import FORMATS, GGUF_FORMATS, QUANTIZED, k_multiple, random_weight
 
 # Every K is a multiple of 256. The down projection's ends in half a chunk, and 4 heads fill no tile.
 BLOCKY = {
@@ -71,10 +73,20 @@ def test_every_format(device, name):
 @pytest.mark.parametrize("name", MIXTURES)
 def test_mixtures_on_any_grid(device, name):
     if emulated(device):
-        device.multiprocessors, device.shared_memory = 9, 48 * 1024
+        device.multiprocessors, device.shared_memory = 9, 53 * 1024
     for blocks in (1, 9):
         context = blocky(name).model(blocks=blocks).context(4)
         blocky(name).check(context.prefill(blocky(name).tokens[:2], all_logits=True))
+
+
+@pytest.mark.parametrize("name", [HYBRID, "llama3"])
+def test_a_gguf_of_mixed_types(device, name, tmp_path):
+    """The hybrid has 6 value heads to 2 key heads, in GGUF's order. Llama's rotary rows are permuted."""
+    config = TINY[name] | {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
+    oracle, kinds = random_model(config), cycle(["Q6_K", "Q2_K", "IQ4_XS"] if emulated(device) else GGUF_FORMATS)
+    types = randomize(config, arrays_of(oracle), lambda _, shape: next(kinds) if shape[1] % 256 == 0 else None)
+    path = write_gguf(tmp_path / "model.gguf", config, arrays_of(oracle), types)
+    check_both_paths(device, Case.of(config, oracle, random_tokens(config, 40)), nybble.load(path, device="cuda"))
 
 
 @pytest.mark.parametrize("format", ["fp8-block", "int4"])

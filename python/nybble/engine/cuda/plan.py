@@ -233,7 +233,7 @@ class Plan:
         storage, step = matrix.storage, 2 if matrix.interleaved else 1
         chunks_per_tile = -(-storage.columns // kernel.CHUNK_COLUMNS)
         chunk_bytes = storage.tile_bytes * kernel.CHUNK_COLUMNS // storage.columns
-        batch_rows = kernel.STATEFUL_ROWS if epilogue == Epilogue.RESIDUAL or "taps" in extras else kernel.CONSUMERS
+        batch_rows = kernel.LOGIT_ROWS if epilogue == Epilogue.LOGITS else kernel.FINISHERS
         batch_tiles = min(kernel.BATCH_CHUNKS // chunks_per_tile, batch_rows // kernel.TILE_ROWS) // step * step
         if not batch_tiles:
             raise _too_wide(matrix.columns)

@@ -123,7 +123,6 @@ class CudaSequence:
                 self.tokens = self.tokens + piece
             if len(ends) > 1:
                 ends[-2].wait()
-        ends[-1].wait()
 
     def _run(self, steps: int, fields: Fields) -> Generator[int, None, None]:
         """Launch the kernel, and yield each token as its step begins."""

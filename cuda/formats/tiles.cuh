@@ -1,7 +1,6 @@
-// A 16-bit matrix in shared memory, in the 8 x 8 cores of formats/dense.h, and its 16 x 16 tiles as operands of mma.
+// A 16-bit matrix in shared memory, and its 16 x 16 tiles as operands of mma.
 #pragma once
 
-#include "formats/dense.h"
 #include "formats/numbers.h"
 #include "ptx/mma.cuh"
 #include "ptx/tensor_copy.cuh"
@@ -28,14 +27,14 @@ NYBBLE_DEVICE void round_tile(Operand& a, const Sums& sums) {
 NYBBLE_DEVICE int row_in_tile(int lane, int i) { return lane / 4 + i % 2 * 8; }
 NYBBLE_DEVICE int column_in_tile(int lane, int i) { return lane % 4 * 2 + i / 2 * 8; }
 
+// The 16-byte pieces of a row are swizzled, so that eight along a row or down a column meet in no bank.
 template <int kColumns>
-struct Cores {
+struct SharedMatrix {
+  static_assert(kColumns == 16 || kColumns % 64 == 0);
   uint8_t* data;
   int lane;
 
-  NYBBLE_DEVICE uint16_t* at(int row, int column) const {
-    return reinterpret_cast<uint16_t*>(data) + Dense::offset(row, column, kColumns);
-  }
+  NYBBLE_DEVICE uint16_t* at(unsigned row, unsigned column) const { return within(0, 0, row, column); }
 
   // The product is a * b^T, so both have the summed dimension along their rows, unless they are loaded transposed.
   NYBBLE_DEVICE void load_a(Operand& a, int row, int column) const { ptx::load_matrices(a, down(row, column)); }
@@ -52,29 +51,38 @@ struct Cores {
     round_tile<Bf16>(pairs, sums);
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      *reinterpret_cast<uint32_t*>(tile(row, column) + i % 2 * 16 * kColumns + i / 2 * 128 + lane * 4) = pairs[i];
+      *reinterpret_cast<uint32_t*>(within(row + i % 2 * 8, column + i / 2 * 8, lane / 4, lane % 4 * 2)) = pairs[i];
   }
 
   // Starts the copy of `rows` x `columns`, padded with zeros. source(row, column) is the address of 8 columns.
+  //
+  // Eight neighboring threads make one request to L2, so they run along a row, or down one core of formats/dense.h.
   template <int kRows, int kThreads>
-  NYBBLE_DEVICE void request(unsigned thread, int rows, int columns, auto source) const {
-    static_assert(kRows * kColumns / 8 % kThreads == 0);
+  NYBBLE_DEVICE void request(unsigned thread, int rows, int columns, auto source, bool from_cores = false) const {
+    constexpr int kWide = least(kColumns, kThreads), kHigh = 8 * kThreads / kWide;
+    static_assert(kRows % kHigh == 0);
+    const int own_row = from_cores ? thread / kWide * 8 + thread % 8 : thread * 8 / kWide;
+    const int own_column = from_cores ? thread % kWide / 8 * 8 : thread * 8 % kWide;
 #pragma unroll
-    for (unsigned first = 0; first < kRows * kColumns / 8; first += kThreads) {
-      const unsigned piece = first + thread;
-      const int row = piece / kColumns * 8 + thread % 8, column = piece % kColumns / 8 * 8;
-      const bool valid = row < rows && column < columns;
-      ptx::copy_piece(data + piece * 16, source(valid ? row : 0, valid ? column : 0), valid);
+    for (int i = 0; i < kRows / kHigh * (kColumns / kWide); ++i) {
+      const int row = i / (kColumns / kWide) * kHigh, column = i % (kColumns / kWide) * kWide;
+      const bool valid = own_row < rows - row && own_column < columns - column;
+      ptx::copy_piece(within(row, column, own_row, own_column), source(own_row + row, own_column + column), valid);
     }
   }
 
  private:
-  NYBBLE_DEVICE uint8_t* tile(int row, int column) const { return data + row * 2 * kColumns + column * 16; }
-  NYBBLE_DEVICE const uint8_t* down(int row, int column) const {
-    return tile(row, column) + 2 * Dense::offset(lane % 16, lane / 16 * 8, kColumns);
+  // A lane's place from a corner whose row is a multiple of 8. Only the corner's column within 64 meets the swizzle.
+  NYBBLE_DEVICE uint16_t* within(int row, unsigned column, unsigned own_row, unsigned own_column) const {
+    const unsigned swizzle = kColumns == 16 ? own_row / 4 % 2 : own_row % 8;
+    const unsigned own = own_row * 2 * kColumns + (own_column * 2 ^ swizzle * 16);
+    return reinterpret_cast<uint16_t*>(data + (row * kColumns + column / 64 * 64) * 2 + (own ^ column % 64 * 2));
   }
-  NYBBLE_DEVICE const uint8_t* across(int row, int column) const {
-    return tile(row, column) + 2 * Dense::offset(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 8, kColumns);
+  NYBBLE_DEVICE const uint16_t* down(int row, int column) const {
+    return within(row, column, lane & 15, lane >> 4 << 3);
+  }
+  NYBBLE_DEVICE const uint16_t* across(int row, int column) const {
+    return within(row, column, lane >> 4 << 3 | (lane & 7), lane & 8);
   }
 };
 

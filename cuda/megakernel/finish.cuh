@@ -1,0 +1,144 @@
+// A product's epilogue, in three warps of its own, with a thread for each row.
+//
+// A lone warp runs an instruction in some five clocks, so a hundred of them cost a third of a hand-off. These warps
+// fetch their operands and work out their addresses while the others multiply, and the others decode the next phase's
+// weights while these publish.
+#pragma once
+
+#include "activations.cuh"
+#include "megakernel/chunks.cuh"
+#include "megakernel/exchange.cuh"
+
+namespace nybble::megakernel {
+
+struct Finisher {
+  const Launch& launch;
+  Exchange exchange;
+  int thread, step = 0, phase = 0;
+
+  NYBBLE_DEVICE void record(Moment moment) const {
+    if (thread == 0) record_moment(launch, phase, moment);
+  }
+};
+
+// RMSNorm's divisor, and the inverse of the gain.
+NYBBLE_DEVICE float product_scale(const Product& p) {
+  float total = 0;
+#pragma unroll
+  for (int i = 0; i < kWarps / 4; ++i) {
+    const float4 four = reinterpret_cast<const float4*>(control().squares)[i];
+    total += (four.x + four.y) + (four.z + four.w);
+  }
+  return __fdividef(p.prologue == Prologue::kNorm ? rsqrtf(__fdividef(total, p.columns) + p.eps) : 1.0f, p.gain);
+}
+
+// A row's chunks, added in a fixed order.
+class RowSum {
+ public:
+  NYBBLE_DEVICE RowSum(int batch, int row, int chunks)
+      : first_(ptx::opaque((batch % 2 * kBatchChunks + (row >> 3) * chunks) * 8 + (row & 7))), chunks_(chunks) {}
+
+  NYBBLE_DEVICE float operator()() const {
+    const float* sums = &control().sums[0][0][0] + first_;
+    auto four = [&](int i) {
+      auto one = [&](int j) { return i + j < chunks_ ? sums[8 * (i + j)] : 0.0f; };
+      return (one(0) + one(1)) + (one(2) + one(3));
+    };
+    float sum = four(0);
+#pragma unroll 1
+    for (int i = 4; i < chunks_; i += 4) sum += four(i);
+    return sum;
+  }
+
+ private:
+  int first_, chunks_;
+};
+
+// Waits for the block's input, the first time, and then for a batch's sums.
+NYBBLE_DEVICE void await_batch(const Finisher& self, const Product& p, int batch, float& scale) {
+  if (batch == 0) {
+    sync_with_finishers();
+    self.record(Moment::kFed);
+    scale = ptx::opaque(product_scale(p));
+  }
+  sync_with_finishers();
+}
+
+template <Epilogue kEpilogue>
+NYBBLE_DEVICE void finish_product(const Finisher& self, const Task& task) {
+  const Product& p = task.product;
+  float scale = 0;
+#pragma unroll 1
+  for (int batch = 0; batch * p.batch_tiles < task.share.count; ++batch) {
+    const int done = batch * p.batch_tiles, row = (task.share.first + done) * 8 + self.thread;
+    const bool live = self.thread < least<int>(p.batch_tiles, task.share.count - done) * 8;
+    const bool filtered = kEpilogue == Epilogue::kPublish && live && row < p.filtered_rows;
+    const bool activated = row < p.activated_rows;
+    auto history = [&] { return reinterpret_cast<float4*>(self.launch.state + p.history) + row; };
+    const float multiplier = live && p.factors ? __ldg(&p.factors[row].multiplier) : 1.0f;
+    float4 past = {}, taps = {0.0f, 0.0f, 0.0f, 1.0f};
+    if (kEpilogue == Epilogue::kResidual && live) past.x = __ldcg(self.launch.residual + row);
+    if (filtered) past = __ldcg(history()), taps = __ldg(reinterpret_cast<const float4*>(p.taps) + row);
+    const RowSum sum(batch, self.thread, live ? Chunks(p).per_tile() : 0);
+    const Outlet outlet =
+        self.exchange.outlet(task.output, kEpilogue == Epilogue::kSwiglu ? (row >> 4 << 3) + (row & 7) : row);
+    const float earlier =
+        ptx::opaque(kEpilogue == Epilogue::kResidual ? past.x : taps.x * past.x + taps.y * past.y + taps.z * past.z);
+
+    await_batch(self, p, batch, scale);
+    const float y = sum() * scale * multiplier;
+    if constexpr (kEpilogue == Epilogue::kSwiglu) {
+      const float up = __shfl_xor_sync(kAllLanes, y, 8);
+      if (live && !(self.thread & 8)) outlet.publish(silu(y) * up);
+    } else if constexpr (kEpilogue == Epilogue::kResidual) {
+      if (live) outlet.publish(earlier + y), self.launch.residual[row] = earlier + y;
+    } else {
+      const float z = earlier + taps.w * y;
+      if (live) outlet.publish(activated ? silu(z) : z);
+      if (filtered) *history() = {past.y, past.z, y, 0.0f};
+    }
+  }
+  // The next phase's batches may give a row to another thread.
+  if constexpr (kEpilogue == Epilogue::kResidual) ptx::named_sync<3, kFinishers>();
+}
+
+// The head has far more rows, so here a thread has several.
+NYBBLE_DEVICE void finish_logits(const Finisher& self, const Task& task) {
+  const Product& p = task.product;
+  const Launch& launch = self.launch;
+  float scale = 0;
+#pragma unroll 1
+  for (int batch = 0; batch * p.batch_tiles < task.share.count; ++batch) {
+    const int done = batch * p.batch_tiles, first = (task.share.first + done) * 8;
+    const int rows = least(least<int>(p.batch_tiles, task.share.count - done) * 8, p.rows - first);
+    auto multiplier = [&](int i) {
+      const int row = self.thread + i * kFinishers;
+      return row < rows && p.factors ? __ldg(&p.factors[first + row].multiplier) : 1.0f;
+    };
+    static_assert(kLogitRows == 4 * kFinishers);
+    float4 multipliers = {multiplier(0), multiplier(1), multiplier(2), multiplier(3)};
+    await_batch(self, p, batch, scale);
+#pragma unroll 1
+    for (int row = self.thread; row < rows; row += kFinishers) {
+      const float y = RowSum(batch, row, Chunks(p).per_tile())() * scale * multipliers.x;
+      launch.logits[first + row] = y;
+      if (launch.all_logits) launch.all_logits[int64_t{self.step} * p.rows + first + row] = y;
+      multipliers = {multipliers.y, multipliers.z, multipliers.w, 0.0f};
+    }
+  }
+}
+
+NYBBLE_DEVICE void finish(const Finisher& self, const Task& task) {
+  switch (task.product.epilogue) {
+    case Epilogue::kResidual:
+      return finish_product<Epilogue::kResidual>(self, task);
+    case Epilogue::kSwiglu:
+      return finish_product<Epilogue::kSwiglu>(self, task);
+    case Epilogue::kPublish:
+      return finish_product<Epilogue::kPublish>(self, task);
+    case Epilogue::kLogits:
+      return finish_logits(self, task);
+  }
+}
+
+}  // namespace nybble::megakernel
