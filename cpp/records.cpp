@@ -71,7 +71,7 @@ void bind_records(nb::module_& plan) {
   RECORD(Sample, FIELD(ballots) FIELD(counts))
   RECORD(Phase, FIELD(kind) FIELD(queue) FIELD(input) FIELD(side) FIELD(output)
                 FIELD(product) FIELD(embed) FIELD(attention) FIELD(delta) FIELD(sample))
-  RECORD(Share, FIELD(first) FIELD(count))
+  RECORD(Share, FIELD(first) FIELD(count) FIELD(next))
   RECORD(Mailbox, FIELD(cancel) FIELD(status))
   RECORD(Sampling, FIELD(seed) FIELD(temperature) FIELD(top_p) FIELD(repetition_penalty) FIELD(top_k))
   RECORD(Launch, FIELD(phases) FIELD(shares) FIELD(exchange) FIELD(residual) FIELD(phase_count) FIELD(vocabulary)
@@ -115,6 +115,7 @@ void bind_plan(nb::module_ plan) {
   bind_enums(plan);
   const std::pair<const char*, int> constants[] = {
       {"FINISHERS", kFinishers},
+      {"PRODUCERS", kProducers},
       {"SLOT_BYTES", kSlotBytes},
       {"MAX_SLOTS", kMaxSlots},
       {"CONTROL_BYTES", kControlBytes},

@@ -1,13 +1,21 @@
 #pragma once
 
-#include "portable.h"
+#include <ptx/approximate.cuh>  // by the search path, on which the emulator puts its own first
 
 namespace nybble {
 
-NYBBLE_DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
+constexpr float kLog2E = 1.44269504f;
+
+NYBBLE_DEVICE float fast_exp(float x) { return ptx::exp2(x * kLog2E); }
+
+NYBBLE_DEVICE float sigmoid(float x) { return ptx::reciprocal(1.0f + fast_exp(-x)); }
 
 NYBBLE_DEVICE float silu(float x) { return x * sigmoid(x); }
 
-NYBBLE_DEVICE float softplus(float x) { return x > 20.0f ? x : log1pf(__expf(x)); }
+// Where 1 + e would lose the digits of e, a short series takes over.
+NYBBLE_DEVICE float softplus(float x) {
+  const float e = fast_exp(-fabsf(x)), series = e * (1.0f - e * (0.5f - e * (1.0f / 3)));
+  return fmaxf(x, 0.0f) + (e < 0x1p-5f ? series : ptx::log2(1.0f + e) * (1 / kLog2E));
+}
 
 }  // namespace nybble

@@ -11,16 +11,17 @@ void launch_attention(const AttentionParams& p, Stream stream) {
   if (blocks) launch_kernel<attention_kernel<C>>("attention", p, grid, stream);
 }
 
-template <class T>
+template <class T, bool kPaged = false>
 void pad_head_dim(const AttentionParams& p, Stream stream) {
-  if (p.head_dim <= 64) return launch_attention<flash::Config<T, 64>>(p, stream);
-  if (p.head_dim <= 128) return launch_attention<flash::Config<T, 128>>(p, stream);
-  launch_attention<flash::Config<T, kMaxAttentionDim>>(p, stream);
+  if (p.head_dim <= 64) return launch_attention<flash::Config<T, 64, kPaged>>(p, stream);
+  if (p.head_dim <= 128) return launch_attention<flash::Config<T, 128, kPaged>>(p, stream);
+  launch_attention<flash::Config<T, kMaxAttentionDim, kPaged>>(p, stream);
 }
 
 }  // namespace
 
 void attention(const AttentionParams& p, Stream stream) {
+  if (p.page_shift) return pad_head_dim<Bf16, true>(p, stream);
   p.dtype == Dtype::kFloat16 ? pad_head_dim<Fp16>(p, stream) : pad_head_dim<Bf16>(p, stream);
 }
 

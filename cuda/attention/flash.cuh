@@ -9,14 +9,14 @@
 #include "formats/dense.h"
 #include "formats/tiles.cuh"
 #include "ptx/cluster.cuh"
-#include "ptx/convert.cuh"
 #include "warp.cuh"
 
 namespace nybble::flash {
 
 // Shared memory is the limit, so a warp uses each tile of keys for as many rows as its registers hold.
-template <class Number, int kHeadDim>
+template <class Number, int kHeadDim, bool kFromPages>
 struct Config {
+  static constexpr bool kPaged = kFromPages;
   using T = Number;
   static constexpr int kDim = kHeadDim, kBands = kDim <= 128 ? 2 : 1;
   static constexpr bool kRoomy = Arch::kVersion >= 90;
@@ -31,7 +31,7 @@ struct Config {
 template <class C>
 class Block {
   using T = typename C::T;
-  using Matrix = SharedMatrix<C::kDim>;
+  using Matrix = SharedMatrix<C::kDim, C::kPaged>;
   static constexpr int kKeyTiles = C::kKeys / 16, kDimTiles = C::kDim / 16;
 
  public:
@@ -39,7 +39,7 @@ class Block {
   NYBBLE_DEVICE explicit Block(const AttentionParams& p)
       : p_(p),
         lane_(threadIdx.x % 32),
-        own_row_(__shfl_sync(kAllLanes, threadIdx.x / 32, 0) * 16 * C::kBands),
+        own_row_(own_warp() * 16 * C::kBands),
         sequence_(blockIdx.x / p.kv_heads % p.sequences),
         kv_head_(blockIdx.x % p.kv_heads),
         first_row_((gridDim.x - 1 - blockIdx.x) / (p.kv_heads * p.sequences) * C::kRows),
@@ -71,7 +71,7 @@ class Block {
   }
 
  private:
-  NYBBLE_DEVICE Matrix queries() const { return {ptx::dynamic_shared_memory(), lane_}; }
+  NYBBLE_DEVICE SharedMatrix<C::kDim> queries() const { return {ptx::dynamic_shared_memory(), lane_}; }
   NYBBLE_DEVICE Matrix staged(unsigned first, bool values) const {
     return {ptx::dynamic_shared_memory() + C::kQueryBytes + (first / C::kKeys % 2 * 2 + values) * C::kKeyBytes, lane_};
   }
@@ -92,17 +92,11 @@ class Block {
       const Heads<const uint16_t>& array = values ? p_.v : p_.k;
       const uint16_t* start = array(sequence_, first >> p_.page_shift, kv_head_);
       const int64_t stride = array.token_stride;
-      const int shift = p_.page_shift, mask = (1 << shift) - 1, dim = p_.head_dim;
-      auto copy = [&](auto source) {
-        staged(first, values).template request<C::kKeys, C::kThreads>(threadIdx.x, end - first, dim, source, shift);
+      auto source = [&, shift = p_.page_shift, dim = p_.head_dim](int row, int column) {
+        if constexpr (!C::kPaged) return start + row * stride + column;
+        return start + (int(stride) * (row >> shift) + Dense::offset((first + row) & ((1 << shift) - 1), column, dim));
       };
-      if (shift) {
-        copy([&](int row, int column) {
-          return start + (int(stride) * (row >> shift) + Dense::offset((first + row) & mask, column, dim));
-        });
-      } else {
-        copy([&](int row, int column) { return start + row * stride + column; });
-      }
+      staged(first, values).template request<C::kKeys, C::kThreads>(threadIdx.x, end - first, p_.head_dim, source);
     }
     ptx::commit_pieces();
   }
@@ -140,7 +134,7 @@ class Block {
 
   // Turns scores into weights relative to the highest so far, and brings the earlier sums to that scale.
   NYBBLE_DEVICE void weigh(Sums (&scores)[C::kBands][kKeyTiles]) {
-    const float scale = fmaxf(p_.scale * 1.44269504f, 1e-30f);  // zero would make NaN of the mask
+    const float scale = fmaxf(p_.scale * kLog2E, 1e-30f);  // zero would make NaN of the mask
 #pragma unroll
     for (int i = 0; i < 2 * C::kBands; ++i) {
       float &peak = peaks_[i / 2][i % 2], &total = totals_[i / 2][i % 2], highest = peak;

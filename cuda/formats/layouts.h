@@ -17,6 +17,9 @@ struct alignas(8) RowFactors {
   float gain;        // the power of two that brings the row's largest scale into [1, 2), so that fp16 has room for it
 };
 
+// A gain is a power of two, so mirroring its exponent inverts it.
+NYBBLE_HOST_DEVICE float inverse_of_gain(float gain) { return E8M0::value(254 - (bit_cast<uint32_t>(gain) >> 23)); }
+
 template <class CodesTrait, class ScalesTrait>
 struct Layout {
   using Codes = CodesTrait;

@@ -1,6 +1,7 @@
 // A 16-bit matrix in shared memory, and its 16 x 16 tiles as operands of mma.
 #pragma once
 
+#include "formats/dense.h"
 #include "formats/numbers.h"
 #include "ptx/mma.cuh"
 #include "ptx/tensor_copy.cuh"
@@ -27,8 +28,9 @@ NYBBLE_DEVICE void round_tile(Operand& a, const Sums& sums) {
 NYBBLE_DEVICE int row_in_tile(int lane, int i) { return lane / 4 + i % 2 * 8; }
 NYBBLE_DEVICE int column_in_tile(int lane, int i) { return lane % 4 * 2 + i / 2 * 8; }
 
-// The 16-byte pieces of a row are swizzled, so that eight along a row or down a column meet in no bank.
-template <int kColumns>
+// The 16-byte pieces of a row are swizzled, so that eight along a row or down a column meet in no bank. With kCores it
+// has the layout of formats/dense.h instead, since a copy is fast only where a line of its source stays together.
+template <int kColumns, bool kCores = false>
 struct SharedMatrix {
   static_assert(kColumns == 16 || kColumns % 64 == 0);
   uint8_t* data;
@@ -56,13 +58,13 @@ struct SharedMatrix {
 
   // Starts the copy of `rows` x `columns`, padded with zeros. source(row, column) is the address of 8 columns.
   //
-  // Eight neighboring threads make one request to L2, so they run along a row, or down one core of formats/dense.h.
+  // Eight neighboring threads make one request to L2, so they run along a row, or down a core.
   template <int kRows, int kThreads>
-  NYBBLE_DEVICE void request(unsigned thread, int rows, int columns, auto source, bool from_cores = false) const {
+  NYBBLE_DEVICE void request(unsigned thread, int rows, int columns, auto source) const {
     constexpr int kWide = least(kColumns, kThreads), kHigh = 8 * kThreads / kWide;
     static_assert(kRows % kHigh == 0);
-    const int own_row = from_cores ? thread / kWide * 8 + thread % 8 : thread * 8 / kWide;
-    const int own_column = from_cores ? thread % kWide / 8 * 8 : thread * 8 % kWide;
+    const int own_row = kCores ? thread / kWide * 8 + thread % 8 : thread * 8 / kWide;
+    const int own_column = kCores ? thread % kWide / 8 * 8 : thread * 8 % kWide;
 #pragma unroll
     for (int i = 0; i < kRows / kHigh * (kColumns / kWide); ++i) {
       const int row = i / (kColumns / kWide) * kHigh, column = i % (kColumns / kWide) * kWide;
@@ -74,6 +76,10 @@ struct SharedMatrix {
  private:
   // A lane's place from a corner whose row is a multiple of 8. Only the corner's column within 64 meets the swizzle.
   NYBBLE_DEVICE uint16_t* within(int row, unsigned column, unsigned own_row, unsigned own_column) const {
+    if constexpr (kCores) {
+      return reinterpret_cast<uint16_t*>(data) + (row * kColumns + column * 8) +
+             Dense::offset<unsigned>(own_row, own_column, kColumns);
+    }
     const unsigned swizzle = kColumns == 16 ? own_row / 4 % 2 : own_row % 8;
     const unsigned own = own_row * 2 * kColumns + (own_column * 2 ^ swizzle * 16);
     return reinterpret_cast<uint16_t*>(data + (row * kColumns + column / 64 * 64) * 2 + (own ^ column % 64 * 2));

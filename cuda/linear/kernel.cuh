@@ -34,9 +34,7 @@ class Consumer {
 #pragma unroll
       for (int i = 0; i < kTiles; ++i) {
         multiplier.gains[i] = factors_[i].gain;
-        // The gain is a power of two, so mirroring its exponent inverts it.
-        const float inverse = E8M0::value(254 - (bit_cast<uint32_t>(factors_[i].gain) >> 23));
-        scales[i] = C::kFp8 ? factors_[i].multiplier : factors_[i].multiplier * inverse;
+        scales[i] = factors_[i].multiplier * (C::kFp8 ? 1.0f : inverse_of_gain(factors_[i].gain));
       }
       uint8_t* last_stage = multiply(work, multiplier);
       if constexpr (!C::kPersistent) return write(work, multiplier, scales, ptx::dynamic_shared_memory());
@@ -117,8 +115,7 @@ namespace nybble::NYBBLE_TIER {
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, C::kResident) linear_kernel(const __grid_constant__ linear::Launch p) {
   using namespace linear;
-  // Through a shuffle, so that the compiler knows that branches on it keep a warp together.
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  const int warp = own_warp(), lane = threadIdx.x % 32;
   const bool consumes = !Arch::kBulkCopy || warp < C::kConsumers / 32, produces = threadIdx.x == C::kConsumers;
   if (consumes) typename C::Table(ptx::dynamic_shared_memory() + C::kTableAt, lane).template fill<C::kConsumers>();
   if constexpr (Arch::kBulkCopy) {

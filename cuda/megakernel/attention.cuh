@@ -29,7 +29,8 @@ struct Split {
   int page_bytes;  // of the keys; the values follow
   uint8_t* base;
 
-  NYBBLE_DEVICE Split(const Launch& launch, const Attention& p, int item, int position) : cache(item / p.splits) {
+  NYBBLE_DEVICE Split(const Launch& launch, const Attention& p, int item, int position)
+      : cache(small_quotient(item, p.splits)) {
     const int first = item - cache * p.splits;
     pages = ((position >> p.page_shift) - first + p.splits) / p.splits;
     newest = first + (pages - 1) * p.splits;
@@ -43,11 +44,10 @@ struct Split {
 NYBBLE_DEVICE void feed_attention(RingWriter& ring, const Task& task, const Launch& launch, int position) {
   for (int i = 0; i < task.share.count; ++i) {
     const Split split(launch, task.attention, task.share.first + i, position);
-#pragma unroll 1
-    for (int half = 0; half < 2 * split.pages; ++half) {
-      const uint8_t* page = split.page(split.newest - half / 2 * task.attention.splits);
-      ring.push(page + half % 2 * split.page_bytes, split.page_bytes, task.queue);
-    }
+    ring.push(2 * split.pages, task.queue, [&](int half) -> Source {
+      const uint8_t* page = split.page(split.newest - (half >> 1) * task.attention.splits);
+      return {page + (half & 1) * split.page_bytes, split.page_bytes};
+    });
   }
 }
 
@@ -83,7 +83,8 @@ NYBBLE_DEVICE void receive_token(const Consumer& self, const Task& task, const S
       for (int column = self.lane / 8 * 8; column < p.head_dim; column += 32)
         *reinterpret_cast<uint4*>(page + Dense::offset(later, column, p.head_dim)) = {};
     }
-    offset = (is_value ? p.value_offset : p.key_offset) + split.cache / p.caches_per_kv_head * p.head_dim;
+    offset =
+        (is_value ? p.value_offset : p.key_offset) + small_quotient(split.cache, p.caches_per_kv_head) * p.head_dim;
     core_stride = 8;
     near = page + Dense::offset(row, 0, p.head_dim);
     far = reinterpret_cast<uint16_t*>(split.page(split.newest) + is_value * split.page_bytes) + (near - page);
@@ -139,13 +140,14 @@ struct RunningSoftmax {
       highest = fmaxf(highest, fmaxf(fmaxf(low.x, low.y), fmaxf(high.x, high.y)));
     }
     highest = exchangeable(warp_max(highest, 4));  // the merge must see exactly the value that was subtracted
-    const float shrink = exp2f(peak - highest);
+    const float shrink = ptx::exp2(peak - highest);
     peak = highest, total *= shrink;
     for (auto& half : out) half[0] *= shrink, half[1] *= shrink;
 #pragma unroll 2
     for (int t = 0; t < tiles; ++t) {
       const float2 low = scores[t * 8], high = scores[t * 8 + 4];
-      const float p[4] = {exp2f(low.x - peak), exp2f(low.y - peak), exp2f(high.x - peak), exp2f(high.y - peak)};
+      const float p[4] = {ptx::exp2(low.x - peak), ptx::exp2(low.y - peak), ptx::exp2(high.x - peak),
+                          ptx::exp2(high.y - peak)};
       total += (p[0] + p[1]) + (p[2] + p[3]);
       const uint32_t a[4] = {ptx::pack_bf16(p[0], p[1]), 0, ptx::pack_bf16(p[2], p[3]), 0};
       uint32_t b[4];

@@ -37,19 +37,16 @@ class Chunks {
 static_assert(static_cast<int>(LayoutId::bf16) == 0 && kMaxSlotChunks == 4 && kBatchChunks + kMaxSlotChunks < 256);
 
 NYBBLE_DEVICE void feed_product(RingWriter& ring, const Task& task) {
-  const Product p = task.product;
+  const Product& p = task.product;
   const Chunks chunks(p);
-  const int queue = task.queue, count = task.share.count;
-  const uint8_t* batch = p.weights + int64_t{task.share.first} * chunks.tile_bytes();
-  for (int done = 0; done < count; done += p.batch_tiles, batch += p.batch_tiles * chunks.tile_bytes()) {
-    const int total = least<int>(p.batch_tiles, count - done) * chunks.per_tile();
 #pragma unroll 1
-    for (int chunk = 0, at = 0; chunk < total;) {
-      chunk = least(chunk + p.slot_chunks, total);
-      const int end = chunks.offset(chunk);
-      ring.push(batch + at, end - at, queue);
-      at = end;
-    }
+  for (int done = 0; done < task.share.count; done += p.batch_tiles) {
+    const uint8_t* batch = p.weights + int64_t{task.share.first + done} * chunks.tile_bytes();
+    const int total = least<int>(p.batch_tiles, task.share.count - done) * chunks.per_tile();
+    ring.push(chunks.slot_of(total - 1) + 1, task.queue, [&](int slot) -> Source {
+      const int start = chunks.offset(slot * p.slot_chunks);
+      return {batch + start, chunks.offset(least((slot + 1) * p.slot_chunks, total)) - start};
+    });
   }
 }
 
@@ -103,8 +100,8 @@ struct DecodedChunk {
 };
 
 // Where `multiply` finds a column of x, so that a lane's B registers for 64 columns are one 16-byte load.
-NYBBLE_DEVICE int input_index(int column) {
-  const int core = column / 8 % 8, pair = column / 2 % 4;
+NYBBLE_DEVICE unsigned input_index(unsigned column) {
+  const unsigned core = column / 8 % 8, pair = column / 2 % 4;
   return column / 64 * 64 + core % 2 * 32 + pair * 8 + core / 2 * 2 + column % 2;
 }
 

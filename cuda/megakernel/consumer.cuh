@@ -3,8 +3,12 @@
 
 #include "megakernel/exchange.cuh"
 #include "megakernel/ring.cuh"
+#include "ptx/approximate.cuh"
 
 namespace nybble::megakernel {
+
+// a / b for a below 2^20, in a quarter of the instructions.
+NYBBLE_DEVICE int small_quotient(int a, int b) { return (a + 0.5f) * ptx::reciprocal(b); }
 
 struct Consumer {
   const Launch& launch;
@@ -18,7 +22,9 @@ struct Consumer {
 
   // The compiler would work out every phase's addresses once, before the loop over phases, and then spill them. With
   // shared memory taking nearly all of L1, reloading one is a trip to L2.
-  NYBBLE_DEVICE void forget_indices() { thread = ptx::opaque(thread), lane = thread & 31, warp = ptx::opaque(warp); }
+  NYBBLE_DEVICE void forget_indices() {
+    thread = ptx::opaque(thread) & (kConsumers - 1), lane = thread & 31, warp = ptx::opaque(warp) & (kWarps - 1);
+  }
 
   NYBBLE_DEVICE int position() const { return launch.position + step; }
 

@@ -13,9 +13,8 @@
 
 namespace nybble::megakernel {
 
-template <class Vector>
-NYBBLE_DEVICE float warp_dot(const Parcel<4>& a, const Vector& b) {
-  return warp_sum(a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3]);
+NYBBLE_DEVICE float dot(const Parcel<4>& a, const auto& b) {
+  return a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3];
 }
 
 NYBBLE_DEVICE void run_delta(const Consumer& self, const Task& task) {
@@ -33,35 +32,34 @@ NYBBLE_DEVICE void run_delta(const Consumer& self, const Task& task) {
     for (int r = 0; r < kUnit; ++r)
       if (live) *reinterpret_cast<float4*>(s[r]) = __ldcg(reinterpret_cast<const float4*>(state + r * p.key_dim));
 
-    const int head = row / p.value_dim, key_head = p.tiled ? head % p.key_heads : head * p.key_heads / p.value_heads;
+    const int head = small_quotient(row, p.value_dim);
+    const int key_head = p.tiled ? head - small_quotient(head, p.key_heads) * p.key_heads
+                                 : small_quotient(head * p.key_heads, p.value_heads);
     const float2 decay = __ldg(reinterpret_cast<const float2*>(p.decay) + head);
     auto q = exchange.expect<4>(task.input, key_head * p.key_dim + key, live);
     auto k = exchange.expect<4>(task.input, keys + key_head * p.key_dim + key, live);
-    auto v = exchange.expect<kUnit>(task.input, 2 * keys + row);
+    auto v = exchange.expect<1>(task.input, 2 * keys + row + self.lane / 8);
     auto a = exchange.expect<1>(task.input, p.a_offset + head);
     auto b = exchange.expect<1>(task.input, p.b_offset + head);
     exchange.await(q, k, v, a, b);
     self.record(Moment::kFed);
 
-    const float q_scale = rsqrtf((warp_dot(q, q) + kLengthEps) * p.key_dim);
-    const float k_scale = rsqrtf(warp_dot(k, k) + kLengthEps);
-    const float overlap = warp_dot(q, k);
-    float sk[kUnit], sq[kUnit];
-#pragma unroll
-    for (int r = 0; r < kUnit; ++r) sk[r] = warp_dot(k, s[r]), sq[r] = warp_dot(q, s[r]);
+    const float q_scale = ptx::rsqrt((warp_sum(dot(q, q)) + kLengthEps) * p.key_dim);
+    const float k_scale = ptx::rsqrt(warp_sum(dot(k, k)) + kLengthEps);
+    const float overlap = warp_sum(dot(q, k));
+    auto with_state = [&](const Parcel<4>& x) {
+      return warp_sums({dot(x, s[0]), dot(x, s[1]), dot(x, s[2]), dot(x, s[3])}, self.lane);
+    };
 
-    const float kept = __expf(decay.x * softplus(a[0] + decay.y)), beta = sigmoid(b[0]);
-    float d[kUnit], o[kUnit];
-#pragma unroll
-    for (int r = 0; r < kUnit; ++r) {
-      d[r] = beta * (v[r] - kept * k_scale * sk[r]) * k_scale;  // with k's scale, for its use with the raw k
-      o[r] = (kept * sq[r] + d[r] * overlap) * q_scale;
-    }
-    if (self.lane < kCopies) exchange.publish_copy(task.output, self.lane, row, o[0], o[1], o[2], o[3]);
+    // From here eight lanes have a row. d has k's scale, for its use with the raw k.
+    const float kept = fast_exp(decay.x * softplus(a[0] + decay.y));
+    const float d = sigmoid(b[0]) * (v[0] - kept * k_scale * with_state(k)) * k_scale;
+    const float o = (kept * with_state(q) + d * overlap) * q_scale;
+    if (self.lane % 8 < kCopies) exchange.publish_copy(task.output, self.lane % 8, row + self.lane / 8, o);
 
 #pragma unroll
     for (int r = 0; r < kUnit; ++r) {
-      auto next = [&](int i) { return kept * s[r][i] + d[r] * k[i]; };
+      auto next = [&, written = __shfl_sync(kAllLanes, d, 8 * r)](int i) { return kept * s[r][i] + written * k[i]; };
       if (live) *reinterpret_cast<float4*>(state + r * p.key_dim) = {next(0), next(1), next(2), next(3)};
     }
   }

@@ -1,4 +1,4 @@
-// A product's epilogue, in three warps of its own, with a thread for each row.
+// A product's epilogue, in two warps of its own, with a thread for each row.
 //
 // A lone warp runs an instruction in some five clocks, so a hundred of them cost a third of a hand-off. These warps
 // fetch their operands and work out their addresses while the others multiply, and the others decode the next phase's
@@ -8,6 +8,7 @@
 #include "activations.cuh"
 #include "megakernel/chunks.cuh"
 #include "megakernel/exchange.cuh"
+#include "warp.cuh"
 
 namespace nybble::megakernel {
 
@@ -22,14 +23,16 @@ struct Finisher {
 };
 
 // RMSNorm's divisor, and the inverse of the gain.
-NYBBLE_DEVICE float product_scale(const Product& p) {
+NYBBLE_DEVICE float product_scale(const Product& p, int lane) {
+  const float inverse = inverse_of_gain(p.gain);
+  if (p.prologue != Prologue::kNorm) return inverse;
   float total = 0;
 #pragma unroll
   for (int i = 0; i < kWarps / 4; ++i) {
-    const float4 four = reinterpret_cast<const float4*>(control().squares)[i];
+    const float4 four = reinterpret_cast<const float4*>(control().squares)[i * 32 + lane];
     total += (four.x + four.y) + (four.z + four.w);
   }
-  return __fdividef(p.prologue == Prologue::kNorm ? rsqrtf(__fdividef(total, p.columns) + p.eps) : 1.0f, p.gain);
+  return ptx::rsqrt(warp_sum(total) * ptx::reciprocal(p.columns) + p.eps) * inverse;
 }
 
 // A row's chunks, added in a fixed order.
@@ -58,8 +61,8 @@ class RowSum {
 NYBBLE_DEVICE void await_batch(const Finisher& self, const Product& p, int batch, float& scale) {
   if (batch == 0) {
     sync_with_finishers();
+    scale = ptx::opaque(product_scale(p, self.thread % 32));
     self.record(Moment::kFed);
-    scale = ptx::opaque(product_scale(p));
   }
   sync_with_finishers();
 }

@@ -13,10 +13,11 @@ namespace nybble::megakernel {
 template <Prologue kPrologue, int kDepth>
 NYBBLE_DEVICE void gather_input(const Consumer& self, const Task& task, uint16_t* input) {
   const Product& p = task.product;
-  const int columns = p.columns, padded = round_up(columns, kChunkColumns);
+  const unsigned columns = p.columns, padded = round_up<unsigned>(columns, kChunkColumns);
+  auto* own = reinterpret_cast<uint32_t*>(input + input_index(self.lane * 4));
   const bool normed = kPrologue == Prologue::kNorm || (kPrologue == Prologue::kGated && p.norm);
   float squares = 0;
-  for (int base = self.warp * 128; base < padded; base += kDepth * kConsumers * 4) {
+  for (unsigned base = self.warp * 128; base < padded; base += kDepth * kConsumers * 4) {
     auto column = [&](int i) { return base + i * kConsumers * 4 + self.lane * 4; };
     Parcel<4> in[kDepth], gates[kDepth];
     float4 norm[kDepth] = {};
@@ -36,26 +37,23 @@ NYBBLE_DEVICE void gather_input(const Consumer& self, const Task& task, uint16_t
     for (int i = 0; i < kDepth; ++i) {
       float x[4] = {in[i][0], in[i][1], in[i][2], in[i][3]}, scale = 1;
       if (normed) {
-        const float own = x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3];
+        const float sum = x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3];
         x[0] *= norm[i].x, x[1] *= norm[i].y, x[2] *= norm[i].z, x[3] *= norm[i].w;
-        squares += own;
+        squares += sum;
         if constexpr (kPrologue == Prologue::kGated)
-          scale = rsqrtf(__fdividef(warp_sum(own, p.norm_width / 4), p.norm_width) + p.eps);
+          scale = ptx::rsqrt(warp_sum_of(sum, p.norm_width / 4) * ptx::reciprocal(p.norm_width) + p.eps);
       }
       if constexpr (kPrologue == Prologue::kGated) {
 #pragma unroll
         for (int j = 0; j < 4; ++j) x[j] = column(i) < columns ? x[j] * scale * gates[i][j] : 0.0f;
       }
       if (column(i) < padded) {
-        auto* to = reinterpret_cast<uint32_t*>(input + input_index(column(i)));
+        uint32_t* to = own + (base + i * kConsumers * 4) / 2;
         to[0] = ptx::pack_bf16(x[0], x[1]), to[4] = ptx::pack_bf16(x[2], x[3]);
       }
     }
   }
-  if constexpr (kPrologue == Prologue::kNorm) {
-    squares = warp_sum(squares);
-    if (self.lane == 0) control().squares[self.warp] = squares;
-  }
+  if constexpr (kPrologue == Prologue::kNorm) control().squares[self.thread] = squares;
 }
 
 // For a weight with its own order of columns, the input lands in the second half of its memory first.
@@ -63,10 +61,14 @@ NYBBLE_DEVICE void receive_input(const Consumer& self, const Task& task) {
   const Product& p = task.product;
   auto* input = reinterpret_cast<uint16_t*>(input_memory());
   uint16_t* landing = p.order ? input + self.launch.input_bytes / 4 : input;
-  if (p.prologue == Prologue::kNorm) gather_input<Prologue::kNorm, 1>(self, task, landing);
-  if (p.prologue == Prologue::kPlain) gather_input<Prologue::kPlain, 2>(self, task, landing);
-  if (p.prologue == Prologue::kGated) gather_input<Prologue::kGated, 1>(self, task, landing);
-  if (!p.order) return;
+  if (p.prologue == Prologue::kNorm) {
+    gather_input<Prologue::kNorm, 1>(self, task, landing);
+  } else if (p.prologue == Prologue::kPlain) {
+    gather_input<Prologue::kPlain, 2>(self, task, landing);
+  } else {
+    gather_input<Prologue::kGated, 1>(self, task, landing);
+  }
+  if (landing == input) return;
   self.sync();
   const int stored = p.blocks * Codes::kColumns;
 #pragma unroll 1

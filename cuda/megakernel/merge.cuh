@@ -18,14 +18,15 @@ NYBBLE_DEVICE void run_merge(const Consumer& self, const Task& task) {
   const bool gated = p.query_stride > p.head_dim;
 
   for (int unit = self.warp; unit < task.share.count; unit += kWarps) {
-    const int output = (task.share.first + unit) * kUnit, head = output / p.head_dim, column = output % p.head_dim;
+    const int output = (task.share.first + unit) * kUnit, head = small_quotient(output, p.head_dim);
+    const int column = output - head * p.head_dim, cache = small_quotient(head, p.group);
     Parcel<kUnit> parts[kDepth];
     Parcel<2> stats[kDepth];
-    auto gate = exchange.expect<kUnit>(task.side, head * p.query_stride + p.head_dim + column, gated);
+    auto gate = exchange.expect<1>(task.side, head * p.query_stride + p.head_dim + column + self.lane / 8, gated);
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
-      const int split = i * 32 + self.lane, item = head / p.group * p.splits + split;
-      const int at = (item * p.group + head % p.group) * (p.head_dim + kPartialExtra);
+      const int split = i * 32 + self.lane, item = cache * p.splits + split;
+      const int at = ((item - cache) * p.group + head) * (p.head_dim + kPartialExtra);
       parts[i] = exchange.expect<kUnit>(task.input, at + column, split < reached);
       stats[i] = exchange.expect<2>(task.input, at + p.head_dim, split < reached);
     }
@@ -42,15 +43,13 @@ NYBBLE_DEVICE void run_merge(const Consumer& self, const Task& task) {
     float total = 0, out[kUnit] = {};
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
-      const float weight = exp2f(peaks[i] - peak);
+      const float weight = ptx::exp2(peaks[i] - peak);
       total += weight * stats[i][1];
 #pragma unroll
       for (int j = 0; j < kUnit; ++j) out[j] += weight * parts[i][j];
     }
-    total = warp_sum(total);
-#pragma unroll
-    for (int j = 0; j < kUnit; ++j) out[j] = __fdividef(warp_sum(out[j]), total) * (gated ? sigmoid(gate[j]) : 1.0f);
-    if (self.lane < kCopies) exchange.publish_copy(task.output, self.lane, output, out[0], out[1], out[2], out[3]);
+    const float y = warp_sums(out, self.lane) * ptx::reciprocal(warp_sum(total)) * (gated ? sigmoid(gate[0]) : 1.0f);
+    if (self.lane % 8 < kCopies) exchange.publish_copy(task.output, self.lane % 8, output + self.lane / 8, y);
   }
 }
 

@@ -6,12 +6,13 @@
 namespace nybble::megakernel {
 
 constexpr int kWarps = 16, kConsumers = kWarps * 32;
-constexpr int kFinishers = 96;                          // threads for the products' epilogues
-constexpr int kThreads = kConsumers + kFinishers + 32;  // the last warp is the producer
+constexpr int kFinishers = 64;  // threads for the products' epilogues
+constexpr int kProducers = 2;   // warps
+constexpr int kThreads = kConsumers + kFinishers + 32 * kProducers;
 
 constexpr int kSlotBytes = 8192;  // of the ring
 constexpr int kMaxSlots = 32;
-constexpr int kControlBytes = 16000;  // shared memory before the input vector and the ring
+constexpr int kControlBytes = 18048;  // shared memory before the input vector and the ring
 
 constexpr int kCopies = 4;  // of each exchanged vector, so that the polls of 132 blocks spread over L2
 
@@ -118,7 +119,7 @@ struct Sample {
 
 struct Phase {
   Kind kind;
-  int16_t queue;  // chunks of this phase that may be in flight
+  int16_t queue;  // slots of this phase that each producer may have in flight
   Port input, side, output;
   union {
     Product product;
@@ -131,7 +132,9 @@ struct Phase {
 
 // One block's part of a phase.
 struct Share {
-  int32_t first, count;
+  int32_t first;
+  uint16_t count;
+  uint16_t next;  // the next phase in which the block has work, or 0
 };
 
 enum class Status : int32_t { kOk, kTimedOut, kNonFinite };

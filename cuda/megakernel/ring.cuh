@@ -14,6 +14,11 @@ struct Slot {
   int index = 0, lap = 0;
 };
 
+struct Source {
+  const uint8_t* from;
+  int bytes;
+};
+
 class Ring {
  public:
   NYBBLE_DEVICE explicit Ring(const Launch& launch) : launch_(launch) {}
@@ -64,21 +69,29 @@ class RingReader : public Ring {
   Slot head_;
 };
 
+// A warp takes some 700 clocks to start a copy, in which memory delivers more than a slot. So producers take turns, and
+// since the number of slots is a multiple of theirs, each has its own.
 class RingWriter : Ring {
  public:
-  NYBBLE_DEVICE RingWriter(const Launch& launch, int lane) : Ring(launch), policy_(ptx::evict_first()), lane_(lane) {}
+  NYBBLE_DEVICE RingWriter(const Launch& launch, int producer, int lane)
+      : Ring(launch), lane_(lane), ahead_(producer), next_{producer}, oldest_{producer} {}
 
-  NYBBLE_DEVICE void push(const void* from, int bytes, int queue) {
+  // Fills this producer's part of the next `count` slots. source(i) gives an address and a number of bytes.
+  NYBBLE_DEVICE void push(int count, int queue, auto source) {
 #pragma unroll 1
-    for (; in_flight_ >= queue; --in_flight_, oldest_ = after(oldest_, 1)) wait_until_full(oldest_);
-    wait_until_free(next_);
-    ptx::copy_async(data(next_), from, bytes, control().full[next_.index], policy_, lane_);
-    ++in_flight_, next_ = after(next_, 1);
+    for (; ahead_ < count; ahead_ += kProducers) {
+      const auto [from, bytes] = source(ahead_);
+#pragma unroll 1
+      for (; in_flight_ >= queue; --in_flight_, oldest_ = after(oldest_, kProducers)) wait_until_full(oldest_);
+      wait_until_free(next_);
+      ptx::copy_async(data(next_), from, bytes, control().full[next_.index], ptx::evict_first(), lane_);
+      ++in_flight_, next_ = after(next_, kProducers);
+    }
+    ahead_ -= count;
   }
 
  private:
-  uint64_t policy_;
-  int lane_, in_flight_ = 0;
+  int lane_, ahead_, in_flight_ = 0;
   Slot next_, oldest_;
 };
 

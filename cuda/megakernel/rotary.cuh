@@ -3,6 +3,7 @@
 #pragma once
 
 #include "megakernel/plan.h"
+#include "ptx/approximate.cuh"
 #include "ptx/convert.cuh"
 #include "warp.cuh"
 
@@ -37,7 +38,7 @@ class HeadRotation {
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < 2 * kPairs; ++i) squares += value(i) * value(i);
-    const float scale = normed_ ? rsqrtf(__fdividef(warp_sum(squares), p_.head_dim) + p_.eps) : 1.0f;
+    const float scale = normed_ ? ptx::rsqrt(warp_sum(squares) * ptx::reciprocal(p_.head_dim) + p_.eps) : 1.0f;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       const float x = value(2 * i) * weight_[2 * i] * scale, y = value(2 * i + 1) * weight_[2 * i + 1] * scale;

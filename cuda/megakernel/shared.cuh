@@ -25,7 +25,7 @@ struct Ballot {
 struct Control {
   Task tasks[kThreads / 32];
   ptx::Mbarrier full[kMaxSlots], empty[kMaxSlots];
-  alignas(16) float squares[kWarps];
+  alignas(16) float squares[kConsumers];
   int32_t progress;                // twice the steps begun, plus 1 if the latest is the last
   float sums[2][kBatchChunks][8];  // batches take turns, so that one is finished while the next is multiplied
   union alignas(16) {
@@ -63,11 +63,13 @@ class TaskReader {
     fetch(0);
   }
 
-  NYBBLE_DEVICE const Task& read(int index) {
+  NYBBLE_DEVICE const Task& current() const { return task_; }
+
+  NYBBLE_DEVICE const Task& read() {
     __syncwarp();
-    reinterpret_cast<uint32_t*>(&task_)[lane_] = word_;
+    reinterpret_cast<uint32_t*>(control().tasks)[ptx::opaque(threadIdx.x)] = word_;
     __syncwarp();
-    fetch(index + 1 < launch_.phase_count ? index + 1 : 0);
+    fetch(task_.share.next);
     return task_;
   }
 

@@ -96,7 +96,7 @@ class Pass {
                .kv_heads = caches,
                .group = p.group,
                .head_dim = p.head_dim,
-               .scale = p.scale * 0.69314718f,
+               .scale = p.scale / kLog2E,
                .causal = true,
                .page_shift = p.page_shift},
               stream_);

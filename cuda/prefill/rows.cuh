@@ -114,7 +114,7 @@ __global__ void __launch_bounds__(kRowThreads) gate_kernel(const __grid_constant
   if (live) x = Eight::of(p.input.data + token * p.input.stride + column);
   if (live) side = Eight::of(p.side.data + token * p.side.stride + column);
   if (live && p.norm) norm = Eight::of(p.norm + column);
-  const float scale = p.norm ? rsqrtf(warp_sum(x.squares(), p.norm_width / 8) / p.norm_width + p.eps) : 0.0f;
+  const float scale = p.norm ? rsqrtf(warp_sum_of(x.squares(), p.norm_width / 8) / p.norm_width + p.eps) : 0.0f;
 #pragma unroll
   for (int i = 0; i < 8; ++i) x.at[i] *= (p.norm ? scale * norm.at[i] : 1.0f) * silu(side.at[i]);
   if (live) x.store(p.output.data + token * p.output.stride + column);

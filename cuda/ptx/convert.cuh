@@ -42,12 +42,6 @@ NYBBLE_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t picks
   return bytes;
 }
 
-// exp2f would spend three more instructions on results that are subnormal.
-NYBBLE_DEVICE float exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 NYBBLE_DEVICE float fp16_to_float(uint16_t bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

@@ -10,7 +10,7 @@ namespace nybble::delta {
 
 struct PrepareMemory {
   uint8_t keys[kKeyBytes], queries[kKeyBytes];
-  alignas(16) float lower[kDeltaChunk][kDeltaChunk + 8];  // A. The padding spreads its rows over the banks.
+  alignas(16) float lower[kDeltaChunk][kDeltaChunk + 4];  // A, by columns. The padding spreads them over the banks.
   float running[kDeltaChunk], beta[kDeltaChunk];
   float scales[2][kDeltaChunk];  // of keys and of queries
 };
@@ -69,8 +69,8 @@ NYBBLE_DEVICE void overlap_tile(PrepareMemory& memory, Prepared& prepared, int d
 #pragma unroll
   for (int n = 0; n < 8; ++n) {
     const int i = 16 * down + row_in_tile(lane, n / 2), j = 16 * across + column_in_tile(lane, n / 2) + n % 2;
-    const float factor = __expf(memory.running[i] - memory.running[j]) * memory.scales[0][j];
-    memory.lower[i][j] = lower[n / 4][n % 4] * factor * memory.scales[0][i] * memory.beta[i];
+    const float factor = fast_exp(memory.running[i] - memory.running[j]) * memory.scales[0][j];
+    memory.lower[j][i] = lower[n / 4][n % 4] * factor * memory.scales[0][i] * memory.beta[i];
     reads[n / 4][n % 4] = j <= i ? reads[n / 4][n % 4] * factor * memory.scales[1][i] : 0.0f;
   }
   Words<4> rounded;
@@ -83,18 +83,20 @@ NYBBLE_DEVICE void invert(const PrepareMemory& memory, const SharedMatrix<kDelta
   const float beta = memory.beta[column];
   float x[kDeltaChunk];
 #pragma unroll
-  for (int i = 0; i < kDeltaChunk; ++i) {
-    x[i] = i == column ? beta : 0.0f;
+  for (int i = 0; i < kDeltaChunk; ++i) x[i] = i == column ? beta : 0.0f;
 #pragma unroll
-    for (int j = 0; j < i; j += 4) {
-      const float4 a = *reinterpret_cast<const float4*>(&memory.lower[i][j]);
-      x[i] -= a.x * x[j];
-      if (j + 1 < i) x[i] -= a.y * x[j + 1];
-      if (j + 2 < i) x[i] -= a.z * x[j + 2];
-      if (j + 3 < i) x[i] -= a.w * x[j + 3];
+  for (int j = 0; j < kDeltaChunk; ++j) {
+#pragma unroll
+    for (int i = (j + 1) / 4 * 4; i < kDeltaChunk; i += 4) {
+      const float4 a = *reinterpret_cast<const float4*>(&memory.lower[j][i]);
+      if (i > j) x[i] -= a.x * x[j];
+      if (i + 1 > j) x[i + 1] -= a.y * x[j];
+      if (i + 2 > j) x[i + 2] -= a.z * x[j];
+      x[i + 3] -= a.w * x[j];
     }
-    *inverse.at(i, column) = Bf16::pack(x[i], 0.0f);
   }
+#pragma unroll
+  for (int i = 0; i < kDeltaChunk; ++i) *inverse.at(i, column) = Bf16::pack(x[i], 0.0f);
 }
 
 }  // namespace nybble::delta
@@ -105,7 +107,7 @@ __global__ void __launch_bounds__(delta::kWarpThreads, 4)
     delta_prepare_kernel(const __grid_constant__ DeltaRuleParams p) {
   using namespace delta;
   auto& memory = *reinterpret_cast<PrepareMemory*>(ptx::dynamic_shared_memory());
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  const int warp = own_warp(), lane = threadIdx.x % 32;
   const int heads = p.sequences * p.value_heads, chunk = blockIdx.x / heads, token = threadIdx.x % kDeltaChunk;
   const Head head(p, blockIdx.x % heads);
   Prepared& prepared = *head.prepared(chunk);
@@ -130,8 +132,8 @@ __global__ void __launch_bounds__(delta::kWarpThreads, 4)
   const SharedMatrix<kDeltaChunk> inverse = {memory.keys, lane};
   if (is_query) {
     const float running = memory.running[token], last = memory.running[kDeltaChunk - 1], key = memory.scales[0][token];
-    prepared.factors[token] = {__expf(running) * key, __expf(running) * memory.scales[1][token],
-                               __expf(last - running) * key, __expf(last)};
+    prepared.factors[token] = {fast_exp(running) * key, fast_exp(running) * memory.scales[1][token],
+                               fast_exp(last - running) * key, fast_exp(last)};
   } else {
     invert(memory, inverse, token);
   }

@@ -178,7 +178,7 @@ __global__ void __launch_bounds__(2 * delta::kWarpThreads)
     delta_scan_kernel(const __grid_constant__ DeltaRuleParams p) {
   using namespace delta;
   auto& memory = *reinterpret_cast<ScanMemory*>(ptx::dynamic_shared_memory());
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0), slices = ceil_div(p.value_dim, kScanRows);
+  const int warp = own_warp(), slices = ceil_div(p.value_dim, kScanRows);
   const int first_row = blockIdx.x % slices * kScanRows;
   const Head head(p, blockIdx.x / slices);
   ptx::let_next_kernel_start();

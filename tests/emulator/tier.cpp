@@ -4,10 +4,10 @@
 #include "runtime.cuh"
 // clang-format on
 
+#include "tier.cu"
 #include "linear/stage.cu"
 #include "prefill/prefill.cu"
 #include "probe/read.cu"
-#include "tier.cu"
 #include "weights/jobs.cu"
 #include "weights/pack.cu"
 

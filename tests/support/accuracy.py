@@ -17,6 +17,7 @@ class Case:
     tokens: list
     logits: np.ndarray
     bf16_error: float
+    worst_bf16_error: float  # at one position
 
     @classmethod
     def of(cls, config, model, tokens):
@@ -24,7 +25,9 @@ class Case:
         rounded = copy.deepcopy(model)
         for weight in rounded.parameters():  # not the buffers: transformers keeps the rotary frequencies in float32
             weight.data = weight.data.to(torch.bfloat16)
-        return cls(config, arrays_of(model), tokens, exact, relative_error(oracle_logits(rounded, tokens), exact))
+        theirs = oracle_logits(rounded, tokens)
+        errors = relative_error(theirs, exact), max(map(relative_error, theirs, exact))
+        return cls(config, arrays_of(model), tokens, exact, *errors)
 
     @classmethod
     def random(cls, config, length, device="cpu"):
@@ -38,6 +41,7 @@ class Case:
         expected = self.logits[: len(logits)]
         error = relative_error(logits, expected)
         assert error <= 1.5 * self.bf16_error
-        # A fault at one position, such as the edge of a page, must not drown in the mean.
-        assert max(map(relative_error, logits, expected)) <= 8 * self.bf16_error
+        # A fault at one position, such as the edge of a page, must not drown in the mean. Among thousands of positions
+        # a few are ill-conditioned, for transformers too.
+        assert max(map(relative_error, logits, expected)) <= max(8 * self.bf16_error, 1.5 * self.worst_bf16_error)
         return error

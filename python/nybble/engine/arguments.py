@@ -21,13 +21,14 @@ def token_ids(name: str, tokens: object, vocab_size: int) -> list[int]:
         tokens = frameworks.to_numpy(tokens).tolist()
     if isinstance(tokens, str | bytes | bytearray | Mapping | Set) or not isinstance(tokens, Iterable):
         raise TypeError(f"{name} is {show(tokens)}, but must be a sequence of token ids")
-    return [token_id(f"{name}[{i}]", token, vocab_size) for i, token in enumerate(tokens)]
+    ids = list(tokens)
+    if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab_size:  # a tenth of the time of the loop
+        return ids
+    return [token_id(f"{name}[{i}]", token, vocab_size) for i, token in enumerate(ids)]
 
 
 def token_id(name: str, token: object, vocab_size: int) -> int:
     """An integer, or an array that holds just one."""
-    if type(token) is int and 0 <= token < vocab_size:  # long prompts pass through here token by token
-        return token
     if frameworks.is_array(token) and frameworks.shape(token) in ((), (1,)):
         token = frameworks.to_numpy(token).item()
     return integer(name, token, 0, vocab_size - 1)

@@ -5,7 +5,6 @@
 namespace nybble::ptx {
 
 inline uint32_t pack_bf16(float low, float high) { return Bf16::pack(low, high); }
-inline float exp2(float x) { return std::exp2(x); }
 inline float fp16_to_float(uint16_t bits) { return Fp16::value(bits); }
 
 inline uint32_t pack_e4m3(float a, float b, float c, float d) {

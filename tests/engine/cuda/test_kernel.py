@@ -46,7 +46,7 @@ def test_extreme_decays(device, a_log, length):
 @pytest.mark.parametrize("name", [HYBRID, "llama"])
 def test_any_grid(device, name):
     if emulated(device):
-        device.multiprocessors, device.shared_memory = 13, 53 * 1024
+        device.multiprocessors, device.shared_memory = 13, 55 * 1024
     tokens = case(name).tokens[: 6 if emulated(device) else 70]
     for blocks in (1, 7, device.multiprocessors - 1):
         model = case(name).model(blocks=blocks)

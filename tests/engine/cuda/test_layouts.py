@@ -73,7 +73,7 @@ def test_every_format(device, name):
 @pytest.mark.parametrize("name", MIXTURES)
 def test_mixtures_on_any_grid(device, name):
     if emulated(device):
-        device.multiprocessors, device.shared_memory = 9, 53 * 1024
+        device.multiprocessors, device.shared_memory = 9, 55 * 1024
     for blocks in (1, 9):
         context = blocky(name).model(blocks=blocks).context(4)
         blocky(name).check(context.prefill(blocky(name).tokens[:2], all_logits=True))

@@ -100,6 +100,11 @@ def as_dict(record):
 def check(plan, vocabulary, position, records=None):
     phases = [as_dict(record) for record in (plan.phases(lambda _: 0) if records is None else records)]
     shares = plan.shares()
+    for row in shares:
+        visited = [0]
+        while following := int(row["next"][visited[-1]]):
+            visited.append(following)
+        assert visited == sorted({0, 1, *np.flatnonzero(row["count"]).tolist()}), "a block skips its work"
     tags, writers = np.zeros(plan.exchange_words, int), np.zeros(plan.exchange_words, int)
     # Sets of tasks, as bits. A step begins with a barrier, so only one step's hazards matter.
     precedes, readers = {}, defaultdict(int)
@@ -107,10 +112,12 @@ def check(plan, vocabulary, position, records=None):
         first, count = shares[:, index]["first"], shares[:, index]["count"]
         assert (first == np.cumsum(count) - count).all(), "shares overlap"
         assert count.sum() == items(phase, vocabulary), "shares miss some work"
-        assert 1 <= phase["queue"] <= plan.slots
+        assert 1 <= phase["queue"] <= plan.slots // kernel.PRODUCERS
         if phase["kind"] == Kind.PRODUCT and phase["product"]["epilogue"] in (Epilogue.RESIDUAL, Epilogue.LOGITS):
             owner = 1 if phase["product"]["epilogue"] == Epilogue.RESIDUAL else 0
-            assert (shares[:, index] == shares[:, owner]).all(), "private rows changed hands"
+            assert (shares[["first", "count"]][:, index] == shares[["first", "count"]][:, owner]).all(), (
+                "private rows changed hands"
+            )
         spans = [
             (index * plan.blocks + block, *span)
             for block in np.flatnonzero(count).tolist()

@@ -24,8 +24,8 @@ _LINE_WORDS = 32  # buffers start on their own 128-byte lines
 _MIN_SLOTS = 4
 _ROW_COLUMNS = 128  # the prefill's rows are padded to a whole block of any layout
 
-# Slots in flight per block. Polls queue behind them, so only the head, which nobody waits beside, goes deep.
-_QUEUE, _HEAD_QUEUE = 4, 8
+# Slots in flight for each producer. Polls queue behind them, so only the head, which nobody waits beside, goes deep.
+_QUEUE, _HEAD_QUEUE = 2, 4
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Plan:
         widest = max(round_up(each.columns, kernel.CHUNK_COLUMNS) * (2 if each.order else 1) for each in storages)
         self.input_bytes = max(widest * 2, kernel.QUERY_BYTES)
         spare = shared_memory - kernel.CONTROL_BYTES - self.input_bytes
-        self.slots = min(spare // kernel.SLOT_BYTES, kernel.MAX_SLOTS)
+        self.slots = min(spare // kernel.SLOT_BYTES, kernel.MAX_SLOTS) // kernel.PRODUCERS * kernel.PRODUCERS
         if self.slots < _MIN_SLOTS:
             raise _too_wide(max(matrix.columns for run in matrices.values() for matrix in run))
         self._add_model(architecture)
@@ -94,7 +94,11 @@ class Plan:
 
     def shares(self) -> Shares:
         """``[blocks, phases]``."""
-        return np.stack(self._shares, axis=1)
+        shares = np.stack(self._shares, axis=1)
+        for row in shares:
+            visited = np.union1d([0, 1], np.flatnonzero(row["count"]))  # all blocks sample, and meet after embedding
+            row["next"][visited] = np.roll(visited, -1)
+        return shares
 
     def routes(self, address: int, tokens: int) -> NDArray[np.void]:
         """For a scratch at `address` with room for this many tokens."""
@@ -259,7 +263,7 @@ class Plan:
 
     def _add(self, kind: int, shares: Shares, route: dict[str, _Vector], queue: int = _QUEUE, **fields: Fields) -> None:
         ports = {name: vector.port for name, vector in route.items() if vector.port}
-        self._phases.append({"kind": kind, "queue": min(queue, self.slots), **ports, **fields})
+        self._phases.append({"kind": kind, "queue": min(queue, self.slots // kernel.PRODUCERS), **ports, **fields})
         self._routes.append(route)
         self._shares.append(shares)
 
@@ -267,9 +271,11 @@ class Plan:
         """Consecutive runs of items. The remainder goes to the blocks that have had the least to read."""
         shares = np.zeros(self.blocks, SHARE)
         counts = shares["count"][among]
+        if items >= len(counts) << 15:
+            raise ValueError(f"blocks is {self.blocks}, which is too few for a matrix of {8 * items} rows")
         counts[:] = items // len(counts)
         counts[np.argsort(self._load[among], kind="stable")[: items % len(counts)]] += 1
-        shares["first"] = np.cumsum(shares["count"]) - shares["count"]
+        shares["first"] = np.cumsum(shares["count"], dtype=np.int32) - shares["count"]
         self._load += shares["count"] * np.int64(item_bytes)
         return shares
 

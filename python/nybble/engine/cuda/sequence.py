@@ -76,6 +76,7 @@ class CudaSequence:
         if not all_logits:
             logits = np.empty(vocabulary, np.float32)
             self._feed(tokens, None)
+            logits.fill(0)  # its pages are mapped while a prefill still runs
             self._gpu.download(logits, self._logits.address)
             return logits
         rows = np.empty((len(tokens), vocabulary), np.float32)

@@ -1,0 +1,28 @@
+// One instruction each, good to a few units in the last place. CUDA's own spend three more on subnormal numbers.
+#pragma once
+
+#include "portable.h"
+
+namespace nybble::ptx {
+
+NYBBLE_DEVICE float exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+NYBBLE_DEVICE float log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+NYBBLE_DEVICE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+NYBBLE_DEVICE float rsqrt(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+}  // namespace nybble::ptx
