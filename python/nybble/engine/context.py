@@ -101,7 +101,7 @@ class Context:
                     f"{self._capacity}"
                 )
             logits = self._sequence.append(ids, all_logits)
-        if not np.isfinite(logits).all():
+        if not -np.inf < logits.min() <= logits.max() < np.inf:  # isfinite would make an array as large
             raise NonFiniteLogitsError
         foreign = frameworks.is_array(kind) and not isinstance(kind, np.ndarray)
         return frameworks.like(logits, kind) if foreign else logits

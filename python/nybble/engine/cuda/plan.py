@@ -26,6 +26,7 @@ _ROW_COLUMNS = 128  # the prefill's rows are padded to a whole block of any layo
 
 # Slots in flight for each producer. Polls queue behind them, so only the head, which nobody waits beside, goes deep.
 _QUEUE, _HEAD_QUEUE = 2, 4
+_LIGHT_BYTES = 32 << 10  # with less for a block in the mean product, hand-offs are the limit and one slot is enough
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,11 @@ class Plan:
         self.slots = min(spare // kernel.SLOT_BYTES, kernel.MAX_SLOTS) // kernel.PRODUCERS * kernel.PRODUCERS
         if self.slots < _MIN_SLOTS:
             raise _too_wide(max(matrix.columns for run in matrices.values() for matrix in run))
+        ends = {Group((architecture.embedding,)), Group((architecture.head,))}
+        body = [
+            sum(m.tiles * m.storage.tile_bytes for m in run) for group, run in matrices.items() if group not in ends
+        ]
+        self._product_queue = 1 if np.mean(body) < _LIGHT_BYTES * blocks else _QUEUE
         self._add_model(architecture)
 
     def tables(self) -> list[Table]:
@@ -259,7 +265,8 @@ class Plan:
             route["between"] = self._matrix("between", matrix.columns)
         if storage.order:
             self.spare_bytes = max(self.spare_bytes, 2 * storage.columns)
-        self._add(Kind.PRODUCT, shares, route, _HEAD_QUEUE if epilogue == Epilogue.LOGITS else _QUEUE, product=fields)
+        queue = _HEAD_QUEUE if epilogue == Epilogue.LOGITS else self._product_queue
+        self._add(Kind.PRODUCT, shares, route, queue, product=fields)
 
     def _add(self, kind: int, shares: Shares, route: dict[str, _Vector], queue: int = _QUEUE, **fields: Fields) -> None:
         ports = {name: vector.port for name, vector in route.items() if vector.port}
