@@ -12,7 +12,7 @@ constexpr int kThreads = kConsumers + kFinishers + 32 * kProducers;
 
 constexpr int kSlotBytes = 8192;  // of the ring
 constexpr int kMaxSlots = 32;
-constexpr int kControlBytes = 18048;  // shared memory before the input vector and the ring
+constexpr int kControlBytes = 15744;  // shared memory before the input vector and the ring
 
 constexpr int kCopies = 4;  // of each exchanged vector, so that the polls of 132 blocks spread over L2
 

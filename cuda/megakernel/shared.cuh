@@ -20,15 +20,15 @@ struct Ballot {
   int32_t halt;
 };
 
-// A phase writes `squares` and the input vector before its first barrier and does not read them after its last. It
-// writes the union only after its first barrier. So phases need no barrier between them.
+// No phase reads the union or the input vector after its last barrier, so phases need no barrier between them. The
+// sample is the exception, and the embedding ends in one.
 struct Control {
   Task tasks[kThreads / 32];
   ptx::Mbarrier full[kMaxSlots], empty[kMaxSlots];
-  alignas(16) float squares[kConsumers];
   int32_t progress;                // twice the steps begun, plus 1 if the latest is the last
   float sums[2][kBatchChunks][8];  // batches take turns, so that one is finished while the next is multiplied
   union alignas(16) {
+    float squares[kConsumers];
     float scores[kMaxGroup][kRoundTokens + 8];  // the padding spreads the heads over the banks
     Ballot ballots[kWarps];
     struct {

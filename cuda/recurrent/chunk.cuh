@@ -1,10 +1,10 @@
 // The gated delta rule over chunks of 64 tokens. With G the running sum of log_decay within a chunk, S the state before
 // it, and decay(i, j) = exp(G_i - G_j):
 //
-//   R = V - exp(G) K S^T                     what the old state gets wrong
-//   D = (I + A)^-1 diag(beta) R              what each token writes, where A_ij = beta_i decay(i, j) k_i . k_j for j <
-//   i Y = exp(G) Q S^T + P D                   where P_ij = decay(i, j) q_i . k_j for j <= i S = exp(G_last) S +
-//   (decay(last, .) D)^T K
+//   R = V - exp(G) K S^T            what the old state gets wrong
+//   D = (I + A)^-1 diag(beta) R     what each token writes; A_ij = beta_i decay(i, j) k_i . k_j for j < i
+//   Y = exp(G) Q S^T + P D          P_ij = decay(i, j) q_i . k_j for j <= i
+//   S = exp(G_last) S + (decay(last, .) D)^T K
 //
 // The two triangular matrices do not depend on S, so prepare.cuh makes them for all chunks at once, and scan.cuh is
 // left with a short chain of products. Only differences of G that are not positive are exponentiated.

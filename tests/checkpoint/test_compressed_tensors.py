@@ -134,13 +134,14 @@ def test_other_widths_are_refused(tmp_path, name):
     ("name", "change", "message"),
     [
         ("W4A16", {"num_bits": 8}, "packed has shape"),
+        ("NVFP4A16", {"group_size": 32}, "the config's group_size is 32"),
+        ("NVFP4A16", {"type": "int"}, "the config's type is 'int'"),
         ("W8A16", {"num_bits": 4}, "packed has shape"),
         ("W4A16", {"group_size": 64}, "scales has 3 groups"),
         ("W4A16", {"symmetric": False}, "zero_point tensor is missing"),
         ("W4A16_ASYM", {"symmetric": True}, "has zero points.* symmetric"),
         ("W4A16", {"actorder": "group"}, "g_idx tensor is missing"),
-        ("NVFP4A16", {"group_size": 32}, "scales is float8_e4m3fn"),
-        ("MXFP4", {"group_size": 16}, "global_scale tensor is missing"),
+        ("MXFP4", {"group_size": 16}, "group_size is 16, but weight_scale is uint8"),
         ("FP8", {"type": "int"}, "type .* is 'int', but must be float"),
         ("FP8", {"num_bits": 4}, "num_bits .* is 4, but must be 8"),
         ("FP8_BLOCK", {"block_structure": [64, 128]}, "scales has shape"),
@@ -152,4 +153,13 @@ def test_a_configuration_that_contradicts_the_tensors(tmp_path, name, change, me
     config["quantization_config"]["config_groups"]["group_0"]["weights"] |= change
     write_json(tmp_path / "config.json", config)
     with refused(f"tensor proj.weight: .*{message}"):
+        nybble.open_checkpoint(tmp_path)["proj.weight"]
+
+
+def test_a_quantized_module_that_the_config_ignores(tmp_path):
+    write_compressed(tmp_path, [preset("W4A16")])
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"]["ignore"] = ["re:pro.*"]
+    write_json(tmp_path / "config.json", config)
+    with refused("the config's ignore list has 're:pro"):
         nybble.open_checkpoint(tmp_path)["proj.weight"]

@@ -196,3 +196,12 @@ def test_a_long_generation_ends_quietly(folder, ending):
             process.stdout.close()
         assert [line.split()[0] for line in process.stderr] == [b"Loaded"]
     assert process.returncode == (130 if ending == "interrupt" else 1)
+
+
+def test_a_bad_line_does_not_end_a_chat(run, folder, monkeypatch):
+    results = []
+    for lines in ("One\nTwo\n", "One\n\udcff\nTwo\n"):
+        monkeypatch.setattr(sys, "stdin", io.StringIO(lines))
+        results.append(run("chat", "--model", folder, "--device", "cpu", "--max-tokens", "4"))
+    assert results[1][:2] == results[0][:2]
+    assert "that line is left out" in results[1][2]

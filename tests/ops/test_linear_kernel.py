@@ -88,6 +88,11 @@ def test_every_epilogue(tier, name, n, options):
         check_rows(y, (swiglu(h) if "activation" in options else h)[:m])
 
 
+def test_spare_multiprocessors_repeat_a_job(any_gpu):
+    (w, values), x = random_weight("int4", 64 * (any_gpu.multiprocessors - 3), 512), normal(3, 512)
+    check_rows(linear(any_gpu, x, w, choice=(1, 1)), product(x, values))
+
+
 @pytest.mark.parametrize("gap", [0, 1])
 def test_a_block_does_one_job_after_another(tier, gap):
     n, m = (520, 520) if tier.tier == "emulated" else (2056, 4400)  # more than 16 tiles of tokens on a GPU

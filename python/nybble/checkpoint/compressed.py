@@ -105,4 +105,4 @@ class Scheme:
 
 
 def _e4m3(codes: NDArray[np.uint8]) -> NDArray[Any]:
-    return codes.view(ml_dtypes.float8_e4m3fn)
+    return np.asarray(codes.view(ml_dtypes.float8_e4m3fn))

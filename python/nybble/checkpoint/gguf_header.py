@@ -44,7 +44,8 @@ class Header:
     def __init__(self, path: Path) -> None:
         self.path, self._contents, self._at = path, map_weights(path), 4
         if self._contents[:4] != b"GGUF":
-            raise ValueError(f"{path} is not a GGUF file, and its name does not end in .safetensors")
+            hint = "" if path.suffix == ".gguf" else ", and its name does not end in .safetensors"
+            raise ValueError(f"{path} is not a GGUF file{hint}")
         if (version := self._read("I")) not in (2, 3):
             found = "is big-endian" if version >> 24 in (2, 3) else f"has version {version}"
             raise ValueError(f"{path} {found}, but nybble reads little-endian GGUF of versions 2 and 3")

@@ -65,13 +65,18 @@ def read_packed(parts: Parts, schemes: Schemes, module: str) -> Weight:
     """compressed-tensors' weight_packed."""
     settings, codes, scales = schemes.group_of(module), parts["codes"], parts["scale"]
     if _setting(settings, "type", ("int", "float"), "int") == "int":
+        if codes.dtype.name == "uint8":
+            raise ValueError("the config's type is 'int', but weight_packed is uint8, as that of FP4 is")
         bits, shape = _setting(settings, "num_bits", (4, 8), 8), parts["shape"].ravel().tolist()
         if shape[:-1] != list(codes.shape[:-1]) or not shape:
             raise ValueError(f"weight_shape is {show(shape)}, but weight_packed has shape {codes.shape}")
         return _integers(parts, settings, codes, bits, shape[-1])
     _setting(settings, "num_bits", (4,), 4)
     _refuse_offsets(parts)
-    if _setting(settings, "group_size", (16, 32), None) == 32:
+    group = _setting(settings, "group_size", (16, 32), None)
+    if (group == 32) != (scales.dtype.name in _EXPONENTS):
+        raise ValueError(f"the config's group_size is {group}, but weight_scale is {scales.dtype.name}")
+    if group == 32:
         return Weight.from_mxfp4(codes, scales)
     divisor = float_scales("weight_global_scale", parts["global_scale"])
     if not divisor.all():

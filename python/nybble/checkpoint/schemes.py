@@ -64,6 +64,9 @@ class Schemes:
         """compressed-tensors' settings for the module's weights. A name outranks a pattern, and that a class."""
         if self.method != "compressed-tensors":
             raise ValueError(f"it is named as compressed-tensors does, but quant_method is {show(self.method)}")
+        for entry in map(str, _list(self.settings, "ignore")):
+            if entry == module or (entry.startswith("re:") and _matches(entry[3:], module)):
+                raise ValueError(f"it is quantized, but the config's ignore list has {show(entry)}")
         groups = [group for group in _sections(self.settings, "config_groups") if group.get("weights")]
         targets = {str(target): group for group in groups for target in _list(group, "targets")}
         patterns = [target for target in sorted(targets) if target.startswith("re:") and _matches(target[3:], module)]

@@ -52,7 +52,7 @@ class Writer:
     def finish(self, config: Mapping[str, Any]) -> int:
         """Returns the bytes of all tensors."""
         self._save_shard()
-        count, places = len(self._shards), {}
+        count, places = len(self._shards), dict[str, str]()
         for i, names in enumerate(self._shards):
             file = _SINGLE if count == 1 else f"model-{i + 1:05}-of-{count:05}.safetensors"
             self._unfinished(i).rename(self._folder / file)

@@ -66,7 +66,14 @@ def chat(
     for turn in _turns():
         messages.append({"role": "user", "content": turn})
         start = time.perf_counter()
-        stream = conversation.stream(messages, max_tokens, sampling, stops)
+        try:
+            stream = conversation.stream(messages, max_tokens, sampling, stops)
+        except ValueError as error:  # a line that is too long or no text should not cost the whole conversation
+            if len(messages) == len(_opening(system)) + 1:
+                raise
+            options.note(f"{error}; that line is left out")
+            messages.pop()
+            continue
         reply = _answer(stream, conversation.length - conversation.reused, start)
         messages.append({"role": "assistant", "content": reply})
 

@@ -119,9 +119,7 @@ class Device:
     @staticmethod
     def get(index: int) -> "Device":
         if obstacle := _obstacle():
-            raise RuntimeError(
-                f"cannot use cuda:{index}: {obstacle}; without a GPU, load a model with the device 'cpu'"
-            )
+            raise RuntimeError(f"cannot use cuda:{index}: {obstacle}; models can also run on the device 'cpu'")
         if index >= (count := device_count()):
             raise RuntimeError(f"cannot use cuda:{index}: the GPUs here are numbered 0 to {count - 1}")
         return _open(index, os.environ.get("NYBBLE_TIER", ""))

@@ -202,3 +202,21 @@ def test_models_in_two_threads_take_turns(device):
     for thread in threads:
         thread.join()
     assert results == [prefilled(model, [1], capacity=steps + 1)[0].decode(steps) for model in models]
+
+
+@pytest.mark.parametrize("then", ["decode", "prefill"])
+def test_an_interrupt_while_a_launch_is_settled_cannot_overrun_the_caches(device, monkeypatch, then):
+    def interrupted(self):
+        if self._running:
+            raise KeyboardInterrupt
+
+    context, _ = prefilled(case("llama").model(), [1], capacity=5)
+    with monkeypatch.context() as patch:
+        patch.setattr(sequence.CudaSequence, "_settle", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            context.decode(3, stop_tokens=())
+    if then == "decode":
+        assert len(context.decode(4, stop_tokens=())) == 1
+    else:
+        with pytest.raises(ValueError, match="cannot append 4 tokens"):
+            context.prefill([1] * 4)

@@ -17,9 +17,9 @@ from support.shapes import QWEN3_5_0_8B
 SHARED_MEMORY = 227 * 1024
 
 
-def plan_of(architecture, blocks, storage=Storage.dense):
+def plan_of(architecture, blocks, storage=Storage.dense, shared_memory=SHARED_MEMORY):
     matrices = {group: split(group, storage) for groups in groups_by_layer(architecture) for group in groups}
-    return Plan(architecture, blocks, SHARED_MEMORY, matrices)
+    return Plan(architecture, blocks, shared_memory, matrices)
 
 
 def mixed(tensor):
@@ -187,3 +187,14 @@ def test_records_list_every_field(dtype):
     )
     nested = sum(dtype[name].itemsize for name in dtype.names if dtype[name].names)
     assert aligned.itemsize + nested == dtype.itemsize
+
+
+@pytest.mark.parametrize(("shared_memory", "widest"), [(SHARED_MEMORY, 65536), (99 * 1024, 26112)])
+def test_the_documented_widths(shared_memory, widest):
+    def plan(width):
+        config = {**TINY["llama"], "intermediate_size": width}
+        return plan_of(describe(config), 132, shared_memory=shared_memory)
+
+    assert plan(widest).slots >= 4
+    with pytest.raises(ValueError, match="too wide"):
+        plan(widest + 1)

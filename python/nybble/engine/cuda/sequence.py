@@ -89,6 +89,8 @@ class CudaSequence:
 
     def decode(self, n: int, sampling: Sampling, stop_tokens: frozenset[int]) -> Generator[int, None, None]:
         self._settle()
+        if not (n := min(n, self._room())):
+            return
         if sampling.repetition_penalty != 1:
             seen = np.zeros(self._seen.nbytes, np.uint8)
             seen[self.tokens] = 1
@@ -97,9 +99,15 @@ class CudaSequence:
         options = {**asdict(sampling), "top_k": sampling.top_k or 0}
         yield from self._run(n, {"sampling": options, "stop_tokens": self._ids.address, "stop_count": len(stop_tokens)})
 
+    def _room(self) -> int:
+        """Callers check this too, but an interrupt in `_settle` leaves them too short a list of tokens to go by."""
+        return self._capacity - len(self.tokens)
+
     def _feed(self, tokens: list[int], all_logits: Buffer | None) -> None:
         self._settle()
         self._raise_for_status()
+        if len(tokens) > self._room():
+            raise ValueError(f"cannot append {len(tokens)} tokens: the context has room for {self._room()}")
         self._gpu.upload(self._ids.address, np.array(tokens, np.int32))
         if self._backend.can_prefill and len(tokens) > _SHORT_PROMPT:
             self._prefill(tokens, all_logits)
@@ -121,7 +129,7 @@ class CudaSequence:
                 ends.append(prefill.launch({**self._memory, **fields}))
                 if all_logits:
                     self._gpu.copy(self._logits, all_logits.part((start + len(piece) - 1) * row_bytes, row_bytes))
-                self.tokens = self.tokens + piece
+                self.tokens += piece
             if len(ends) > 1:
                 ends[-2].wait()
 
@@ -130,7 +138,7 @@ class CudaSequence:
         self._raise_for_status()
         self._appended[:steps] = -1
         self._mailbox["cancel"] = 0
-        self._steps, read = steps, 0
+        self._start, self._steps, read = len(self.tokens), steps, 0
         self._running = True  # first, since Ctrl-C can come between the launch and the next line
         try:
             event = self._backend.launch({**self._fields, **fields, "position": len(self.tokens), "steps": steps})
@@ -153,7 +161,8 @@ class CudaSequence:
         self._mailbox["cancel"] = 1
         (self._end or self._gpu.record()).wait()
         appended = self._appended[: self._steps]
-        self.tokens, self._running, self._end = self.tokens + appended[appended >= 0].tolist(), False, None
+        self.tokens[self._start :] = appended[appended >= 0].tolist()  # after an interrupt, this may run again
+        self._running, self._end = False, None
 
     def _raise_for_status(self) -> None:
         """A failed step leaves nonsense in the caches, so its status stands until a reset."""
