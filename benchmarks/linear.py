@@ -7,8 +7,6 @@ copies are several times the size of the L2 cache.
 """
 
 import argparse
-import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -16,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from benchmarks.graphs import replay_microseconds
 from tests.support.weights import GGUF_FORMATS, random_stored
 from torch.utils._pytree import tree_map_only
 
@@ -34,23 +33,8 @@ Product = Callable[[torch.Tensor, torch.Tensor], object]
 
 
 def microseconds(products: Sequence[Product], x: torch.Tensor, y: torch.Tensor) -> float:
-    calls = list(products) * (1 if len(x) > 512 else -(-32 // len(products)))
-    products[0](x, y)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for product in calls:
-            product(x, y)
-    times = []
-    for _ in range(9):
-        time.sleep(0.01)  # so that every kernel meets the same clocks, and none is held back by the power limit
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        graph.replay()
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) * 1e3 / len(calls))
-    return statistics.median(times)
+    repeats = 1 if len(x) > 512 else -(-32 // len(products))
+    return replay_microseconds([partial(product, x, y) for product in products] * repeats)
 
 
 def copies(value: Any, nbytes: int) -> list[Any]:

@@ -7,13 +7,12 @@ the two libraries' results.
 """
 
 import argparse
-import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 
 import torch
 import torch.nn.functional as F
+from benchmarks.graphs import replay_microseconds
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import nybble
@@ -26,23 +25,7 @@ TORCH_BACKENDS = {"torch, flash": SDPBackend.FLASH_ATTENTION, "torch, cuDNN": SD
 
 
 def microseconds(call: Callable[[], object]) -> float:
-    for _ in range(2):  # compiling and tuning cannot be captured
-        call()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for _ in range(CALLS):
-            call()
-    times = []
-    for _ in range(9):
-        time.sleep(0.01)  # so that every kernel meets the same clocks, and none is held back by the power limit
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        graph.replay()
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) * 1e3 / CALLS)
-    return statistics.median(times)
+    return replay_microseconds([call] * CALLS)
 
 
 def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
