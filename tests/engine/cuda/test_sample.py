@@ -43,6 +43,7 @@ def test_draws(device, options, distinct_rows):
         context.prefill(prompt)
         tokens = prompt + context.decode(steps // 2, seed=2**63 + 5, **options)
         tokens += context.decode(steps // 2, seed=2**63 + 5, **options)
-        logits = model.context(64).prefill(tokens, all_logits=True)
+        stepped = model.context(64)  # the prefill's logits would differ by rounding
+        logits = [stepped.step(token) for token in tokens]
         expected = [sample(logits[i - 1], tokens[:i], seed=2**63 + 5, **options) for i in range(3, 3 + steps)]
         assert tokens[3:] == expected
