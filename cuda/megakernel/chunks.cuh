@@ -117,6 +117,7 @@ NYBBLE_DEVICE void take_chunk(DecodedChunk& decoded, const RingReader& ring, con
   if (index >= ring.slots()) ring.wait_until_free(slot);
   ring.wait_until_full(slot);
   decoded.decode(p, data, blocks, ptx::opaque(lane));
+  ptx::fence_shared_for_copies();  // nothing has waited for the loads yet, and the next copy must not overtake them
   __syncwarp();
   if (lane == 0) ring.release(slot, shares);
 }
