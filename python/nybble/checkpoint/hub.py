@@ -4,10 +4,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-import httpx
 from huggingface_hub import errors, hf_hub_download, snapshot_download, try_to_load_from_cache
 
 from nybble._checks import one_line
+
+# The root of the errors of the client's HTTP library, which is httpx in version 1 and httpx2 in version 2.
+_HTTP_ERROR: type[Exception] = next(base for base in errors.HfHubHTTPError.__mro__ if base.__name__ == "HTTPError")
 
 
 def cached(repo: str, name: str) -> Path | None:
@@ -39,7 +41,7 @@ def _explained(repo: str) -> Iterator[None]:
         yield
     except errors.HFValidationError:
         raise ValueError(f"source is {repo!r}, which is neither a folder nor a hub id such as owner/name") from None
-    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, httpx.HTTPError) as error:
+    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, _HTTP_ERROR) as error:
         cause = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
         if isinstance(cause, errors.GatedRepoError):
             raise ValueError(f"{repo} is gated: accept its terms on the hub, then run `hf auth login`") from None

@@ -1,6 +1,7 @@
 """The prefill on small models, and its hand-overs to and from the decode kernel."""
 
 import signal
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -78,7 +79,12 @@ def test_a_copy_with_another_capacity(device):
     np.testing.assert_array_equal(context._sequence.copy(500).append([9], False), context.step(9))
 
 
-def test_an_interrupt_during_a_launch_leaves_a_consistent_context(device, monkeypatch):
+def test_an_interrupt_during_a_launch_leaves_a_consistent_context(device, monkeypatch, request):
+    # A process that was started in the background ignores the signal.
+    request.addfinalizer(
+        partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    )
+
     def interrupted(self, fields):
         end = launch(self, fields)
         signal.raise_signal(signal.SIGINT)
