@@ -7,10 +7,30 @@ import transformers
 
 import nybble
 from nybble.engine import cpu
-from support.models import ODD, SMOL, TINY, arrays_of, oracle_logits, random_model, random_tokens, relative_error
+from support.models import (
+    GRANITE_DENSE,
+    MOE,
+    ODD,
+    SMOL,
+    TINY,
+    arrays_of,
+    oracle_logits,
+    random_model,
+    random_tokens,
+    relative_error,
+)
 
 WIDE = TINY["llama"] | {"hidden_size": 1536, "num_attention_heads": 6, "num_key_value_heads": 2, "vocab_size": 49_155}
-CONFIGS = TINY | ODD | {"wide": WIDE | {"tie_word_embeddings": True, "num_hidden_layers": 1}}
+CONFIGS = {
+    **TINY,
+    **ODD,
+    **MOE,
+    "granite": GRANITE_DENSE,
+    "qwen3_moe-every-other": MOE["qwen3_moe"]
+    | {"decoder_sparse_step": 2, "mlp_only_layers": [], "norm_topk_prob": True},
+    "granitemoe-all-chosen": MOE["granitemoe"] | {"num_experts_per_tok": 7, "intermediate_size": 5},
+    "wide": WIDE | {"tie_word_embeddings": True, "num_hidden_layers": 1},
+}
 HYBRID = TINY["qwen3_5-ratio2"]
 
 
@@ -44,14 +64,14 @@ def test_real_model():
     assert worst_row(logits, expected) < 1e-3
 
 
-@pytest.mark.parametrize("name", ["qwen3_5-ratio2", "qwen3"])
+@pytest.mark.parametrize("name", ["qwen3_5-ratio2", "qwen3", *MOE])
 def test_every_tensor_of_a_random_model_matters(name):
     """Otherwise the comparisons could pass with a part left out."""
-    oracle, tokens = random_model(TINY[name]), random_tokens(TINY[name], 24)
+    oracle, tokens = random_model(CONFIGS[name]), random_tokens(CONFIGS[name], 24)
     expected = oracle_logits(oracle, tokens)
     for tensor, weight in arrays_of(oracle).items():
         saved = weight.clone()
-        weight.copy_(saved.flip(0))
+        weight.copy_(saved.flip(0 if len(saved) > 1 else 1))
         assert relative_error(oracle_logits(oracle, tokens), expected) > 1e-2, tensor
         weight.copy_(saved)
 

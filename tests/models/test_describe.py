@@ -89,7 +89,7 @@ def test_mlx_exports_are_refused():
         (LLAMA, {"model_type": "gpt2"}, "model_type is 'gpt2'.*'llama', 'qwen3'"),
         (LLAMA, {"model_type": None}, "no model_type"),
         (LLAMA, {"model_type": ["llama"]}, "model_type"),
-        (QWEN3, {"model_type": "qwen3_moe"}, "qwen3_moe"),
+        (QWEN3, {"model_type": "qwen2_moe"}, "qwen2_moe"),
         (LLAMA, {"architectures": ["LlamaForSequenceClassification"]}, "architectures is .*SequenceClassification"),
         (LLAMA, {"architectures": "LlamaForCausalLM"}, "architectures"),
         (QWEN3, {"num_experts": 8}, "num_experts"),

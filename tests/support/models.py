@@ -12,6 +12,7 @@ import transformers
 sys.modules.setdefault("fla", None)
 
 SMOL = os.environ.get("NYBBLE_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+GRANITE = os.environ.get("NYBBLE_TEST_MOE_MODEL", "ibm-granite/granite-3.1-1b-a400m-instruct")
 
 
 def _config(model_type, *, vocab, hidden, mlp, layers, heads, tied, **others):
@@ -20,7 +21,7 @@ def _config(model_type, *, vocab, hidden, mlp, layers, heads, tied, **others):
         "model_type": model_type,
         "vocab_size": vocab,
         "hidden_size": hidden,
-        "intermediate_size": mlp,
+        **({"intermediate_size": mlp} if mlp else {}),
         "num_hidden_layers": layers,
         "num_attention_heads": query_heads,
         "num_key_value_heads": kv_heads,
@@ -32,9 +33,9 @@ def _config(model_type, *, vocab, hidden, mlp, layers, heads, tied, **others):
     }
 
 
-def _qwen3_5(*, keys, values, rotated=0.25, **sizes):
+def _qwen3_5(model_type="qwen3_5_text", *, keys, values, rotated=0.25, **sizes):
     return _config(
-        "qwen3_5_text",
+        model_type,
         linear_num_key_heads=keys[0],
         linear_key_head_dim=keys[1],
         linear_num_value_heads=values[0],
@@ -50,6 +51,12 @@ _LLAMA3 = {
     "low_freq_factor": 1.0,
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
+}
+_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.3,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.7,
 }
 _ATTENTION_FIRST = ["full_attention", "linear_attention", "linear_attention"]
 
@@ -68,6 +75,20 @@ TINY = {
 }
 """Sizes that every backend runs."""
 
+MOE = {
+    "qwen3_5_moe": _qwen3_5("qwen3_5_moe_text", vocab=347, hidden=80, mlp=None, layers=3, heads=(4, 2, 32), tied=False,
+                            keys=(2, 20), values=(4, 16), layer_types=_ATTENTION_FIRST, num_experts=19,
+                            num_experts_per_tok=5, moe_intermediate_size=40, shared_expert_intermediate_size=56),
+    "qwen3_moe": _config("qwen3_moe", vocab=409, hidden=88, mlp=104, layers=3, heads=(6, 2, 16), tied=False,
+                         rope_theta=1e6, num_experts=12, num_experts_per_tok=3, moe_intermediate_size=24,
+                         mlp_only_layers=[1], norm_topk_prob=False),
+    "granitemoe": _config("granitemoe", vocab=275, hidden=96, mlp=72, layers=2, heads=(3, 1, 32), tied=True,
+                          num_local_experts=7, num_experts_per_tok=2, **_MULTIPLIERS),
+}
+"""Mixtures of experts, in sizes that every backend runs."""
+
+GRANITE_DENSE = _config("granite", vocab=269, hidden=64, mlp=88, layers=2, heads=(4, 2, 16), tied=True, **_MULTIPLIERS)
+
 ODD = {
     "qwen3_5-odd": _qwen3_5(vocab=97, hidden=35, mlp=51, layers=4, heads=(3, 1, 24), tied=False,
                             keys=(3, 7), values=(6, 11), linear_conv_kernel_dim=3),
@@ -84,7 +105,7 @@ def random_model(config, seed=0, device="cpu"):
     settings.setdefault("tie_word_embeddings", config.get("tie_word_embeddings", False))
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(**settings), dtype=torch.float32
+            transformers.AutoConfig.for_model(**settings), dtype=torch.float32, experts_implementation="eager"
         )
     model.eval().requires_grad_(False)
     generator = torch.Generator(device).manual_seed(seed)

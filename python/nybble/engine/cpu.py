@@ -7,9 +7,10 @@ import numpy as np
 
 from nybble.engine.backend import Advance, NonFiniteLogitsError, Sampling
 from nybble.engine.values import Value
-from nybble.models.description import Architecture, Attention, DeltaNet, Mlp, Norm, Tensor
+from nybble.models.description import Architecture, Attention, DeltaNet, Experts, Mlp, Norm, Tensor
 from nybble.reference.activations import sigmoid, silu, softplus
 from nybble.reference.attention import attention, rotary
+from nybble.reference.moe import route
 from nybble.reference.norms import l2_norm, rms_norm
 from nybble.reference.recurrent import causal_conv, delta_rule
 from nybble.reference.sampling import sample
@@ -44,21 +45,26 @@ class CpuBackend:
 
         Only keys and values from `start` on are written in place, so `caches` stay valid if the result is dropped.
         """
-        x = self._weights[self.architecture.embedding.name][tokens]
+        model = self.architecture
+        x = self._weights[model.embedding.name][tokens] * model.embedding_scale
         updated = []
-        for layer, cache in zip(self.architecture.layers, caches, strict=True):
+        for layer, cache in zip(model.layers, caches, strict=True):
             normed = self._norm(x, layer.mixer_norm)
             if isinstance(layer.mixer, Attention):
-                x += self._attention(normed, layer.mixer, cache, start)
+                mixed = self._attention(normed, layer.mixer, cache, start)
             else:
                 mixed, cache = self._delta_net(normed, layer.mixer, cache)
-                x += mixed
-            x += self._mlp(self._norm(x, layer.mlp_norm), layer.mlp)
+            x += model.branch_scale * mixed
+            normed, mlp = self._norm(x, layer.mlp_norm), layer.mlp
+            x += model.branch_scale * (self._mlp(normed, mlp) if isinstance(mlp, Mlp) else self._experts(normed, mlp))
             updated.append(cache)
         return x, updated
 
     def head(self, x: Floats) -> Floats:
-        return self._linear(self._norm(x, self.architecture.final_norm), self.architecture.head)
+        model = self.architecture
+        logits = self._linear(self._norm(x, model.final_norm), model.head)
+        logits *= model.logit_scale
+        return logits
 
     def _linear(self, x: Floats, weight: Tensor) -> Floats:
         return x @ self._weights[weight.name].T
@@ -68,6 +74,19 @@ class CpuBackend:
 
     def _mlp(self, x: Floats, mlp: Mlp) -> Floats:
         return self._linear(silu(self._linear(x, mlp.gate)) * self._linear(x, mlp.up), mlp.down)
+
+    def _experts(self, x: Floats, mlp: Experts) -> Floats:
+        logits = self._linear(x, mlp.router)
+        ids, weights = route(logits, mlp.top_k, sigmoid=False, renormalize=mlp.renormalize, bias=None)
+        y = np.zeros_like(x)
+        for expert in np.unique(ids):
+            rows, slots = np.nonzero(ids == expert)
+            gate_up = np.hstack([x[rows] @ self._weights[stack.name][expert].T for stack in mlp.gate_up])
+            gate, up = np.split(gate_up, 2, axis=1)
+            y[rows] += (silu(gate) * up) @ self._weights[mlp.down.name][expert].T * weights[rows, slots, None]
+        if mlp.shared and mlp.shared_gate:
+            y += self._mlp(x, mlp.shared) * sigmoid(self._linear(x, mlp.shared_gate))
+        return y
 
     def _attention(self, x: Floats, mixer: Attention, cache: Cache, start: int) -> Floats:
         count, end = len(x), start + len(x)

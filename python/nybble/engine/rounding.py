@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from math import prod
 
 from nybble import frameworks
 from nybble.checkpoint.tensors import naming
@@ -24,7 +25,7 @@ def rounding(architecture: Architecture, read: Read, format: str, keep: str | No
     if unfit:
         warnings.warn(
             f"{len(unfit)} of {len(chosen) + len(unfit)} matrices stay as they are stored, since {format} cannot hold "
-            f"their K: {unfit[0].name} has {unfit[0].shape[1]}",
+            f"their K: {unfit[0].name} has {unfit[0].shape[-1]}",
             stacklevel=6,
         )
 
@@ -43,7 +44,7 @@ def rounding(architecture: Architecture, read: Read, format: str, keep: str | No
         return
     pool = ThreadPoolExecutor(os.cpu_count())
     try:
-        largest_first = sorted(chosen, key=lambda tensor: -tensor.shape[0] * tensor.shape[1])
+        largest_first = sorted(chosen, key=lambda tensor: -prod(tensor.shape))
         jobs = {tensor: pool.submit(_rounded, tensor, source(tensor), format, None) for tensor in largest_first}
         yield lambda tensor: jobs[tensor].result() if tensor in jobs else read(tensor)
     finally:

@@ -83,7 +83,7 @@ def checked(tensor: Tensor, value: Value, gpu: int | None) -> Value:
         return value if stays else frameworks.to_numpy(value)
     if value.format in dense.DTYPES:
         return value.to(np.empty(0)).export()["matrix"]
-    if len(shape) != 2:
+    if tensor.name.endswith("conv1d.weight"):
         raise TypeError(f"{name} is a {value.format} Weight, but only matrices can be quantized")
     return value if stays else value.to(np.empty(0))
 

@@ -1,21 +1,33 @@
 """From config.json to an `Architecture`. A new architecture is one short file and one row of `_ARCHITECTURES`."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from nybble._checks import show
-from nybble.models import llama, qwen3, qwen3_5
+from nybble.models import granite, llama, qwen3, qwen3_5
 from nybble.models.config import Config
 from nybble.models.decoder import EMBEDDING, HEAD, Decoder, refuse_unsupported
 from nybble.models.description import Architecture
 
-_ARCHITECTURES = {
+_ARCHITECTURES: dict[str, Callable[[Decoder], Architecture]] = {
     "llama": llama.describe,
     "qwen3": qwen3.describe,
     "qwen3_5": qwen3_5.describe,
     "qwen3_5_text": qwen3_5.describe,
+    "qwen3_moe": qwen3.describe_moe,
+    "qwen3_5_moe": qwen3_5.describe_moe,
+    "qwen3_5_moe_text": qwen3_5.describe_moe,
+    "granite": granite.describe,
+    "granitemoe": granite.describe_moe,
 }
-_CLASSES = ("LlamaForCausalLM", "Qwen3ForCausalLM", "Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
+_CLASSES = (
+    *(
+        f"{name}ForCausalLM"
+        for name in ("Llama", "Qwen3", "Qwen3Moe", "Qwen3_5", "Qwen3_5Moe", "Granite", "GraniteMoe")
+    ),
+    "Qwen3_5ForConditionalGeneration",
+    "Qwen3_5MoeForConditionalGeneration",
+)
 _PREFIXES = ("model.", "model.language_model.", "language_model.", "")
 _MLX_PREFIX = "language_model.model."
 
@@ -33,7 +45,7 @@ def describe(config: Mapping[str, Any], names: Collection[str] = ()) -> Architec
     # Re-saved configs can disagree with themselves about the tie, and then the tensors decide.
     flags = {level.flag("tie_word_embeddings") for level in (top, text) if "tie_word_embeddings" in level}
     tied = True in flags and (False not in flags or HEAD not in names)
-    return describe_decoder(Decoder(text, _prefix(names), tied))
+    return describe_decoder(Decoder(text, _prefix(names), tied, names))
 
 
 def _check_classes(config: Config) -> None:

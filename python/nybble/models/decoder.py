@@ -1,11 +1,11 @@
 """The parts that all supported architectures share, under their usual names."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from nybble.models import rotary
 from nybble.models.config import Config
-from nybble.models.description import Architecture, Attention, DeltaNet, Layer, Mlp, Norm, Tensor
+from nybble.models.description import Architecture, Attention, DeltaNet, Experts, Layer, Mlp, Norm, Tensor
 
 EMBEDDING = "embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -14,7 +14,6 @@ HEAD = "lm_head.weight"
 def refuse_unsupported(config: Config) -> None:
     """Options that would change the arithmetic of any architecture."""
     config.refuse("biases", "attention_bias", "mlp_bias")
-    config.refuse("mixtures of experts", "num_experts", "num_local_experts", "n_routed_experts")
     config.refuse("sliding windows", "use_sliding_window")
     if "use_sliding_window" not in config:
         config.refuse("sliding windows", "sliding_window")
@@ -31,6 +30,7 @@ class Decoder:
     config: Config
     prefix: str
     tied: bool
+    names: Collection[str]  # of the checkpoint's tensors
     norm_offset: float = 0.0
 
     @property
@@ -40,6 +40,9 @@ class Decoder:
     @property
     def depth(self) -> int:
         return self.config.size("num_hidden_layers", limit=1024)
+
+    def has(self, name: str) -> bool:
+        return self.prefix + name in self.names
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         return Tensor(self.prefix + name, shape)
@@ -73,26 +76,44 @@ class Decoder:
             gated=gated,
         )
 
-    def assemble(self, mixers: Iterable[Attention | DeltaNet], *, max_positions: int) -> Architecture:
-        """The model whose layers have these mixers. `max_positions` is the architecture's default."""
+    def mlp(self, at: str, width_key: str = "intermediate_size") -> Mlp:
+        width = self.config.size(width_key)
+        return Mlp(
+            gate=self.tensor(f"{at}.gate_proj.weight", width, self.hidden),
+            up=self.tensor(f"{at}.up_proj.weight", width, self.hidden),
+            down=self.tensor(f"{at}.down_proj.weight", self.hidden, width),
+        )
+
+    def assemble(
+        self,
+        mixers: Iterable[Attention | DeltaNet],
+        mlp: Callable[[int], Mlp | Experts] | None = None,
+        *,
+        max_positions: int,
+    ) -> Architecture:
+        """The model whose layers have these mixers, and dense MLPs unless `mlp` gives each layer's.
+
+        `max_positions` is the architecture's default.
+        """
+        if mlp is None:
+            self.config.refuse("experts in this architecture", "num_experts", "num_local_experts", "n_routed_experts")
+            mlp = self._dense
         embedding = self.tensor(EMBEDDING, self.config.size("vocab_size", limit=1 << 24), self.hidden)
         return Architecture(
             embedding=embedding,
-            layers=tuple(self._layer(f"layers.{i}", mixer) for i, mixer in enumerate(mixers)),
+            layers=tuple(self._layer(f"layers.{i}", mixer, mlp(i)) for i, mixer in enumerate(mixers)),
             final_norm=self.norm("norm", self.hidden),
             head=embedding if self.tied else Tensor(HEAD, embedding.shape),
             max_positions=self.config.size("max_position_embeddings", max_positions, limit=1 << 30),
         )
 
-    def _layer(self, at: str, mixer: Attention | DeltaNet) -> Layer:
-        width = self.config.size("intermediate_size")
+    def _dense(self, layer: int) -> Mlp:
+        return self.mlp(f"layers.{layer}.mlp")
+
+    def _layer(self, at: str, mixer: Attention | DeltaNet, mlp: Mlp | Experts) -> Layer:
         return Layer(
             mixer_norm=self.norm(f"{at}.input_layernorm", self.hidden),
             mixer=mixer,
             mlp_norm=self.norm(f"{at}.post_attention_layernorm", self.hidden),
-            mlp=Mlp(
-                gate=self.tensor(f"{at}.mlp.gate_proj.weight", width, self.hidden),
-                up=self.tensor(f"{at}.mlp.up_proj.weight", width, self.hidden),
-                down=self.tensor(f"{at}.mlp.down_proj.weight", self.hidden, width),
-            ),
+            mlp=mlp,
         )

@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, is_dataclass
 
+EACH = ".*."
+"""In the name of a stack whose matrices are stored one by one, where each has its number."""
+
 
 @dataclass(frozen=True)
 class Tensor:
@@ -10,6 +13,12 @@ class Tensor:
 
     name: str
     shape: tuple[int, ...]
+
+    def stored(self) -> list["Tensor"]:
+        """The tensor itself, or the matrices that it is gathered from."""
+        if EACH not in self.name:
+            return [self]
+        return [Tensor(self.name.replace(EACH, f".{i}."), self.shape[1:]) for i in range(self.shape[0])]
 
 
 @dataclass(frozen=True)
@@ -69,13 +78,26 @@ class Mlp:
 
 
 @dataclass(frozen=True)
+class Experts:
+    """The sum of the `top_k` MLPs with the largest logits, weighted by the softmax of the logits."""
+
+    router: Tensor  # [experts, hidden]
+    gate_up: tuple[Tensor, ...]  # [experts, 2 * width, hidden] with the gate rows first, or a gate and an up stack
+    down: Tensor  # [experts, hidden, width]
+    top_k: int
+    renormalize: bool  # the softmax is over the chosen logits alone
+    shared: Mlp | None = None  # added for every token, times sigmoid(shared_gate x)
+    shared_gate: Tensor | None = None  # [1, hidden]
+
+
+@dataclass(frozen=True)
 class Layer:
-    """``x += mixer(mixer_norm(x))``, then ``x += mlp(mlp_norm(x))``."""
+    """``x += branch_scale * mixer(mixer_norm(x))``, then ``x += branch_scale * mlp(mlp_norm(x))``."""
 
     mixer_norm: Norm
     mixer: Attention | DeltaNet
     mlp_norm: Norm
-    mlp: Mlp
+    mlp: Mlp | Experts
 
 
 @dataclass(frozen=True)
@@ -87,6 +109,9 @@ class Architecture:
     final_norm: Norm
     head: Tensor
     max_positions: int
+    embedding_scale: float = 1.0  # of the row that is looked up, and not of a tied head
+    branch_scale: float = 1.0
+    logit_scale: float = 1.0
 
     @property
     def vocab_size(self) -> int:

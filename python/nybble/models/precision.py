@@ -1,7 +1,7 @@
 """Which of a model's tensors are rounded when it is quantized."""
 
 from nybble._checks import show
-from nybble.models.description import Architecture, Attention, Layer, Tensor
+from nybble.models.description import Architecture, Attention, Layer, Mlp, Tensor
 from nybble.weights.arguments import choice
 from nybble.weights.quantizers import _KINDS
 
@@ -28,17 +28,21 @@ def quantized_tensors(
     wanted = [] if keep == "body" else [tensor for layer in architecture.layers for tensor in _projections(layer)]
     wanted += [] if keep == "head" else [architecture.head]
     multiple = _KINDS[format].packing
-    unfit = [tensor for tensor in wanted if tensor.shape[1] % multiple]
+    unfit = [tensor for tensor in wanted if tensor.shape[-1] % multiple]
     if unfit == wanted:
         raise ValueError(
             f"{format} needs K to be a multiple of {multiple}, but no matrix has that: {unfit[0].name} has "
-            f"{unfit[0].shape[1]}"
+            f"{unfit[0].shape[-1]}"
         )
     return [tensor for tensor in wanted if tensor not in unfit], unfit
 
 
 def _projections(layer: Layer) -> list[Tensor]:
-    """Without DeltaNet's decay and beta, which have one row a head and whose errors the state would accumulate."""
+    """Without DeltaNet's decay and beta, which have one row a head and whose errors the state would accumulate.
+
+    And without the router and the shared expert's gate, which are small and decide what a token meets.
+    """
     mixer, mlp = layer.mixer, layer.mlp
     inputs = [mixer.query, mixer.key, mixer.value] if isinstance(mixer, Attention) else [mixer.qkv, mixer.gate]
-    return [*inputs, mixer.output, mlp.gate, mlp.up, mlp.down]
+    stacks, dense = ([], mlp) if isinstance(mlp, Mlp) else ([*mlp.gate_up, mlp.down], mlp.shared)
+    return [*inputs, mixer.output, *stacks, *([dense.gate, dense.up, dense.down] if dense else [])]

@@ -1,12 +1,14 @@
 """Qwen3.5's text model: Gated DeltaNet layers, with gated attention in every few."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
+from nybble.models import experts
 from nybble.models.decoder import Decoder
-from nybble.models.description import Architecture, DeltaNet
+from nybble.models.description import Architecture, DeltaNet, Experts
 
 
-def describe(decoder: Decoder) -> Architecture:
+def describe(decoder: Decoder, mlp: Callable[[int], Experts] | None = None) -> Architecture:
     decoder = replace(decoder, norm_offset=1.0)
     decoder.config.choice("attn_output_gate", True)
     decoder.config.choice("output_gate_type", "silu", "swish")
@@ -18,7 +20,24 @@ def describe(decoder: Decoder) -> Architecture:
         else _delta_net(decoder, f"layers.{i}.linear_attn")
         for i, kind in enumerate(decoder.layer_types(pattern, "linear_attention"))
     ]
-    return decoder.assemble(mixers, max_positions=32768)
+    return decoder.assemble(mixers, mlp, max_positions=32768)
+
+
+def describe_moe(decoder: Decoder) -> Architecture:
+    config = decoder.config
+    config.refuse("dense layers in this architecture", "mlp_only_layers")
+    config.choice("decoder_sparse_step", 1)
+    config.choice("norm_topk_prob", True)
+
+    def mlp(layer: int) -> Experts:
+        at = f"layers.{layer}.mlp"
+        return replace(
+            experts.describe(decoder, at, router="gate", width=config.size("moe_intermediate_size")),
+            shared=decoder.mlp(f"{at}.shared_expert", "shared_expert_intermediate_size"),
+            shared_gate=decoder.tensor(f"{at}.shared_expert_gate.weight", 1, decoder.hidden),
+        )
+
+    return describe(decoder, mlp)
 
 
 def _delta_net(decoder: Decoder, at: str) -> DeltaNet:
