@@ -12,14 +12,13 @@ import nybble
 from nybble.checkpoint import writer
 from support.exports import assert_values, plain
 from support.models import SMOL, TINY, arrays_of, oracle_logits, random_model, random_tokens, relative_error
-from support.quantizing import CONFIGS, FORMATS, bf16_arrays, quantized, write_source
+from support.quantizing import CONFIGS, ERRORS, FORMATS, bf16_arrays, quantized, values_of, write_source
 
 pytest.importorskip("compressed_tensors")
 pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 
 BODY = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
 BODY |= {"in_proj_qkv", "in_proj_z", "out_proj"}
-ERRORS = {"nvfp4": 0.1, "mxfp4": 0.13, "mxfp8": 0.03, "fp8": 0.03, "int4": 0.13, "int8": 0.008}
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
@@ -29,10 +28,6 @@ def open_in_transformers(folder, loader=transformers.AutoModelForCausalLM, **opt
     with torch.no_grad():
         assert model(torch.tensor([[1, 2, 3]])).logits.isfinite().all()  # the first pass unpacks the weights
     return model
-
-
-def values_of(tensor):
-    return nybble.dequantize(tensor) if isinstance(tensor, nybble.Weight) else tensor.astype(np.float32)
 
 
 def low_bit(folder):

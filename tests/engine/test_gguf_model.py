@@ -8,14 +8,27 @@ import torch
 import transformers
 
 import nybble
-from support.checkpoints import write_model
+from support.checkpoints import stored_as, write_model
 from support.errors import refused
 from support.gguf_models import Blocks, quantize, randomize, tokenizer_keys, write_gguf
-from support.models import SMOL, TINY, arrays_of, oracle_logits, random_model, random_tokens, relative_error
+from support.models import (
+    GRANITE,
+    GRANITE_DENSE,
+    MOE,
+    SMOL,
+    TINY,
+    arrays_of,
+    oracle_logits,
+    random_model,
+    random_tokens,
+    relative_error,
+)
 from support.weights import GGUF_FORMATS, k_multiple, random_stored
 
 SIZES = {"hidden_size": 256, "intermediate_size": 256}
 HYBRID, LLAMA = TINY["qwen3_5-ratio3"], TINY["llama3"]
+QWEN_MOE, GRANITE_MOE = MOE["qwen3_5_moe"], MOE["granitemoe"]
+CONFIGS = TINY | MOE | {"granite": GRANITE_DENSE, "qwen3_moe-normed": MOE["qwen3_moe"] | {"norm_topk_prob": True}}
 
 
 def error_of(source, oracle, **options):
@@ -28,16 +41,16 @@ def in_turn(types):
     """Each matrix gets the next type that can hold its K."""
     turns = itertools.cycle(types)
     return lambda _, shape: next(
-        (t for t in itertools.islice(turns, len(types)) if shape[1] % k_multiple(t) == 0), None
+        (t for t in itertools.islice(turns, len(types)) if shape[-1] % k_multiple(t) == 0), None
     )
 
 
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("name", CONFIGS)
 def test_float_files(tmp_path, name):
-    oracle = random_model(TINY[name])
+    oracle = random_model(CONFIGS[name])
     arrays = arrays_of(oracle)
     types = {tensor: "BF16" for tensor in list(arrays)[::2] if arrays[tensor].ndim == 2}
-    assert error_of(write_gguf(tmp_path / "model.gguf", TINY[name], arrays, types), oracle) < 1e-4
+    assert error_of(write_gguf(tmp_path / "model.gguf", CONFIGS[name], arrays, types), oracle) < 1e-4
 
 
 @pytest.mark.parametrize(("i", "name"), list(enumerate(TINY)))
@@ -47,6 +60,41 @@ def test_mixed_types(tmp_path, i, name):
     types = randomize(config, arrays_of(oracle), in_turn(GGUF_FORMATS[4 * i :] + GGUF_FORMATS[: 4 * i]))
     assert len({blocks.type for blocks in types.values()}) >= 8
     assert error_of(write_gguf(tmp_path / "model.gguf", config, arrays_of(oracle), types), oracle) < 1e-4
+
+
+@pytest.mark.parametrize("form", ["fused", "apart"])
+@pytest.mark.parametrize(("i", "name"), list(enumerate(MOE)))
+def test_stacks_of_mixed_types(tmp_path, i, name, form):
+    config = MOE[name] | SIZES | {"moe_intermediate_size": 32}
+    oracle = random_model(config)
+    arrays = stored_as(form, arrays_of(oracle))
+    choose = in_turn(GGUF_FORMATS[8 * i :] + GGUF_FORMATS[: 8 * i])
+    types = randomize(config, arrays, lambda tensor, shape: "expert" in tensor and choose(tensor, shape))
+    assert len({blocks.type for blocks in types.values() if blocks.data.ndim == 3}) >= 4
+    assert error_of(write_gguf(tmp_path / "model.gguf", config, arrays, types), oracle) < 1e-4
+
+
+def test_a_scale_for_each_expert_and_a_shared_gate_that_is_a_vector(tmp_path):
+    config, stack = QWEN_MOE | {"hidden_size": 64}, "model.layers.0.mlp.experts.up_proj"
+    oracle = random_model(config)
+    arrays = stored_as("apart", arrays_of(oracle))
+    types = randomize(config, arrays, lambda name, _: "NVFP4" if name == stack else None)
+    scale = np.linspace(0.5, 2, 19, dtype=np.float32)
+    arrays[stack] *= torch.tensor(scale)[:, None, None]
+    gate = arrays["model.layers.0.mlp.shared_expert_gate.weight"][0].numpy()
+    tensors = {"blk.0.ffn_up_exps.scale": scale, "blk.0.ffn_gate_inp_shexp.weight": gate}
+    path = write_gguf(tmp_path / "model.gguf", config, arrays, types, tensors=tensors, mtp=True)
+    assert error_of(path, oracle) < 1e-4
+
+
+def test_granites_tokenizer(tmp_path):
+    original, config = transformers.AutoTokenizer.from_pretrained(GRANITE), GRANITE_MOE | {"vocab_size": 49155}
+    keys = tokenizer_keys(original.backend_tokenizer, "refact", template=original.chat_template, bos=0, eos=0)
+    path = write_gguf(tmp_path / "model.gguf", config, arrays_of(random_model(config)), keys=keys)
+    model, text = nybble.load(path, device="cpu"), "Crème brûlée 🙂 costs 12.50, doesn't it?\n\tif x  >= 1024:"
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}]
+    assert model.tokenize(chat) == original.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    assert model._stop_tokens == {original.eos_token_id}
 
 
 @pytest.mark.parametrize("name", ["qwen3_5-ratio2", "qwen3_5-ratio3"])
@@ -108,7 +156,19 @@ Q8_0 = Blocks("Q8_0", random_stored("Q8_0", 1, 96).arguments["blocks"][0])
     ("config", "keys", "tensors", "message"),
     [
         (LLAMA, {"general.architecture": "gemma3"}, {}, "architecture 'gemma3', but nybble runs only llama, qwen3, "),
-        (HYBRID, {"general.architecture": "qwen35moe"}, {}, "architecture 'qwen35moe'"),
+        (HYBRID, {"general.architecture": "qwen2moe"}, {}, "architecture 'qwen2moe'"),
+        (LLAMA, {"llama.residual_scale": 0.5}, {}, "residual_scale is 0.5"),
+        (QWEN_MOE, {"qwen35moe.expert_count": None}, {}, "qwen35moe has no expert_count"),
+        (QWEN_MOE, {"qwen35moe.expert_count": 18}, {}, r"ffn_gate_inp.weight has shape \[19, 80\]"),
+        (QWEN_MOE, {"qwen35moe.expert_used_count": 20}, {}, "expert_used_count is 20"),
+        (QWEN_MOE, {"qwen35moe.expert_gating_func": 2}, {}, "expert_gating_func is 2"),
+        (QWEN_MOE, {"qwen35moe.expert_weights_scale": 2.5}, {}, "expert_weights_scale is 2.5"),
+        (QWEN_MOE, {"qwen35moe.expert_weights_norm": False}, {}, "expert_weights_norm is False"),
+        (QWEN_MOE, {"qwen35moe.expert_group_count": 4}, {}, "expert_group_count is 4"),
+        (QWEN_MOE, {}, {"blk.1.ffn_gate_up_exps.weight": None}, "has no tensor blk.1.ffn_gate_exps.weight"),
+        (QWEN_MOE, {}, {"blk.1.ffn_gate_inp_shexp.weight": None}, "has no tensor blk.1.ffn_gate_inp_shexp.weight"),
+        (GRANITE_MOE, {"granitemoe.rope.scaling.finetuned": False}, {}, "finetuned is False"),
+        (GRANITE_MOE, {}, {"blk.0.ffn_up_shexp.weight": np.ones((8, 96), np.float32)}, "ffn_up_shexp.*no place"),
         (LLAMA, {"llama.expert_count": 8}, {}, "llama.expert_count is 8.*experts"),
         (LLAMA, {"llama.attention.sliding_window": 64}, {}, "sliding_window is 64"),
         (LLAMA, {"llama.attention.causal": False}, {}, "causal is False"),

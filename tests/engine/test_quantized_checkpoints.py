@@ -5,13 +5,14 @@ import pytest
 import torch
 
 import nybble
-from support.checkpoints import write_model
+from support.checkpoints import stored_as, write_model
 from support.conversions import to_torch
 from support.errors import refused
-from support.models import TINY, arrays_of, oracle_logits, random_model, random_tokens, relative_error
+from support.models import MOE, TINY, arrays_of, oracle_logits, random_model, random_tokens, relative_error
 from support.weights import E4M3, random_stored
 
 CONFIG = TINY["qwen3_5-ratio3"] | {"hidden_size": 128, "intermediate_size": 256, "vocab_size": 264}
+MIXTURE = MOE["qwen3_5_moe"] | {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 6}
 TOKENS = random_tokens(CONFIG, 12)
 ONE = np.ones(1, np.float32)
 
@@ -57,6 +58,7 @@ PRODUCERS = {
     "fp8": ("fp8-block", {"quant_method": "fp8", "weight_block_size": [128, 128]}, fp8),
     "awq": ("awq", AWQ, words),
     "gptq": ("gptq-act-order-g32", {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True}, words),
+    "gptq-in-order": ("gptq", {"quant_method": "gptq", "bits": 4, "group_size": 128}, words),
     "int4": ("int4", compressed(type="int", num_bits=4, group_size=128), integers),
     "int8": ("int8", compressed(type="int", num_bits=8, group_size=128), integers),
 }
@@ -65,9 +67,9 @@ PRODUCERS = {
 def quantized(producer, chosen=("_proj.weight", "qkv.weight", "z.weight"), config=CONFIG):
     """An oracle, and the config and tensors of its checkpoint."""
     (format, settings, parts_of), oracle, tensors = PRODUCERS[producer], random_model(config), {}
-    for seed, (name, array) in enumerate(arrays_of(oracle).items()):
+    for seed, (name, array) in enumerate(stored_as("one by one", arrays_of(oracle)).items()):
         if not name.endswith(chosen):
-            tensors[name] = array
+            tensors[name] = array.clone()
             continue
         _, given, values = random_stored(format, *array.shape, seed)
         array.copy_(torch.tensor(values))
@@ -75,7 +77,7 @@ def quantized(producer, chosen=("_proj.weight", "qkv.weight", "z.weight"), confi
         tensors |= {name.removesuffix("weight") + role: to_torch(part) for role, part in parts.items()}
     caches = ("k_scale", "v_scale", "k_proj.k_scale", "v_proj.v_scale", "q_scale")
     tensors |= {f"model.layers.1.self_attn.{name}": torch.tensor(0.1) for name in caches}
-    return oracle, CONFIG | {"quantization_config": settings}, tensors
+    return oracle, config | {"quantization_config": settings}, tensors
 
 
 def error_of(model, oracle):
@@ -90,9 +92,46 @@ def test_producers(tmp_path, producer):
     assert error_of(nybble.Model.from_arrays(config, nybble.open_checkpoint(folder), device="cpu"), oracle) < 1e-4
 
 
+EXPERTS = tuple(f"experts.{i}.{part}_proj.weight" for i in range(6) for part in ("gate", "up", "down"))
+
+
+@pytest.mark.parametrize("producer", [producer for producer in PRODUCERS if producer != "gptq"])
+def test_experts_of_each_producer(tmp_path, producer):
+    oracle, config, tensors = quantized(producer, EXPERTS, MIXTURE)
+    model = nybble.load(write_model(tmp_path, config, tensors, shards=3), device="cpu")
+    assert len(model._low_bit_bytes) == 3 * 3
+    assert error_of(model, oracle) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("producer", "chosen", "message"),
+    [
+        ("gptq", EXPERTS, "expert 1 has another g_idx than expert 0"),
+        ("nvfp4", EXPERTS[:-3], "expert 5 is float32, but expert 0 is nvfp4"),
+    ],
+)
+def test_experts_that_cannot_be_stacked(tmp_path, producer, chosen, message):
+    _, config, tensors = quantized(producer, chosen, MIXTURE)
+    with refused(rf"layers.0.mlp.experts.\*.gate_proj.weight cannot be stacked: {message}"):
+        nybble.load(write_model(tmp_path, config, tensors), device="cpu")
+
+
+def test_fused_stacks_in_fp8_blocks(tmp_path):
+    oracle, tensors = random_model(MIXTURE), {}
+    for seed, (name, array) in enumerate(arrays_of(oracle).items()):
+        tensors[name] = array
+        if ".experts." in name:
+            _, given, values = random_stored("fp8-block", 6 * array.shape[1], 128, seed)
+            array.copy_(torch.tensor(values).view(array.shape))
+            tensors[name] = to_torch(given["codes"].view(E4M3).reshape(array.shape))
+            tensors[f"{name}_scale_inv"] = to_torch(given["scales"].reshape(6, -1, 1))
+    config = MIXTURE | {"quantization_config": PRODUCERS["fp8"][1]}
+    assert error_of(nybble.load(write_model(tmp_path, config, tensors), device="cpu"), oracle) < 1e-4
+
+
 def test_a_quantized_head_beside_the_embedding_that_it_was_tied_to(tmp_path):
     oracle, config, tensors = quantized("nvfp4", ("lm_head.weight",), CONFIG | {"tie_word_embeddings": False})
-    assert config["tie_word_embeddings"]
+    config["tie_word_embeddings"] = True
     assert error_of(nybble.load(write_model(tmp_path, config, tensors), device="cpu"), oracle) < 1e-4
 
 

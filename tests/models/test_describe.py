@@ -9,9 +9,12 @@ import transformers
 from nybble.models import describe
 from nybble.models.description import Attention
 from support.errors import refused
-from support.models import ODD, TINY, arrays_of, random_model
+from support.models import GRANITE_DENSE, MOE, ODD, TINY, arrays_of, random_model
+from support.shapes import GRANITE_1B_A400M, QWEN3_5_35B_A3B
 
 LLAMA, LLAMA3, QWEN3, QWEN3_5 = TINY["llama"], TINY["llama3"], TINY["qwen3"], TINY["qwen3_5-ratio1"]
+QWEN3_5_MOE, QWEN3_MOE, GRANITE_MOE = MOE["qwen3_5_moe"], MOE["qwen3_moe"], MOE["granitemoe"]
+CONFIGS = TINY | ODD | MOE | {"granite": GRANITE_DENSE}
 
 
 def without(config, *keys):
@@ -22,17 +25,18 @@ def shapes(architecture):
     return {tensor.name: tensor.shape for tensor in architecture.tensors()}
 
 
-@pytest.mark.parametrize("name", TINY | ODD)
+@pytest.mark.parametrize("name", CONFIGS)
 def test_tensors_are_those_of_transformers(name):
-    config = (TINY | ODD)[name]
+    config = CONFIGS[name]
     model = random_model(config)
     assert shapes(describe(config)) == {name: tuple(array.shape) for name, array in arrays_of(model).items()}
     assert describe(model.config.to_dict()) == describe(config)
 
 
-@pytest.mark.parametrize("config", [LLAMA, QWEN3, QWEN3_5], ids=lambda config: config["model_type"])
+@pytest.mark.parametrize("config", [LLAMA, QWEN3, QWEN3_5, *MOE.values()], ids=lambda config: config["model_type"])
 def test_defaults_are_those_of_transformers(config):
     optional = ("head_dim", "rms_norm_eps", "rope_theta", "rope_parameters", "tie_word_embeddings")
+    optional += ("norm_topk_prob", "mlp_only_layers", "logits_scaling", *(key for key in config if "multiplier" in key))
     bare = without(config, *optional, "max_position_embeddings", "linear_key_head_dim", "linear_value_head_dim")
     assert describe(bare) == describe(transformers.AutoConfig.for_model(**bare).to_dict())
 
@@ -44,6 +48,16 @@ def test_qwen3_5_0_8b_has_its_published_size():
     assert len(architecture.tensors()) == 320
     assert sum(map(math.prod, shapes(architecture).values())) == 752_393_024
     assert [i for i, layer in enumerate(architecture.layers) if isinstance(layer.mixer, Attention)][:3] == [3, 7, 11]
+
+
+@pytest.mark.parametrize(("config", "billions"), [(QWEN3_5_35B_A3B, 35), (GRANITE_1B_A400M, 1)])
+def test_published_mixtures_have_the_shapes_that_transformers_gives_them(config, billions):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**copy.deepcopy(config))
+        )
+    assert shapes(describe(config)) == {name: tuple(array.shape) for name, array in arrays_of(model).items()}
+    assert round(model.num_parameters() / 1e9) == billions
 
 
 def test_llama3_frequencies_in_both_spellings():
@@ -93,6 +107,22 @@ def test_mlx_exports_are_refused():
         (LLAMA, {"architectures": ["LlamaForSequenceClassification"]}, "architectures is .*SequenceClassification"),
         (LLAMA, {"architectures": "LlamaForCausalLM"}, "architectures"),
         (QWEN3, {"num_experts": 8}, "num_experts"),
+        (GRANITE_DENSE, {"num_local_experts": 8}, "num_local_experts is 8"),
+        (QWEN3_MOE, {"num_experts": None}, "no num_experts"),
+        (QWEN3_MOE, {"num_experts": 0}, "num_experts is 0"),
+        (QWEN3_MOE, {"num_local_experts": 8}, "num_experts is 12.* 8"),
+        (QWEN3_MOE, {"num_experts_per_tok": 13}, "num_experts_per_tok is 13"),
+        (QWEN3_MOE, {"num_experts_per_tok": 0}, "num_experts_per_tok is 0"),
+        (QWEN3_MOE, {"num_experts_per_tok": None}, "no num_experts_per_tok"),
+        (QWEN3_MOE, {"moe_intermediate_size": None}, "no moe_intermediate_size"),
+        (QWEN3_MOE, {"mlp_only_layers": [0, 3]}, r"mlp_only_layers\[1\] is 3"),
+        (QWEN3_MOE, {"decoder_sparse_step": 0}, "decoder_sparse_step is 0"),
+        (QWEN3_5_MOE, {"shared_expert_intermediate_size": None}, "no shared_expert_intermediate_size"),
+        (QWEN3_5_MOE, {"mlp_only_layers": [1]}, "mlp_only_layers"),
+        (QWEN3_5_MOE, {"norm_topk_prob": False}, "norm_topk_prob is False"),
+        (GRANITE_MOE, {"logits_scaling": 0}, "logits_scaling is 0"),
+        (GRANITE_MOE, {"residual_multiplier": math.inf}, "residual_multiplier is inf"),
+        (GRANITE_MOE, {"model_type": "granitemoehybrid"}, "granitemoehybrid"),
         (LLAMA, {"attention_bias": True}, "attention_bias"),
         (LLAMA, {"mlp_bias": True}, "mlp_bias"),
         (LLAMA, {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
@@ -133,6 +163,12 @@ def test_unsupported_settings_are_refused(config, change, message):
 def test_wrong_types_are_refused(change):
     with refused(next(iter(change)), TypeError):
         describe(LLAMA | change)
+
+
+@pytest.mark.parametrize("change", [{"mlp_only_layers": 1}, {"mlp_only_layers": ["1"]}, {"norm_topk_prob": "no"}])
+def test_wrong_types_in_a_mixture_are_refused(change):
+    with refused(next(iter(change)), TypeError):
+        describe(QWEN3_MOE | change)
 
 
 @pytest.mark.parametrize(

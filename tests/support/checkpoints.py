@@ -1,6 +1,7 @@
 """Checkpoint folders, written by the ecosystem's own libraries."""
 
 import json
+import re
 
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -10,6 +11,11 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 END_OF_TEXT, IM_START, IM_END = 256, 257, 258
+_OLDER_GRANITE = {
+    "experts.gate_up_proj": "input_linear.weight",
+    "experts.down_proj": "output_linear.weight",
+    "router.weight": "router.layer.weight",
+}
 
 
 def write_json(path, value):
@@ -29,6 +35,23 @@ def write_model(folder, config, arrays, shards=None):
         save_file({name: array for name, array in arrays.items() if placed[name] == file}, folder / file)
     write_json(folder / "model.safetensors.index.json", {"weight_map": placed})
     return folder
+
+
+def stored_as(form, arrays):
+    """Views of transformers' parameters, with experts "fused", "apart", "one by one" or as in "older granite"."""
+    stored = {}
+    for name, array in arrays.items():
+        stack = re.fullmatch(r"(.*\.experts)\.(\w+)_proj", name)
+        if form == "older granite":
+            stored[re.sub("|".join(_OLDER_GRANITE), lambda match: _OLDER_GRANITE[match[0]], name)] = array
+        elif form == "fused" or not stack:
+            stored[name] = array
+        else:
+            parts = stack[2].split("_")
+            for part, rows in zip(parts, array.chunk(len(parts), dim=1), strict=True):
+                each = {f"{stack[1]}.{i}.{part}_proj.weight": matrix for i, matrix in enumerate(rows)}
+                stored |= {"apart": {f"{stack[1]}.{part}_proj": rows}, "one by one": each}[form]
+    return stored
 
 
 def byte_tokenizer():

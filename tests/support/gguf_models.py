@@ -18,7 +18,12 @@ from support.weights import random_stored
 
 Type = gguf.GGMLQuantizationType
 
-_ARCHITECTURES = {"llama": "llama", "qwen3": "qwen3", "qwen3_5_text": "qwen35"}
+_ARCHITECTURES = {
+    **{name: name for name in ("llama", "qwen3", "granite", "granitemoe")},
+    "qwen3_5_text": "qwen35",
+    "qwen3_moe": "qwen3moe",
+    "qwen3_5_moe_text": "qwen35moe",
+}
 _NAMES = {
     "model.embed_tokens.weight": "token_embd.weight",
     "model.norm.weight": "output_norm.weight",
@@ -28,6 +33,15 @@ _NAMES = {
     **{f"mlp.{part}_proj.weight": f"ffn_{part}.weight" for part in ("gate", "up", "down")},
     **{f"self_attn.{part}_proj.weight": f"attn_{part}.weight" for part in "qkv"},
     **{f"self_attn.{part}_norm.weight": f"attn_{part}_norm.weight" for part in "qk"},
+    **{f"mlp.shared_expert.{part}_proj.weight": f"ffn_{part}_shexp.weight" for part in ("gate", "up", "down")},
+    **{
+        f"{block}.experts.{part}_proj": f"ffn_{part}_exps.weight"
+        for block in ("mlp", "block_sparse_moe")
+        for part in ("gate", "up", "gate_up", "down")
+    },
+    "mlp.gate.weight": "ffn_gate_inp.weight",
+    "block_sparse_moe.router.weight": "ffn_gate_inp.weight",
+    "mlp.shared_expert_gate.weight": "ffn_gate_inp_shexp.weight",
     "self_attn.o_proj.weight": "attn_output.weight",
     "linear_attn.in_proj_qkv.weight": "attn_qkv.weight",
     "linear_attn.in_proj_z.weight": "attn_gate.weight",
@@ -38,6 +52,16 @@ _NAMES = {
     "linear_attn.dt_bias": "ssm_dt.bias",
     "linear_attn.norm.weight": "ssm_norm.weight",
     "linear_attn.out_proj.weight": "ssm_out.weight",
+}
+_OPTIONAL_KEYS = {
+    "feed_forward_length": "intermediate_size",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
 }
 _MERGED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
 
@@ -54,15 +78,19 @@ def _settings(config):
     return transformers.AutoConfig.for_model(**json.loads(json.dumps(text)))
 
 
+def _is_hybrid(settings):
+    return settings.model_type.startswith("qwen3_5")
+
+
 def _name(settings, name):
     layer = re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name)
     name = f"blk.{layer[1]}.{_NAMES[layer[2]]}" if layer else _NAMES[name]
-    return name.replace("ffn_norm", "post_attention_norm") if settings.model_type == "qwen3_5_text" else name
+    return name.replace("ffn_norm", "post_attention_norm") if _is_hybrid(settings) else name
 
 
 def _places(settings, name, shape):
     """The axis that conversion reorders, and where each of its entries goes."""
-    if settings.model_type == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
+    if settings.model_type in ("llama", "granite", "granitemoe") and name.endswith(("q_proj.weight", "k_proj.weight")):
         head, row = np.divmod(np.arange(shape[0]), settings.head_dim)
         half, i = np.divmod(row, settings.head_dim // 2)
         return 0, head * settings.head_dim + 2 * i + half
@@ -79,7 +107,7 @@ def _places(settings, name, shape):
 def _converted(settings, name, array):
     axis, places = _places(settings, name, array.shape)
     array = np.take(array, np.argsort(places), axis)
-    if settings.model_type == "qwen3_5_text" and name.endswith("norm.weight") and "linear_attn" not in name:
+    if _is_hybrid(settings) and name.endswith("norm.weight") and "linear_attn" not in name:
         return array + 1
     return -np.exp(array) if name.endswith("A_log") else array[:, 0] if "conv1d" in name else array
 
@@ -95,12 +123,13 @@ def _hold(settings, name, array, blocks):
 def randomize(config, arrays, choose):
     """Overwrites matrices of `arrays` with the values of random blocks, and returns those as `types` for write_gguf.
 
-    `choose(name, shape)` gives any type's name for a matrix, or None to leave it alone.
+    `choose(name, shape)` gives any type's name for a matrix or a stack, or None to leave it alone.
     """
     settings, blocks = _settings(config), {}
     for seed, (name, array) in enumerate(arrays.items()):
-        if array.ndim == 2 and (kind := choose(name, tuple(array.shape))):
-            data = random_stored(kind, *array.shape, seed).arguments["blocks"]
+        if (array.ndim == 2 or ".experts." in name) and (kind := choose(name, tuple(array.shape))):
+            data = random_stored(kind, array[..., 0].numel(), array.shape[-1], seed).arguments["blocks"]
+            data = data.reshape(*array.shape[:-1], -1)
             blocks[name] = _hold(settings, name, array, Blocks(kind, data))
     return blocks
 
@@ -125,7 +154,9 @@ def _metadata(settings):
         "block_count": settings.num_hidden_layers,
         "context_length": settings.max_position_embeddings,
         "embedding_length": settings.hidden_size,
-        "feed_forward_length": settings.intermediate_size,
+        **{key: getattr(settings, name, None) for key, name in _OPTIONAL_KEYS.items()},
+        "expert_count": getattr(settings, "num_experts", getattr(settings, "num_local_experts", None)),
+        "expert_weights_norm": None if getattr(settings, "norm_topk_prob", True) else False,
         "attention.head_count": settings.num_attention_heads,
         "attention.head_count_kv": settings.num_key_value_heads,
         "attention.key_length": settings.head_dim,
@@ -134,7 +165,7 @@ def _metadata(settings):
         "rope.freq_base": float(rope["rope_theta"]),
         "rope.dimension_count": int(settings.head_dim * rope.get("partial_rotary_factor", 1)),
     }
-    if settings.model_type == "qwen3_5_text":
+    if _is_hybrid(settings):
         keys |= {
             "ssm.conv_kernel": settings.linear_conv_kernel_dim,
             "ssm.state_size": settings.linear_key_head_dim,

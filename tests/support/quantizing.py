@@ -1,12 +1,15 @@
 """Running `nybble quantize`, and small models for it."""
 
+import numpy as np
 import pytest
 
+import nybble
 from nybble.cli import main
 from support.checkpoints import CHATML, write_model, write_tokenizer
 from support.models import TINY, arrays_of, random_model
 
 FORMATS = ["nvfp4", "mxfp4", "mxfp8", "fp8", "int4", "int8"]
+ERRORS = {"nvfp4": 0.1, "mxfp4": 0.13, "mxfp8": 0.03, "fp8": 0.03, "int4": 0.13, "int8": 0.008}
 
 # Every K is a multiple of 32, and the greatest group that divides them all is 128, 64 and 32 in turn.
 CONFIGS = {
@@ -34,6 +37,10 @@ def exit_status(source, output, format, *flags):
 def quantized(source, output, format, *flags):
     assert exit_status(source, output, format, *flags) == 0
     return output
+
+
+def values_of(tensor):
+    return nybble.dequantize(tensor) if isinstance(tensor, nybble.Weight) else tensor.astype(np.float32)
 
 
 def contents(folder):

@@ -113,14 +113,15 @@ def test_joins_keep_each_parts_scales(name):
         (("int4", 8, 256), ("int4-g32", 8, 256), "groups of 32.*groups of 128"),
         (("fp8", 8, 256), ("fp8-block", 8, 256), "groups of 128"),
         (("gptq", 8, 256), ("gptq-8bit-v2", 8, 256), "8 bits, version 2.*4 bits, version 1"),
-        (("nvfp4", 8, 256), ("nvfp4", 8, 128), r"shape \(8, 128\)"),
+        (("nvfp4", 8, 256), ("nvfp4", 8, 128), r"shape \(.*8, 128\)"),
         (("gptq", 8, 256), ("gptq-act-order", 8, 256), "another g_idx"),
         (("gptq-act-order", 8, 256, 0), ("gptq-act-order", 8, 256, 1), "another g_idx"),
     ],
 )
-def test_unlike_weights_are_not_joined(first, second, message):
+@pytest.mark.parametrize("axis", [-2, -3])
+def test_unlike_weights_are_not_joined(first, second, message, axis):
     with refused(message):
-        Weight.concat([random_weight(*first)[0], random_weight(*second)[0]])
+        Weight.concat([random_weight(*first)[0], random_weight(*second)[0]], axis)
 
 
 @pytest.mark.parametrize("name", FORMATS)

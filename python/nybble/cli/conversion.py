@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,13 +18,24 @@ from nybble.checkpoint.quantized import QuantizedTensors
 from nybble.checkpoint.schemes import Schemes
 from nybble.checkpoint.tensors import naming
 from nybble.engine.loading import _with_stored_head
-from nybble.engine.values import check_names, checked
+from nybble.engine.values import check_names, checked, stored_tensors
 from nybble.models import describe
 from nybble.models.decoder import EMBEDDING, HEAD
-from nybble.models.description import Architecture, Attention, Tensor
+from nybble.models.description import EACH, Experts, Tensor
 from nybble.models.precision import quantized_tensors
 
 Arrays = dict[str, NDArray[Any]]
+
+# Within one module, the projections of one input.
+_FUSED = re.compile(r"\.(([qkv]|gate|up)_proj|in_proj_(qkv|z))\.weight$")
+
+
+class _Matrix(NamedTuple):
+    """A tensor of the result, and the part of a tensor of the original that it is made from."""
+
+    name: str
+    source: str
+    part: tuple[int | slice, ...] = ()
 
 
 class Conversion:
@@ -40,16 +51,33 @@ class Conversion:
         self._arrays = arrays = checkpoint.tensors()
         model = _with_stored_head(describe(self._config, arrays), QuantizedTensors(arrays, checkpoint.folder))
         check_names(model, arrays)
-        for tensor in model.tensors():
+        for tensor in stored_tensors(model):
             checked(tensor, arrays[tensor.name], None)
 
         self._architecture = model
         self.chosen, self.unfit = quantized_tensors(model, format, keep)
-        self.scheme = Scheme.fit(format, [tensor.shape[1] for tensor in self.chosen])
+        self.scheme = Scheme.fit(format, [tensor.shape[-1] for tensor in self.chosen])
         # transformers cannot tie a packed head to an embedding, so a head that is quantized gets a tensor of its own.
         self._tied = model.head == model.embedding and model.head not in self.chosen
-        replaced = {self._new_name(tensor) for tensor in self.chosen}
-        self._copied = [name for name in arrays if name not in replaced and not (self._tied and name == HEAD)]
+        stacks: dict[Tensor, list[_Matrix]] = {}
+        for layer in model.layers:
+            if isinstance(layer.mlp, Experts) and {*layer.mlp.gate_up, layer.mlp.down} & set(self.chosen):
+                stacks |= _one_by_one(layer.mlp)
+        self._rounded = [
+            matrix
+            for tensor in self.chosen
+            for matrix in stacks.get(tensor) or [_Matrix(HEAD if tensor == model.head else tensor.name, tensor.name)]
+        ]
+        replaced = {matrix.name for matrix in self._rounded} | ({HEAD} if self._tied else set())
+        replaced |= {matrix.source for matrices in stacks.values() for matrix in matrices}
+        self._copied = [_Matrix(name, name) for name in arrays if name not in replaced]
+        self._copied += [matrix for tensor in self.unfit for matrix in stacks.get(tensor, ())]
+        # It drops an expert's global scale, cannot apply MXFP8's scales, and knows Granite's experts only as stacks.
+        self.suits_transformers = not stacks or (
+            format not in ("nvfp4", "mxfp8")
+            and self._config["model_type"] != "granitemoe"
+            and stacks.keys().isdisjoint(self.unfit)
+        )
 
     @property
     def elements(self) -> int:
@@ -62,11 +90,11 @@ class Conversion:
 
     def run(self, gpu: int | None) -> Iterator[tuple[Arrays, int]]:
         """The new tensors, a few at a time, each time with the count of the numbers that were quantized for them."""
-        for name in self._copied:
-            yield {name: self._arrays[name]}, 0
+        for matrix in self._copied:
+            yield {matrix.name: self._read(matrix)}, 0
         for batch in self._batches():
-            for tensor, weight in zip(batch, self._quantized(batch, gpu), strict=True):
-                yield self.scheme.tensors(self._new_name(tensor), weight), prod(tensor.shape)
+            for matrix, weight in zip(batch, self._quantized(batch, gpu), strict=True):
+                yield self.scheme.tensors(matrix.name, weight), prod(weight.shape)
 
     def config(self) -> dict[str, Any]:
         config = copy.deepcopy(self._config)
@@ -80,21 +108,23 @@ class Conversion:
                 level["tie_word_embeddings"] = self._tied
         return config | {"quantization_config": self.scheme.config(self._ignored())}
 
-    def _new_name(self, tensor: Tensor) -> str:
-        return HEAD if tensor == self._architecture.head else tensor.name
+    def _read(self, matrix: _Matrix) -> NDArray[Any]:
+        return self._arrays[matrix.source][*matrix.part, ...]
 
-    def _batches(self) -> list[tuple[Tensor, ...]]:
+    def _batches(self) -> list[list[_Matrix]]:
         """Engines that fuse the projections of one input apply one global scale to them all, so these must share it."""
-        fused = _fused(self._architecture) if self.scheme.has_global_scale else ()
-        batch_of = {tensor: batch for batch in fused for tensor in batch}
-        return list(dict.fromkeys(batch_of.get(tensor, (tensor,)) for tensor in self.chosen))
+        batches: dict[str, list[_Matrix]] = {}
+        for matrix in self._rounded:
+            key = _FUSED.sub("", matrix.name) if self.scheme.has_global_scale else matrix.name
+            batches.setdefault(key, []).append(matrix)
+        return list(batches.values())
 
-    def _quantized(self, batch: tuple[Tensor, ...], gpu: int | None) -> list[nybble.Weight]:
-        matrices = [self._arrays[tensor.name] for tensor in batch]
+    def _quantized(self, batch: list[_Matrix], gpu: int | None) -> list[nybble.Weight]:
+        matrices = [self._read(matrix) for matrix in batch]
         if len({matrix.dtype for matrix in matrices}) > 1:
             matrices = [matrix.astype(np.float32) for matrix in matrices]
         joined = np.concatenate(matrices) if len(batch) > 1 else matrices[0]
-        with naming(" + ".join(tensor.name for tensor in batch)):
+        with naming(" + ".join(dict.fromkeys(matrix.source for matrix in batch))):
             weight = nybble.quantize(_on(gpu, joined), self.scheme.format, group_size=self.scheme.group_size or -1)
         weight = weight.to(np.empty(0))
         if len(batch) == 1:
@@ -105,24 +135,35 @@ class Conversion:
         """The matrices that stay as they are, by pattern: the prefix of a name depends on the class that loads it."""
         embedding = self._architecture.embedding.name
         prefix = embedding.removesuffix(EMBEDDING)
-        ignored = ["lm_head"] if self._tied or HEAD in self._copied else []
-        for name in self._copied:
-            if name in (embedding, HEAD) or not name.endswith(".weight") or self._arrays[name].ndim != 2:
+        copied = {matrix.name: self._read(matrix).ndim for matrix in self._copied}
+        ignored = ["lm_head"] if self._tied or HEAD in copied else []
+        for name, rank in copied.items():
+            if name in (embedding, HEAD) or not name.endswith(".weight") or rank != 2:
                 continue
             if name.startswith(prefix + "layers."):
                 module = name.removeprefix(prefix + "layers.").removesuffix(".weight").partition(".")[2]
-                ignored.append(rf"re:.*\.{re.escape(module)}$")
+                pattern = r"\.".join(r"\d+" if word.isdigit() else re.escape(word) for word in module.split("."))
+                ignored.append(rf"re:.*\.{pattern}$")
             else:  # a whole part that is not the text model, such as "visual" or "mtp"
                 part = name.removeprefix(prefix).removeprefix("model.").partition(".")[0]
                 ignored.append(rf"re:(.*\.)?{re.escape(part)}(\..*)?$")
         return sorted(set(ignored))
 
 
-def _fused(architecture: Architecture) -> Iterator[tuple[Tensor, ...]]:
-    for layer in architecture.layers:
-        mixer = layer.mixer
-        yield (mixer.query, mixer.key, mixer.value) if isinstance(mixer, Attention) else (mixer.qkv, mixer.gate)
-        yield layer.mlp.gate, layer.mlp.up
+def _one_by_one(mlp: Experts) -> dict[Tensor, list[_Matrix]]:
+    """The matrices of each stack. compressed-tensors knows only linear layers, so every expert becomes three."""
+    block = re.sub(r"\.(experts\..*|output_linear\.weight)$", "", mlp.down.name)
+    width = mlp.down.shape[-1]
+    rows = (slice(width), slice(width, None)) if len(mlp.gate_up) == 1 else (slice(None), slice(None))
+    parts = {"gate": (mlp.gate_up[0], rows[0]), "up": (mlp.gate_up[-1], rows[1]), "down": (mlp.down, slice(None))}
+    stacks: dict[Tensor, list[_Matrix]] = {}
+    for part, (stack, cut) in parts.items():
+        names = [f"{block}.experts.{i}.{part}_proj.weight" for i in range(stack.shape[0])]
+        stacks.setdefault(stack, []).extend(
+            _Matrix(name, name) if EACH in stack.name else _Matrix(name, stack.name, (i, cut))
+            for i, name in enumerate(names)
+        )
+    return stacks
 
 
 def _on(gpu: int | None, matrix: NDArray[Any]) -> frameworks.Array:

@@ -51,8 +51,10 @@ def quantize(
     if unfit := conversion.unfit:
         options.note(
             f"{len(unfit)} of {len(unfit) + len(conversion.chosen)} matrices stay as they are stored, since {format} "
-            f"cannot hold their K: {unfit[0].name} has {unfit[0].shape[1]}"
+            f"cannot hold their K: {unfit[0].name} has {unfit[0].shape[-1]}"
         )
+    if not conversion.suits_transformers:
+        options.note("transformers 5.24 reads these experts wrongly or not at all; open the result with nybble")
     _fetch_processor(checkpoint)
 
     with _exit_on_termination(), destination.staged() as folder:

@@ -11,7 +11,7 @@ from nybble._checks import integer, show
 from nybble.engine.backend import Advance, Backend
 from nybble.engine.cpu import CpuBackend
 from nybble.engine.rounding import Read, rounding
-from nybble.engine.values import Value, Values, check_names, checked
+from nybble.engine.values import Value, Values, check_names, gathered
 from nybble.models.description import Architecture, Tensor
 from nybble.models.precision import check_options
 
@@ -36,7 +36,7 @@ class Placement:
         index = None if self._gpu is None else self._gpu.index
 
         def stored(tensor: Tensor) -> Value:
-            return checked(tensor, arrays[tensor.name], index)
+            return gathered(tensor, arrays, index)
 
         with ExitStack() as stack:
             read: Read = stored

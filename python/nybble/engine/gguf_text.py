@@ -38,7 +38,7 @@ def _words(*, digits: int, marks: bool = False) -> str:
 
 _SPLITTINGS = {
     "gpt-2": _Splitting(),
-    "smollm": _Splitting(single_digits=True),
+    **dict.fromkeys(("smollm", "refact"), _Splitting(single_digits=True)),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _Splitting(_words(digits=3), whole_words=True, adds_bos=True)),
     **dict.fromkeys(("smaug-bpe", "dbrx"), _Splitting(_words(digits=3))),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting(_words(digits=1), composes=True)),

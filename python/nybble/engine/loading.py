@@ -13,7 +13,7 @@ from nybble.engine.devices import Placement
 from nybble.engine.model import Model
 from nybble.engine.stops import find_stop_tokens
 from nybble.engine.text import Text
-from nybble.engine.values import Value
+from nybble.engine.values import Value, stored_tensors
 from nybble.models import describe
 from nybble.models.decoder import HEAD
 from nybble.models.description import Architecture, Tensor
@@ -65,7 +65,7 @@ def _open_safetensors(checkpoint: Checkpoint) -> _Contents:
     tensors = QuantizedTensors(checkpoint.tensors(), checkpoint.folder)
     tensors.check_claim()
     architecture = _with_stored_head(describe(config, tensors), tensors)
-    tensors.fetch(tensor.name for tensor in architecture.tensors() if tensor.name in tensors)
+    tensors.fetch(tensor.name for tensor in stored_tensors(architecture) if tensor.name in tensors)
     return architecture, tensors, text, stop_tokens
 
 

@@ -60,7 +60,7 @@ class Model:
         Args:
             config: The contents of config.json.
             arrays: bf16, fp16 or fp32 arrays of any framework, under the checkpoint's names, such as a state dict.
-                Any matrix may be a `Weight`.
+                Any matrix, or stack of experts, may be a `Weight`.
             device, quantize, keep, blocks: As for `nybble.load`.
             tokenizer: A hub id or a folder with tokenizer.json. Without one, the model works on token ids.
         """

@@ -11,7 +11,7 @@ from nybble import frameworks
 from nybble.checkpoint.tensors import naming
 from nybble.engine.values import Value
 from nybble.frameworks.dlpack import DeviceArray
-from nybble.models.description import Architecture, Tensor
+from nybble.models.description import EACH, Architecture, Tensor
 from nybble.models.precision import quantized_tensors
 from nybble.weights import Weight, quantize
 
@@ -39,14 +39,18 @@ def rounding(architecture: Architecture, read: Read, format: str, keep: str | No
             )
         return value
 
+    def on_demand(tensor: Tensor) -> Value:
+        return _rounded(tensor, source(tensor), format, gpu) if tensor in chosen else read(tensor)
+
     if gpu is not None:
-        yield lambda tensor: _rounded(tensor, source(tensor), format, gpu) if tensor in chosen else read(tensor)
+        yield on_demand
         return
     pool = ThreadPoolExecutor(os.cpu_count())
     try:
-        largest_first = sorted(chosen, key=lambda tensor: -prod(tensor.shape))
+        ahead = [tensor for tensor in chosen if EACH not in tensor.name]  # a gathered stack would wait as a copy
+        largest_first = sorted(ahead, key=lambda tensor: -prod(tensor.shape))
         jobs = {tensor: pool.submit(_rounded, tensor, source(tensor), format, None) for tensor in largest_first}
-        yield lambda tensor: jobs[tensor].result() if tensor in jobs else read(tensor)
+        yield lambda tensor: jobs[tensor].result() if tensor in jobs else on_demand(tensor)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 

@@ -7,18 +7,21 @@ from math import prod
 from typing import Any
 
 from nybble.engine.context import Context
-from nybble.models.description import Architecture, Attention
+from nybble.models.description import Architecture, Attention, Experts
 
 
 def bytes_per_token(architecture: Architecture, position: int, low_bit_bytes: Mapping[str, int] | None = None) -> int:
     """The least that a step must read: the weights, and the keys and values before `position`.
 
-    All are in 16 bits but the matrices of `low_bit_bytes`.
+    All are in 16 bits but the matrices of `low_bit_bytes`. Of the experts, only those that one token meets count.
     """
     read = [t for t in architecture.tensors() if t != architecture.embedding or t == architecture.head]
-    weights = sum((low_bit_bytes or {}).get(tensor.name, 2 * prod(tensor.shape)) for tensor in read)
+    sizes = {tensor: (low_bit_bytes or {}).get(tensor.name, 2 * prod(tensor.shape)) for tensor in read}
+    for layer in architecture.layers:
+        if isinstance(mlp := layer.mlp, Experts):
+            sizes |= {stack: sizes[stack] * mlp.top_k // stack.shape[0] for stack in (*mlp.gate_up, mlp.down)}
     mixers = [layer.mixer for layer in architecture.layers if isinstance(layer.mixer, Attention)]
-    return weights + 2 * position * sum(2 * mixer.kv_heads * mixer.head_dim for mixer in mixers)
+    return sum(sizes.values()) + 2 * position * sum(2 * mixer.kv_heads * mixer.head_dim for mixer in mixers)
 
 
 def tokens_per_second(start: Context, tokens: int, *, runs: int = 7, **sampling: Any) -> float:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -10,12 +11,12 @@ from nybble import frameworks
 from nybble.checkpoint.tensors import Tensors
 from nybble.frameworks import Array
 from nybble.models.decoder import EMBEDDING
-from nybble.models.description import Architecture, Tensor
+from nybble.models.description import EACH, Architecture, Tensor
 from nybble.weights import Weight, dense
 from nybble.weights.arguments import FLOATS, check_has_values
 
 Value = Array | Weight
-"""An array of floats, or a matrix in a low-bit format."""
+"""An array of floats, or a matrix or a stack of them in a low-bit format."""
 
 # Frequencies are computed from the config, and activations and caches are never rounded to a checkpoint's scales.
 _UNNEEDED = re.compile(
@@ -49,10 +50,14 @@ class Values(Tensors[Value]):
         return seen / total
 
 
+def stored_tensors(architecture: Architecture) -> list[Tensor]:
+    return [part for tensor in architecture.tensors() for part in tensor.stored()]
+
+
 def check_names(architecture: Architecture, arrays: Mapping[str, Value]) -> None:
     """A tensor that is missing, or left over in the layers, means a config that is not this checkpoint's."""
     unused = set(arrays)
-    for tensor in architecture.tensors():
+    for tensor in stored_tensors(architecture):
         name, bias = tensor.name, f"{tensor.name.removesuffix('.weight')}.bias"
         if name not in arrays:
             raise ValueError(f"tensor {name} is missing, but the config needs it, with shape {list(tensor.shape)}")
@@ -63,6 +68,22 @@ def check_names(architecture: Architecture, arrays: Mapping[str, Value]) -> None
     for name in sorted(unused):
         if name.startswith(layers) and not _UNNEEDED.search(name):
             raise ValueError(f"there is a tensor {name}, but the config has no place for it")
+
+
+def gathered(tensor: Tensor, arrays: Mapping[str, Value], gpu: int | None) -> Value:
+    """The checked value of `tensor`. Experts that are stored one by one become one stack, on the host."""
+    if EACH not in tensor.name:
+        return checked(tensor, arrays[tensor.name], gpu)
+    parts: list[Any] = [checked(part, arrays[part.name], None) for part in tensor.stored()]
+    formats = [part.format if isinstance(part, Weight) else part.dtype.name for part in parts]
+    try:
+        for i, format in enumerate(formats):
+            if format != formats[0]:
+                raise ValueError(f"expert {i} is {format}, but expert 0 is {formats[0]}")
+        return Weight.concat(parts, axis=-3) if isinstance(parts[0], Weight) else np.stack(parts)
+    except ValueError as error:
+        cause = re.sub(r"weights\[(\d+)\]", r"expert \1", str(error))
+        raise ValueError(f"the tensors {tensor.name} cannot be stacked: {cause}") from None
 
 
 def checked(tensor: Tensor, value: Value, gpu: int | None) -> Value:

@@ -14,9 +14,18 @@ from nybble.checkpoint.gguf import Gguf
 from nybble.checkpoint.tensors import Tensors, naming
 from nybble.models import describe
 from nybble.models.config import Config
-from nybble.models.description import Architecture, Attention, DeltaNet, Layer, Norm, Tensor
+from nybble.models.description import Architecture, Attention, DeltaNet, Experts, Layer, Mlp, Norm, Tensor
 
-_MODEL_TYPES = {"llama": "llama", "qwen3": "qwen3", "qwen35": "qwen3_5_text"}
+_MODEL_TYPES = {
+    "llama": "llama",
+    "qwen3": "qwen3",
+    "qwen35": "qwen3_5_text",
+    "qwen3moe": "qwen3_moe",
+    "qwen35moe": "qwen3_5_moe_text",
+    "granite": "granite",
+    "granitemoe": "granitemoe",
+}
+_HYBRIDS, _GRANITES = ("qwen35", "qwen35moe"), ("granite", "granitemoe")
 _EMBEDDING, _HEAD, _DIVISORS = "token_embd.weight", "output.weight", "rope_freqs.weight"
 
 _Floats = NDArray[np.float32]
@@ -44,7 +53,10 @@ class GgufModel(Tensors[Any]):
         prefix = f"{kind}."
         keys = Config({k.removeprefix(prefix): file.metadata[k] for k in file.metadata if k.startswith(prefix)}, kind)
         architecture = describe(_config(keys, file))
-        layers = tuple(replace(layer, mixer=self._converted(layer.mixer)) for layer in architecture.layers)
+        layers = tuple(
+            replace(layer, mixer=self._converted(layer.mixer), mlp=self._stacks(layer.mlp, f"blk.{i}"))
+            for i, layer in enumerate(architecture.layers)
+        )
         self.architecture = replace(architecture, layers=layers)
         self._entries = {tensor.name: origin for tensor, origin in _origins(self.architecture, kind, file)}
         for origin in self._entries.values():
@@ -73,6 +85,14 @@ class GgufModel(Tensors[Any]):
         self._check(origin)
         return replace(mixer, frequencies=tuple((np.array(mixer.frequencies) / self._read(origin)).tolist()))
 
+    def _stacks(self, mlp: Mlp | Experts, at: str) -> Mlp | Experts:
+        """Gate and up stay apart where the file has them so, since their types can differ."""
+        if isinstance(mlp, Mlp) or f"{at}.ffn_gate_up_exps.weight" in self._file:
+            return mlp
+        (fused,), (experts, hidden, width) = mlp.gate_up, mlp.down.shape
+        names = (fused.name.replace("gate_up", part) for part in ("gate", "up"))
+        return replace(mlp, gate_up=tuple(Tensor(name, (experts, width, hidden)) for name in names))
+
     def _check(self, origin: _Origin) -> None:
         if (shape := _shape(self._file, origin.name)) != origin.shape:
             raise ValueError(
@@ -95,11 +115,9 @@ def _shape(file: Gguf, name: str) -> tuple[int, ...]:
 
 def _config(keys: Config, file: Gguf) -> dict[str, Any]:
     """What config.json said. It is checked here, so that errors name the file's keys."""
-    keys.refuse("mixtures of experts", "expert_count")
     keys.refuse("sliding windows", "attention.sliding_window")
     keys.refuse("capped activations", "attention.clamp_kqv", "attn_logit_softcapping", "final_logit_softcapping")
     keys.refuse("linear biases of attention", "attention.max_alibi_bias")
-    keys.refuse("other multipliers", "attention.scale", "embedding_scale", "residual_scale", "logit_scale")
     keys.choice("attention.causal", True)
     keys.choice("rope.scaling.type", "none")
     if "rope.scaling.type" not in keys:  # a factor alone means linear scaling
@@ -116,7 +134,6 @@ def _config(keys: Config, file: Gguf) -> dict[str, Any]:
         "vocab_size": math.prod(_shape(file, _EMBEDDING)[:-1]),
         "tie_word_embeddings": _HEAD not in file,
         "hidden_size": hidden,
-        "intermediate_size": keys.size("feed_forward_length"),
         "num_hidden_layers": depth,
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads,
@@ -124,8 +141,10 @@ def _config(keys: Config, file: Gguf) -> dict[str, Any]:
         "max_position_embeddings": keys.size("context_length", limit=1 << 30),
         "rms_norm_eps": keys.positive("attention.layer_norm_rms_epsilon", limit=1),
         "rope_theta": keys.positive("rope.freq_base", 10_000, low=1),
+        **_mlp_config(keys, file, depth),
+        **_multipliers(keys, head_dim),
     }
-    if keys.name != "qwen35":
+    if keys.name not in _HYBRIDS:
         keys.choice("rope.dimension_count", head_dim)
         return config
 
@@ -140,6 +159,45 @@ def _config(keys: Config, file: Gguf) -> dict[str, Any]:
         "linear_key_head_dim": keys.size("ssm.state_size", limit=4096),
         "linear_value_head_dim": keys.size("ssm.inner_size") // value_heads,
         "linear_conv_kernel_dim": keys.size("ssm.conv_kernel", limit=64),
+    }
+
+
+def _mlp_config(keys: Config, file: Gguf, depth: int) -> dict[str, Any]:
+    if not keys.name.endswith("moe"):
+        keys.refuse("experts in this architecture", "expert_count")
+        return {"intermediate_size": keys.size("feed_forward_length")}
+    keys.choice("expert_gating_func", 1)  # softmax
+    keys.choice("expert_weights_scale", 1, 0)
+    keys.choice("expert_group_count", 1, 0)
+    experts = keys.size("expert_count", limit=4096)
+    config = {"num_experts": experts, "num_experts_per_tok": keys.size("expert_used_count", limit=experts)}
+    if keys.name == "qwen3moe":
+        dense = [i for i in range(depth) if f"blk.{i}.ffn_gate.weight" in file]
+        return config | {
+            "moe_intermediate_size": keys.size("expert_feed_forward_length"),
+            "norm_topk_prob": "expert_weights_norm" not in keys or keys.flag("expert_weights_norm"),
+            "mlp_only_layers": dense,
+            "intermediate_size": keys.size("feed_forward_length") if dense else None,
+        }
+    keys.choice("expert_weights_norm", True)
+    if keys.name == "granitemoe":
+        return config | {"intermediate_size": keys.size("feed_forward_length")}
+    return config | {
+        "moe_intermediate_size": keys.size("expert_feed_forward_length"),
+        "shared_expert_intermediate_size": keys.size("expert_shared_feed_forward_length"),
+    }
+
+
+def _multipliers(keys: Config, head_dim: int) -> dict[str, Any]:
+    if keys.name not in _GRANITES:
+        keys.refuse("other multipliers", "attention.scale", "embedding_scale", "residual_scale", "logit_scale")
+        return {}
+    keys.choice("rope.scaling.finetuned", True)  # in Granite's files, false switches the rotation off
+    return {
+        "attention_multiplier": keys.positive("attention.scale", head_dim**-0.5),
+        "embedding_multiplier": keys.positive("embedding_scale", 1),
+        "residual_multiplier": keys.positive("residual_scale", 1),
+        "logits_scaling": keys.positive("logit_scale", 1, low=1e-30),
     }
 
 
@@ -158,13 +216,30 @@ def _origins(architecture: Architecture, kind: str, file: Gguf) -> Iterator[_Pai
 def _layer(layer: Layer, at: str, kind: str, file: Gguf) -> Iterator[_Pair]:
     yield _norm(layer.mixer_norm, f"{at}.attn_norm.weight")
     if isinstance(layer.mixer, Attention):
-        yield from _attention(layer.mixer, at, adjacent=kind == "llama")
+        yield from _attention(layer.mixer, at, adjacent=kind in ("llama", *_GRANITES))
     else:
         yield from _delta_net(layer.mixer, at, file)
-    yield _norm(layer.mlp_norm, f"{at}.{'post_attention_norm' if kind == 'qwen35' else 'ffn_norm'}.weight")
-    yield _matrix(layer.mlp.gate, f"{at}.ffn_gate.weight")
-    yield _matrix(layer.mlp.up, f"{at}.ffn_up.weight")
-    yield _matrix(layer.mlp.down, f"{at}.ffn_down.weight")
+    yield _norm(layer.mlp_norm, f"{at}.{'post_attention_norm' if kind in _HYBRIDS else 'ffn_norm'}.weight")
+    yield from _mlp(layer.mlp, at) if isinstance(layer.mlp, Mlp) else _experts(layer.mlp, at, file)
+
+
+def _mlp(mlp: Mlp, at: str, suffix: str = "") -> Iterator[_Pair]:
+    for tensor, part in ((mlp.gate, "gate"), (mlp.up, "up"), (mlp.down, "down")):
+        yield _matrix(tensor, f"{at}.ffn_{part}{suffix}.weight")
+
+
+def _experts(mlp: Experts, at: str, file: Gguf) -> Iterator[_Pair]:
+    yield _matrix(mlp.router, f"{at}.ffn_gate_inp.weight")
+    parts = ("gate_up", "down") if len(mlp.gate_up) == 1 else ("gate", "up", "down")
+    for tensor, part in zip((*mlp.gate_up, mlp.down), parts, strict=True):
+        yield _matrix(tensor, f"{at}.ffn_{part}_exps.weight")
+    if mlp.shared and mlp.shared_gate:
+        yield from _mlp(mlp.shared, at, "_shexp")
+        name, shape = f"{at}.ffn_gate_inp_shexp.weight", mlp.shared_gate.shape
+        if len(_shape(file, name)) == 1:  # writers differ on whether one row is a matrix
+            yield mlp.shared_gate, _Origin(name, shape[1:], restore=np.atleast_2d)
+        else:
+            yield _matrix(mlp.shared_gate, name)
 
 
 def _attention(mixer: Attention, at: str, *, adjacent: bool) -> Iterator[_Pair]:

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from math import lcm
+from typing import Any
 
 import numpy as np
 
 from nybble._checks import integer
-from nybble.weights.fields import Fields, Kind, ceil_div
+from nybble.weights.fields import Fields, Host, Kind, ceil_div
+from nybble.weights.packing import Meta, check_arrays
 
 
 def sliced(fields: Fields, axis: int, start: int, stop: int) -> Fields:
@@ -39,31 +41,42 @@ def sliced(fields: Fields, axis: int, start: int, stop: int) -> Fields:
 
 
 def joined(parts: Sequence[Fields], axis: int) -> Fields:
-    if integer("axis", axis, -3, 2) == -3:
-        parts = [part if len(part.shape) == 3 else _as_stack(part) for part in parts]
     first, rank = parts[0], len(parts[0].shape)
     axis = integer("axis", axis, -rank, rank - 1) % rank
     if axis == rank - 1:
         raise ValueError("axis is that of the columns, but weights join along their rows (-2) or as a stack (-3)")
-    before, after = first.shape[:axis], first.shape[axis + 1 :]
-    for i, part in enumerate(parts):
-        if part.kind != first.kind:
-            raise ValueError(f"weights[{i}] is {_describe(part.kind)}, but weights[0] is {_describe(first.kind)}")
-        if (part.shape[:axis], part.shape[axis + 1 :]) != (before, after):
-            raise ValueError(f"weights[{i}] has shape {part.shape}, but must match {first.shape} except on axis {axis}")
-        if not np.array_equal(np.asarray(part.g_idx), np.asarray(first.g_idx)):
-            raise ValueError(f"weights[{i}] has another g_idx than weights[0], but a Weight has one order of columns")
     return replace(
         first,
-        shape=(*before, sum(part.shape[axis] for part in parts), *after),
+        shape=_joined_shape([(part.kind, part.shape, part.g_idx) for part in parts], axis),
         codes=np.concatenate([part.codes for part in parts], axis),
         records=np.concatenate([part.records for part in parts], axis),
         multipliers=np.concatenate([part.multipliers for part in parts], axis),
     )
 
 
-def _as_stack(part: Fields) -> Fields:
-    return Fields(part.kind, (1, *part.shape), part.codes[None], part.records[None], part.multipliers[None], part.g_idx)
+def stacked(parts: Sequence[tuple[Meta, Sequence[Host]]]) -> tuple[Meta, list[Host]]:
+    """Each matrix of a stack is packed on its own, so matrices and stacks join without being unpacked."""
+    for meta, arrays in parts:
+        check_arrays(meta, arrays)
+    outlines = [(meta.kind, (1, *meta.shape)[-3:], arrays[3] if meta.ordered else None) for meta, arrays in parts]
+    shape, (meta, first) = _joined_shape(outlines, 0), parts[0]
+    data = np.concatenate([np.array(arrays[0], copy=None, ndmin=4) for _, arrays in parts])
+    factors = np.concatenate([np.array(arrays[1], copy=None, ndmin=3) for _, arrays in parts])
+    return meta._replace(shape=shape), [data, factors, *map(np.array, first[2:])]
+
+
+def _joined_shape(parts: Sequence[tuple[Kind, tuple[int, ...], Any]], axis: int) -> tuple[int, ...]:
+    """Of weights with these kinds, shapes and g_idx, if they can be joined."""
+    first_kind, first_shape, first_g_idx = parts[0]
+    before, after = first_shape[:axis], first_shape[axis + 1 :]
+    for i, (kind, shape, g_idx) in enumerate(parts):
+        if kind != first_kind:
+            raise ValueError(f"weights[{i}] is {_describe(kind)}, but weights[0] is {_describe(first_kind)}")
+        if (shape[:axis], shape[axis + 1 :]) != (before, after):
+            raise ValueError(f"weights[{i}] has shape {shape}, but must match {first_shape} except on axis {axis}")
+        if not np.array_equal(g_idx, first_g_idx):
+            raise ValueError(f"weights[{i}] has another g_idx than weights[0], but a Weight has one order of columns")
+    return (*before, sum(shape[axis] for _, shape, _ in parts), *after)
 
 
 def _describe(kind: Kind) -> str:

@@ -71,11 +71,16 @@ def pack(fields: Fields) -> tuple[Meta, tuple[Host, ...]]:
     return meta, (*call("pack", arguments, [meta.layout]), *extras)
 
 
+def check_arrays(meta: Meta, arrays: Sequence[Host]) -> None:
+    """A framework can map a function over the arrays of a pytree."""
+    if arrays[0].shape[:-3] != meta.shape[:-2]:
+        raise ValueError(f"the arrays inside a Weight of shape {meta.shape} have been stacked or sliced")
+
+
 def unpack(meta: Meta, arrays: Sequence[Host]) -> Fields:
     layout = layouts()[meta.layout]
     codes, scales = call("unpack", list(arrays[:3]), list(meta.integers))
-    if codes.shape[:-1] != meta.shape[:-1]:
-        raise ValueError(f"the arrays inside a Weight of shape {meta.shape} have been stacked or sliced")
+    check_arrays(meta, arrays)
     rows, columns = meta.shape[-2:]
     g_idx = arrays[3] if meta.ordered else None
     if g_idx is None:

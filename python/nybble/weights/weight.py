@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nybble import frameworks
-from nybble._checks import show
+from nybble._checks import integer, show
 from nybble.frameworks import Array
 from nybble.ops.dispatch import call
 from nybble.weights import cutting, dense, exports, fp8, gguf, integers, minifloats
@@ -112,7 +112,10 @@ class Weight:
             raise TypeError(f"weights is {show(weights)}, but must be a list of Weights")
         if not weights:
             raise ValueError("weights is empty, but must hold at least one Weight")
-        return cls._from_fields(cutting.joined([weight._fields() for weight in weights], axis), weights[0]._arrays[0])
+        place = weights[0]._arrays[0]
+        if integer("axis", axis, -3, 2) == -3:
+            return cls._assemble(*cutting.stacked([(weight._meta, weight._on_host()) for weight in weights])).to(place)
+        return cls._from_fields(cutting.joined([weight._fields() for weight in weights], axis), place)
 
     @classmethod
     def from_export(cls, export: Mapping[str, Any]) -> "Weight":
