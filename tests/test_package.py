@@ -26,6 +26,7 @@ def test_public_names():
     engine = {"load", "Model", "Context", "Reply", "Stream"}
     weights = {"Weight", "quantize", "dequantize", "open_checkpoint"}
     ops = {"linear", "attention", "delta_rule", "causal_conv"}
+    ops |= {"moe", "Activations", "route", "moe_sort", "grouped_linear", "moe_combine", "sigmoid_gate"}
     assert set(nybble.__all__) == {*engine, *weights, *ops, "tune", "device_info", "DeviceInfo", "__version__"}
     assert all(hasattr(nybble, name) for name in nybble.__all__)
     assert set(import_module("nybble.torch").__all__) == {"Linear", "swap_linears"}

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble import _core
+from nybble.frameworks.pytrees import register_pytree as register_pytree
 from nybble.frameworks.pytrees import register_weight as register_weight
 
 Array = Any

@@ -1,4 +1,4 @@
-"""Makes Weight a pytree of JAX and of torch, as soon as each is imported."""
+"""Makes classes pytrees of JAX and of torch, as soon as each is imported."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -9,10 +9,16 @@ from types import ModuleType
 from typing import Any
 
 
-def register_weight(cls: Any) -> None:
+def register_pytree(cls: Any) -> None:
     """`cls` has its leaves in `_arrays` and the rest in `_meta`, and `_assemble(meta, arrays)` puts them together."""
     _when_imported("jax", partial(_register_with_jax, cls))
     _when_imported("torch", partial(_register_with_torch, cls))
+
+
+def register_weight(cls: Any) -> None:
+    register_pytree(cls)
+    # torch's own layers look for this before they take a fused path that reads their sublayers' weights.
+    cls.__torch_function__ = classmethod(_refuse_torch_function)
 
 
 def _register_with_jax(cls: Any) -> None:
@@ -31,8 +37,6 @@ def _register_with_torch(cls: Any) -> None:
         serialized_type_name=f"{cls.__module__}.{cls.__qualname__}",
         flatten_with_keys_fn=lambda w: ([(SequenceKey(i), array) for i, array in enumerate(w._arrays)], w._meta),
     )
-    # torch's own layers look for this before they take a fused path that reads their sublayers' weights.
-    cls.__torch_function__ = classmethod(_refuse_torch_function)
 
 
 def _refuse_torch_function(cls: type, function: Callable[..., Any], /, *_: object, **__: object) -> None:

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from nybble.frameworks import Array
 from nybble.ops.declared import TRAITS, Traits
 from nybble.ops.dispatch import call
-from nybble.ops.sequences import as_batch, checked, flag, scale_bits, scale_from
+from nybble.ops.options import checked, flag, given
+from nybble.ops.sequences import as_batch, scale_bits, scale_from
 from nybble.reference import attention as reference
 from nybble.reference.activations import sigmoid
 
@@ -47,7 +48,7 @@ def arguments(
     q: Array, k: Array, v: Array, *, scale: object = None, causal: object = True, gate: Array | None = None
 ) -> tuple[list[Array], tuple[int, ...]]:
     """The arrays and integers of the native op."""
-    arrays = checked("attention", q=q, k=k, v=v, **({} if gate is None else {"gate": gate}))
+    arrays = checked("attention", q=q, k=k, v=v) + given("attention", gate=gate)
     return arrays, (scale_bits("attention", scale), flag("attention: causal", causal))
 
 

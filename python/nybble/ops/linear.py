@@ -8,15 +8,14 @@ from numpy.typing import NDArray
 
 from nybble._checks import show
 from nybble.frameworks import Array
-from nybble.frameworks.numpy import name_of
 from nybble.ops.declared import TRAITS, Algebra, Traits
 from nybble.ops.dispatch import call, route_of
+from nybble.ops.options import DTYPES, dtype_code
 from nybble.reference import linear as reference
 from nybble.weights import Weight
 
 # The op's integers are (out dtype, swiglu, fp8, has bias, tile, splits), and then four for each weight.
 _OPTIONS, _PER_WEIGHT = 6, 4
-_DTYPES = {"bfloat16": 0, "float16": 1, "float32": 2}
 
 
 def linear(
@@ -45,12 +44,7 @@ def linear(
         stream: The CUDA stream to run on, with ``out``. By default the current one of the framework of ``x``.
     """
     route = route_of(x, "linear: x")
-    if out_dtype is not None:
-        dtype = _dtype_code(out_dtype)
-    elif out is not None:
-        dtype = _DTYPES.get((route if type(out) is type(x) else route_of(out, "linear: out")).dtype_name(out), 0)
-    else:
-        dtype = _DTYPES.get(route.dtype_name(x), 0)  # the op itself refuses any other
+    dtype = dtype_code("linear", out_dtype, out, x)
     arrays, integers = arguments(x, w, bias, activation, input_format, dtype)
     return route.run("linear", arrays, integers, out, stream)[0]
 
@@ -81,13 +75,6 @@ def _describe(value: object) -> str:
     return "empty" if isinstance(value, (list, tuple)) and not value else f"a {type(value).__name__}"
 
 
-def _dtype_code(dtype: Any) -> int:
-    name = name_of(np.dtype(dtype)) if isinstance(dtype, (type, np.dtype)) else str(dtype).removeprefix("torch.")
-    if name not in _DTYPES:
-        raise TypeError(f"linear: out_dtype is {show(dtype)}, but must be bfloat16, float16 or float32")
-    return _DTYPES[name]
-
-
 def _dequantized(arrays: list[Array], integers: Sequence[int], convert: Callable[[Array], Array]) -> list[Array]:
     matrices, first = [], 1 + integers[3]
     for at in range(_OPTIONS, len(integers), _PER_WEIGHT):
@@ -108,7 +95,7 @@ def _gradient(algebra: Algebra, arrays: list[Array], integers: Sequence[int], dy
     """Rounding to FP8 counts as the identity. The weights are dense for the length of this call."""
     dtype = arrays[0].dtype
     if integers[1]:
-        (h,) = call("linear", arrays, (_DTYPES["float32"], 0, *integers[2:]))
+        (h,) = call("linear", arrays, (DTYPES.index("float32"), 0, *integers[2:]))
         gate, up = h[..., : dy.shape[-1]], h[..., dy.shape[-1] :]
         s = algebra.sigmoid(gate)
         dy = algebra.concatenate([dy * up * s * (1 + gate * (1 - s)), dy * gate * s], -1)

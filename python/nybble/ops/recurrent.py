@@ -11,7 +11,8 @@ from nybble._checks import show
 from nybble.frameworks import Array
 from nybble.ops.declared import TRAITS, Traits
 from nybble.ops.dispatch import call, route_of
-from nybble.ops.sequences import as_batch, checked, flag, scale_bits, scale_from
+from nybble.ops.options import checked, flag
+from nybble.ops.sequences import as_batch, scale_bits, scale_from
 from nybble.reference import recurrent as reference
 from nybble.reference.activations import silu
 from nybble.reference.norms import l2_norm

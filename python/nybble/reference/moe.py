@@ -1,10 +1,26 @@
 """Mixtures of experts, in float32."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
 from nybble.reference import activations
+from nybble.reference.rounding import round_input, round_output, rounded
 from nybble.reference.types import Floats
+
+Indices = NDArray[np.integer[Any]]
+
+
+@dataclass(frozen=True)
+class Stack:
+    """`[E, N, K]` weights. `matrix(e)` makes those of one expert, and is called only for experts that have rows."""
+
+    experts: int
+    rows: int
+    matrix: Callable[[int], Floats]
 
 
 def route(
@@ -23,3 +39,89 @@ def route(
         total = weights.sum(axis=-1, keepdims=True)
         weights = np.divide(weights, total, out=np.zeros_like(weights), where=total != 0)
     return ids.astype(np.int32), weights
+
+
+def moe_sort(ids: Indices, experts: int) -> tuple[Indices, Indices, Indices]:
+    """Where each expert's rows start, the token of each row, and the row of each id. What is out of range gets -1."""
+    keys = np.where((ids >= 0) & (ids < experts), ids, experts).ravel()
+    order = np.argsort(keys, kind="stable")
+    offsets = np.searchsorted(keys[order], np.arange(experts + 1))
+    order = order[: offsets[-1]]
+    sources, positions = np.full((2, ids.size), -1)
+    sources[: len(order)], positions[order] = order // ids.shape[1], np.arange(len(order))
+    return offsets, sources, positions.reshape(ids.shape)
+
+
+def moe_combine(y: Floats, positions: Indices, weights: Floats) -> Floats:
+    out = np.zeros((len(positions), y.shape[1]), np.float32)
+    for rows, weight in zip(positions.T, weights.T, strict=True):
+        valid = (rows >= 0) & (rows < len(y))
+        out[valid] += weight[valid, None] * y[rows[valid]]
+    return out
+
+
+def sigmoid_gate(y: Floats, x: Floats, w: Floats | None = None) -> Floats:
+    logits = x if w is None else x @ w.ravel()
+    return y * activations.sigmoid(logits.reshape(len(y), 1))
+
+
+def swiglu(h: Floats, order: str = "gate_up", limit: float = np.inf) -> Floats:
+    first, second = (h[:, ::2], h[:, 1::2]) if order == "interleaved" else np.split(h, 2, axis=-1)
+    gate, up = (second, first) if order == "up_gate" else (first, second)
+    return activations.silu(np.minimum(gate, limit)) * np.clip(up, -limit, limit)
+
+
+def grouped_linear(x: Floats, w: Stack, offsets: Indices, gather: Indices | None = None) -> Floats:
+    if gather is not None:
+        valid = (gather >= 0) & (gather < len(x))
+        x, ungathered = np.zeros((len(gather), x.shape[1]), np.float32), x
+        x[valid] = ungathered[gather[valid]]
+    y = np.zeros((len(x), w.rows), np.float32)
+    for expert, rows in _runs(offsets.clip(0, len(x))):
+        y[rows] = x[rows] @ w.matrix(expert).T
+    return y
+
+
+def moe(
+    x: Floats,
+    ids: Indices,
+    weights: Floats,
+    gate_up: Stack,
+    down: Stack,
+    *,
+    dtype: str = "float32",
+    order: str = "gate_up",
+    limit: float = np.inf,
+    input_format: str | None = None,
+    input_scales: tuple[Floats | None, Floats | None] = (None, None),
+    packed_scales: Floats | None = None,
+    expert_fp8: bool = False,
+) -> Floats:
+    """Each product's result is rounded to `dtype`. With `packed_scales`, which are one or one for each row, `x` holds
+    the values of `input_format` already."""
+
+    def as_input(rows: Floats, scales: Floats | None, expert: int) -> tuple[Floats, Floats]:
+        return round_input(rows, input_format, None if scales is None else _each(scales, down.experts)[expert])
+
+    offsets, sources, positions = moe_sort(ids, down.experts)
+    y = np.zeros((offsets[-1], down.rows), np.float32)
+    for expert, rows in _runs(offsets):
+        tokens = sources[rows]
+        if packed_scales is None:
+            values, scale = as_input(x[tokens], input_scales[0], expert)
+        else:
+            values, scale = x[tokens], _each(packed_scales, len(x))[tokens]
+        h = rounded(swiglu(values @ gate_up.matrix(expert).T * scale, order, limit), dtype)
+        values, scale = as_input(h, input_scales[1], expert)
+        y[rows] = rounded(values @ down.matrix(expert).T * scale, dtype)
+    return moe_combine(round_output(y) if expert_fp8 else y, positions, weights)
+
+
+def _each(scales: Floats, count: int) -> Floats:
+    return np.broadcast_to(scales.reshape(-1, 1), (count, 1))
+
+
+def _runs(offsets: Indices) -> Iterator[tuple[int, slice]]:
+    """The experts that have rows, with those rows."""
+    for expert in np.flatnonzero(np.diff(offsets) > 0):
+        yield int(expert), slice(offsets[expert], offsets[expert + 1])

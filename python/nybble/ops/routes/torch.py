@@ -150,10 +150,14 @@ def _call(name: str, arrays: list[torch.Tensor], integers: list[int]) -> list[to
 
 def _fake_call(name: str, arrays: list[torch.Tensor], integers: list[int]) -> list[torch.Tensor]:
     _check_devices(name, arrays)
-    x, like = arrays[0], TRAITS[name].like
+    x, like, sizes = arrays[0], TRAITS[name].like, TRAITS[name].sizes
     # The plan needs numbers, and asking a symbolic size for its number would fix it. The run checks them anyway.
-    if like is not None and not all(isinstance(size, int) for array in arrays for size in array.shape):
-        return [arrays[like].new_empty(arrays[like].shape)]
+    if not all(isinstance(size, int) for array in arrays for size in array.shape):
+        if like is not None:
+            return [arrays[like].new_empty(arrays[like].shape)]
+        if sizes is not None:
+            outputs = sizes([tuple(array.shape) for array in arrays], integers)
+            return [x.new_empty(shape, dtype=getattr(torch, dtype)) for shape, dtype in outputs]
     # Batch sizes stay free.
     batch = x.shape[:-1] if TRAITS[name].rowwise else ()
     first = [*(size if isinstance(size, int) else 1 for size in batch), *x.shape[len(batch) :]]
