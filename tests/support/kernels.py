@@ -18,10 +18,10 @@ on_real_tiers = pytest.mark.parametrize(
 
 
 def run_kernels(device, name, arrays, integers, *, gap=0):
-    """The op's only output and then its states. `arrays` stay as they are.
+    """The op's outputs and then its states. `arrays` stay as they are.
 
     Each array keeps its strides and alignment, and gets an allocation of its own, for guard pages and memcheck. The
-    output and the scratch start as NaN, and the output's rows lie `gap` elements apart.
+    outputs and the scratch start as NaN, or as no valid index, and an output's rows lie `gap` elements apart.
     """
     op, buffers = OPS[name], []
 
@@ -39,17 +39,26 @@ def run_kernels(device, name, arrays, integers, *, gap=0):
             device.download(array, view.address)
         return array
 
+    def poisoned(shape, dtype):
+        return np.full((*shape[:-1], shape[-1] + gap), -99 if dtype == "int32" else np.nan, dtype_named(dtype))
+
     views = [put(array) for array in arrays]
-    (shape, dtype), (scratch_shape, _) = op.plan(views, integers)
-    wide = np.full((*shape[:-1], shape[-1] + gap), np.nan, dtype_named(dtype))
-    y = _core.View.from_address(put(wide).address, shape, dtype, device.index, wide.strides)
-    scratch = put(np.full(scratch_shape, 0xFF, np.uint8))
+    planned = op.plan(views, integers)
+    wides = [poisoned(*output) for output in planned[: op.outputs]]
+    results = [
+        _core.View.from_address(put(wide).address, shape, dtype, device.index, wide.strides)
+        for wide, (shape, dtype) in zip(wides, planned, strict=False)
+    ]
+    scratch = [put(np.full(shape, 0xFF, np.uint8)) for shape, _ in planned[op.outputs :]]
     device.synchronize()
-    op.run(views, integers, [y, scratch], None, device.stream_handle)
+    op.run(views, integers, results + scratch, None, device.stream_handle)
     device.synchronize()
-    wide = get(y, wide)
-    assert np.isnan(wide[..., shape[-1] :].astype(np.float32)).all()
-    return wide[..., : shape[-1]], *(get(views[i], arrays[i]) for i in range(len(arrays) - op.states, len(arrays)))
+    outputs = []
+    for result, wide in zip(results, wides, strict=True):
+        output, gaps = np.split(get(result, wide), result.shape[-1:], axis=-1)
+        assert gaps.tobytes() == wide[..., result.shape[-1] :].tobytes()
+        outputs.append(output)
+    return *outputs, *(get(views[i], arrays[i]) for i in range(len(arrays) - op.states, len(arrays)))
 
 
 def check_rows(y, expected, tolerance, axes=1):
