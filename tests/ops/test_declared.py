@@ -13,8 +13,10 @@ from nybble.ops.attention import arguments as attention_arguments
 from nybble.ops.declared import OPS
 from nybble.ops.dispatch import call
 from nybble.ops.linear import arguments
+from nybble.ops.moe import grouped_arguments, moe_arguments
 from nybble.ops.recurrent import causal_conv_arguments, delta_rule_arguments
-from support import sequences
+from nybble.ops.routing import route_arguments
+from support import experts, sequences
 from support.frameworks import ALL, Foreign, NumPy, Torch, error, in_each, normal, product
 from support.weights import random_stored, random_weight
 
@@ -99,9 +101,46 @@ def causal_conv():
     return Case([*arrays, state], integers, joined(*expected), joined, 5e-3)
 
 
+def route():
+    logits, options = normal(5, N), {"scoring": "sigmoid", "bias": normal(N, seed=1)}
+    expected = experts.expected_route(logits, 3, **options)
+    return Case(*route_arguments(logits, 3, **options), joined(*expected), joined, 1e-6)
+
+
+def moe_sort():
+    ids = experts.random_routing(5, 7, 3)[0] - 1
+    return Case([ids], (5,), joined(*experts.expected_sort(ids, 5)), joined)
+
+
+def moe_combine():
+    arrays = [normal(7, N), *experts.random_routing(5, 8, 3)]
+    return Case(arrays, (2,), experts.expected_combine(*arrays), tolerance=1e-6)
+
+
+def sigmoid_gate():
+    arrays = [normal(5, N), normal(5, 4, seed=1), normal(4, seed=2)]
+    return Case(arrays, (), experts.expected_gate(*arrays), tolerance=5e-3)
+
+
+def grouped_linear():
+    x, (w, values), offsets = normal(5, K), experts.random_stack("gptq-act-order", 3, N, K), np.int32([0, 2, 2, 5])
+    options = {"gather": np.int32([4, 0, 1, 1, 3, 2]), "activation": "swiglu", "limit": 2}
+    arguments = grouped_arguments(x, w, offsets, out_dtype="float32", **options)
+    return Case(*arguments, experts.expected_grouped(x, values, offsets, **options), tolerance=5e-3)
+
+
+def moe():
+    layer = experts.random_layer(5, K, 32, gate_up=("nvfp4", "mxfp4")).packed("nvfp4", "128x4")
+    options = {"limit": 2, "input_scales": (None, np.float32([1e-3, 2e-3, 3e-3]))}
+    return Case(*moe_arguments(*layer.arguments, **options), layer.expected(**options), tolerance=5e-3)
+
+
 CASES = {
     case.__name__: case
-    for case in (linear, dequantize, row_peaks, quantize, pack, unpack, attention, delta_rule, causal_conv)
+    for case in (
+        *(linear, dequantize, row_peaks, quantize, pack, unpack, attention, delta_rule, causal_conv),
+        *(route, moe_sort, moe_combine, sigmoid_gate, grouped_linear, moe),
+    )
 }
 
 

@@ -44,7 +44,7 @@ def linear(
         stream: The CUDA stream to run on, with ``out``. By default the current one of the framework of ``x``.
     """
     route = route_of(x, "linear: x")
-    dtype = dtype_code("linear", out_dtype, out, x)
+    dtype = dtype_code("linear", out_dtype, out, x, route)
     arrays, integers = arguments(x, w, bias, activation, input_format, dtype)
     return route.run("linear", arrays, integers, out, stream)[0]
 

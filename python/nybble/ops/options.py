@@ -11,6 +11,7 @@ from nybble._checks import show
 from nybble.frameworks import Array
 from nybble.frameworks.numpy import name_of
 from nybble.ops.dispatch import route_of
+from nybble.ops.routes import Route
 
 DTYPES = ("bfloat16", "float16", "float32")
 _CODES = {name: code for code, name in enumerate(DTYPES)}
@@ -55,12 +56,14 @@ def float_from(bits: int) -> float:
     return float(np.uint32(bits).view(np.float32))
 
 
-def dtype_code(op: str, out_dtype: Any, out: Array | None, x: Array) -> int:
+def dtype_code(op: str, out_dtype: Any, out: Array | None, x: Array, route: Route | None = None) -> int:
     """The result's place in DTYPES: that of `out_dtype`, or else of `out`, or else of `x`, which is known to be an
-    array. Other dtypes of theirs give bfloat16, and are for the op to refuse."""
+    array. Other dtypes of theirs give bfloat16, and are for the op to refuse. The `route` of `x` saves a search."""
     if out_dtype is None:
         like = x if out is None else out
-        return _CODES.get(route_of(like, f"{op}: out").dtype_name(like), 0)
+        if route is None or type(like) is not type(x):
+            route = route_of(like, f"{op}: out")
+        return _CODES.get(route.dtype_name(like), 0)
     is_numpy = isinstance(out_dtype, (type, np.dtype))
     name = name_of(np.dtype(out_dtype)) if is_numpy else str(out_dtype).removeprefix("torch.")
     if name not in _CODES:
