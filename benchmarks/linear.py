@@ -102,7 +102,7 @@ def report_gguf(n: int, k: int) -> None:
     print(f"\n{n} x {k}, M = 1: us, and TB/s of the bytes in a file")
     for name, (weight, nbytes) in zip(GGUF_FORMATS, weights, strict=True):
         elapsed = microseconds(ours(weight.to(x)), x, x.new_empty(1, n))
-        print(f"{name:<8} {elapsed:>6.1f} {nbytes / elapsed / 1e6:>5.2f}", flush=True)
+        print(f"{name:<8} {elapsed:>6.2f} {nbytes / elapsed / 1e6:>5.2f}", flush=True)
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 Run from the repository's root: python -m benchmarks.models
 """
 
+import argparse
 import functools
 import re
 import statistics
@@ -11,13 +12,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from tests.support.shapes import LLAMA_3_2_1B, QWEN3_5_0_8B, QWEN3_5_9B, QWEN3_5_27B
+from tests.support.shapes import GRANITE_1B_A400M, LLAMA_3_2_1B, QWEN3_5_0_8B, QWEN3_5_9B, QWEN3_5_27B, QWEN3_5_35B_A3B
 from tests.support.weights import random_stored
 
 import nybble
 from nybble.engine import speed
 from nybble.models import describe
-from nybble.models.description import Architecture, Tensor
+from nybble.models.description import Tensor
+from nybble.models.precision import quantized_tensors
 from nybble.runtime import driver, meters
 
 PROMPT, LONG_PROMPT, LONGEST_PROMPT, TOKENS = 520, 8192, 131072, 128
@@ -27,6 +29,8 @@ ROWS = [
     ("Llama-3.2-1B", LLAMA_3_2_1B, ["bf16", "nvfp4"]),
     ("Qwen3.5-9B", QWEN3_5_9B, ["bf16", "nvfp4"]),
     ("Qwen3.5-27B", QWEN3_5_27B, ["nvfp4"]),
+    ("Granite-1B-A400M", GRANITE_1B_A400M, ["bf16", "nvfp4"]),
+    ("Qwen3.5-35B-A3B", QWEN3_5_35B_A3B, ["nvfp4"]),
 ]
 
 
@@ -40,20 +44,19 @@ def random_value(shape: tuple[int, ...], format: str) -> Any:
     return array if format == "bf16" else nybble.quantize(array, format)
 
 
-def format_of(tensor: Tensor, architecture: Architecture, format: str) -> str:
+def format_of(tensor: Tensor, head: Tensor, format: str) -> str:
     """The mix has Q6_K in the head and, in every other layer, in the value and down projections."""
-    if len(tensor.shape) != 2 or tensor.shape[0] < 64 or tensor == architecture.embedding != architecture.head:
-        return "bf16"
     if format != MIX:
         return format
     wider = re.search(r"[02468]\.\w+\.(v_proj|in_proj_qkv|down_proj)", tensor.name)
-    return "Q6_K" if wider or tensor == architecture.head else "Q4_K"
+    return "Q6_K" if wider or tensor == head else "Q4_K"
 
 
 def random_model(config: dict[str, Any], format: str) -> tuple[nybble.Model, int]:
     """The model, and the bytes that it reads for a token."""
     architecture = describe(config)
-    arrays = {t.name: random_value(t.shape, format_of(t, architecture, format)) for t in architecture.tensors()}
+    formats = {t: format_of(t, architecture.head, format) for t in quantized_tensors(architecture, "nvfp4")[0]}
+    arrays = {t.name: random_value(t.shape, formats.get(t, "bf16")) for t in architecture.tensors()}
     low_bit = {name: value.nbytes for name, value in arrays.items() if isinstance(value, nybble.Weight)}
     return nybble.Model.from_arrays(config, arrays), speed.bytes_per_token(architecture, PROMPT + TOKENS // 2, low_bit)
 
@@ -89,22 +92,26 @@ def report_longest(gpu: driver.Device) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="?", default="", help="a pattern for the names of the models to measure")
+    only = parser.parse_args().only
     torch.manual_seed(0)
     gpu = driver.Device.get(0)
     limit = meters.read_limit(gpu)
     print(f"{gpu.name}, tier {gpu.tier}: reads {limit / 1e12:.2f} TB/s")
-    print(f"{'tokens/s':<24} decode after {PROMPT}  of the limit  prefill of {PROMPT}  of {LONG_PROMPT:,}")
+    print(f"{'tokens/s':<27} decode after {PROMPT}  of the limit  prefill of {PROMPT}  of {LONG_PROMPT:,}")
     for name, config, formats in ROWS:
-        for format in formats:
+        for format in formats if re.search(only, name) else []:
             model, nbytes = random_model(config, format)
             runs = 7 if nbytes < 4e9 else 1
             decode, context = decode_rate(model, PROMPT + TOKENS, runs), model.context(LONG_PROMPT)
             short, long = (prefill_rate(context, length, runs) for length in (PROMPT, LONG_PROMPT))
             figures = f"{decode:>16,.0f} {decode * nbytes / limit:>13.0%} {short:>15,.0f} {long:>9,.0f}"
-            print(f"{name:<13} {format:<10} {figures}", flush=True)
+            print(f"{name:<16} {format:<10} {figures}", flush=True)
             del model, context
         random_value.cache_clear()
-    report_longest(gpu)
+    if not only:
+        report_longest(gpu)
 
 
 if __name__ == "__main__":

@@ -1,21 +1,29 @@
 # One static library per tier, all from the same sources.
 
-# Best first. Each has the code to generate, and the oldest and newest compute capabilities that run it.
-set(NYBBLE_ALL_TIERS sm_90a sm_80)
-set(NYBBLE_TIER_sm_90a 90a-real 90 90)
-set(NYBBLE_TIER_sm_80 80 80 9999)
+# Best first. Each has the code to generate, the version whose features it uses, the oldest and newest compute
+# capabilities that run it, and any definitions.
+set(NYBBLE_ALL_TIERS sm_120f sm_90a sm_80)
+set(NYBBLE_TIER_sm_120f sm_120f 120 120 129)
+set(NYBBLE_TIER_sm_90a sm_90a 90 90 90)
+set(NYBBLE_TIER_sm_80 sm_80+compute_80 80 80 9999)
+
+# Only for tests: sm_120f on Hopper, with its one new instruction emulated.
+set(NYBBLE_TEST_TIERS sm_120f_emulated)
+set(NYBBLE_TIER_sm_120f_emulated sm_90 120 90 90 NYBBLE_EMULATE_FP4)
 
 # Turns the value of NYBBLE_ARCHS into a list of tiers, best first.
 function(nybble_resolve_tiers result request)
   string(REGEX REPLACE "[, ]+" ";" wanted "${request}")
   if(request STREQUAL "none")
     set(wanted "")
-  elseif(request STREQUAL "all")
-    set(wanted ${NYBBLE_ALL_TIERS})
+  elseif("all" IN_LIST wanted)
+    list(REMOVE_ITEM wanted all)
+    list(APPEND wanted ${NYBBLE_ALL_TIERS})
   elseif(request STREQUAL "auto" OR request STREQUAL "")
     execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader OUTPUT_VARIABLE found ERROR_QUIET)
     string(REGEX MATCHALL "[0-9]+\\.[0-9]" wanted "${found}")
     list(TRANSFORM wanted REPLACE "^9\\.0$" sm_90a)
+    list(TRANSFORM wanted REPLACE "^12\\..$" sm_120f)
     list(TRANSFORM wanted REPLACE "^[0-9].*" sm_80)
     if(NOT wanted)
       set(wanted sm_80)
@@ -23,7 +31,7 @@ function(nybble_resolve_tiers result request)
   endif()
 
   set(tiers "")
-  foreach(tier IN LISTS NYBBLE_ALL_TIERS)
+  foreach(tier IN LISTS NYBBLE_ALL_TIERS NYBBLE_TEST_TIERS)
     if(tier IN_LIST wanted)
       list(APPEND tiers ${tier})
       list(REMOVE_ITEM wanted ${tier})
@@ -36,12 +44,15 @@ function(nybble_resolve_tiers result request)
 endfunction()
 
 function(nybble_add_tier tier)
-  list(POP_FRONT NYBBLE_TIER_${tier} code oldest newest)
+  list(POP_FRONT NYBBLE_TIER_${tier} code version oldest newest)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/cuda/*.cu")
   add_library(nybble_${tier} STATIC ${sources})
-  set_target_properties(nybble_${tier} PROPERTIES CUDA_ARCHITECTURES ${code} CUDA_RUNTIME_LIBRARY Static)
+  set_target_properties(nybble_${tier} PROPERTIES CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY Static)
   add_dependencies(nybble_${tier} tables)
-  target_compile_definitions(nybble_${tier} PRIVATE NYBBLE_TIER=${tier} NYBBLE_TIER_VERSION=${oldest}
-                                                    NYBBLE_TIER_NEWEST=${newest})
-  target_compile_options(nybble_${tier} PRIVATE -Xfatbin=-compress-all)
+  target_compile_definitions(nybble_${tier} PRIVATE NYBBLE_TIER=${tier} NYBBLE_TIER_VERSION=${version}
+                             NYBBLE_TIER_OLDEST=${oldest} NYBBLE_TIER_NEWEST=${newest} ${NYBBLE_TIER_${tier}})
+  # By flags, since only the newest CMake knows the name of a family such as 120f.
+  string(REGEX MATCH "[0-9]+[a-z]?" virtual ${code})
+  string(REPLACE "+" "," code ${code})
+  target_compile_options(nybble_${tier} PRIVATE -arch=compute_${virtual} -code=${code} -Xfatbin=-compress-all)
 endfunction()

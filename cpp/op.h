@@ -16,6 +16,7 @@ class Arguments {
 
   const View& array() { return take(arrays_); }
   int64_t integer() { return take(integers_); }
+  float real() { return bit_cast<float>(static_cast<uint32_t>(integer())); }
   bool has_more() const { return !arrays_.empty() || !integers_.empty(); }
 
   template <class Enum>
@@ -64,6 +65,13 @@ struct Op {
 struct Declaration {
   explicit Declaration(Op op);
 };
+
+// For a class that is made from the arguments, and has `plan()` and `run(results, target)`.
+template <class Call>
+Declaration declare(const char* name, int outputs, int states = 0) {
+  return Declaration({name, outputs, states, [](Arguments a) { return Call(a).plan(); },
+                      [](Arguments a, std::span<const View> results, Target target) { Call(a).run(results, target); }});
+}
 
 const std::vector<Op>& declared_ops();
 const Op& find_op(std::string_view name);

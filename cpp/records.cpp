@@ -58,19 +58,22 @@ class Record {
 void bind_records(nb::module_& plan) {
   // clang-format off
   RECORD(Port, FIELD(offset) FIELD(stride) FIELD(tag))
+  RECORD(Filter, FIELD(filtered_rows) FIELD(activated_rows) FIELD(history))
+  RECORD(Picked, FIELD(phase) FIELD(tiles) FIELD(blocks) FIELD(width) FIELD(chunks))
   RECORD(Product, FIELD(weights) FIELD(factors) FIELD(order) FIELD(norm) FIELD(taps) FIELD(rows) FIELD(columns)
-                  FIELD(gain) FIELD(eps) FIELD(filtered_rows) FIELD(activated_rows) FIELD(history) FIELD(blocks)
+                  FIELD(gain) FIELD(eps) FIELD(filter) FIELD(picked) FIELD(blocks)
                   FIELD(block_bytes) FIELD(tiles_per_chunk) FIELD(layout) FIELD(slot_chunks) FIELD(batch_tiles)
                   FIELD(norm_width) FIELD(prologue) FIELD(epilogue))
-  RECORD(Embed, FIELD(weights) FIELD(factors) FIELD(layout) FIELD(columns) FIELD(blocks))
+  RECORD(Embed, FIELD(weights) FIELD(factors) FIELD(layout) FIELD(columns) FIELD(blocks) FIELD(scale))
   RECORD(Attention, FIELD(query_norm) FIELD(key_norm) FIELD(turns) FIELD(head_dim) FIELD(rotating_pairs) FIELD(group)
                     FIELD(caches_per_kv_head) FIELD(query_stride) FIELD(key_offset) FIELD(value_offset)
                     FIELD(first_cache) FIELD(splits) FIELD(page_shift) FIELD(round_pages) FIELD(eps) FIELD(scale))
   RECORD(Delta, FIELD(decay) FIELD(key_heads) FIELD(value_heads) FIELD(key_dim) FIELD(value_dim) FIELD(a_offset)
                 FIELD(b_offset) FIELD(tiled) FIELD(state))
+  RECORD(Router, FIELD(experts) FIELD(top_k) FIELD(renormalize) FIELD(gate_offset))
   RECORD(Sample, FIELD(ballots) FIELD(counts))
   RECORD(Phase, FIELD(kind) FIELD(queue) FIELD(input) FIELD(side) FIELD(output)
-                FIELD(product) FIELD(embed) FIELD(attention) FIELD(delta) FIELD(sample))
+                FIELD(product) FIELD(embed) FIELD(attention) FIELD(delta) FIELD(router) FIELD(sample))
   RECORD(Share, FIELD(first) FIELD(count) FIELD(next))
   RECORD(Mailbox, FIELD(cancel) FIELD(status))
   RECORD(Sampling, FIELD(seed) FIELD(temperature) FIELD(top_p) FIELD(repetition_penalty) FIELD(top_k))
@@ -78,10 +81,11 @@ void bind_records(nb::module_& plan) {
                  FIELD(input_bytes) FIELD(slots) FIELD(patience) FIELD(position) FIELD(caches) FIELD(cache_bytes)
                  FIELD(state) FIELD(logits) FIELD(steps) FIELD(stop_count) FIELD(prompt) FIELD(all_logits)
                  FIELD(sampling) FIELD(stop_tokens) FIELD(seen) FIELD(appended) FIELD(mailbox) FIELD(timeline))
-  RECORD(Rows, FIELD(data) FIELD(stride))
+  RECORD(Rows, FIELD(data) FIELD(stride) FIELD(dtype))
   RECORD(Route, FIELD(input) FIELD(side) FIELD(output) FIELD(between))
   RECORD(Prefill, FIELD(phases) FIELD(routes) FIELD(phase_count) FIELD(position) FIELD(caches) FIELD(cache_bytes)
-                  FIELD(state) FIELD(logits) FIELD(tokens) FIELD(all_logits) FIELD(prompt) FIELD(residual) FIELD(spare))
+                  FIELD(state) FIELD(logits) FIELD(tokens) FIELD(all_logits) FIELD(prompt) FIELD(residual) FIELD(spare)
+                  FIELD(spare_bytes))
   // clang-format on
 }
 
@@ -92,16 +96,21 @@ void bind_enums(nb::module_& plan) {
       .value("PRODUCT", Kind::kProduct)
       .value("ATTENTION", Kind::kAttention)
       .value("MERGE", Kind::kMerge)
-      .value("DELTA", Kind::kDelta);
+      .value("DELTA", Kind::kDelta)
+      .value("ROUTER", Kind::kRouter);
   nb::enum_<Prologue>(plan, "Prologue", nb::is_arithmetic())
       .value("PLAIN", Prologue::kPlain)
       .value("NORM", Prologue::kNorm)
-      .value("GATED", Prologue::kGated);
+      .value("GATED", Prologue::kGated)
+      .value("PICKS", Prologue::kPicks);
   nb::enum_<Epilogue>(plan, "Epilogue", nb::is_arithmetic())
       .value("RESIDUAL", Epilogue::kResidual)
       .value("SWIGLU", Epilogue::kSwiglu)
       .value("PUBLISH", Epilogue::kPublish)
-      .value("LOGITS", Epilogue::kLogits);
+      .value("LOGITS", Epilogue::kLogits)
+      .value("SHARED_EXPERT", Epilogue::kSharedExpert)
+      .value("PICKED_SWIGLU", Epilogue::kPickedSwiglu)
+      .value("PICKED_SUM", Epilogue::kPickedSum);
   nb::enum_<Status>(plan, "Status", nb::is_arithmetic())
       .value("OK", Status::kOk)
       .value("TIMED_OUT", Status::kTimedOut)
@@ -136,6 +145,9 @@ void bind_plan(nb::module_ plan) {
       {"MAX_KEY_DIM", kMaxKeyDim},
       {"MAX_VALUE_DIM", kMaxValueDim},
       {"TAPS", kTaps},
+      {"MAX_EXPERTS", kMaxExperts},
+      {"MAX_PICKS", kMaxPicks},
+      {"PICKED_CHUNKS", kPickedChunks},
       {"BALLOT_WORDS", kBallotWords},
       {"BINS", kBins},
       {"TILE_ROWS", Dense::kTileRows},

@@ -35,9 +35,13 @@ ffi::Error handle(void* stream, ffi::RemainingArgs inputs, ffi::RemainingRets ou
   const std::span<const int64_t> integers(attributes.begin(), attributes.size());
   const std::vector<Result> planned = op.plan({arrays, integers});
   for (int i = 1; i <= op.states; ++i, results.pop_back()) {
-    const View& state = arrays.end()[-i];
-    if (results.empty() || (state.size() && results.back().data != state.data))
-      fail(name, ": XLA did not alias the state to its result");
+    if (results.empty()) fail(name, ": XLA gave no result for the state");
+    // Within a loop, such as that of vmap, XLA may drop the alias.
+    View& state = arrays.end()[-i];
+    if (state.size() && results.back().data != state.data)
+      tier_for(device.device_id)
+          .copy(results.back().data, state.data, state.size() * state.element.bits / 8, {device.device_id, stream});
+    state = results.back();
   }
   run_op(op, arrays, integers, planned, results, stream);
   return ffi::Error::Success();

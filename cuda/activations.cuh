@@ -12,6 +12,11 @@ NYBBLE_DEVICE float sigmoid(float x) { return ptx::reciprocal(1.0f + fast_exp(-x
 
 NYBBLE_DEVICE float silu(float x) { return x * sigmoid(x); }
 
+// The gate has no lower bound. Comparing, unlike fminf, keeps a NaN.
+NYBBLE_DEVICE float swiglu(float gate, float up, float limit) {
+  return silu(gate > limit ? limit : gate) * (fabsf(up) > limit ? copysignf(limit, up) : up);
+}
+
 // Where 1 + e would lose the digits of e, a short series takes over.
 NYBBLE_DEVICE float softplus(float x) {
   const float e = fast_exp(-fabsf(x)), series = e * (1.0f - e * (0.5f - e * (1.0f / 3)));

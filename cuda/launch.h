@@ -3,6 +3,9 @@
 
 #include "tier.h"
 
+#include <cstdlib>
+#define TUNE(name, value) (std::getenv("TUNE_" name) ? std::atoi(std::getenv("TUNE_" name)) : (value))  // TEMPORARY
+
 namespace nybble {
 
 struct Grid {
@@ -39,6 +42,13 @@ int linear_tiles();
 void attention(const AttentionParams&, Stream);
 void causal_conv(const ConvParams&, Stream);
 void delta_rule(const DeltaRuleParams&, Stream);
+void convert_rows(const RowsParams&, Stream);
+void route(const RouteParams&, Stream);
+void moe_sort(const SortParams&, Stream);
+void moe_combine(const CombineParams&, Stream);
+void sigmoid_gate(const GateParams&, Stream);
+void grouped_linear(const GroupedLinearParams&, Stream);
+void run_moe(const MoeParams&, Stream);
 
 }  // namespace NYBBLE_TIER
 }  // namespace nybble

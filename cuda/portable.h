@@ -21,6 +21,8 @@ namespace nybble {
 
 enum class Dtype : int32_t { kBfloat16, kFloat16, kFloat32 };
 
+NYBBLE_HOST_DEVICE constexpr int size_of(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
+
 template <class To, class From>
 NYBBLE_HOST_DEVICE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
@@ -48,5 +50,22 @@ template <class T>
 NYBBLE_HOST_DEVICE constexpr T round_up(T a, T b) {
   return ceil_div(a, b) * b;
 }
+
+// Divides numbers below 2^31 in three instructions, where the compiler would take twenty.
+class Divisor {
+ public:
+  constexpr Divisor() = default;
+  constexpr explicit Divisor(uint32_t value) {
+    while (1u << shift_ < value) ++shift_;
+    inverse_ = (((uint64_t{1} << shift_) - value) << 32) / value + 1;
+  }
+
+  NYBBLE_HOST_DEVICE friend uint32_t operator/(uint32_t x, Divisor d) {
+    return (static_cast<uint32_t>(uint64_t{x} * d.inverse_ >> 32) + x) >> d.shift_;
+  }
+
+ private:
+  uint32_t inverse_ = 1, shift_ = 0;
+};
 
 }  // namespace nybble

@@ -67,6 +67,12 @@ inline void zero_memory(void* memory, size_t bytes, Stream stream) {
   check(cudaMemsetAsync(memory, 0, bytes, static_cast<cudaStream_t>(stream.handle)), "clearing memory");
 }
 
+inline void copy_memory(void* to, const void* from, size_t bytes, Stream stream) {
+  const DeviceScope scope(stream.device);
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, static_cast<cudaStream_t>(stream.handle)),
+        "copying");
+}
+
 inline void encode_tensor_map(void* map, const TensorShape& t) {
   // Looked up through the runtime, so that the module does not link the driver.
   static const auto encode = [] {

@@ -8,7 +8,7 @@ namespace nybble::NYBBLE_TIER {
 Tier tier() {
   return {
       .name = NYBBLE_QUOTE(NYBBLE_TIER),
-      .oldest = NYBBLE_TIER_VERSION,
+      .oldest = NYBBLE_TIER_OLDEST,
       .newest = NYBBLE_TIER_NEWEST,
       .cuda_version = CUDART_VERSION,
       .capability = capability,
@@ -17,6 +17,7 @@ Tier tier() {
       .decode = decode,
       .prefill = prefill,
       .read = read,
+      .copy = copy_memory,
       .row_peaks = row_peaks,
       .quantize = quantize,
       .dequantize = dequantize,
@@ -27,6 +28,12 @@ Tier tier() {
       .attention = attention,
       .causal_conv = causal_conv,
       .delta_rule = delta_rule,
+      .route = route,
+      .moe_sort = moe_sort,
+      .moe_combine = moe_combine,
+      .sigmoid_gate = sigmoid_gate,
+      .grouped_linear = grouped_linear,
+      .moe = run_moe,
   };
 }
 

@@ -4,6 +4,7 @@
 #include "attention/attention.h"
 #include "linear/linear.h"
 #include "megakernel/plan.h"
+#include "moe/moe.h"
 #include "prefill/prefill.h"
 #include "recurrent/recurrent.h"
 #include "weights/pack.h"
@@ -28,6 +29,7 @@ struct Tier {
   void (*decode)(const megakernel::Launch&, int blocks, Stream);
   void (*prefill)(const megakernel::Prefill&, Stream);
   void (*read)(const void* memory, size_t bytes, Stream);
+  void (*copy)(void* to, const void* from, size_t bytes, Stream);
 
   void (*row_peaks)(const RowPeaks&, Stream);
   void (*quantize)(const QuantizeParams&, size_t bytes, Stream);
@@ -41,6 +43,13 @@ struct Tier {
   void (*attention)(const AttentionParams&, Stream);
   void (*causal_conv)(const ConvParams&, Stream);
   void (*delta_rule)(const DeltaRuleParams&, Stream);
+
+  void (*route)(const RouteParams&, Stream);
+  void (*moe_sort)(const SortParams&, Stream);
+  void (*moe_combine)(const CombineParams&, Stream);
+  void (*sigmoid_gate)(const GateParams&, Stream);
+  void (*grouped_linear)(const GroupedLinearParams&, Stream);
+  void (*moe)(const MoeParams&, Stream);
 };
 
 }  // namespace nybble

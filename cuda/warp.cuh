@@ -1,7 +1,7 @@
 // Reductions over the lanes of a warp. A butterfly leaves the same bits in every lane.
 #pragma once
 
-#include "portable.h"
+#include <ptx/address.cuh>  // by the search path, on which the emulator puts its own first
 
 namespace nybble {
 
@@ -41,6 +41,44 @@ NYBBLE_DEVICE float warp_max(float x, int lanes = 32) {
   for (int distance = 16; distance; distance /= 2)
     if (distance < lanes) x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, distance));
   return x;
+}
+
+// Compared as integers, a NaN wins, and so reaches the result.
+NYBBLE_DEVICE float larger_magnitude(float peak, float x) {
+  return __uint_as_float(max(__float_as_uint(peak), __float_as_uint(x) & 0x7fffffff));
+}
+
+NYBBLE_DEVICE float warp_peak(float peak, int lanes = 32) {
+#pragma unroll
+  for (int distance = 16; distance; distance /= 2)
+    if (distance < lanes) peak = larger_magnitude(peak, __shfl_xor_sync(kAllLanes, peak, distance));
+  return peak;
+}
+
+// Integers in the order of the floats, with NaN lowest and both zeros alike. None is 0.
+NYBBLE_DEVICE uint32_t ordered_bits(float x) {
+  const uint32_t bits = __float_as_uint(x + 0.0f);
+  return x != x ? 1 : bits ^ (bits >> 31 ? ~0u : 1u << 31);
+}
+
+// Up to and including this lane.
+NYBBLE_DEVICE unsigned warp_prefix_sum(unsigned x, int lane) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const unsigned lower = __shfl_up_sync(kAllLanes, x, distance);
+    x += lane >= distance ? lower : 0;
+  }
+  return x;
+}
+
+// Extends a warp's reduction, to which 0 adds nothing, to the block. It takes the first 128 bytes of shared memory.
+NYBBLE_DEVICE float across_block(float x, auto reduce) {
+  auto* parts = reinterpret_cast<float*>(ptx::dynamic_shared_memory());
+  const unsigned lane = threadIdx.x % 32;
+  x = reduce(x);
+  if (lane == 0) parts[threadIdx.x / 32] = x;
+  __syncthreads();
+  return reduce(lane < blockDim.x / 32 ? parts[lane] : 0.0f);
 }
 
 }  // namespace nybble

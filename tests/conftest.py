@@ -70,9 +70,22 @@ def device(request, monkeypatch, emulate):
     return _install(_real_device(request, monkeypatch, *GPUS[request.param]), monkeypatch)
 
 
-@pytest.fixture(params=["emulated-90", "emulated-80", *_GPU_PARAMS[:2]])
-def tier(request, monkeypatch, emulate):
-    """A device for ops to run on: of each tier, emulated and real. Their tiles fit the tier's smallest GPU."""
+def _tier(request, monkeypatch, emulate):
     if request.param.startswith("emulated"):
         return emulator.EmulatedDevice(emulate(int(request.param.removeprefix("emulated-"))))
     return _real_device(request, monkeypatch, request.param)
+
+
+_TIERS = ["emulated-90", "emulated-80", *_GPU_PARAMS[:2]]
+
+
+@pytest.fixture(params=_TIERS)
+def tier(request, monkeypatch, emulate):
+    """A device for ops to run on: of each tier, emulated and real. Their tiles fit the tier's smallest GPU."""
+    return _tier(request, monkeypatch, emulate)
+
+
+@pytest.fixture(params=[*_TIERS, "emulated-120", pytest.param("sm_120f_emulated", marks=pytest.mark.gpu)])
+def fp4_tier(request, monkeypatch, emulate):
+    """Like `tier`, and also the one with FP4 tensor cores, whose instruction is emulated even on a GPU."""
+    return _tier(request, monkeypatch, emulate)

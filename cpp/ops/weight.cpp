@@ -45,7 +45,7 @@ WeightArgument::WeightArgument(Arguments& arguments) {
   order = has_order ? order_array->as<int32_t>() : nullptr;
   need(data.element == kUint8 && data.is_contiguous() && data.shape.back() == info.block_bytes);
   need(data.shape[rank - 3] == view.tiles() && reinterpret_cast<uintptr_t>(data.data) % 16 == 0);
-  need(factors.element == kFloat32 && factors.is_contiguous() && reinterpret_cast<uintptr_t>(factors.data) % 8 == 0);
+  need(factors.element == kFloat32 && factors.is_contiguous() && reinterpret_cast<uintptr_t>(factors.data) % 16 == 0);
   need(factors.size() == view.matrices * view.tiles() * kTileRows * 2);
   need(has_order
            ? order_array->element == kInt32 && order_array->size() == stored_columns && order_array->is_contiguous()

@@ -62,6 +62,22 @@ class SharedTable {
   uint64_t palette_ = 0;
 };
 
+// A codebook that is read through L1, where there is no shared memory or no time to fill it.
+template <class Table, class T>
+struct GlobalTable {
+  int lane;
+
+  NYBBLE_DEVICE uint32_t operator()(auto bits, int at) const {
+    if constexpr (Table::kEntries) {
+      constexpr unsigned kPairs = Table::kWidth / 2;
+      const uint32_t pair =
+          __ldg(Table::bf16_pairs() + (unsigned(bits >> at) % Table::kEntries * kPairs + lane % kPairs));
+      return T::kType == Dtype::kBfloat16 ? pair : T::pack(Bf16::value(pair & 0xffff), Bf16::value(pair >> 16));
+    }
+    return 0;
+  }
+};
+
 // A lane's part of one block, times `gain`, as pairs of T. Every lane needs all scales of its row, so the four lanes
 // of a row work out a quarter each and exchange them.
 template <class L, class T>
@@ -98,6 +114,14 @@ class Decoder {
 
  private:
   NYBBLE_DEVICE static uint32_t scale_word(const auto& scales, unsigned index, float gain) {
+    // Two E4M3 scales widen together, like codes. Each product is exact.
+    if constexpr (std::is_same_v<typename L::Scales, Plain<E4M3, uint8_t, 8>>) {
+      auto two_to_the = [](int exponent) { return ((T::kBias + exponent) << T::kMantissaBits) * 0x10001; };
+      gain = fminf(gain, 512);  // only a row of zeros has more
+      const uint32_t both = ptx::permute_bytes(reinterpret_cast<const uint16_t*>(scales.scales)[index], 0, 0x4140);
+      const uint32_t values = T::mul(widen<E4M3, T>(both, 7, 0), two_to_the(E4M3Codes::kShortfall<T>));
+      return T::mul(T::mul(values, T::pack(gain, gain)), two_to_the(kShortfall));
+    }
     auto scale = [&](Affine affine) { return affine.scale * gain * power_of_two(kShortfall); };
     if constexpr (kTwoToAWord) return T::pack(scale(scales.at(2 * index)), scale(scales.at(2 * index + 1)));
     const Affine affine = scales.at(index);

@@ -109,6 +109,14 @@ NYBBLE_HOST_DEVICE float load_float(const void* array, Dtype dtype, int64_t inde
   return dtype == Dtype::kFloat16 ? Fp16::value(code) : Bf16::value(code);
 }
 
+NYBBLE_HOST_DEVICE void store_float(void* array, Dtype dtype, int64_t index, float x) {
+  if (dtype == Dtype::kFloat32) {
+    static_cast<float*>(array)[index] = x;
+  } else {
+    static_cast<uint16_t*>(array)[index] = dtype == Dtype::kFloat16 ? Fp16::pack(x, 0) : Bf16::pack(x, 0);
+  }
+}
+
 template <int kHalf>
 NYBBLE_HOST_DEVICE uint32_t spread(uint32_t pair) {
 #ifdef __CUDA_ARCH__

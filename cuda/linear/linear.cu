@@ -83,9 +83,7 @@ Grid plan_grid(const Launch& p, const Tile& tile, int threads, int shared_bytes,
   return grid;
 }
 
-bool prefers_fp8(LayoutId layout, int64_t tokens) {
-  return Arch::kVersion >= 90 && has_fp8_kernel(layout) && tokens > 64;
-}
+bool prefers_fp8(LayoutId layout, int64_t tokens) { return Arch::kWgmma && has_fp8_kernel(layout) && tokens > 64; }
 
 int linear_tiles() { return kTileCount; }
 

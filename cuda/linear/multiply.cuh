@@ -15,20 +15,22 @@ template <class C>
 struct Multiplier {
   using L = typename C::L;
   using T = typename C::T;
-  static constexpr int kTiles = 2 * C::kBands, kTileStride = C::kDepth * L::kBlockBytes;
+  static constexpr int kTiles = 2 * C::kBands;
 
   typename C::Table table;
   int lane;
   float gains[kTiles];
   float sums[C::kBands][C::kTokens / 8][4] = {};
 
+  // For the first kTokens of the tile.
+  template <int kTokens = C::kTokens>
   NYBBLE_DEVICE void multiply(const uint8_t* blocks, const uint8_t* x) {
     if constexpr (C::kFp8) {
       multiply_fp8(blocks, ptx::swizzled_descriptor(x));
     } else {
       Decoder<L, T> decoders[kTiles];
 #pragma unroll
-      for (int i = 0; i < kTiles; ++i) decoders[i].load(blocks + i * kTileStride, lane, gains[i]);
+      for (int i = 0; i < kTiles; ++i) decoders[i].load(blocks + tile_at(i), lane, gains[i]);
 #pragma unroll
       for (int batch = 0; batch < L::kColumns / 32; ++batch) {
         uint32_t a[C::kBands][2][4];
@@ -37,9 +39,9 @@ struct Multiplier {
           a[i / 8][i / 4 % 2][i % 4] = decoders[i / 8 * 2 + i % 2].operand(batch * 4 + i / 2 % 4, table);
         const int at = batch / 2 * C::kPieceBytes + batch % 2 * 64;
         if constexpr (Arch::kWgmma) {
-          issue_wgmma(a, ptx::swizzled_descriptor(x) + at / 16);
+          issue_wgmma<kTokens>(a, ptx::swizzled_descriptor(x) + at / 16);
         } else {
-          issue_mma(a, x, at);
+          issue_mma<kTokens>(a, x, at);
         }
         if constexpr (Arch::kWgmma) ptx::wgmma_wait<1>();  // the next batch is decoded while this one runs
       }
@@ -48,6 +50,9 @@ struct Multiplier {
   }
 
  private:
+  NYBBLE_DEVICE static constexpr int tile_at(int i) { return i / 2 * C::kBandStride + i % 2 * C::kTileStride; }
+
+  template <int kTokens>
   NYBBLE_DEVICE void issue_wgmma(uint32_t (&a)[C::kBands][2][4], uint64_t x) {
     constexpr auto kOperands = T::kType == Dtype::kFloat16 ? ptx::Operands::kFp16 : ptx::Operands::kBf16;
     ptx::pin(a);
@@ -55,15 +60,16 @@ struct Multiplier {
 #pragma unroll
     for (int i = 0; i < 2 * C::kBands; ++i) {
       const int band = i % C::kBands, step = i / C::kBands;
-      ptx::wgmma<kOperands>(sums[band], a[band][step], x + 2 * step, true);
+      ptx::wgmma<kOperands>(reinterpret_cast<float (&)[kTokens / 8][4]>(sums[band]), a[band][step], x + 2 * step, true);
     }
     ptx::wgmma_commit();
   }
 
+  template <int kTokens>
   NYBBLE_DEVICE void issue_mma(const uint32_t (&a)[C::kBands][2][4], const uint8_t* x, int at) {
     const uint8_t* row = x + ((at + lane / 8 * 16) ^ lane % 8 * 16) + lane % 8 * 128;
 #pragma unroll
-    for (int group = 0; group < C::kTokens / 8; ++group) {
+    for (int group = 0; group < kTokens / 8; ++group) {
       uint32_t b[4];
       ptx::load_matrices(b, row + group * 1024);
 #pragma unroll
@@ -97,7 +103,7 @@ struct Multiplier {
 #pragma unroll
     for (int band = 0; band < C::kBands; ++band) {
 #pragma unroll
-      for (int i = 2 * band; i < 2 * band + 2; ++i) scales[i] = decode_fp8(a, i % 2, blocks + i * kTileStride);
+      for (int i = 2 * band; i < 2 * band + 2; ++i) scales[i] = decode_fp8(a, i % 2, blocks + tile_at(i));
       ptx::pin(a);
       issue(0);
       if (band) add(band - 1, 1);

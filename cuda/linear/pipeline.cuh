@@ -68,10 +68,10 @@ struct Producer : StageRing<C> {
     if (p.token_tiles == 1) {
       ptx::copy_box(weight, p.w_map, block, work.first_tile, this->full(), ptx::evict_first());
     } else {
-      ptx::copy_box(weight, p.w_map, block, work.first_tile, this->full());
+      ptx::copy_box(weight, p.w_map, {block, work.first_tile}, this->full());
     }
     if constexpr (C::kSharers == 1) {
-      ptx::copy_box(this->memory(), p.x_map, work.first_token, block * C::kPiecesPerBlock, this->full());
+      ptx::copy_box(this->memory(), p.x_map, {work.first_token, block * C::kPiecesPerBlock}, this->full());
     } else if (block % 2 == blockIdx.x % 2) {  // the two take turns
       ptx::copy_box_to_pair(this->memory(), p.x_map, work.first_token, block * C::kPiecesPerBlock, this->full());
     }

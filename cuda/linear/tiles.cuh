@@ -26,7 +26,7 @@ struct Tile {
 
 // With few tokens a block has few rows, so that every multiprocessor gets some, and leaves room for the next kernel's
 // block to start. With many it has many rows, since x is then most of what it reads from L2.
-#if NYBBLE_TIER_VERSION >= 90
+#if NYBBLE_TIER_VERSION == 90
 constexpr Tile kTiles[] = {{8, 4, 1, 4, 2},  {16, 4, 1, 3, 2},  {32, 4, 1, 2, 2},
                            {64, 4, 1, 2, 1}, {128, 8, 1, 1, 1}, {128, 8, 2, 1, 1, true}};
 constexpr int kSharedBytes = 227 << 10;
@@ -69,6 +69,7 @@ struct Config {
   static constexpr int kInputBytes = kDepth * kPiecesPerBlock * kPieceBytes;
   static constexpr int kWeightBytes = kRows / kTileRows * kDepth * L::kBlockBytes;
   static constexpr int kStageBytes = round_up(kInputBytes + kWeightBytes, 1024);
+  static constexpr int kTileStride = kDepth * L::kBlockBytes, kBandStride = 2 * kTileStride;
 
   // In the end the stages make way for the sums, [kDepth][tokens][rows]. The padding spreads tokens over the banks. A
   // persistent block can spare only its last stage, so its sums pass through there in rounds.

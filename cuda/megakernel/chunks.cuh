@@ -6,7 +6,7 @@
 
 #include "formats/decoder.cuh"
 #include "formats/visit.cuh"
-#include "megakernel/ring.cuh"
+#include "megakernel/experts.cuh"
 #include "ptx/mma.cuh"
 
 namespace nybble::megakernel {
@@ -17,6 +17,8 @@ class Chunks {
   NYBBLE_DEVICE explicit Chunks(const Product& p) : p_(p) {}
 
   NYBBLE_DEVICE int per_tile() const { return (p_.blocks + (1 << block_shift()) - 1) >> block_shift(); }
+  NYBBLE_DEVICE int bytes() const { return p_.block_bytes << block_shift(); }
+  NYBBLE_DEVICE int tile_of(int chunk) const { return chunk * p_.tiles_per_chunk >> 15; }
   NYBBLE_DEVICE int tile_bytes() const { return p_.blocks * p_.block_bytes; }
   NYBBLE_DEVICE int place_in_tile(int chunk) const { return chunk - tile_of(chunk) * per_tile(); }
   NYBBLE_DEVICE int blocks_from(int chunk) const { return p_.blocks - (place_in_tile(chunk) << block_shift()); }
@@ -29,7 +31,6 @@ class Chunks {
 
  private:
   NYBBLE_DEVICE int block_shift() const { return p_.layout == 0 ? 3 : 2; }
-  NYBBLE_DEVICE int tile_of(int chunk) const { return chunk * p_.tiles_per_chunk >> 15; }
 
   const Product& p_;
 };
@@ -41,11 +42,26 @@ NYBBLE_DEVICE void feed_product(RingWriter& ring, const Task& task) {
   const Chunks chunks(p);
 #pragma unroll 1
   for (int done = 0; done < task.share.count; done += p.batch_tiles) {
-    const uint8_t* batch = p.weights + int64_t{task.share.first + done} * chunks.tile_bytes();
+    int first = task.share.first + done;
+    if (p.epilogue == Epilogue::kPickedSwiglu) first = PickedTile(p.picked, first).in_stack(p.picked);
+    const uint8_t* batch = p.weights + int64_t{first} * chunks.tile_bytes();
     const int total = least<int>(p.batch_tiles, task.share.count - done) * chunks.per_tile();
     ring.push(chunks.slot_of(total - 1) + 1, task.queue, [&](int slot) -> Source {
       const int start = chunks.offset(slot * p.slot_chunks);
       return {batch + start, chunks.offset(least((slot + 1) * p.slot_chunks, total)) - start};
+    });
+  }
+}
+
+// Each chunk is a copy and a slot of its own. An expert's last is filled up from the next tile, and meets zeros.
+NYBBLE_DEVICE void feed_picked_sum(RingWriter& ring, const Task& task) {
+  const Product& p = task.product;
+  const Chunks chunks(p);
+#pragma unroll 1
+  for (int tile = task.share.first; tile < task.share.first + task.share.count; ++tile) {
+    ring.push(chunks.per_tile(), task.queue, [&](int chunk) -> Source {
+      const int64_t first_block = int64_t{down_tile(p.picked, tile, chunk)} * p.picked.blocks;
+      return {p.weights + first_block * p.block_bytes + chunk * chunks.bytes(), chunks.bytes()};
     });
   }
 }
@@ -66,12 +82,7 @@ struct DecodedChunk {
     const float gain = p.gain;
     visit_low_bit(LayoutId{p.layout}, [&]<class L>(L) {
       using Table = typename L::Codes::Table;
-      auto lookup = [lane](auto bits, int at) -> uint32_t {
-        [[maybe_unused]] constexpr unsigned kPairs = Table::kWidth / 2;
-        if constexpr (Table::kEntries)
-          return __ldg(Table::bf16_pairs() + (unsigned(bits >> at) % Table::kEntries * kPairs + lane % kPairs));
-        return 0;
-      };
+      const GlobalTable<Table, Bf16> lookup = {lane};
 #pragma unroll
       for (int block = 0; block < kChunkColumns / L::kColumns; ++block) {
         Decoder<L, Bf16> decoder;

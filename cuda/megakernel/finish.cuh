@@ -41,10 +41,14 @@ class RowSum {
   NYBBLE_DEVICE RowSum(int batch, int row, int chunks)
       : first_(ptx::opaque((batch % 2 * kBatchChunks + (row >> 3) * chunks) * 8 + (row & 7))), chunks_(chunks) {}
 
-  NYBBLE_DEVICE float operator()() const {
+  // With kScaled, each times the multiplier that lies kPickedChunks after it.
+  template <bool kScaled = false>
+  NYBBLE_DEVICE float get() const {
     const float* sums = &control().sums[0][0][0] + first_;
     auto four = [&](int i) {
-      auto one = [&](int j) { return i + j < chunks_ ? sums[8 * (i + j)] : 0.0f; };
+      auto one = [&](int j) {
+        return i + j < chunks_ ? sums[8 * (i + j)] * (kScaled ? sums[8 * (i + j + kPickedChunks)] : 1.0f) : 0.0f;
+      };
       return (one(0) + one(1)) + (one(2) + one(3));
     };
     float sum = four(0);
@@ -67,33 +71,58 @@ NYBBLE_DEVICE void await_batch(const Finisher& self, const Product& p, int batch
   sync_with_finishers();
 }
 
+// In a sum over picks, each chunk of a row has its own expert's multiplier.
+NYBBLE_DEVICE void fetch_multipliers(const Finisher& self, const Product& p, int batch, int first_tile, int tiles) {
+  const Chunks chunks(p);
+  ptx::named_sync<3, kFinishers>();  // the other warp may still be reading sums
+#pragma unroll 2
+  for (int chunk = self.thread / 8; chunk < tiles * chunks.per_tile(); chunk += kFinishers / 8) {
+    int place = chunks.place_in_tile(chunk);
+    const int row = down_tile(p.picked, first_tile + chunks.tile_of(chunk), place) * 8 + self.thread % 8;
+    control().sums[batch % 2][kPickedChunks + chunk][self.thread % 8] =
+        p.factors ? __ldg(&p.factors[row].multiplier) : 1.0f;
+  }
+}
+
 template <Epilogue kEpilogue>
 NYBBLE_DEVICE void finish_product(const Finisher& self, const Task& task) {
+  using enum Epilogue;
+  constexpr bool kAdds = kEpilogue == kResidual || kEpilogue == kSharedExpert || kEpilogue == kPickedSum;
+  constexpr bool kGates = kEpilogue == kSwiglu || kEpilogue == kPickedSwiglu;
   const Product& p = task.product;
+  if constexpr (kEpilogue >= kPickedSwiglu) await_picks(self.launch, self.step, p.picked);
   float scale = 0;
 #pragma unroll 1
   for (int batch = 0; batch * p.batch_tiles < task.share.count; ++batch) {
     const int done = batch * p.batch_tiles, row = (task.share.first + done) * 8 + self.thread;
-    const bool live = self.thread < least<int>(p.batch_tiles, task.share.count - done) * 8;
-    const bool filtered = kEpilogue == Epilogue::kPublish && live && row < p.filtered_rows;
-    const bool activated = row < p.activated_rows;
-    auto history = [&] { return reinterpret_cast<float4*>(self.launch.state + p.history) + row; };
-    const float multiplier = live && p.factors ? __ldg(&p.factors[row].multiplier) : 1.0f;
+    const int tiles = least<int>(p.batch_tiles, task.share.count - done);
+    const bool live = self.thread < tiles * 8, filtered = kEpilogue == kPublish && live && row < p.filter.filtered_rows;
+    const bool activated = row < p.filter.activated_rows;
+    auto history = [&] { return reinterpret_cast<float4*>(self.launch.state + p.filter.history) + row; };
+    int stored_row = row, output = kGates ? (row >> 4 << 3) + (row & 7) : row, pick = 0;
+    if constexpr (kEpilogue == kPickedSwiglu) {
+      const PickedTile tile(p.picked, task.share.first + done);
+      pick = tile.pick, stored_row = tile.in_stack(p.picked) * 8 + self.thread;
+      output += pick * (p.picked.chunks * kChunkColumns - p.picked.width);
+    }
+    if constexpr (kEpilogue == kPickedSum) fetch_multipliers(self, p, batch, task.share.first + done, tiles);
+    const bool is_scaled = kEpilogue != kPickedSum && live && p.factors;
+    const float multiplier = is_scaled ? __ldg(&p.factors[stored_row].multiplier) : 1.0f;
     float4 past = {}, taps = {0.0f, 0.0f, 0.0f, 1.0f};
-    if (kEpilogue == Epilogue::kResidual && live) past.x = __ldcg(self.launch.residual + row);
+    if (kAdds && live) past.x = __ldcg(self.launch.residual + row);
     if (filtered) past = __ldcg(history()), taps = __ldg(reinterpret_cast<const float4*>(p.taps) + row);
     const RowSum sum(batch, self.thread, live ? Chunks(p).per_tile() : 0);
-    const Outlet outlet =
-        self.exchange.outlet(task.output, kEpilogue == Epilogue::kSwiglu ? (row >> 4 << 3) + (row & 7) : row);
-    const float earlier =
-        ptx::opaque(kEpilogue == Epilogue::kResidual ? past.x : taps.x * past.x + taps.y * past.y + taps.z * past.z);
+    const Outlet outlet = self.exchange.outlet(task.output, output);
+    const float earlier = ptx::opaque(kAdds ? past.x : taps.x * past.x + taps.y * past.y + taps.z * past.z);
 
     await_batch(self, p, batch, scale);
-    const float y = sum() * scale * multiplier;
-    if constexpr (kEpilogue == Epilogue::kSwiglu) {
-      const float up = __shfl_xor_sync(kAllLanes, y, 8);
+    const float y = sum.get<kEpilogue == kPickedSum>() * scale * multiplier;
+    if constexpr (kGates) {
+      const float up = __shfl_xor_sync(kAllLanes, y, 8) * (kEpilogue == kSwiglu ? 1.0f : control().picks.weights[pick]);
       if (live && !(self.thread & 8)) outlet.publish(silu(y) * up);
-    } else if constexpr (kEpilogue == Epilogue::kResidual) {
+    } else if constexpr (kEpilogue == kSharedExpert) {
+      if (live) self.launch.residual[row] = earlier + y * control().picks.shared_weight;
+    } else if constexpr (kAdds) {
       if (live) outlet.publish(earlier + y), self.launch.residual[row] = earlier + y;
     } else {
       const float z = earlier + taps.w * y;
@@ -102,7 +131,7 @@ NYBBLE_DEVICE void finish_product(const Finisher& self, const Task& task) {
     }
   }
   // The next phase's batches may give a row to another thread.
-  if constexpr (kEpilogue == Epilogue::kResidual) ptx::named_sync<3, kFinishers>();
+  if constexpr (kAdds) ptx::named_sync<3, kFinishers>();
 }
 
 // The head has far more rows, so here a thread has several.
@@ -123,7 +152,7 @@ NYBBLE_DEVICE void finish_logits(const Finisher& self, const Task& task) {
     await_batch(self, p, batch, scale);
 #pragma unroll 1
     for (int row = self.thread; row < rows; row += kFinishers) {
-      const float y = RowSum(batch, row, Chunks(p).per_tile())() * scale * multipliers.x;
+      const float y = RowSum(batch, row, Chunks(p).per_tile()).get() * scale * multipliers.x;
       launch.logits[first + row] = y;
       if (launch.all_logits) launch.all_logits[int64_t{self.step} * p.rows + first + row] = y;
       multipliers = {multipliers.y, multipliers.z, multipliers.w, 0.0f};
@@ -141,6 +170,12 @@ NYBBLE_DEVICE void finish(const Finisher& self, const Task& task) {
       return finish_product<Epilogue::kPublish>(self, task);
     case Epilogue::kLogits:
       return finish_logits(self, task);
+    case Epilogue::kSharedExpert:
+      return finish_product<Epilogue::kSharedExpert>(self, task);
+    case Epilogue::kPickedSwiglu:
+      return finish_product<Epilogue::kPickedSwiglu>(self, task);
+    case Epilogue::kPickedSum:
+      return finish_product<Epilogue::kPickedSum>(self, task);
   }
 }
 

@@ -23,7 +23,11 @@ NYBBLE_DEVICE void gather_input(const Consumer& self, const Task& task, uint16_t
     float4 norm[kDepth] = {};
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
-      const bool wanted = column(i) < columns;
+      bool wanted = column(i) < columns;
+      if constexpr (kPrologue == Prologue::kPicks) {
+        const int stride = p.picked.chunks * kChunkColumns;
+        wanted &= column(i) - small_quotient(column(i), stride) * stride < p.picked.width;
+      }
       in[i] = self.exchange.expect<4>(task.input, column(i), wanted);
       if (kPrologue == Prologue::kGated) gates[i] = self.exchange.expect<4>(task.side, column(i), wanted);
       if (normed && wanted) norm[i] = __ldg(reinterpret_cast<const float4*>(p.norm + column(i)));
@@ -65,8 +69,10 @@ NYBBLE_DEVICE void receive_input(const Consumer& self, const Task& task) {
     gather_input<Prologue::kNorm, 1>(self, task, landing);
   } else if (p.prologue == Prologue::kPlain) {
     gather_input<Prologue::kPlain, 2>(self, task, landing);
-  } else {
+  } else if (p.prologue == Prologue::kGated) {
     gather_input<Prologue::kGated, 1>(self, task, landing);
+  } else {
+    gather_input<Prologue::kPicks, 2>(self, task, landing);
   }
   if (landing == input) return;
   self.sync();

@@ -38,7 +38,13 @@ NYBBLE_DEVICE void produce(const Launch& launch) {
       more = task.share.next;
       if (lane >= ptx::kCopyLanes) continue;
       if (task.kind == Kind::kProduct) {
-        if (!runs_only_last(task.product, launch) || !await_step(step)) feed_product(ring, task);
+        const Epilogue epilogue = task.product.epilogue;
+        if (epilogue >= Epilogue::kPickedSwiglu) await_picks(launch, step, task.product.picked);
+        if (epilogue == Epilogue::kPickedSum) {
+          feed_picked_sum(ring, task);
+        } else if (!runs_only_last(task.product, launch) || !await_step(step)) {
+          feed_product(ring, task);
+        }
       } else if (task.kind == Kind::kAttention) {
         await_step(step);  // so that the previous step's keys and values are in the cache
         feed_attention(ring, task, launch, launch.position + step);
@@ -80,8 +86,10 @@ NYBBLE_DEVICE void consume(const Launch& launch) {
         run_delta(self, task);
       } else if (task.kind == Kind::kAttention) {
         run_attention(self, task);
-      } else {
+      } else if (task.kind == Kind::kMerge) {
         run_merge(self, task);
+      } else {
+        run_router(self, task);
       }
       self.record(Moment::kDone);
     }
@@ -116,7 +124,7 @@ __global__ void __launch_bounds__(megakernel::kThreads, 1)
   if (threadIdx.x < kMaxSlots) {
     control().full[threadIdx.x].init(ptx::kCopyLanes);
     control().empty[threadIdx.x].init(kMaxSlotChunks);
-    if (threadIdx.x == 0) control().progress = 0;
+    if (threadIdx.x == 0) control().progress = control().picks.ticket = 0;
     ptx::fence_shared_for_copies();
   }
   __syncthreads();

@@ -12,7 +12,7 @@ constexpr int kThreads = kConsumers + kFinishers + 32 * kProducers;
 
 constexpr int kSlotBytes = 8192;  // of the ring
 constexpr int kMaxSlots = 32;
-constexpr int kControlBytes = 15744;  // shared memory before the input vector and the ring
+constexpr int kControlBytes = 15872;  // shared memory before the input vector and the ring
 
 constexpr int kCopies = 4;  // of each exchanged vector, so that the polls of 132 blocks spread over L2
 
@@ -33,6 +33,9 @@ constexpr int kMaxKeyDim = 128;
 constexpr int kMaxValueDim = 128;
 constexpr int kTaps = 4;
 
+constexpr int kMaxExperts = 512, kMaxPicks = 16;
+constexpr int kPickedChunks = kBatchChunks / 2;  // in a batch of a down projection; their multipliers take the rest
+
 constexpr int kBallotWords = 16;
 constexpr int kBins = 32;
 
@@ -43,12 +46,13 @@ struct Port {
   uint32_t tag;     // 1 to 127
 };
 
-enum class Kind : int16_t { kSample, kEmbed, kProduct, kAttention, kMerge, kDelta };
+enum class Kind : int16_t { kSample, kEmbed, kProduct, kAttention, kMerge, kDelta, kRouter };
 
 enum class Prologue : uint8_t {
   kPlain,
   kNorm,   // RMSNorm over the vector
   kGated,  // times the vector at `side`, after RMSNorm over each head if there is a `norm`
+  kPicks,  // a vector for each pick, padded to whole chunks
 };
 
 enum class Epilogue : uint8_t {
@@ -56,6 +60,21 @@ enum class Epilogue : uint8_t {
   kSwiglu,    // even tiles gate odd tiles
   kPublish,   // after a causal filter on the first `filtered_rows` and SiLU on the first `activated_rows`
   kLogits,
+  kSharedExpert,  // adds to the residual stream, times the shared expert's weight
+  kPickedSwiglu,  // the rows are those of each pick in turn, and the result is weighted
+  kPickedSum,     // like kResidual, where the columns are those of each pick in turn
+};
+
+struct Filter {
+  int32_t filtered_rows, activated_rows;
+  uint32_t history;  // its offset in the state
+};
+
+// A product whose matrix is put together from the experts that a router has picked.
+struct Picked {
+  uint16_t phase;          // the router's
+  uint16_t tiles, blocks;  // of one expert, and of one of its tiles
+  uint16_t width, chunks;  // of an expert's intermediate vector
 };
 
 // Shares count tiles of 8 rows.
@@ -68,8 +87,10 @@ struct Product {
   int32_t rows, columns;
   float gain;  // the least of the rows' gains: bf16 has the range for all to share it
   float eps;
-  int32_t filtered_rows, activated_rows;
-  uint32_t history;              // offset of the filter's history in the state
+  union {
+    Filter filter;
+    Picked picked;
+  };
   uint16_t blocks, block_bytes;  // of the layout, in a tile
   uint16_t tiles_per_chunk;      // 2^15 / (chunks per tile), rounded up: a multiplier that stands in for a division
   uint8_t layout, slot_chunks, batch_tiles, norm_width;
@@ -83,6 +104,7 @@ struct Embed {
   RowFactors* factors;
   LayoutId layout;
   int32_t columns, blocks;
+  float scale;
 
   NYBBLE_HOST_DEVICE WeightView view() const { return {layout, weights, factors, 1, 0, blocks}; }
 };
@@ -112,6 +134,12 @@ struct Delta {
   uint32_t state;
 };
 
+// Every block with a share does all of it.
+struct Router {
+  int32_t experts, top_k, renormalize;
+  int32_t gate_offset;  // of the shared expert's logit in the input, or 0
+};
+
 // Shares count tiles of 8 logits. Each port has room for two rounds.
 struct Sample {
   Port ballots, counts;
@@ -126,6 +154,7 @@ struct Phase {
     Embed embed;
     Attention attention;
     Delta delta;
+    Router router;
     Sample sample;
   };
 };

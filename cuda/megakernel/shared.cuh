@@ -20,12 +20,19 @@ struct Ballot {
   int32_t halt;
 };
 
+struct Picks {
+  int32_t ticket;  // says which routing the ids are from
+  uint16_t ids[kMaxPicks];
+  float weights[kMaxPicks], shared_weight;
+};
+
 // No phase reads the union or the input vector after its last barrier, so phases need no barrier between them. The
 // sample is the exception, and the embedding ends in one.
 struct Control {
   Task tasks[kThreads / 32];
   ptx::Mbarrier full[kMaxSlots], empty[kMaxSlots];
-  int32_t progress;                // twice the steps begun, plus 1 if the latest is the last
+  int32_t progress;  // twice the steps begun, plus 1 if the latest is the last
+  Picks picks;
   float sums[2][kBatchChunks][8];  // batches take turns, so that one is finished while the next is multiplied
   union alignas(16) {
     float squares[kConsumers];

@@ -1,4 +1,7 @@
 // Runs the decode plan's phases on many tokens, over the same weights, caches and state.
+#include <stdexcept>
+
+#include "moe/scratch.h"
 #include "prefill/rows.cuh"
 #include "runtime.cuh"
 
@@ -17,6 +20,8 @@ class Pass {
       const Route& route = call_.routes[i];
       if (phase.kind == Kind::kEmbed) {
         launch<embed_kernel>(EmbedRows{phase.embed, call_.prompt, call_.residual, route.output}, 1);
+      } else if (phase.kind == Kind::kProduct && phase.product.epilogue >= Epilogue::kPickedSwiglu) {
+        if (phase.product.epilogue == Epilogue::kPickedSum) mix_experts(i);
       } else if (phase.kind == Kind::kProduct) {
         // The parts of a matrix of several layouts follow each other, and share their input.
         if (route.input.data != call_.routes[i - 1].input.data) prologue(phase.product, route);
@@ -54,7 +59,7 @@ class Pass {
     l.w = {
         LayoutId{p.layout}, const_cast<uint8_t*>(p.weights), const_cast<RowFactors*>(p.factors), 1, p.rows, p.blocks};
     l.x = x.data, l.x_stride = 2 * x.stride, l.x_pieces = ceil_div(p.columns, 64), l.tokens = call_.tokens;
-    l.y = route.output.data, l.y_stride = route.output.stride, l.outputs = p.rows;
+    l.y = route.output.data, l.y_dtype = route.output.dtype, l.y_stride = route.output.stride, l.outputs = p.rows;
     if (p.epilogue == Epilogue::kSwiglu) l.outputs = l.up_offset = p.rows / 2, l.interleaved = true;
     if (p.epilogue == Epilogue::kLogits) {
       l.y = call_.logits, l.y_dtype = Dtype::kFloat32, l.y_stride = p.rows;
@@ -74,8 +79,47 @@ class Pass {
                   stream_);
       l.x = call_.spare, l.x_stride = 2 * width, l.x_pieces = width / 64;
     }
-    if (p.filtered_rows) filter_ = &p;
+    if (p.filter.filtered_rows) filter_ = &p;
     run_linear(l, stream_);
+  }
+
+  // All of a layer's routed experts, at the last of their phases. Any shared expert's is the one before theirs.
+  void mix_experts(int last) const {
+    const Product &gate_up = call_.phases[last - 1].product, &down = call_.phases[last].product;
+    const Router& router = call_.phases[down.picked.phase].router;
+    auto strided = [](Rows rows) { return Strided{rows.data, rows.dtype, rows.stride, 1}; };
+    auto stack = [&](const Product& p, int rows, int step) {
+      return Stack{LayoutId{p.layout}, p.weights, p.factors,     router.experts, rows,
+                   p.picked.blocks,    step,      p.picked.tiles};
+    };
+    const Strided logits = strided(call_.routes[down.picked.phase].input);
+    const int64_t list_bytes = round_up(4 * call_.tokens * router.top_k, 256);
+    auto* ids = reinterpret_cast<int32_t*>(call_.spare);
+    auto* weights = reinterpret_cast<float*>(call_.spare + list_bytes);
+    route({logits, {}, call_.tokens, router.experts, router.top_k, false, router.renormalize != 0, ids, weights},
+          stream_);
+
+    const Rows output = call_.routes[last].output;
+    const Stack gate = stack(gate_up, down.picked.width, 2);
+    const MoeParams moe = {.x = strided(call_.routes[last - 1].between),
+                           .tokens = call_.tokens,
+                           .ids = {ids, false, router.top_k, 1, router.top_k, router.experts},
+                           .weights = {weights, Dtype::kFloat32, router.top_k, 1},
+                           .gate_up = {gate, gate.from_tile(1), Pairing::kTwins, INFINITY},
+                           .down = stack(down, down.rows, 1),
+                           .y = {output.data, Dtype::kBfloat16, 2 * output.stride, down.rows},
+                           .chunk = call_.tokens,
+                           .scratch = call_.spare + 2 * list_bytes};
+    if (2 * list_bytes + MoeScratch(moe, moe.tokens).bytes > call_.spare_bytes)
+      throw std::logic_error("the prefill's plan left too little scratch for experts");
+    run_moe(moe, stream_);
+    if (router.gate_offset)
+      sigmoid_gate({.y = strided(call_.routes[last - 2].output),
+                    .x = logits.from(0, router.gate_offset),
+                    .addend = strided(output),
+                    .tokens = call_.tokens,
+                    .out = moe.y},
+                   stream_);
   }
 
   void attend(const Attention& p, Rows qkv, Rows output) const {
@@ -109,12 +153,12 @@ class Pass {
                  .y = {qkv.data, 0, qkv.stride},
                  .sequences = 1,
                  .tokens = call_.tokens,
-                 .channels = filter_->filtered_rows,
+                 .channels = filter_->filter.filtered_rows,
                  .taps = kTaps,
                  .weight = filter_->taps,
                  .weight_dtype = Dtype::kFloat32,
                  .weight_strides = {kTaps, 1},
-                 .history = call_.state + filter_->history,
+                 .history = call_.state + filter_->filter.history,
                  .history_stride = kTaps,
                  .silu = true},
                 stream_);

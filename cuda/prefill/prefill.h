@@ -8,7 +8,8 @@ namespace nybble::megakernel {
 // What a Port is to one token: bf16, with a row for each. Rows are aligned, and padded with zeros to 128 columns.
 struct Rows {
   uint16_t* data;
-  int64_t stride;
+  int64_t stride;  // in values
+  Dtype dtype;     // a router's logits are float32
 };
 
 struct Route {
@@ -32,7 +33,8 @@ struct Prefill {
   int32_t tokens, all_logits;
   const int32_t* prompt;
   float* residual;  // [tokens, hidden size rounded up to 8]
-  uint8_t* spare;   // for the delta rule, and for an input in a weight's own order of columns
+  uint8_t* spare;   // for the delta rule, for experts, and for an input in a weight's own order of columns
+  int64_t spare_bytes;
 };
 
 }  // namespace nybble::megakernel

@@ -7,40 +7,13 @@
 #include "megakernel/rotary.cuh"
 #include "prefill/prefill.h"
 #include "ptx/cluster.cuh"
+#include "rows/eight.cuh"
 
 namespace nybble::NYBBLE_TIER {
 
 using megakernel::Rows;
 
 constexpr int kRowThreads = 128;
-
-struct Eight {
-  float at[8];
-
-  NYBBLE_DEVICE static Eight of(const uint16_t* from) {
-    const auto pairs = *reinterpret_cast<const Words<4>*>(from);
-    Eight x;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) x.at[i] = Bf16::value(pairs.at[i / 2] >> i % 2 * 16 & 0xffff);
-    return x;
-  }
-  NYBBLE_DEVICE static Eight of(const float* from) { return bit_cast<Eight>(*reinterpret_cast<const Words<8>*>(from)); }
-
-  NYBBLE_DEVICE void store(float* to) const { *reinterpret_cast<Words<8>*>(to) = bit_cast<Words<8>>(*this); }
-  NYBBLE_DEVICE void store(uint16_t* to) const {
-    auto pair = [&](int i) { return Bf16::pack(at[2 * i], at[2 * i + 1]); };
-    *reinterpret_cast<Words<4>*>(to) = {pair(0), pair(1), pair(2), pair(3)};
-  }
-
-  NYBBLE_DEVICE float squares() const {
-    float sum = 0;
-#pragma unroll
-    for (const float x : at) sum += x * x;
-    return sum;
-  }
-};
-
-NYBBLE_DEVICE void follow_previous_kernel() { ptx::let_next_kernel_start(), ptx::wait_for_previous_kernel(); }
 
 // A phase's output is what the next norm adds to the residual stream, so the embedding's is zeros.
 struct EmbedRows {
@@ -51,12 +24,13 @@ struct EmbedRows {
 };
 
 __global__ void __launch_bounds__(kRowThreads) embed_kernel(const __grid_constant__ EmbedRows p) {
-  follow_previous_kernel();
+  ptx::follow_previous_kernel();
   const int64_t token = blockIdx.x, width = round_up(p.table.columns, 8);
   const int id = p.prompt[token];
 #pragma unroll 2
   for (int column = threadIdx.x; column < width; column += kRowThreads) {
-    p.residual[token * width + column] = column < p.table.columns ? weight_value(p.table.view(), id, column) : 0.0f;
+    p.residual[token * width + column] =
+        column < p.table.columns ? weight_value(p.table.view(), id, column) * p.table.scale : 0.0f;
     p.output.data[token * p.output.stride + column] = 0;
   }
 }
@@ -71,7 +45,7 @@ struct NormRows {
 };
 
 __global__ void __launch_bounds__(kRowThreads) norm_kernel(const __grid_constant__ NormRows p) {
-  follow_previous_kernel();
+  ptx::follow_previous_kernel();
   const int64_t token = blockIdx.x;
   float* residual = p.residual + token * round_up(p.columns, 8);
   float squares = 0;
@@ -106,7 +80,7 @@ struct GateRows {
 };
 
 __global__ void __launch_bounds__(kRowThreads) gate_kernel(const __grid_constant__ GateRows p) {
-  follow_previous_kernel();
+  ptx::follow_previous_kernel();
   const unsigned across = ceil_div(p.columns, kRowThreads * 8);
   const int64_t token = blockIdx.x / across, column = (blockIdx.x % across * kRowThreads + threadIdx.x) * 8;
   const bool live = column < p.columns;
@@ -135,7 +109,7 @@ __global__ void __launch_bounds__(kRowThreads) rotate_kernel(const __grid_consta
   const int queries = p.cache_count * a.group, heads = queries + 2 * p.cache_count;
   const unsigned across = ceil_div(heads, kRowThreads / 32);
   const int token = blockIdx.x / across, head = blockIdx.x % across * (kRowThreads / 32) + threadIdx.x / 32;
-  follow_previous_kernel();
+  ptx::follow_previous_kernel();
   if (head >= heads) return;
 
   const int position = p.position + token, cache = (head - queries) / 2;

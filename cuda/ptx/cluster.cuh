@@ -35,6 +35,8 @@ NYBBLE_DEVICE void let_next_kernel_start() {
   if constexpr (Arch::kClusters) asm volatile("griddepcontrol.launch_dependents;");
 }
 
+NYBBLE_DEVICE void follow_previous_kernel() { let_next_kernel_start(), wait_for_previous_kernel(); }
+
 NYBBLE_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 }  // namespace nybble::ptx

@@ -20,15 +20,16 @@ NYBBLE_DEVICE void expect_bytes(Mbarrier& landed, int bytes) {
                : "memory");
 }
 
-// The box of a 4-dimensional map that starts at (0, a, b, 0).
-NYBBLE_DEVICE void copy_box(void* to, const TensorMap& map, int a, int b, Mbarrier& landed) {
+// The box of a 4-dimensional map that starts at (0, at[0], at[1], at[2]).
+NYBBLE_DEVICE void copy_box(void* to, const TensorMap& map, const int (&at)[3], Mbarrier& landed) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {0, %2, %3, 0}], [%4];"
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {0, %2, %3, %4}], [%5];"
       :
-      : "r"(shared_address(to)), "l"(&map), "r"(a), "r"(b), "r"(shared_address(&landed))
+      : "r"(shared_address(to)), "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(shared_address(&landed))
       : "memory");
 }
 
+// The rest start at (0, a, b, 0).
 NYBBLE_DEVICE void copy_box(void* to, const TensorMap& map, int a, int b, Mbarrier& landed, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
@@ -59,6 +60,13 @@ NYBBLE_DEVICE void copy_piece(void* to, const void* from, bool valid) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0)
                : "memory");
 }
+
+// One of the barrier's arrivals, once this thread's pieces have landed.
+NYBBLE_DEVICE void arrive_after_pieces(Mbarrier& landed) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&landed)) : "memory");
+}
+
+NYBBLE_DEVICE void wait_for_all_pieces() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 NYBBLE_DEVICE void commit_pieces() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -29,7 +29,8 @@ def build(folder, version):
     subprocess.run([sys.executable, ROOT / "cmake/tables.py", folder / "tables.h"], check=True)
     flags = "-std=c++20 -O1 -fPIC -fvisibility=hidden -fno-strict-aliasing -ffp-contract=off -U_FORTIFY_SOURCE"
     checks = "-fsanitize=alignment -fsanitize-undefined-trap-on-error"
-    tier = f"-DNYBBLE_TIER=emulated -DNYBBLE_TIER_VERSION={version} -DNYBBLE_TIER_NEWEST={version}"
+    versions = " ".join(f"-DNYBBLE_TIER_{name}={version}" for name in ("VERSION", "OLDEST", "NEWEST"))
+    tier = f"-DNYBBLE_TIER=emulated {versions} -DNYBBLE_EMULATE_FP4"
     includes = [f"-I{path}" for path in (HERE, ROOT / "cuda", folder)]
     command = [os.environ.get("CXX", "c++"), *f"{flags} {checks} {tier}".split(), *includes]
 

@@ -92,6 +92,17 @@ auto __shfl_xor_sync(unsigned, auto value, int mask) { return emulator::gather(v
 auto __shfl_down_sync(unsigned, auto value, int distance) {
   return emulator::gather(value)(emulator::lane() + (emulator::lane() + distance < 32 ? distance : 0));
 }
+auto __shfl_up_sync(unsigned, auto value, int distance) {
+  return emulator::gather(value)(emulator::lane() - (emulator::lane() >= distance ? distance : 0));
+}
+unsigned reduce_lanes(unsigned value, auto combine) {
+  const auto values = emulator::gather(value);
+  unsigned result = 0;
+  for (int lane = 0; lane < 32; ++lane) result = combine(result, values(lane));
+  return result;
+}
+inline unsigned __reduce_add_sync(unsigned, unsigned value) { return reduce_lanes(value, std::plus{}); }
+inline unsigned __reduce_max_sync(unsigned, unsigned value) { return reduce_lanes(value, std::ranges::max); }
 inline unsigned __ballot_sync(unsigned, bool vote) {
   const auto votes = emulator::gather(vote);
   unsigned mask = 0;
@@ -106,6 +117,7 @@ inline void atomicAdd(uint32_t* to, uint32_t value) { *to += value; }
 
 using std::max, std::min;
 inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, int n) { return (uint64_t{high} << 32 | low) >> n % 32; }
+inline int __ffs(unsigned x) { return x ? std::countr_zero(x) + 1 : 0; }
 inline int __popc(unsigned x) { return std::popcount(x); }
 inline uint32_t __float_as_uint(float x) { return std::bit_cast<uint32_t>(x); }
 inline float __uint_as_float(uint32_t x) { return std::bit_cast<float>(x); }

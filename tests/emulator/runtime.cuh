@@ -14,6 +14,7 @@ inline int current_device() { return 0; }
 inline int multiprocessors(int) { return 8; }
 inline int capability(int) { return NYBBLE_TIER_VERSION; }
 inline void zero_memory(void* memory, size_t bytes, Stream) { std::memset(memory, 0, bytes); }
+inline void copy_memory(void* to, const void* from, size_t bytes, Stream) { std::memcpy(to, from, bytes); }
 
 inline void encode_tensor_map(void* map, const TensorShape& t) {
   const bool aligned = (reinterpret_cast<uintptr_t>(t.data) | t.strides[0] | t.strides[1] | t.strides[2]) % 16 == 0;

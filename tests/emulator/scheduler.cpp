@@ -98,7 +98,7 @@ size_t run_warp(int block, int warp) {
 
 void run_blocks(int first, int blocks, int shared_bytes, const std::function<void()>& kernel) {
   const int threads = blockDim.x, warps = threads / 32;
-  const Block poisoned = {std::vector<uint4>(shared_bytes / 16, {~0u, ~0u, ~0u, ~0u}), std::vector<Warp>(warps)};
+  const Block poisoned = {std::vector<uint4>((shared_bytes + 15) / 16, {~0u, ~0u, ~0u, ~0u}), std::vector<Warp>(warps)};
   Grid launched = {kernel, std::vector<Block>(blocks, poisoned), std::vector<Fiber>(blocks * threads),
                    std::make_unique_for_overwrite<char[]>(blocks * threads * kStackBytes)};
   grid = &launched, launched.first_block = first;

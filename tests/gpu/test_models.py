@@ -11,10 +11,20 @@ import transformers
 import nybble
 from nybble.models import describe
 from support.accuracy import Case
-from support.models import SMOL, TINY, random_model, random_tokens
-from support.shapes import LLAMA_3_2_1B, QWEN3_5_0_8B
+from support.frameworks import BF16
+from support.granite import real_layer
+from support.kernels import check_rows
+from support.models import SMOL, TINY, random_model, random_tokens, relative_error
+from support.shapes import GRANITE_1B_A400M, LLAMA_3_2_1B, QWEN3_5_0_8B, QWEN3_5_35B_A3B
 
 QUESTION = [{"role": "user", "content": "Why is the sky blue?"}]
+_A3B = QWEN3_5_35B_A3B.get("text_config", QWEN3_5_35B_A3B)
+SHAPES = {
+    "qwen3.5-0.8b": QWEN3_5_0_8B,
+    "llama-3.2-1b": LLAMA_3_2_1B,
+    "granite-1b-a400m": GRANITE_1B_A400M,
+    "qwen3.5-35b-a3b-2-layers": {**_A3B, "num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
+}
 
 
 @functools.cache
@@ -29,7 +39,7 @@ def smol():
 
 @functools.cache
 def full_size(name):
-    return Case.random({"qwen3.5-0.8b": QWEN3_5_0_8B, "llama-3.2-1b": LLAMA_3_2_1B}[name], 160, device="cuda")
+    return Case.random(SHAPES[name], 160, device="cuda")
 
 
 @functools.cache
@@ -58,7 +68,7 @@ def test_real_weights(gpu):
     assert "light" in answer
 
 
-@pytest.mark.parametrize("name", ["qwen3.5-0.8b", "llama-3.2-1b"])
+@pytest.mark.parametrize("name", SHAPES)
 def test_real_shapes(gpu, name):
     check(full_size(name), full_size(name).model())
 
@@ -67,8 +77,23 @@ def test_real_shapes_in_nvfp4(gpu):
     check(in_nvfp4(), in_nvfp4().model())
 
 
-def test_bits_repeat(gpu):
-    case = full_size("qwen3.5-0.8b")
+def test_a_real_layer_of_experts_on_its_real_inputs(gpu):
+    layer = real_layer()
+    x = torch.tensor(layer.x.astype(np.float32), device="cuda").bfloat16()
+    router, gate_up, down = (
+        nybble.Weight.from_dense(w.astype(BF16)).to(x) for w in (layer.router, layer.gate_up, layer.down)
+    )
+    for tokens in (1, len(x)):
+        ids, weights = nybble.route(nybble.linear(x[:tokens], router, out_dtype="float32"), layer.ids.shape[1])
+        np.testing.assert_array_equal(np.sort(ids.cpu()), np.sort(layer.ids[:tokens]))
+        y = nybble.moe(x[:tokens], ids, weights, gate_up, down).float().cpu().numpy()
+        print(f"{tokens} tokens, against float32: {relative_error(y, layer.y[:tokens]):.4f}")
+        check_rows(y, layer.y[:tokens], 5e-3)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-0.8b", "granite-1b-a400m"])
+def test_bits_repeat(gpu, name):
+    case = full_size(name)
     context = case.model().context(1200)
 
     def run():

@@ -3,12 +3,16 @@
 import functools
 
 from support.accuracy import Case
-from support.models import TINY
+from support.models import MOE, TINY
 
 HYBRID = "qwen3_5-ratio3"
 ONE_LAYER = {**TINY["llama"], "num_hidden_layers": 1, "intermediate_size": 40}
+ONE_MOE_LAYER = {**MOE["granitemoe"], "num_hidden_layers": 1}
 CONFIGS = {
     **TINY,
+    **MOE,
+    "wide-experts": {**ONE_MOE_LAYER, "hidden_size": 35, "intermediate_size": 1024, "num_local_experts": 3},
+    "many-experts": {**ONE_MOE_LAYER, "intermediate_size": 8, "num_local_experts": 512, "num_experts_per_tok": 16},
     "odd-widths": {**TINY[HYBRID], "hidden_size": 35, "intermediate_size": 51, "linear_conv_kernel_dim": 3},
     "wide-mlp": {**ONE_LAYER, "hidden_size": 25, "intermediate_size": 8712},
     "wide-stream": {**ONE_LAYER, "hidden_size": 4104, "num_attention_heads": 1, "num_key_value_heads": 1},

@@ -8,7 +8,8 @@ inline uint32_t pack_bf16(float low, float high) { return Bf16::pack(low, high);
 inline float fp16_to_float(uint16_t bits) { return Fp16::value(bits); }
 
 inline uint32_t pack_e4m3(float a, float b, float c, float d) {
-  return E4M3::nearest(a) | E4M3::nearest(b) << 8 | E4M3::nearest(c) << 16 | E4M3::nearest(d) << 24;
+  auto code = [](float x) { return x != x ? 0x7f : E4M3::nearest(x); };
+  return code(a) | code(b) << 8 | code(c) << 16 | code(d) << 24;
 }
 
 inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t picks) {

@@ -11,13 +11,13 @@ struct TensorMap : TensorShape {};
 
 inline void prefetch_map(const TensorMap&) {}
 inline void prefetch_box(const TensorMap&, int, int) {}
-inline void expect_bytes(Mbarrier& landed, int bytes) { landed.bytes += bytes, landed.arrive(); }
+inline void expect_bytes(Mbarrier& landed, int bytes) { landed.pieces += bytes / 16, landed.arrive(); }
 
-inline void copy_box_anywhere(void* to, const TensorMap& t, int a, int b, Mbarrier& landed) {
+inline void copy_box_anywhere(void* to, const TensorMap& t, int a, int b, Mbarrier& landed, int c = 0) {
   const int rows = t.box[1] * t.box[2] * t.box[3], bytes = t.box[0] * 8;
   std::string data(rows * bytes, 0);
   for (int row = 0; row < rows; ++row) {
-    const int64_t i = a + row % t.box[1], j = b + row / t.box[1] % t.box[2], k = row / t.box[1] / t.box[2];
+    const int64_t i = a + row % t.box[1], j = b + row / t.box[1] % t.box[2], k = c + row / t.box[1] / t.box[2];
     if (i >= t.sizes[1] || j >= t.sizes[2] || k >= t.sizes[3]) continue;
     const char* from = static_cast<const char*>(t.data) + i * t.strides[0] + j * t.strides[1] + k * t.strides[2];
     for (int at = 0; at < bytes; at += 16)
@@ -30,9 +30,13 @@ inline void copy_box_anywhere(void* to, const TensorMap& t, int a, int b, Mbarri
   });
 }
 
-inline void copy_box(void* to, const TensorMap& t, int a, int b, Mbarrier& landed, uint64_t = 0) {
+inline void copy_box(void* to, const TensorMap& t, const int (&at)[3], Mbarrier& landed) {
   if ((static_cast<uint8_t*>(to) - emulator::shared_memory()) % (t.swizzled ? 1024 : 128)) std::abort();
-  copy_box_anywhere(to, t, a, b, landed);
+  copy_box_anywhere(to, t, at[0], at[1], landed, at[2]);
+}
+
+inline void copy_box(void* to, const TensorMap& t, int a, int b, Mbarrier& landed, uint64_t) {
+  copy_box(to, t, {a, b}, landed);
 }
 
 inline void copy_box_to_pair(void* to, const TensorMap& t, int a, int b, Mbarrier& landed) {
@@ -44,6 +48,8 @@ inline void copy_box_to_pair(void* to, const TensorMap& t, int a, int b, Mbarrie
 inline void copy_piece(void* to, const void* from, bool valid) {
   *static_cast<uint4*>(to) = valid ? *static_cast<const uint4*>(from) : uint4{};
 }
+inline void arrive_after_pieces(Mbarrier& landed) { landed.arrive(); }
+inline void wait_for_all_pieces() {}
 inline void commit_pieces() {}
 template <int kPending>
 void wait_for_pieces() {}

@@ -12,7 +12,7 @@ from nybble.engine.cuda import backend, sequence
 from nybble.engine.cuda.plan import Plan
 from nybble.runtime import driver
 from support.accuracy import Case
-from support.engine import CONFIGS, HYBRID, ONE_LAYER, case, emulated, prefilled
+from support.engine import CONFIGS, HYBRID, ONE_LAYER, ONE_MOE_LAYER, case, emulated, prefilled
 from support.models import ODD, TINY, random_model
 
 
@@ -43,7 +43,7 @@ def test_extreme_decays(device, a_log, length):
     extreme.check(extreme.model().context(length).prefill(extreme.tokens, all_logits=True))
 
 
-@pytest.mark.parametrize("name", [HYBRID, "llama"])
+@pytest.mark.parametrize("name", [HYBRID, "llama", "qwen3_5_moe"])
 def test_any_grid(device, name):
     if emulated(device):
         device.multiprocessors, device.shared_memory = 13, 55 * 1024
@@ -67,6 +67,12 @@ def test_a_grid_that_cannot_be_resident_is_refused(device):
         ({**TINY[HYBRID], "linear_value_head_dim": 24}, "linear_value_head_dim is 24"),
         ({**TINY[HYBRID], "linear_conv_kernel_dim": 5}, "linear_conv_kernel_dim is 5"),
         ({**ONE_LAYER, "hidden_size": 5, "intermediate_size": 70000}, "70000 inputs"),
+        (
+            {**ONE_MOE_LAYER, "intermediate_size": 12},
+            "an expert's width is 12, but on a GPU it must be a multiple of 8",
+        ),
+        ({**ONE_MOE_LAYER, "intermediate_size": 8, "num_local_experts": 513}, "number of experts is 513"),
+        ({**ONE_MOE_LAYER, "num_local_experts": 17, "num_experts_per_tok": 17}, "num_experts_per_tok is 17"),
     ],
 )
 def test_sizes_beyond_the_kernel_are_named(device, config, message):

@@ -11,8 +11,9 @@ import torch
 import nybble
 from support.accuracy import Case
 from support.engine import HYBRID, emulated
+from support.experts import random_stack
 from support.gguf_models import randomize, write_gguf
-from support.models import TINY, arrays_of, random_model, random_tokens
+from support.models import MOE, TINY, arrays_of, random_model, random_tokens
 from support.weights import FORMATS, GGUF_FORMATS, QUANTIZED, k_multiple, random_weight
 
 # Every K is a multiple of 256. The down projection's ends in half a chunk, and 4 heads fill no tile.
@@ -23,6 +24,16 @@ BLOCKY = {
     "num_attention_heads": 4,
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 4,
+}
+SPARSE = {
+    **MOE["qwen3_5_moe"],
+    "hidden_size": 256,
+    "moe_intermediate_size": 768,
+    "shared_expert_intermediate_size": 256,
+    "num_experts": 5,
+    "num_experts_per_tok": 3,
+    "num_hidden_layers": 1,
+    "layer_types": ["full_attention"],
 }
 MIXTURES = {
     "gguf": ["Q6_K", "Q2_K", "Q8_0", "IQ4_XS", "bf16"],
@@ -39,6 +50,9 @@ def low_bit_case(config, formats, length):
         format = formats[seed % len(formats)]
         if matrix.ndim == 2 and matrix.shape[1] % k_multiple(format) == 0:
             weights[name], values = random_weight(format, *matrix.shape, seed)
+            matrix.copy_(torch.from_numpy(values))
+        elif matrix.ndim == 3 and "experts" in name:
+            weights[name], values = random_stack(format, *matrix.shape, seed % 1000)
             matrix.copy_(torch.from_numpy(values))
     case = Case.of(config, model, random_tokens(config, length))
     case.arrays |= weights
@@ -89,6 +103,26 @@ def test_a_gguf_of_mixed_types(device, name, tmp_path):
     check_both_paths(device, Case.of(config, oracle, random_tokens(config, 40)), nybble.load(path, device="cuda"))
 
 
+@pytest.mark.parametrize("formats", [["nvfp4"], ["Q6_K", "fp8-block", "bf16"], ["IQ3_S"]], ids="+".join)
+def test_experts(device, formats):
+    """Each expert has a global scale of its own, and its down projection ends in half a chunk."""
+    case = low_bit_case(SPARSE, formats, 40)
+    check_both_paths(device, case, case.model())
+    if not emulated(device):
+        check_both_paths(device, case, case.model(blocks=3))
+
+
+def test_experts_with_gate_and_up_apart(device):
+    case = low_bit_case(SPARSE, ["nvfp4"], 40)
+    name, width = "model.layers.0.mlp.experts.", SPARSE["moe_intermediate_size"]
+    both = case.arrays.pop(name + "gate_up_proj")
+    case.arrays |= {name + "gate_proj": both.slice(1, 0, width), name + "up_proj": both.slice(1, width, 2 * width)}
+    check_both_paths(device, case, case.model())
+    case.arrays[name + "up_proj"] = nybble.dequantize(case.arrays[name + "up_proj"])
+    with pytest.raises(ValueError, match=r"gate_proj and \S+up_proj differ in format"):
+        case.model()
+
+
 @pytest.mark.parametrize("format", ["fp8-block", "int4"])
 def test_widths_that_fill_no_block(device, format):
     config = {**TINY[HYBRID], "hidden_size": 35, "intermediate_size": 1100, "tie_word_embeddings": False}
@@ -101,15 +135,16 @@ def test_more_chunks_than_the_ring_holds(gpu):
     check_both_paths(gpu, case, case.model(blocks=2))
 
 
-@pytest.mark.parametrize("format", QUANTIZED)
-def test_quantizing_on_the_gpu_gives_the_weights_that_the_cpu_makes(any_gpu, format):
-    case = Case.random(BLOCKY, 20)
+@pytest.mark.parametrize(("config", "format"), [*((BLOCKY, format) for format in QUANTIZED), (SPARSE, "nvfp4")])
+def test_quantizing_on_the_gpu_gives_the_weights_that_the_cpu_makes(any_gpu, config, format):
+    case = Case.random(config, 20)
     cpu = nybble.Model.from_arrays(case.config, case.arrays, device="cpu", quantize=format)
     case.logits = cpu.context(20).prefill(case.tokens, all_logits=True)
     check_both_paths(any_gpu, case, case.model(quantize=format))
 
 
 def test_weights_that_live_on_the_gpu(any_gpu):
-    case, place = blocky("act-order"), torch.empty(0, device="cuda")
-    arrays = {name: value.to(place) for name, value in case.arrays.items()}
-    check_both_paths(any_gpu, case, nybble.Model.from_arrays(case.config, arrays))
+    place = torch.empty(0, device="cuda")
+    for case in (blocky("act-order"), low_bit_case(SPARSE, ["nvfp4"], 40), Case.random(SPARSE, 40)):
+        arrays = {name: value.to(place) for name, value in case.arrays.items()}
+        check_both_paths(any_gpu, case, nybble.Model.from_arrays(case.config, arrays))

@@ -2,7 +2,10 @@
 
 import zlib
 from collections import defaultdict
+from dataclasses import replace
+from functools import reduce
 from itertools import product
+from operator import or_
 
 import numpy as np
 import pytest
@@ -11,8 +14,8 @@ from nybble.engine.cuda.operands import Storage, groups_by_layer, split
 from nybble.engine.cuda.plan import Epilogue, Kind, Plan, Prologue
 from nybble.engine.cuda.records import LAUNCH, PHASE, PREFILL, kernel
 from nybble.models import describe
-from support.models import TINY
-from support.shapes import QWEN3_5_0_8B
+from support.models import MOE, TINY
+from support.shapes import QWEN3_5_0_8B, QWEN3_5_35B_A3B
 
 SHARED_MEMORY = 227 * 1024
 
@@ -24,7 +27,7 @@ def plan_of(architecture, blocks, storage=Storage.dense, shared_memory=SHARED_ME
 
 def mixed(tensor):
     """Layouts that often differ within a group."""
-    return Storage(3 + zlib.crc32(tensor.name.encode()) % 3, -(-tensor.shape[1] // 128))
+    return Storage(3 + zlib.crc32(tensor.name.encode()) % 3, -(-tensor.shape[-1] // 128))
 
 
 def items(phase, vocabulary):
@@ -51,12 +54,23 @@ def accesses(phase, first, count, position):
         yield "output", 8 * first, 8 * end
     elif kind == Kind.PRODUCT:
         p = phase["product"]
-        yield "input", 0, -(-p["columns"] // 4) * 4
+        stride, width = p["picked"]["chunks"] * kernel.CHUNK_COLUMNS, p["picked"]["width"]
+        if p["prologue"] == Prologue.PICKS:
+            yield from (("input", at, at + width) for at in range(0, p["columns"], stride))
+        else:
+            yield "input", 0, -(-p["columns"] // 4) * 4
         if p["prologue"] == Prologue.GATED:
             yield "side", 0, p["columns"]
-        if p["epilogue"] != Epilogue.LOGITS:
+        if p["epilogue"] == Epilogue.PICKED_SWIGLU:
+            for tile in range(first, end, p["batch_tiles"]):
+                pick, within = divmod(tile, p["picked"]["tiles"])
+                assert within + p["batch_tiles"] <= p["picked"]["tiles"], "a batch spans two experts"
+                yield "output", pick * stride + 4 * within, pick * stride + 4 * (within + p["batch_tiles"])
+        elif p["epilogue"] not in (Epilogue.LOGITS, Epilogue.SHARED_EXPERT):
             width = 4 if p["epilogue"] == Epilogue.SWIGLU else 8
             yield "output", width * first, width * end
+    elif kind == Kind.ROUTER:
+        yield "input", 0, max(-(-phase["router"]["experts"] // 4) * 4, phase["router"]["gate_offset"] + 1)
     elif kind == Kind.DELTA:
         p = phase["delta"]
         keys = p["key_heads"] * p["key_dim"]
@@ -110,11 +124,20 @@ def check(plan, vocabulary, position, records=None):
     precedes, readers = {}, defaultdict(int)
     for index, phase in enumerate(phases):
         first, count = shares[:, index]["first"], shares[:, index]["count"]
-        assert (first == np.cumsum(count) - count).all(), "shares overlap"
-        assert count.sum() == items(phase, vocabulary), "shares miss some work"
+        epilogue = phase["product"]["epilogue"] if phase["kind"] == Kind.PRODUCT else None
+        if phase["kind"] != Kind.ROUTER:
+            assert (first == np.cumsum(count) - count).all(), "shares overlap"
+            assert count.sum() == items(phase, vocabulary), "shares miss some work"
+        if epilogue in (Epilogue.PICKED_SWIGLU, Epilogue.PICKED_SUM):
+            router = phase["product"]["picked"]["phase"]
+            assert phases[router]["kind"] == Kind.ROUTER
+            assert shares[count > 0, router]["count"].all(), "a block waits for picks that it never makes"
+            for block in np.flatnonzero(count).tolist():  # it has done the routing, and any shared expert
+                own = [precedes.get(each * plan.blocks + block, 0) for each in range(router, index)]
+                precedes[index * plan.blocks + block] = reduce(or_, own, 1 << index * plan.blocks + block)
         assert 1 <= phase["queue"] <= plan.slots // kernel.PRODUCERS
-        if phase["kind"] == Kind.PRODUCT and phase["product"]["epilogue"] in (Epilogue.RESIDUAL, Epilogue.LOGITS):
-            owner = 1 if phase["product"]["epilogue"] == Epilogue.RESIDUAL else 0
+        if epilogue in (Epilogue.RESIDUAL, Epilogue.SHARED_EXPERT, Epilogue.PICKED_SUM, Epilogue.LOGITS):
+            owner = 0 if epilogue == Epilogue.LOGITS else 1
             assert (shares[["first", "count"]][:, index] == shares[["first", "count"]][:, owner]).all(), (
                 "private rows changed hands"
             )
@@ -142,9 +165,9 @@ def check(plan, vocabulary, position, records=None):
                 readers[writer] |= 1 << task
 
 
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("name", TINY | MOE)
 def test_every_grid(name):
-    architecture = describe(TINY[name])
+    architecture = describe((TINY | MOE)[name])
     for blocks, storage in product(range(1, 149), [Storage.dense, mixed]):
         check(plan_of(architecture, blocks, storage), architecture.vocab_size, position=[0, 64, 200][blocks % 3])
 
@@ -155,6 +178,12 @@ def test_the_headline_model(blocks, position):
     plan = plan_of(architecture, blocks)
     check(plan, architecture.vocab_size, position)
     assert kernel.CONTROL_BYTES + plan.input_bytes + plan.slots * kernel.SLOT_BYTES <= SHARED_MEMORY
+
+
+@pytest.mark.parametrize("blocks", [7, 132])
+def test_a_large_mixture_of_experts(blocks):
+    architecture = describe(QWEN3_5_35B_A3B)
+    check(plan_of(replace(architecture, layers=architecture.layers[:5]), blocks), architecture.vocab_size, 520)
 
 
 def test_the_checker_finds_planted_faults():
@@ -182,11 +211,11 @@ def test_the_multiplier_divides_exactly():
 @pytest.mark.parametrize("dtype", [LAUNCH, PREFILL, *(PHASE[name] for name in PHASE.names if PHASE[name].names)])
 def test_records_list_every_field(dtype):
     """A field that the binding forgot would leave a hole that alignment does not explain."""
-    aligned = np.dtype(
-        [(name, f"u{dtype[name].itemsize}") for name in dtype.names if not dtype[name].names], align=True
-    )
-    nested = sum(dtype[name].itemsize for name in dtype.names if dtype[name].names)
-    assert aligned.itemsize + nested == dtype.itemsize
+    end = 0
+    for kind, offset in sorted(dtype.fields.values(), key=lambda field: field[1]):
+        assert offset - end < (8 if kind.names else kind.itemsize)
+        end = max(end, offset + kind.itemsize)
+    assert dtype.itemsize - end < 8 - 4 * (dtype.itemsize % 8 > 0)
 
 
 @pytest.mark.parametrize(("shared_memory", "widest"), [(SHARED_MEMORY, 65536), (99 * 1024, 26112)])

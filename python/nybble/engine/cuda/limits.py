@@ -1,10 +1,16 @@
 """The sizes that the decode kernel takes. The CPU takes any."""
 
 from nybble.engine.cuda.records import kernel
-from nybble.models.description import Architecture, Attention
+from nybble.models.description import Architecture, Attention, Experts
 
 
 def check_sizes(architecture: Architecture) -> None:
+    for mlp in (layer.mlp for layer in architecture.layers):
+        if isinstance(mlp, Experts):
+            experts, _, width = mlp.down.shape
+            _need("the number of experts", experts, 1, kernel.MAX_EXPERTS)
+            _need("num_experts_per_tok", mlp.top_k, 1, kernel.MAX_PICKS)
+            _need("an expert's width", width, 8, kernel.PICKED_CHUNKS // mlp.top_k * kernel.CHUNK_COLUMNS)
     for mixer in (layer.mixer for layer in architecture.layers):
         if isinstance(mixer, Attention):
             _need("head_dim", mixer.head_dim, 16, kernel.MAX_HEAD_DIM)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble.engine.cuda.records import kernel, round_up
-from nybble.models.description import Architecture, Attention, DeltaNet, Mlp, Tensor
+from nybble.models.description import Architecture, Attention, DeltaNet, Experts, Mlp, Tensor
 from nybble.weights.packing import layouts
 
 Read = Callable[[Tensor], NDArray[np.float32]]
@@ -32,7 +32,7 @@ class Storage:
 
     @classmethod
     def dense(cls, tensor: Tensor) -> "Storage":
-        return cls(0, -(-tensor.shape[1] // kernel.COLUMN_MULTIPLE))
+        return cls(0, -(-tensor.shape[-1] // kernel.COLUMN_MULTIPLE))
 
     @property
     def is_dense(self) -> bool:
@@ -56,20 +56,25 @@ class Group:
     """Tensors that multiply one input. Each starts a new tile of the result."""
 
     parts: tuple[Tensor, ...]
-    gated: bool = False  # the first gates the second
+    gated: bool = False  # the first gates the second, or the first half of the only one gates the other
 
 
 @dataclass
 class Matrix:
-    """As much of a group as one phase takes. Uploading fills in the addresses and the gain."""
+    """As much of a group as one phase takes, or a stack of such. Uploading fills in the addresses and the gain."""
 
     parts: tuple[Tensor, ...]
     storage: Storage
-    interleaved: bool = False  # the parts' tiles alternate, instead of following each other
+    interleaved: bool = False  # gate and up tiles alternate, instead of following each other
     data: int = 0
     factors: int = 0
     order: int = 0
     gain: float = 1.0
+
+    @property
+    def experts(self) -> int:
+        """0 for a plain matrix."""
+        return self.parts[0].shape[0] if len(self.parts[0].shape) == 3 else 0
 
     @property
     def tiles(self) -> int:
@@ -77,17 +82,19 @@ class Matrix:
 
     @property
     def columns(self) -> int:
-        return self.parts[0].shape[1]
+        return self.parts[0].shape[-1]
 
 
 Matrices = Mapping[Group, list[Matrix]]
 
 
 def tiled_rows(tensor: Tensor) -> int:
-    return round_up(tensor.shape[0], kernel.TILE_ROWS)
+    return round_up(tensor.shape[-2], kernel.TILE_ROWS)
 
 
-def input_group(module: Attention | DeltaNet | Mlp) -> Group:
+def input_group(module: Attention | DeltaNet | Mlp | Experts) -> Group:
+    if isinstance(module, Experts):
+        return Group(module.gate_up, gated=True)
     if isinstance(module, Attention):
         return Group((module.query, module.key, module.value))
     if isinstance(module, DeltaNet):
@@ -95,16 +102,29 @@ def input_group(module: Attention | DeltaNet | Mlp) -> Group:
     return Group((module.gate, module.up), gated=True)
 
 
+def router_group(experts: Experts) -> Group:
+    return Group((experts.router, experts.shared_gate) if experts.shared_gate else (experts.router,))
+
+
+def _mlp_groups(mlp: Mlp | Experts) -> list[Group]:
+    groups = [input_group(mlp), Group((mlp.down,))]
+    if isinstance(mlp, Experts):
+        groups += [router_group(mlp), *(_mlp_groups(mlp.shared) if mlp.shared else [])]
+    return groups
+
+
 def groups_by_layer(architecture: Architecture) -> Iterator[list[Group]]:
     """The embedding and the head count as layers."""
     for tensor in dict.fromkeys((architecture.embedding, architecture.head)):
         yield [Group((tensor,))]
     for layer in architecture.layers:
-        mixer, mlp = layer.mixer, layer.mlp
-        yield [input_group(mixer), Group((mixer.output,)), input_group(mlp), Group((mlp.down,))]
+        yield [input_group(layer.mixer), Group((layer.mixer.output,)), *_mlp_groups(layer.mlp)]
 
 
 def split(group: Group, storage: Callable[[Tensor], Storage]) -> list[Matrix]:
     """One matrix, unless the parts' layouts differ."""
     runs = [(tuple(parts), kind) for kind, parts in groupby(group.parts, storage)]
+    if len(group.parts[0].shape) == 3 and (len(runs) > 1 or runs[0][1].order):
+        fault = f"and {group.parts[1].name} differ in format" if len(runs) > 1 else "has its own order of columns"
+        raise ValueError(f"tensor {group.parts[0].name} {fault}, which a model's experts cannot on a GPU")
     return [Matrix(parts, kind, group.gated and len(runs) == 1) for parts, kind in runs]

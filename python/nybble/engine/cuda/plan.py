@@ -13,19 +13,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nybble.engine.cuda.operands import Group, Matrices, Matrix, Read, Table, input_group, tiled_rows
+from nybble.engine.cuda.operands import Group, Matrices, Matrix, Read, Table, input_group, router_group, tiled_rows
 from nybble.engine.cuda.records import PHASE, ROUTE, SHARE, Fields, fill, kernel, round_up
-from nybble.models.description import Architecture, Attention, DeltaNet, Mlp, Norm, Tensor
+from nybble.models.description import Architecture, Attention, DeltaNet, Experts, Mlp, Norm, Tensor
 
 Kind, Prologue, Epilogue = kernel.Kind, kernel.Prologue, kernel.Epilogue
 Shares = NDArray[np.void]
 
+_DTYPES = {2: 0, 4: 2}  # Dtype of cuda/portable.h, by its size
 _LINE_WORDS = 32  # buffers start on their own 128-byte lines
 _MIN_SLOTS = 4
 _ROW_COLUMNS = 128  # the prefill's rows are padded to a whole block of any layout
 
-# Slots in flight for each producer. Polls queue behind them, so only the head, which nobody waits beside, goes deep.
-_QUEUE, _HEAD_QUEUE = 2, 4
+# Slots in flight for each producer. Polls queue behind them, so only what everyone waits for goes deep: the head, and
+# experts, which cannot be fetched ahead.
+_QUEUE, _DEEP_QUEUE = 2, 4
 _LIGHT_BYTES = 32 << 10  # with less for a block in the mean product, hand-offs are the limit and one slot is enough
 
 
@@ -34,9 +36,10 @@ class _Vector:
     """One use of a buffer: a port of the decode kernel's exchange, and a matrix in the prefill's scratch."""
 
     port: Fields
-    start: int = 0  # the columns of all earlier matrices
+    start: int = 0  # the 16-bit columns of all earlier matrices
     width: int = 0
     first: int = 0  # the column at which this use begins
+    size: int = 2  # of a value in the matrix: bf16, or float32
 
     def from_column(self, column: int) -> "_Vector":
         port = {**self.port, "offset": self.port["offset"] + column} if self.port else {}
@@ -74,6 +77,9 @@ class Plan:
         # An input for a weight with its own order of columns is held twice.
         storages = [matrix.storage for run in matrices.values() for matrix in run]
         widest = max(round_up(each.columns, kernel.CHUNK_COLUMNS) * (2 if each.order else 1) for each in storages)
+        for mlp in (layer.mlp for layer in architecture.layers):
+            if isinstance(mlp, Experts):
+                widest = max(widest, mlp.top_k * round_up(mlp.down.shape[-1], kernel.CHUNK_COLUMNS))
         self.input_bytes = max(widest * 2, kernel.QUERY_BYTES)
         spare = shared_memory - kernel.CONTROL_BYTES - self.input_bytes
         self.slots = min(spare // kernel.SLOT_BYTES, kernel.MAX_SLOTS) // kernel.PRODUCERS * kernel.PRODUCERS
@@ -81,7 +87,9 @@ class Plan:
             raise _too_wide(max(matrix.columns for run in matrices.values() for matrix in run))
         ends = {Group((architecture.embedding,)), Group((architecture.head,))}
         body = [
-            sum(m.tiles * m.storage.tile_bytes for m in run) for group, run in matrices.items() if group not in ends
+            sum(m.tiles * m.storage.tile_bytes for m in run)
+            for group, run in matrices.items()
+            if group not in ends and not run[0].experts
         ]
         self._product_queue = 1 if np.mean(body) < _LIGHT_BYTES * blocks else _QUEUE
         self._add_model(architecture)
@@ -111,7 +119,8 @@ class Plan:
         records = np.zeros(len(self._routes), ROUTE)
         for record, vectors in zip(records, self._routes, strict=True):
             for name, x in vectors.items():
-                record[name] = address + 2 * (x.start * tokens + x.first) if x.width else 0, x.width
+                first = address + 2 * x.start * tokens + x.size * x.first
+                record[name] = first if x.width else 0, x.width, _DTYPES[x.size]
         return records
 
     def _add_model(self, architecture: Architecture) -> None:
@@ -125,29 +134,78 @@ class Plan:
         self._hidden = architecture.hidden_size
         self._stream_shares = self._share(-(-self._hidden // kernel.TILE_ROWS))
         x = self._vector("layer input", self._hidden)
-        self._add(Kind.EMBED, self._stream_shares, {"output": x}, embed=_located(embedding))
+        # The stream is kept in units of the branches' scale, which only the norms' epsilon notices.
+        unit = architecture.branch_scale
+        embed = {**_located(embedding), "scale": architecture.embedding_scale / unit}
+        self._add(Kind.EMBED, self._stream_shares, {"output": x}, embed=embed)
 
         for layer in architecture.layers:
-            mixer, normed = layer.mixer, _normed(x, layer.mixer_norm)
+            mixer, mlp, normed = layer.mixer, layer.mlp, _normed(x, layer.mixer_norm, unit)
             mixed = self._attention(mixer, normed) if isinstance(mixer, Attention) else self._delta_net(mixer, normed)
-            x = self._residual(mixer.output, mixed, "mlp input")
-            x = self._mlp(layer.mlp, _normed(x, layer.mlp_norm))
-        normed = _normed(x, architecture.final_norm)
+            normed = _normed(self._residual(mixer.output, mixed, "mlp input"), layer.mlp_norm, unit)
+            if isinstance(mlp, Experts):
+                x = self._experts(mlp, normed)
+            else:
+                x = self._residual(mlp.down, self._gated(mlp, normed), "layer input")
+        normed = _normed(x, architecture.final_norm, unit, architecture.logit_scale)
         self._product(head, normed, _NOWHERE, Epilogue.LOGITS, logit_shares, rows=architecture.vocab_size)
 
-    def _mlp(self, mlp: Mlp, x: _Input) -> _Vector:
+    def _gated(self, mlp: Mlp, x: _Input, among: slice = slice(None)) -> _Input:
         group, rows = input_group(mlp), tiled_rows(mlp.gate)
         matrix = self._matrices[group][0]
         if matrix.interleaved:
             hidden = _Input(self._vector("mlp hidden", rows), {"prologue": Prologue.PLAIN})
-            shares = self._share(matrix.tiles // 2, 2 * matrix.storage.tile_bytes)
-            shares["first"] *= 2
-            shares["count"] *= 2
+            shares = self._share(matrix.tiles, matrix.storage.tile_bytes, among, together=2)
             self._product(matrix, x, hidden.vector, Epilogue.SWIGLU, shares)
         else:  # gate and up are in different blocks, and meet in the next prologue
             both = self._publish(group, x, "gate and up", activated_rows=rows)
             hidden = _Input(both.from_column(rows), {"prologue": Prologue.GATED}, side=both)
-        return self._residual(mlp.down, hidden, "layer input")
+        return hidden
+
+    def _experts(self, mlp: Experts, x: _Input) -> _Vector:
+        """Any shared expert fills the waits: for the logits, and then for the weights of the experts that they pick."""
+        (gate_up,), (down,) = self._matrices[input_group(mlp)], self._matrices[Group((mlp.down,))]
+        routers = min(sum(each.tiles for each in self._matrices[router_group(mlp)]), -(-self.blocks // 2))
+        logits = self._publish(router_group(mlp), x, "router logits", size=4, blocks=routers)
+        shared = mlp.shared and self._gated(mlp.shared, x, slice(routers % self.blocks, None))
+
+        width, tiles = down.columns, mlp.top_k * gate_up.tiles
+        batch = _picked_batch(gate_up.tiles, tiles, _batch_tiles(gate_up), self.blocks)
+        shares = self._share(tiles, gate_up.storage.tile_bytes, together=batch)
+        routing = np.zeros(self.blocks, SHARE)
+        routing["count"] = (shares["count"] > 0) | (self._stream_shares["count"] > 0)
+        picked = {"phase": len(self._phases), "width": width, "chunks": -(-width // kernel.CHUNK_COLUMNS)}
+        router = {
+            "experts": down.experts,
+            "top_k": mlp.top_k,
+            "renormalize": mlp.renormalize,
+            "gate_offset": tiled_rows(mlp.router) if mlp.shared else 0,
+        }
+        self._add(Kind.ROUTER, routing, {"input": logits}, router=router)
+        if mlp.shared and shared:
+            (matrix,), output = self._matrices[Group((mlp.shared.down,))], self._matrix("shared", self._hidden)
+            self._product(matrix, shared, output, Epilogue.SHARED_EXPERT, self._stream_shares)
+
+        def of(matrix: Matrix) -> Fields:
+            return {**picked, "tiles": matrix.tiles, "blocks": matrix.storage.blocks}
+
+        columns = mlp.top_k * round_up(width, kernel.CHUNK_COLUMNS)
+        prologue = Prologue.PICKS if width % kernel.CHUNK_COLUMNS else Prologue.PLAIN
+        hidden = _Input(_Vector(self._port(f"picks of {width}", columns)), {"prologue": prologue})
+        extras = {"picked": of(gate_up), "rows": tiles * kernel.TILE_ROWS, "batch_tiles": batch}
+        self._product(gate_up, x, hidden.vector, Epilogue.PICKED_SWIGLU, shares, **extras)
+
+        # To its consumers the down projection is one matrix, with the picks side by side.
+        blocks = columns * down.storage.blocks // down.storage.columns
+        joined = replace(down, storage=replace(down.storage, blocks=blocks))
+        batch = min(_batch_tiles(joined), kernel.PICKED_CHUNKS * kernel.CHUNK_COLUMNS // columns)
+        extras = {"picked": of(down), "columns": columns, "slot_chunks": 1, "batch_tiles": batch}
+        output = self._vector("layer input", self._hidden)
+        self._product(joined, hidden, output, Epilogue.PICKED_SUM, self._stream_shares, **extras)
+        # As in cuda/moe/scratch.h, a route has two rows and three numbers. The rest covers the offsets and alignment.
+        route_bytes = 2 * (round_up(width, _ROW_COLUMNS) + round_up(self._hidden, _ROW_COLUMNS)) + 12
+        self.spare_bytes = max(self.spare_bytes, mlp.top_k * route_bytes + 32)
+        return output
 
     def _attention(self, mixer: Attention, x: _Input) -> _Input:
         qkv, dim = self._publish(input_group(mixer), x, "qkv"), mixer.head_dim
@@ -220,13 +278,25 @@ class Plan:
         }
         return _Input(recalled, prologue, side=projected.from_column(gate_offset))
 
-    def _publish(self, group: Group, x: _Input, role: str, activated_rows: int = 0, **filter: Any) -> _Vector:
+    def _publish(
+        self,
+        group: Group,
+        x: _Input,
+        role: str,
+        activated_rows: int = 0,
+        size: int = 2,
+        blocks: int = 0,
+        taps: Table | None = None,
+        **filter: int,
+    ) -> _Vector:
         """Each matrix of the group gets blocks of its own, so that none has to gather the input twice."""
         matrices, row = self._matrices[group], 0
-        output = self._vector(role, sum(map(tiled_rows, group.parts)))
-        for matrix, blocks in zip(matrices, _allot(self.blocks, [each.tiles for each in matrices]), strict=True):
-            shares = self._share(matrix.tiles, matrix.storage.tile_bytes, blocks)
-            extras = {"activated_rows": activated_rows - row, **({} if row else filter)}
+        output = self._vector(role, sum(map(tiled_rows, group.parts)), size)
+        for matrix, among in zip(
+            matrices, _allot(blocks or self.blocks, [each.tiles for each in matrices]), strict=True
+        ):
+            shares = self._share(matrix.tiles, matrix.storage.tile_bytes, among)
+            extras = {"taps": taps or 0, "filter": {"activated_rows": activated_rows - row, **({} if row else filter)}}
             self._product(matrix, x, output.from_column(row), Epilogue.PUBLISH, shares, **extras)
             row += matrix.tiles * kernel.TILE_ROWS
         return output
@@ -240,13 +310,9 @@ class Plan:
     def _product(
         self, matrix: Matrix, x: _Input, output: _Vector, epilogue: int, shares: Shares, **extras: Any
     ) -> None:
-        storage, step = matrix.storage, 2 if matrix.interleaved else 1
+        storage = matrix.storage
         chunks_per_tile = -(-storage.columns // kernel.CHUNK_COLUMNS)
         chunk_bytes = storage.tile_bytes * kernel.CHUNK_COLUMNS // storage.columns
-        batch_rows = kernel.LOGIT_ROWS if epilogue == Epilogue.LOGITS else kernel.FINISHERS
-        batch_tiles = min(kernel.BATCH_CHUNKS // chunks_per_tile, batch_rows // kernel.TILE_ROWS) // step * step
-        if not batch_tiles:
-            raise _too_wide(matrix.columns)
         fields = {
             **_located(matrix),
             "order": matrix.order,
@@ -255,17 +321,19 @@ class Plan:
             "block_bytes": storage.block_bytes,
             "tiles_per_chunk": -(-(1 << 15) // chunks_per_tile),
             "slot_chunks": min(kernel.SLOT_BYTES // chunk_bytes, kernel.MAX_SLOT_CHUNKS),
-            "batch_tiles": batch_tiles,
+            "batch_tiles": _batch_tiles(matrix, kernel.LOGIT_ROWS if epilogue == Epilogue.LOGITS else kernel.FINISHERS),
             "epilogue": epilogue,
             **x.prologue,
             **extras,
         }
         route = {"input": x.vector, "side": x.side, "output": output}
-        if x.prologue["prologue"] != Prologue.PLAIN:
-            route["between"] = self._matrix("between", matrix.columns)
+        if x.prologue["prologue"] in (Prologue.NORM, Prologue.GATED):  # experts read the normed input late
+            route["between"] = self._matrix(
+                "shared hidden" if epilogue == Epilogue.SHARED_EXPERT else "between", matrix.columns
+            )
         if storage.order:
             self.spare_bytes = max(self.spare_bytes, 2 * storage.columns)
-        queue = _HEAD_QUEUE if epilogue == Epilogue.LOGITS else self._product_queue
+        queue = _DEEP_QUEUE if epilogue == Epilogue.LOGITS or matrix.experts else self._product_queue
         self._add(Kind.PRODUCT, shares, route, queue, product=fields)
 
     def _add(self, kind: int, shares: Shares, route: dict[str, _Vector], queue: int = _QUEUE, **fields: Fields) -> None:
@@ -274,26 +342,27 @@ class Plan:
         self._routes.append(route)
         self._shares.append(shares)
 
-    def _share(self, items: int, item_bytes: int = 0, among: slice = slice(None)) -> Shares:
-        """Consecutive runs of items. The remainder goes to the blocks that have had the least to read."""
+    def _share(self, items: int, item_bytes: int = 0, among: slice = slice(None), together: int = 1) -> Shares:
+        """Consecutive runs of items, in multiples of `together`. The rest go to the blocks that have read the least."""
         shares = np.zeros(self.blocks, SHARE)
         counts = shares["count"][among]
         if items >= len(counts) << 15:
             raise ValueError(f"blocks is {self.blocks}, which is too few for a matrix of {8 * items} rows")
-        counts[:] = items // len(counts)
-        counts[np.argsort(self._load[among], kind="stable")[: items % len(counts)]] += 1
+        counts[:], remainder = divmod(items // together, len(counts))
+        counts[np.argsort(self._load[among], kind="stable")[:remainder]] += 1
+        counts *= together
         shares["first"] = np.cumsum(shares["count"], dtype=np.int32) - shares["count"]
         self._load += shares["count"] * np.int64(item_bytes)
         return shares
 
-    def _vector(self, role: str, size: int) -> _Vector:
-        return replace(self._matrix(role, size), port=self._port(role, size))
+    def _vector(self, role: str, columns: int, size: int = 2) -> _Vector:
+        return replace(self._matrix(role, columns, size), port=self._port(role, columns))
 
-    def _matrix(self, role: str, columns: int) -> _Vector:
+    def _matrix(self, role: str, columns: int, size: int = 2) -> _Vector:
         """A buffer of the prefill alone."""
         if (role, columns) not in self._rows:
-            self._rows[role, columns] = _Vector({}, self.route_columns, round_up(columns, _ROW_COLUMNS))
-            self.route_columns += round_up(columns, _ROW_COLUMNS)
+            self._rows[role, columns] = _Vector({}, self.route_columns, round_up(columns, _ROW_COLUMNS), size=size)
+            self.route_columns += round_up(columns, _ROW_COLUMNS) * size // 2
         return self._rows[role, columns]
 
     def _port(self, role: str, words: int, *, copied: bool = True, rounds: int = 1) -> Fields:
@@ -311,15 +380,28 @@ class Plan:
         return offset
 
 
-def _scales(norm: Norm, repeats: int = 1) -> Table:
+def _scales(norm: Norm, repeats: int = 1, factor: float = 1) -> Table:
     def make(read: Read) -> NDArray[np.float32]:
-        return np.tile(read(norm.weight) + np.float32(norm.offset), repeats)
+        return np.tile(read(norm.weight) + np.float32(norm.offset), repeats) * np.float32(factor)
 
     return Table(make)
 
 
-def _normed(x: _Vector, norm: Norm) -> _Input:
-    return _Input(x, {"prologue": Prologue.NORM, "norm": _scales(norm), "eps": norm.eps})
+def _normed(x: _Vector, norm: Norm, unit: float, factor: float = 1) -> _Input:
+    return _Input(x, {"prologue": Prologue.NORM, "norm": _scales(norm, factor=factor), "eps": norm.eps / unit**2})
+
+
+def _batch_tiles(matrix: Matrix, rows: int = kernel.FINISHERS) -> int:
+    chunks, step = -(-matrix.storage.columns // kernel.CHUNK_COLUMNS), 2 if matrix.interleaved else 1
+    if not (tiles := min(kernel.BATCH_CHUNKS // chunks, rows // kernel.TILE_ROWS) // step * step):
+        raise _too_wide(matrix.columns)
+    return int(tiles)
+
+
+def _picked_batch(expert_tiles: int, tiles: int, most: int, blocks: int) -> int:
+    """A batch lies within one expert, and costs about two tiles more than it has."""
+    sizes = [size for size in range(2, most + 1, 2) if expert_tiles % size == 0]
+    return min(sizes, key=lambda size: -(-tiles // size // blocks) * (size + 2))
 
 
 def _located(matrix: Matrix) -> Fields:
@@ -331,7 +413,7 @@ def _located(matrix: Matrix) -> Fields:
 def _allot(blocks: int, sizes: list[int]) -> list[slice]:
     """Runs of blocks for jobs of these sizes, such that the busiest block has little. Too few blocks share all."""
     if blocks < 2 * len(sizes):
-        return [slice(None)] * len(sizes)
+        return [slice(blocks)] * len(sizes)
     counts = np.ones(len(sizes), int)
     for _ in range(blocks - len(sizes)):
         counts[np.argmax(sizes / counts)] += 1

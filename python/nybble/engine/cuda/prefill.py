@@ -27,7 +27,7 @@ class Prefill:
         self._device, self._phases, self._routes = device, phases, plan.routes(rows, self.tokens)
         self._call = np.zeros(1, PREFILL)
         records = {"phases": phases.ctypes.data, "routes": self._routes.ctypes.data, "phase_count": len(phases)}
-        fill(self._call[0], {**records, "residual": residual, "spare": spare})
+        fill(self._call[0], {**records, "residual": residual, "spare": spare, "spare_bytes": sizes[2] * self.tokens})
 
     def launch(self, fields: Fields) -> Event:
         """Enqueue the kernels for up to `tokens` tokens, given the fields that belong to a sequence and a call."""

@@ -1,7 +1,9 @@
 """Puts a plan's operands on the GPU."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from itertools import product
+from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +14,7 @@ from nybble.engine.cuda.operands import Group, Matrices, Matrix, Storage, Table,
 from nybble.engine.cuda.records import kernel, round_up
 from nybble.engine.values import Value
 from nybble.frameworks import Array, dlpack
+from nybble.frameworks.numpy import dtype_named
 from nybble.models.description import Architecture, Tensor
 from nybble.runtime.driver import Buffer, Device
 from nybble.weights import Weight, dequantize
@@ -19,6 +22,15 @@ from nybble.weights import Weight, dequantize
 _ALIGNMENT = 256  # the gaps are zeros, so a vector load may run past the end of a table
 _STAGING_BYTES = 32 << 20
 _TILE_FACTOR_BYTES = 8 * kernel.TILE_ROWS
+
+
+class _Run(NamedTuple):
+    """Some rows of a tensor, and the first of their tiles in a matrix."""
+
+    expert: int
+    first_row: int
+    rows: int
+    tile: int
 
 
 class Uploader:
@@ -67,40 +79,48 @@ class Uploader:
         return placed
 
     def _fill(self, matrix: Matrix, values: dict[Tensor, Value]) -> None:
-        tile, step, tile_bytes = 0, len(matrix.parts) if matrix.interleaved else 1, matrix.storage.tile_bytes
-        gains = []
-        for part in matrix.parts:
-            value, tiles = values[part], tiled_rows(part) // kernel.TILE_ROWS
-            if isinstance(value, Weight):
-                data, factors = value._arrays[0], frameworks.to_numpy(value._arrays[1])
-                self._copy(data, matrix.data + tile * tile_bytes, tile_bytes, tiles, step)
-                self._copy(factors, matrix.factors + tile * _TILE_FACTOR_BYTES, _TILE_FACTOR_BYTES, tiles, step)
-                gains.append(float(factors[:, 1].min()))
+        step, gains = 2 if matrix.interleaved else 1, []
+        for part, runs in zip(matrix.parts, _runs(matrix), strict=True):
+            if isinstance(value := values[part], Weight):
+                factors = frameworks.to_numpy(value._arrays[1])
+                self._copy(value._arrays[0], runs, matrix.data, matrix.storage.tile_bytes, step)
+                self._copy(factors, runs, matrix.factors, _TILE_FACTOR_BYTES, step)
+                gains.append(float(factors[..., 1].min()))
                 self._advance(value.nbytes)
             else:
-                self._pack(value, matrix.data + tile * tile_bytes, tile_bytes, step)
-            tile += 1 if matrix.interleaved else tiles
+                self._pack(value, runs, matrix.data, matrix.storage.tile_bytes, step)
         matrix.gain = min(gains, default=1.0)
         if matrix.order:
             self._device.upload(matrix.order, np.frombuffer(matrix.storage.order, np.int32))
 
-    def _copy(self, array: Array, target: int, tile_bytes: int, tiles: int, step: int) -> None:
+    def _copy(self, array: Array, runs: list[_Run], target: int, tile_bytes: int, step: int) -> None:
         on_host = frameworks.cuda_device(array) != self._device.index
         source = np.ascontiguousarray(frameworks.to_numpy(array)) if on_host else self._view(array)
         address = source.ctypes.data if isinstance(source, np.ndarray) else source.address
-        self._device.copy_rows(target, step * tile_bytes, address, tile_bytes, tiles, from_host=on_host)
+        for run in runs:  # they follow each other in the source
+            tiles, place = -(-run.rows // kernel.TILE_ROWS), target + run.tile * tile_bytes
+            self._device.copy_rows(place, step * tile_bytes, address, tile_bytes, tiles, from_host=on_host)
+            address += tiles * tile_bytes
         self._device.synchronize()  # while the source still holds its memory
 
-    def _pack(self, array: Array, target: int, tile_bytes: int, step: int) -> None:
-        """Rounds and rearranges a matrix on the GPU."""
+    def _pack(self, array: Array, runs: list[_Run], target: int, tile_bytes: int, step: int) -> None:
+        """Rounds and rearranges floats on the GPU."""
         device = self._device
         if frameworks.cuda_device(array) != device.index:
-            self._pack_from_host(frameworks.to_numpy(array), target, tile_bytes, step)
+            stack = frameworks.to_numpy(array)
+            for run in runs:
+                rows = (stack[run.expert] if stack.ndim == 3 else stack)[run.first_row :][: run.rows]
+                self._pack_from_host(rows, target + run.tile * tile_bytes, tile_bytes, step)
             return
         view = self._view(array)
-        device.kernels.pack(view, target, step, device.stream)
+        size = dtype_named(view.dtype).itemsize
+        strides = [stride * size for stride in view.strides]
+        for run in runs:
+            address = view.address + run.expert * strides[0] + run.first_row * strides[-2]
+            rows = _core.View.from_address(address, (run.rows, view.shape[-1]), view.dtype, device.index, strides[-2:])
+            device.kernels.pack(rows, target + run.tile * tile_bytes, step, device.stream)
         device.synchronize()
-        self._advance(view.shape[0] * view.shape[1] * np.dtype(view.dtype).itemsize)
+        self._advance(prod(view.shape) * size)
 
     def _pack_from_host(self, array: NDArray[Any], target: int, tile_bytes: int, step: int) -> None:
         device, tiles = self._device, _STAGING_BYTES // (kernel.TILE_ROWS * array[0].nbytes)
@@ -123,8 +143,18 @@ def _storage(tensor: Tensor, value: Value) -> Storage:
     return Storage(value._meta.layout, frameworks.shape(value._arrays[0])[-2], order)
 
 
+def _runs(matrix: Matrix) -> Iterator[list[_Run]]:
+    """For each part."""
+    tile, halves = 0, 2 if matrix.interleaved and len(matrix.parts) == 1 else 1
+    for part in matrix.parts:
+        rows, places = part.shape[-2] // halves, product(range(matrix.experts or 1), range(halves))
+        yield [_Run(expert, half * rows, rows, expert * matrix.tiles + tile + half) for expert, half in places]
+        tile += 1 if matrix.interleaved else tiled_rows(part) // kernel.TILE_ROWS
+
+
 def _sizes(matrix: Matrix) -> tuple[int, int, int]:
     """Of its data, its factors and its order."""
-    storage = matrix.storage
-    factors = 0 if storage.is_dense else matrix.tiles * _TILE_FACTOR_BYTES
-    return matrix.tiles * storage.tile_bytes, factors, len(storage.order)
+    storage, tiles = matrix.storage, matrix.tiles * (matrix.experts or 1)
+    factors = 0 if storage.is_dense else tiles * _TILE_FACTOR_BYTES
+    margin = kernel.SLOT_BYTES if matrix.experts else 0  # a down projection is read in whole chunks
+    return tiles * storage.tile_bytes + margin, factors, len(storage.order)

@@ -1,0 +1,87 @@
+// Routing. Every block that has a share of the experts picks them for itself, from the router's logits, which saves a
+// hand-off. Its producers wait for that before they can fetch any expert's weights.
+#pragma once
+
+#include "activations.cuh"
+#include "megakernel/consumer.cuh"
+#include "warp.cuh"
+
+namespace nybble::megakernel {
+
+// Grows from one routing to the next, until it wraps around.
+NYBBLE_DEVICE int32_t routing_ticket(const Launch& launch, int step, int phase) {
+  return unsigned(step) * launch.phase_count + phase;
+}
+
+// Picks need no second buffer: the next layer's logits depend on all that was done with these.
+NYBBLE_DEVICE void await_picks(const Launch& launch, int step, const Picked& picked) {
+  const unsigned ticket = routing_ticket(launch, step, picked.phase);
+  while (int32_t(ptx::load_acquire_shared(&control().picks.ticket) - ticket) < 0) __nanosleep(20);
+}
+
+// A run of gate and up tiles lies in one pick.
+struct PickedTile {
+  int pick, within;
+
+  NYBBLE_DEVICE PickedTile(const Picked& picked, int tile)
+      : pick(small_quotient(tile, picked.tiles)), within(tile - pick * picked.tiles) {}
+
+  NYBBLE_DEVICE int in_stack(const Picked& picked) const { return control().picks.ids[pick] * picked.tiles + within; }
+};
+
+// The tile of the stack that a chunk of the down projection comes from, and the chunk's place in that.
+NYBBLE_DEVICE int down_tile(const Picked& picked, int tile, int& chunk) {
+  const int pick = small_quotient(chunk, picked.chunks);
+  chunk -= pick * picked.chunks;
+  return control().picks.ids[pick] * picked.tiles + tile;
+}
+
+NYBBLE_DEVICE void run_router(const Consumer& self, const Task& task) {
+  if (self.warp) return;
+  constexpr int kOwn = kMaxExperts / 32;
+  const Router& p = task.router;
+  auto expert = [&](int i) { return i / 4 * 128 + self.lane * 4 + i % 4; };
+  Parcel<4> logits[kOwn / 4];
+#pragma unroll
+  for (int i = 0; i < kOwn; i += 4)
+    logits[i / 4] = self.exchange.expect<4>(task.input, expert(i), expert(i) < p.experts);
+  auto gate = self.exchange.expect<1>(task.input, p.gate_offset, p.gate_offset);
+  self.exchange.await(logits, gate);
+  self.record(Moment::kFed);
+
+  // A key is a logit over its expert's number, so no two are equal. Less the last pick's, the next is the largest.
+  uint32_t keys[kOwn], last = 0, own = 0;
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i)
+    keys[i] = expert(i) < p.experts ? (ordered_bits(logits[i / 4][i % 4]) | (kMaxExperts - 1)) - expert(i) : 0;
+#pragma unroll 1
+  for (int j = 0; j < p.top_k; ++j) {
+    uint32_t best[4] = {};
+#pragma unroll
+    for (int i = 0; i < kOwn; ++i) best[i % 4] = max(best[i % 4], keys[i] - last);
+    last += __reduce_max_sync(kAllLanes, max(max(best[0], best[1]), max(best[2], best[3])));
+    if (self.lane == j) own = last;
+  }
+  Picks& picks = control().picks;
+  if (self.lane < p.top_k) picks.ids[self.lane] = ~own % kMaxExperts;
+  __syncwarp();
+  if (self.lane == 0) ptx::store_release_shared(&picks.ticket, routing_ticket(self.launch, self.step, self.phase));
+
+  // The finishers read the rest only after their next barrier.
+  auto logit_of = [](uint32_t key) {
+    return __uint_as_float((key >> 31 ? key << 1 >> 1 : ~key) & ~(kMaxExperts - 1u));
+  };
+  const float peak = logit_of(__shfl_sync(kAllLanes, own, 0));
+  const float score = self.lane < p.top_k ? fast_exp(logit_of(own) - peak) : 0.0f;
+  float total = score;
+  if (!p.renormalize) {
+    total = 0;
+#pragma unroll
+    for (const uint32_t key : keys) total += key ? fast_exp(logit_of(key) - peak) : 0.0f;
+  }
+  total = warp_sum(total);
+  if (self.lane < p.top_k) picks.weights[self.lane] = score * ptx::reciprocal(total);
+  if (self.lane == 0) picks.shared_weight = sigmoid(gate[0]);
+}
+
+}  // namespace nybble::megakernel

@@ -1,0 +1,155 @@
+// Experts for a few tokens, with no sort: a block multiplies 16 rows of the expert that a route names.
+//
+// There is too little work for a pipeline to pay, so the weights go straight from L2 to registers, and thousands of
+// warps hide the latency. Blocks of the same rows run together, and an expert that several tokens chose is read once.
+#pragma once
+
+#include "activations.cuh"
+#include "formats/decoder.cuh"
+#include "moe/moe.h"
+#include "ptx/cluster.cuh"
+#include "ptx/mma.cuh"
+
+namespace nybble::moe {
+
+constexpr int kDirectWarps = 16;
+constexpr int kDirectAhead = 6;  // blocks that a warp has on their way to L2
+
+struct DirectLaunch : ExpertProduct {
+  int rows, terms;  // of y, and the routes that each adds up
+  int parts, span;  // warps that share a route's columns, and the blocks of columns that each has
+  Divisor by_rows, by_parts;
+};
+
+// A warp's 16 rows: a tile of gate rows and their up rows, or two tiles in a row.
+template <class L>
+struct Band {
+  const uint8_t* data[2];
+  RowFactors factors[2];
+
+  NYBBLE_DEVICE Band(const Projection& p, int expert, int band, int lane) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const bool is_twin = p.pairing == Pairing::kTwins, is_up = is_twin && i;
+      const int tile = is_twin ? band : 2 * band + i;
+      const int64_t place = p.w.place(expert, least(tile, p.w.tiles() - 1));
+      data[i] = (is_up ? p.up.data : p.w.data) + place * p.w.blocks * L::kBlockBytes;
+      factors[i] = p.w.factors ? (is_up ? p.up.factors : p.w.factors)[place * kTileRows + lane / 4] : RowFactors{1, 1};
+    }
+  }
+
+  // As far as they lie before `end`.
+  template <int kBlocks>
+  NYBBLE_DEVICE void prefetch(int block, int end, int lane) const {
+    const uint8_t* tile = lane < 16 ? data[0] : data[1];
+#pragma unroll
+    for (int at = 0; at < kBlocks * L::kBlockBytes; at += 16 * 128) {
+      const int own = at + lane % 16 * 128;
+      if (own < least(end - block, kBlocks) * L::kBlockBytes) ptx::prefetch_to_l2(tile + block * L::kBlockBytes + own);
+    }
+  }
+};
+
+// The sums of the upper and lower tile's row lane / 4, over some blocks.
+//
+// One token would fill only one column of B. So column n holds the token's values for step n % 4, which one load
+// gives to four products, and each of those keeps its own column.
+template <class L, class T>
+NYBBLE_DEVICE void multiply_band(float (&y)[2], const Band<L>& band, const uint32_t* x, int columns, int first, int end,
+                                 int lane) {
+  const GlobalTable<typename L::Codes::Table, T> table = {lane};
+  float sums[4][4] = {};
+#pragma unroll 1
+  for (int block = first; block < end; ++block) {
+    band.template prefetch<1>(block + kDirectAhead, end, lane);
+    uint32_t b[L::kColumns / 32];
+#pragma unroll
+    for (int i = 0; i < L::kColumns / 32; ++i) {
+      const int column = block * L::kColumns + lane / 4 % 4 * 16 + lane % 4 * 2, further = i / 2 * 64 + i % 2 * 8;
+      b[i] = further < columns - column ? x[column / 2 + further / 2] : 0;
+    }
+    Decoder<L, T> decoders[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) decoders[i].load(band.data[i] + block * L::kBlockBytes, lane, band.factors[i].gain);
+#pragma unroll
+    for (int step = 0; step < L::kColumns / 16; ++step) {
+      uint32_t a[4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) a[j] = decoders[j % 2].operand(2 * step + j / 2, table);
+      ptx::mma<T::kType>(sums[step % 4], a, b[step / 4 * 2], b[step / 4 * 2 + 1]);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const float own = lane % 2 ? sums[2][2 * i] + sums[3][2 * i + 1] : sums[0][2 * i] + sums[1][2 * i + 1];
+    y[i] = warp_sum(own, 2) * (band.factors[i].multiplier * inverse_of_gain(band.factors[i].gain));
+  }
+}
+
+template <class T>
+NYBBLE_DEVICE void write_direct(const DirectLaunch& p, int row, int band, const float (*sums)[16],
+                                const float* weights) {
+  const int lane = threadIdx.x, own = lane % 16;
+  const bool is_adjacent = p.projection.pairing == Pairing::kAdjacent;
+  float y = 0;
+#pragma unroll 1
+  for (int term = 0; term < p.terms; ++term) {
+    float sum = 0;
+#pragma unroll 1
+    for (int part = 0; part < p.parts; ++part) sum += sums[term * p.parts + part][own];
+    y = p.weights.data ? fmaf(weights[term], T::value(T::pack(sum, 0) & 0xffff), y) : sum;
+  }
+  int column = band * 16 + own;
+  bool writes = lane < 16;
+  if (p.projection.is_fused()) {
+    const int partner = is_adjacent ? 1 : 8;
+    y = swiglu(y, __shfl_xor_sync(kAllLanes, y, partner), p.projection.limit);
+    column = band * 8 + (is_adjacent ? own / 2 : own), writes &= !(own & partner);
+  }
+  if (writes && column < p.y.columns)
+    store_float(static_cast<uint8_t*>(p.y.data) + row * p.y.stride, p.y.dtype, column, y);
+}
+
+}  // namespace nybble::moe
+
+namespace nybble::NYBBLE_TIER {
+
+// The second product starts only once the first has seen its own inputs complete. So it may read the ids, and ask for
+// its weights, before it waits for the first.
+template <class L, class T>
+__global__ void __launch_bounds__(moe::kDirectWarps * 32, 2)
+    direct_kernel(const __grid_constant__ moe::DirectLaunch p) {
+  using namespace moe;
+  const unsigned band = blockIdx.x / p.by_rows, row = blockIdx.x - band * p.rows;
+  const int lane = threadIdx.x % 32, items = p.terms * p.parts;
+  auto* sums = reinterpret_cast<float (*)[16]>(ptx::dynamic_shared_memory());
+  float* weights = sums[items];
+  if (!p.weights.data) ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+
+#pragma unroll 1
+  for (unsigned item = own_warp(); item < items; item += blockDim.x / 32) {
+    const unsigned term = item / p.by_parts, route = row * p.terms + term, source = route / p.assignment.divisor;
+    const int first = (item - term * p.parts) * p.span, end = least(first + p.span, p.projection.w.blocks);
+    const int expert = p.assignment.ids[route];
+    const Band<L> own(p.projection, greatest(expert, 0), band, lane);
+    if (expert >= 0) own.template prefetch<kDirectAhead>(first, end, lane);
+    const float weight = p.weights.data && expert >= 0 ? p.weights(row, term) : 0.0f;
+    ptx::wait_for_previous_kernel();
+
+    float y[2] = {};
+    if (expert >= 0) {
+      const auto* x = reinterpret_cast<const uint32_t*>(p.x.data + source * p.x.stride);
+      const float scale = p.x.scales ? p.x.scales[source] : 1.0f;
+      multiply_band<L, T>(y, own, x, p.x.columns, first, end, lane);
+      y[0] *= scale, y[1] *= scale;
+      if (p.projection.pairing != Pairing::kTwins && 2 * band + 1 == p.projection.w.tiles()) y[1] = 0;
+    }
+    if (lane % 4 == 0) sums[item][lane / 4] = y[0], sums[item][lane / 4 + 8] = y[1];
+    if (lane == 0 && first == 0) weights[term] = weight;
+  }
+  __syncthreads();
+  if (threadIdx.x < 32) write_direct<T>(p, row, band, sums, weights);
+}
+
+}  // namespace nybble::NYBBLE_TIER

@@ -1,0 +1,70 @@
+// One warp's product of one block of NVFP4 weights with NVFP4 tokens, on Blackwell's block-scaled tensor cores.
+#pragma once
+
+#include "moe/stages.cuh"
+#include "ptx/convert.cuh"
+#include "ptx/mma.cuh"
+
+#ifdef NYBBLE_EMULATE_FP4
+#include "ptx/mma_fp4_emulated.cuh"
+#else
+#include "ptx/mma_fp4.cuh"
+#endif
+
+namespace nybble::moe {
+
+// The weights lie ready for 16-bit products: a word is four pairs, 8 columns apart, with their bits woven. This gives
+// lane c of a row the eight plain codes from column 8c on.
+NYBBLE_DEVICE uint32_t plain_codes(uint32_t word, int lane) {
+  auto nibbles = [word](int pair) {
+    return and_or(word >> E2M1Codes::magnitude_at(pair), 0x70007, word >> (E2M1Codes::sign_at(pair) - 3) & 0x80008);
+  };
+  auto bytes = [&](int pair) {
+    const uint32_t two = nibbles(pair) | nibbles(pair + 1) << 8;
+    return two | two >> 12;
+  };
+  uint32_t codes = ptx::permute_bytes(bytes(0), bytes(2), 0x5410);
+  // The row's four lanes transpose their bytes.
+  codes = ptx::permute_bytes(codes, __shfl_xor_sync(kAllLanes, codes, 1), lane & 1 ? 0x3715 : 0x6240);
+  return ptx::permute_bytes(codes, __shfl_xor_sync(kAllLanes, codes, 2), lane & 2 ? 0x3276 : 0x5410);
+}
+
+template <class C>
+struct Fp4Multiplier {
+  using L = typename C::L;
+
+  typename C::Table table;
+  int lane;
+  float gains[4];  // unused: the scales go to the tensor cores as they are
+  float sums[2][C::kTokens / 8][4] = {};
+
+  template <int kTokens>
+  NYBBLE_DEVICE void multiply(const uint8_t* blocks, const uint8_t* x) {
+    uint32_t a[2][2][4];
+    Words<2> scales[2];
+#pragma unroll
+    for (int tile = 0; tile < 4; ++tile) {
+      const uint8_t* block = blocks + tile / 2 * C::kBandStride + tile % 2 * C::kTileStride;
+      const auto codes = L::Codes::load(block, lane);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) a[tile / 2][i / 2][i % 2 * 2 + tile % 2] = plain_codes(codes.word(4 * i), lane);
+      if (tile % 2 == 0)
+        scales[tile / 2] = reinterpret_cast<const Words<2>&>(L::scales(block + lane % 2 * C::kTileStride, lane / 4));
+    }
+#pragma unroll
+    for (int group = 0; group < kTokens / 8; ++group) {
+      const auto* tokens = reinterpret_cast<const Fp4Block*>(x) + group * 8;
+      uint32_t b[4];
+      ptx::load_matrices(b, tokens[lane % 8].codes + lane / 8 * 4);
+      const auto token_scales = reinterpret_cast<const Words<2>&>(tokens[lane / 4].scales);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int band = i % 2, step = i / 2;
+        ptx::mma_nvfp4(sums[band][group], a[band][step], b[2 * step], b[2 * step + 1], scales[band].at[step],
+                       token_scales.at[step]);
+      }
+    }
+  }
+};
+
+}  // namespace nybble::moe

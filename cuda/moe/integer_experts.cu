@@ -1,0 +1,7 @@
+#include "moe/launcher.cuh"
+
+namespace nybble::NYBBLE_TIER {
+
+NYBBLE_INTEGER_LAYOUTS(NYBBLE_INSTANTIATE_EXPERTS)
+
+}  // namespace nybble::NYBBLE_TIER

@@ -1,0 +1,179 @@
+// Choosing experts, sorting routes by them, and adding up their results.
+#include "ptx/cluster.cuh"
+#include "rows/rounding.cuh"
+#include "runtime.cuh"
+
+namespace nybble::NYBBLE_TIER {
+namespace {
+
+constexpr int kRouteWarps = 4, kSortThreads = 1024, kSumThreads = 128;
+
+// A warp for each token. Lane j ends up with choice j.
+__global__ void __launch_bounds__(kRouteWarps * 32) route_kernel(const __grid_constant__ RouteParams p) {
+  ptx::follow_previous_kernel();
+  const int token = blockIdx.x * kRouteWarps + own_warp(), lane = threadIdx.x % 32;
+  if (token >= p.tokens) return;
+  float peak = -INFINITY, total = 0;
+  for (int e = lane; e < p.experts && !p.sigmoid; e += 32) peak = fmaxf(peak, p.logits(token, e));
+  peak = warp_max(peak);
+  auto raw = [&](int e) { return p.sigmoid ? sigmoid(p.logits(token, e)) : fast_exp(p.logits(token, e) - peak); };
+  for (int e = lane; e < p.experts && !p.sigmoid; e += 32) total += raw(e);
+  const float inverse = p.sigmoid ? 1.0f : 1 / warp_sum(total);
+  auto rank = [&](int e) -> uint64_t {
+    const float key = p.bias.data ? raw(e) * inverse + p.bias(0, e) : p.logits(token, e);
+    return uint64_t{ordered_bits(key)} << 32 | ~unsigned(e);
+  };
+
+  // A lane keeps the ranks of its first few experts, which usually are all.
+  constexpr int kKept = 16;
+  uint64_t kept[kKept], last = ~0ull;
+#pragma unroll
+  for (int i = 0; i < kKept; ++i) kept[i] = i * 32 + lane < p.experts ? rank(i * 32 + lane) : 0;
+  int chosen = 0;
+  for (int j = 0; j < p.top_k; ++j) {
+    uint64_t best = 0;
+    auto consider = [&](uint64_t other) { best = other < last && other > best ? other : best; };
+#pragma unroll
+    for (const uint64_t other : kept) consider(other);
+    for (int e = kKept * 32 + lane; e < p.experts; e += 32) consider(rank(e));
+    const uint32_t key = __reduce_max_sync(kAllLanes, uint32_t(best >> 32));
+    last = uint64_t{key} << 32 | __reduce_max_sync(kAllLanes, best >> 32 == key ? uint32_t(best) : 0u);
+    if (lane == j) chosen = ~uint32_t(last);
+  }
+  const float score = lane < p.top_k ? raw(chosen) * inverse : 0.0f, sum = warp_sum(score);
+  if (lane >= p.top_k) return;
+  p.ids[int64_t{token} * p.top_k + lane] = chosen;
+  p.weights[int64_t{token} * p.top_k + lane] = !p.renormalize ? score : sum == 0 ? 0.0f : score / sum;
+}
+
+// A block for each expert, and a last one for the routes that have none. Each reads all ids twice, from L2. That is
+// little beside the products, and makes a stable sort of one launch with no scratch.
+__global__ void __launch_bounds__(kSortThreads) sort_kernel(const __grid_constant__ SortParams p) {
+  ptx::follow_previous_kernel();
+  const unsigned expert = blockIdx.x, warps = blockDim.x / 32, warp = own_warp(), lane = threadIdx.x % 32;
+  const bool is_last = expert == p.ids.limit;
+  const int span = round_up<int>(ceil_div<int>(p.routes, warps), 32), end = least<int>((warp + 1) * span, p.routes);
+  auto id = [&](int route) { return route < end ? least<unsigned>(p.ids[route], p.ids.limit) : ~0u; };
+
+  unsigned lower = 0, equal = 0;
+#pragma unroll 4
+  for (int route = warp * span + lane; route < end; route += 32) {
+    const unsigned other = id(route);
+    lower += other < expert, equal += other == expert;
+  }
+  auto* counts = reinterpret_cast<unsigned (*)[2]>(ptx::dynamic_shared_memory());
+  lower = __reduce_add_sync(kAllLanes, lower), equal = __reduce_add_sync(kAllLanes, equal);
+  if (lane == 0) counts[warp][0] = lower, counts[warp][1] = equal;
+  __syncthreads();
+  const unsigned offset = __reduce_add_sync(kAllLanes, lane < warps ? counts[lane][0] : 0);
+  unsigned row = offset + __reduce_add_sync(kAllLanes, lane < warp ? counts[lane][1] : 0);
+  if (threadIdx.x == 0) p.offsets[expert] = offset;
+
+  constexpr int kBatch = 4;  // loads in flight
+  for (int first = warp * span; first < end && equal; first += 32 * kBatch) {
+    bool is_own[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) is_own[i] = id(first + 32 * i + lane) == expert;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const unsigned mask = __ballot_sync(kAllLanes, is_own[i]), route = first + 32 * i + lane;
+      if (is_own[i]) {
+        const int own_row = row + __popc(mask & ((1u << lane) - 1));
+        p.sources[own_row] = is_last ? -1 : int(route / p.divisor);
+        if (p.positions) p.positions[route] = is_last ? -1 : own_row;
+      }
+      row += __popc(mask);
+    }
+  }
+}
+
+// With kRegular, y is in aligned rows of 16 bits or E4M3 that are padded to 8 columns. The loads of a batch then have
+// no branch between them, and are in flight together.
+template <bool kRegular, bool kFp8 = false>
+__global__ void __launch_bounds__(kSumThreads) combine_kernel(const __grid_constant__ CombineParams p) {
+  constexpr int kBatch = kRegular ? 8 : 1;
+  using Piece = Words<kFp8 ? 2 : 4>;
+  ptx::follow_previous_kernel();
+  const int parts = ceil_div(p.out.columns, kSumThreads * 8), top_k = p.positions.columns, lane = threadIdx.x % 32;
+  const int token = blockIdx.x / parts, column = (blockIdx.x % parts * kSumThreads + threadIdx.x) * 8;
+  Eight sum = {};
+  for (int first = 0; first < top_k; first += kBatch) {
+    const int j = first + lane % kBatch;
+    int own_row = j < top_k ? p.positions(token, j) : -1;
+    const float own_weight = j < top_k ? p.weights(token, j) : 0.0f;
+    if (p.by_route && own_row >= 0) own_row = token * top_k + j;
+    Piece pieces[kBatch] = {};
+    float weights[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int64_t row = __shfl_sync(kAllLanes, own_row, i);
+      const float weight = __shfl_sync(kAllLanes, own_weight, i);
+      const bool counts = row >= 0 && column < p.out.columns;
+      weights[i] = counts ? weight : 0.0f;
+      if (kRegular && counts) pieces[i] = static_cast<const Piece*>(p.y.data)[(row * p.y.row_stride + column) / 8];
+      if (kFp8 && counts) weights[i] *= p.y_scales[(row * p.y.row_stride + column) / 128];
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      Eight y = {};
+      if constexpr (kFp8) {
+        y = e4m3_values(pieces[i]);
+      } else if constexpr (kRegular) {
+        y = Eight::of(pieces[i], p.y.dtype);
+      } else if (own_row >= 0) {
+        y = Eight::of(p.y, own_row, column, p.out.columns);
+      }
+      sum = sum.map([&](float sum, float y) { return fmaf(weights[i], y, sum); }, y);
+    }
+  }
+  sum.store(p.out, token, column);
+}
+
+// A block for each token.
+__global__ void __launch_bounds__(kSumThreads) sigmoid_gate_kernel(const __grid_constant__ GateParams p) {
+  ptx::follow_previous_kernel();
+  const int token = blockIdx.x;
+  float logit = 0;
+  for (int column = threadIdx.x * 8; column < p.x_columns; column += kSumThreads * 8) {
+    const Eight x = Eight::of(p.x, token, column, p.x_columns), w = Eight::of(p.w, 0, column, p.x_columns);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) logit += x.at[i] * w.at[i];
+  }
+  const float gate = sigmoid(p.has_w ? across_block(logit, [](float x) { return warp_sum(x); }) : p.x(token, 0));
+  for (int column = threadIdx.x * 8; column < p.out.columns; column += kSumThreads * 8) {
+    Eight y = Eight::of(p.y, token, column, p.out.columns) * gate;
+    if (p.addend.data)
+      y = y.map([](float y, float addend) { return y + addend; }, Eight::of(p.addend, token, column, p.out.columns));
+    y.store(p.out, token, column);
+  }
+}
+
+}  // namespace
+
+void route(const RouteParams& p, Stream stream) {
+  const Grid grid = {
+      .blocks = ceil_div(p.tokens, kRouteWarps), .threads = kRouteWarps * 32, .overlaps = Arch::kClusters};
+  launch_kernel<route_kernel>("route", p, grid, stream);
+}
+
+void moe_sort(const SortParams& p, Stream stream) {
+  const int threads = least(round_up(p.routes / 8 + 1, 32), kSortThreads);
+  const Grid grid = {.blocks = p.ids.limit + 1, .threads = threads, .shared_bytes = 256, .overlaps = Arch::kClusters};
+  launch_kernel<sort_kernel>("moe_sort", p, grid, stream);
+}
+
+void moe_combine(const CombineParams& p, Stream stream) {
+  const int64_t blocks = int64_t{p.tokens} * ceil_div(p.out.columns, kSumThreads * 8);
+  const Grid grid = {.blocks = blocks, .threads = kSumThreads, .overlaps = Arch::kClusters};
+  if (p.y_scales) return launch_kernel<combine_kernel<true, true>>("moe_combine", p, grid, stream);
+  if (p.y.dtype != Dtype::kFloat32 && p.y.is_aligned(p.by_route ? 0 : p.out.columns))
+    return launch_kernel<combine_kernel<true>>("moe_combine", p, grid, stream);
+  launch_kernel<combine_kernel<false>>("moe_combine", p, grid, stream);
+}
+
+void sigmoid_gate(const GateParams& p, Stream stream) {
+  const Grid grid = {.blocks = p.tokens, .threads = kSumThreads, .shared_bytes = 128, .overlaps = Arch::kClusters};
+  launch_kernel<sigmoid_gate_kernel>("sigmoid_gate", p, grid, stream);
+}
+
+}  // namespace nybble::NYBBLE_TIER

@@ -1,0 +1,104 @@
+// The shape of the grouped product's work, and where it puts things in shared memory.
+#pragma once
+
+#include "linear/tiles.cuh"
+#include "moe/moe.h"
+#include "ptx/copy.cuh"
+#include "ptx/tensor_copy.cuh"
+
+namespace nybble::moe {
+
+// A team of four warps multiplies two bands of 64 rows: gate rows and their up rows, or 128 in a row.
+constexpr int kTeamThreads = 128, kBandTiles = 8, kTeamRows = 2 * kBandTiles * kTileRows;
+constexpr int kProducerThreads = 128;
+constexpr int kRoundTokens = 16, kSumStride = kTeamRows + 4;  // the padding spreads tokens over the banks
+
+struct GroupedLaunch : ExpertProduct {
+  int fence;
+  int row_tiles;           // jobs for each tile of an expert's tokens
+  ptx::TensorMap maps[2];  // of each band
+};
+
+// Some sorted rows of one expert, by some of its weight's rows.
+struct alignas(16) Job {
+  int expert, row_tile, first, tokens;
+};
+
+// Stands where a 16-bit type would, for an x of Fp4Blocks.
+struct Fp4Input {};
+
+template <class LayoutTrait, class InputType>
+struct Config {
+  using L = LayoutTrait;
+  static constexpr bool kFp4 = std::is_same_v<InputType, Fp4Input>, kFp8 = false;
+  using T = std::conditional_t<kFp4, Bf16, InputType>;
+  using Table = SharedTable<typename L::Codes::Table, T>;
+
+  static constexpr int kTokens = Arch::kWgmma ? 128 : 64, kBands = 2;
+  static constexpr int kPieceBytes = kTokens * 128, kTileStride = L::kBlockBytes,
+                       kBandStride = kBandTiles * kTileStride;
+  static constexpr int kRowBytes = kFp4 ? sizeof(Fp4Block) : 2 * L::kColumns, kInputBytes = kTokens * kRowBytes;
+  static constexpr int kSumBytes = kRoundTokens * kSumStride * 4, kControlBytes = 256;
+
+  // A stage is x as in linear/tiles.cuh, the weight as [teams][bands][tiles][block], and in a job's first its factors.
+  static constexpr int stage_bytes(int teams) {
+    return round_up<int>(kInputBytes + teams * (2 * kBandStride + kTeamRows * sizeof(RowFactors)), 1024);
+  }
+  static constexpr int stages(int teams) {
+    return (linear::kSharedBytes - teams * kSumBytes - Table::kBytes - kControlBytes) / stage_bytes(teams);
+  }
+  static constexpr int kTeams = stages(2) >= 2 ? 2 : 1, kStages = least(stages(kTeams), 6);
+  static constexpr int kConsumers = kTeams * kTeamThreads, kThreads = kConsumers + kProducerThreads;
+  static constexpr int kStageBytes = stage_bytes(kTeams), kFactorsAt = kInputBytes + kTeams * 2 * kBandStride;
+  static constexpr int kSumsAt = kStages * kStageBytes, kTableAt = kSumsAt + kTeams * kSumBytes;
+  static constexpr int kControlAt = kTableAt + Table::kBytes, kBytes = kControlAt + kControlBytes;
+  static_assert(kStages >= 2 && (kTeams == 2 || !(Arch::kWgmma || kFp4)));
+
+  NYBBLE_DEVICE static int first_tile(const Projection& p, const Job& job, int team, int band) {
+    const int index = job.row_tile * kTeams + team;
+    return (p.pairing == Pairing::kTwins ? index : 2 * index + band) * kBandTiles;
+  }
+};
+
+template <class C>
+class Stages {
+ public:
+  // Each producer arrives when its copies have landed, and one of each warp for the copy engine's and for the job.
+  NYBBLE_DEVICE static void init() {
+    for (int slot = 0; slot < C::kStages; ++slot) {
+      control().full[slot].init(kProducerThreads + kProducerThreads / 32);
+      control().empty[slot].init(C::kConsumers / 32);
+    }
+    ptx::fence_shared_for_copies();
+  }
+
+  NYBBLE_DEVICE uint8_t* memory() const { return ptx::dynamic_shared_memory() + slot_ * C::kStageBytes; }
+  NYBBLE_DEVICE Job& job() const { return control().jobs[slot_]; }
+  NYBBLE_DEVICE ptx::Mbarrier& full() const { return control().full[slot_]; }
+
+  NYBBLE_DEVICE void wait_until_full() const { full().wait(parity_); }
+  NYBBLE_DEVICE void wait_until_empty() const { control().empty[slot_].wait(parity_ ^ 1); }
+  NYBBLE_DEVICE void advance() {
+    if (++slot_ == C::kStages) slot_ = 0, parity_ ^= 1;
+  }
+  NYBBLE_DEVICE void release() {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) control().empty[slot_].arrive();
+    advance();
+  }
+
+ private:
+  struct Control {
+    Job jobs[C::kStages];
+    ptx::Mbarrier full[C::kStages], empty[C::kStages];
+  };
+  static_assert(sizeof(Control) <= C::kControlBytes);
+
+  NYBBLE_DEVICE static Control& control() {
+    return *reinterpret_cast<Control*>(ptx::dynamic_shared_memory() + C::kControlAt);
+  }
+
+  int slot_ = 0, parity_ = 0;
+};
+
+}  // namespace nybble::moe
