@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from nybble.reference.ranking import Ids, take, topk
 from nybble.reference.types import Floats
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -49,9 +50,41 @@ def candidates(values: Floats, *, temperature: float, top_k: int | None, top_p: 
     return np.flatnonzero(values >= floor)
 
 
-def gumbel(seed: int, position: int, ids: NDArray[np.intp]) -> NDArray[np.float64]:
+def shortlist(
+    logits: Floats, ids: Ids, top_k: int, top_p: Floats, temperature: Floats
+) -> tuple[Ids, NDArray[np.intp], NDArray[np.float64]]:
+    """The ids, columns and probabilities of the best `top_k` in each row. `top_p` and `temperature` are ``[M, 1]``.
+
+    Unlike in `candidates`, a cut may fall between equal values, since the list has a fixed length.
+    """
+    lowest = np.finfo(np.float32).min
+    values, ids, columns = topk(np.where(np.isfinite(logits), logits, lowest), ids, top_k)
+    gaps = np.where(ids >= 0, values, lowest).astype(np.float64)
+    gaps -= gaps[:, :1]
+    weights = np.where(ids >= 0, np.exp(gaps / np.where(temperature > 0, temperature, 1)), 0)
+    before = np.cumsum(weights, axis=1)[:, :-1] / np.maximum(weights.sum(1, keepdims=True), 1)
+    weights[:, 1:] *= (temperature > 0) & ((before < top_p) | (top_p >= 1))
+    return ids, columns, weights / np.maximum(weights.sum(1, keepdims=True), 1)  # the first weighs 1, if it exists
+
+
+def race(ids: Ids, probabilities: NDArray[np.float64], noise: NDArray[np.floating]) -> Ids:
+    """Each row's id with the largest probability over its Exp(1) noise. The earliest wins a tie, and NaN scores 0."""
+    with np.errstate(all="ignore"):
+        scores = np.fmax(probabilities / noise, 0)
+    return take(ids, scores.argmax(1, keepdims=True), -1)[:, 0]
+
+
+def seeded_noise(seed: int, positions: Ids, ids: Ids) -> NDArray[np.float64]:
+    """The noise with which `race` has the winner of `sample`."""
+    noise = np.empty(ids.shape)
+    for t, position in enumerate(positions.tolist()):
+        noise[t] = np.exp(-gumbel(seed, position, ids[t]))
+    return noise
+
+
+def gumbel(seed: int, position: int, ids: Ids) -> NDArray[np.float64]:
     """Standard Gumbel noise for each of `ids`."""
-    key = _mix(np.uint64(seed) + _GOLDEN * np.array([position + 1], np.uint64))
+    key = _mix(np.uint64(seed) + _GOLDEN * np.array([(position + 1) % 2**64], np.uint64))
     bits = _mix(key + _GOLDEN * (ids + 1).astype(np.uint64))
     uniform = ((bits >> 32).astype(np.float64) + 0.5) / 2**32
     # Winners come from small `uniform`, where floats are dense and log1p loses nothing.

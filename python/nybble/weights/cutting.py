@@ -40,6 +40,12 @@ def sliced(fields: Fields, axis: int, start: int, stop: int) -> Fields:
     )
 
 
+def gathered(fields: Fields, rows: Host) -> Fields:
+    """These rows of a matrix, in this order."""
+    codes, records, multipliers = (array[rows] for array in (fields.codes, fields.records, fields.multipliers))
+    return Fields(fields.kind, (len(rows), fields.shape[1]), codes, records, multipliers, fields.g_idx)
+
+
 def joined(parts: Sequence[Fields], axis: int) -> Fields:
     first, rank = parts[0], len(parts[0].shape)
     axis = integer("axis", axis, -rank, rank - 1) % rank

@@ -54,6 +54,9 @@ class Weight:
     def _fields(self) -> Fields:
         return unpack(self._meta, self._on_host())
 
+    def _gather(self, rows: Host) -> "Weight":
+        return self._from_fields(cutting.gathered(self._fields(), rows), self._arrays[0])
+
     @property
     def shape(self) -> tuple[int, ...]:
         """``(N, K)`` or ``(E, N, K)``: outputs before inputs, whatever the stored format's order."""
