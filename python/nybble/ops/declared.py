@@ -34,7 +34,7 @@ class Traits:
         rowwise: Whether all but the last dimension of the first array are batch dimensions, which the outputs share.
         like: The array whose shape and dtype the only output has, if there is one.
         sizes: (shapes, integers) -> the outputs' shapes and dtypes, for other ops whose sizes torch may leave as
-            symbols. It checks nothing.
+            symbols. A dtype of None is that of the first array. It checks nothing.
         reference: (arrays, integers) -> outputs and then new states, of any float type. It runs on the host, where the
             op has no native run, and writes to no array.
         gradient: With respect to the first array. No op has any other.
@@ -42,7 +42,7 @@ class Traits:
 
     rowwise: bool = False
     like: int | None = None
-    sizes: Callable[[list[Shape], Sequence[int]], list[tuple[Shape, str]]] | None = None
+    sizes: Callable[[list[Shape], Sequence[int]], Sequence[tuple[Shape, str | None]]] | None = None
     reference: Callable[[list[NDArray[Any]], Sequence[int]], tuple[NDArray[Any], ...]] | None = None
     gradient: Gradient | None = None
 

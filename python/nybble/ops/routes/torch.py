@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 from nybble.frameworks import torch as adapter
 from nybble.ops import choices
-from nybble.ops.declared import OPS, STATES, TRAITS, find_gradient, plan_outputs
+from nybble.ops.declared import OPS, STATES, TRAITS, Shape, find_gradient, plan_outputs
 from nybble.ops.routes import check_framework, dlpack
 from nybble.ops.routes import numpy as host
 
@@ -123,14 +123,23 @@ def _run_visibly(
         outputs = torch.ops.nybble.call(name, arrays, list(integers))
     if out is None:
         return tuple(outputs)
-    _check_out(name, out, outputs[0])
+    _check_out(name, out, outputs[0], outputs[0].shape, outputs[0].dtype)
     return (out.copy_(outputs[0]), *outputs[1:])
 
 
-def _check_out(name: str, out: torch.Tensor, like: torch.Tensor) -> None:
-    _check_devices(name, [like, out])
-    if out.shape != like.shape or out.dtype != like.dtype:
-        raise ValueError(f"{name}: out is {out.dtype}{list(out.shape)}, but must be {like.dtype}{list(like.shape)}")
+def _check_out(name: str, out: torch.Tensor, neighbor: torch.Tensor, shape: Shape, dtype: torch.dtype) -> None:
+    _check_devices(name, [neighbor, out])
+    if out.shape != shape or out.dtype != dtype:
+        raise ValueError(f"{name}: out is {out.dtype}{list(out.shape)}, but must be {dtype}{list(shape)}")
+
+
+def _described(name: str, arrays: list[torch.Tensor], integers: Sequence[int]) -> list[tuple[Shape, torch.dtype]]:
+    """The outputs, if the op's traits tell them without a plan."""
+    like, sizes = TRAITS[name].like, TRAITS[name].sizes
+    if like is not None:
+        return [(arrays[like].shape, arrays[like].dtype)]
+    outputs = [] if sizes is None else sizes([tuple(array.shape) for array in arrays], integers)
+    return [(shape, arrays[0].dtype if dtype is None else getattr(torch, dtype)) for shape, dtype in outputs]
 
 
 def _update_visibly(
@@ -139,8 +148,8 @@ def _update_visibly(
     # Autograd does not follow the update, so a gradient through the state would be lost without a word.
     if torch.is_grad_enabled() and any(array.requires_grad for array in arrays):
         raise TypeError(f"{name} has no gradient; call it under torch.no_grad(), or detach its inputs")
-    if out is not None and (like := TRAITS[name].like) is not None:
-        _check_out(name, out, arrays[like])  # while the state is still as it was
+    if out is not None and (described := _described(name, arrays, integers)):
+        _check_out(name, out, arrays[0], *described[0])  # while the state is still as it was
     return torch.ops.nybble.update(name, arrays[: -STATES[name]], arrays[-STATES[name] :], list(integers))
 
 
@@ -150,14 +159,10 @@ def _call(name: str, arrays: list[torch.Tensor], integers: list[int]) -> list[to
 
 def _fake_call(name: str, arrays: list[torch.Tensor], integers: list[int]) -> list[torch.Tensor]:
     _check_devices(name, arrays)
-    x, like, sizes = arrays[0], TRAITS[name].like, TRAITS[name].sizes
+    x, is_symbolic = arrays[0], not all(isinstance(size, int) for array in arrays for size in array.shape)
     # The plan needs numbers, and asking a symbolic size for its number would fix it. The run checks them anyway.
-    if not all(isinstance(size, int) for array in arrays for size in array.shape):
-        if like is not None:
-            return [arrays[like].new_empty(arrays[like].shape)]
-        if sizes is not None:
-            outputs = sizes([tuple(array.shape) for array in arrays], integers)
-            return [x.new_empty(shape, dtype=getattr(torch, dtype)) for shape, dtype in outputs]
+    if is_symbolic and (outputs := _described(name, arrays, integers)):
+        return [x.new_empty(shape, dtype=dtype) for shape, dtype in outputs]
     # Batch sizes stay free.
     batch = x.shape[:-1] if TRAITS[name].rowwise else ()
     first = [*(size if isinstance(size, int) else 1 for size in batch), *x.shape[len(batch) :]]
