@@ -13,12 +13,14 @@ from cuda.bindings import driver as cu
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.flop_counter import FlopCounterMode
 
 import nybble
 from nybble.frameworks import torch as adapter
 from nybble.ops.recurrent import causal_conv_arguments
 from support.errors import refused
 from support.frameworks import JAX, STREAMED, TORCH, cuda, error, in_each
+from support.pools import SCENARIOS, Call
 from support.sequences import ATTENTION, CAUSAL_CONV, DELTA_RULE, each_family, each_recurrence
 
 
@@ -254,3 +256,58 @@ def test_each_replay_of_a_graph_advances_the_state(framework, family):
         arrays[-1] = framework.get(state)
         replay()
         family.check(framework, (out, state), arrays)
+
+
+def replay_step(inputs, state, drafts, options, out=None):
+    return nybble.delta_rule(*inputs, state, drafts=drafts, out=out, **options)
+
+
+def replay_arguments(framework, call):
+    options = {name: framework.put(x) if isinstance(x, np.ndarray) else x for name, x in call.options.items()}
+    return framework.put_all(call.inputs), framework.put(call.state), options.pop("drafts"), options
+
+
+@in_each(TORCH)
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+def test_two_states_under_torch_compile(framework, dynamic):
+    call, backend = SCENARIOS["channels-replayed"](), "aot_eager" if dynamic or framework.on_gpu else "inductor"
+    given = replay_arguments(framework, call)
+    y, state, drafts = torch.compile(replay_step, fullgraph=True, dynamic=dynamic, backend=backend)(*given)
+    assert state is given[1]
+    assert drafts is given[2]
+    call.check([*map(framework.get, (y, state, drafts))])
+
+
+@in_each(["torch"])
+def test_a_wrong_out_leaves_the_states_of_a_call_that_torch_sees(framework):
+    call = SCENARIOS["replay"]()
+    given = replay_arguments(framework, call)
+    with FlopCounterMode(display=False), refused(r"out is torch.bfloat16\[5\], but must be"):
+        replay_step(*given, out=framework.poisoned(5))
+    assert [framework.get(state).tobytes() for state in given[1:3]] == [state.tobytes() for state in call.states]
+
+
+@in_each([*TORCH, *JAX])
+def test_two_states_under_vmap(framework):
+    first = SCENARIOS["replay"]()
+    second = Call(first.inputs, -first.state, first.options).having(drafts=first.states[1][::-1])
+    inputs, *_, options = replay_arguments(framework, first)
+    states = [framework.put(np.stack(pair)) for pair in zip(first.states, second.states, strict=True)]
+    vmap = torch.vmap if isinstance(inputs[0], torch.Tensor) else jax.vmap
+    results = [*map(framework.get, vmap(partial(replay_step, inputs, options=options))(*states))]
+    for i, call in enumerate((first, second)):
+        call.check([result[i] for result in results])
+
+
+@in_each(JAX)
+def test_jax_takes_two_donated_states(framework):
+    call = SCENARIOS["replay"]()
+    inputs, *states, options = replay_arguments(framework, call)
+    step, states = jax.jit(replay_step, donate_argnums=(1, 2)), [*map(jnp.copy, states)]
+    text = step.trace(inputs, *states, options).lower(lowering_platforms=("cuda",)).as_text()
+    assert re.findall(r"output_tuple_indices = \[(\d)\], operand_index = (\d+),", text) == [("1", "8"), ("2", "9")]
+    addresses = {state.unsafe_buffer_pointer() for state in states}
+    results = step(inputs, *states, options)
+    call.check([*map(framework.get, results)])
+    assert all(state.is_deleted() for state in states)
+    assert not framework.on_gpu or {state.unsafe_buffer_pointer() for state in results[1:]} == addresses

@@ -206,7 +206,7 @@ def test_a_refused_call_leaves_the_state(framework, family):
         (DELTA_RULE, {2: (5, 2, 4, 16)}, "need the same batch and tokens"),
         (DELTA_RULE, {2: ()}, r"v has shape \[\], but needs \[tokens, heads, value\]"),
         (DELTA_RULE, {2: (5, 3, 16)}, "v has 3 heads, but needs a multiple of k's 2"),
-        (DELTA_RULE, {3: (5, 4, 24)}, r"log_decay has shape \[5, 4, 24\], but needs \[5, 4\]"),
+        (DELTA_RULE, {3: (5, 24)}, r"log_decay has shape \[5, 24\], but needs \[5, 4\]"),
         (DELTA_RULE, {4: (5, 2)}, r"beta has shape \[5, 2\], but needs \[5, 4\]"),
         (CAUSAL_CONV, {0: (40,)}, r"x has shape \[40\], but needs \[tokens, channels\]"),
         (CAUSAL_CONV, {1: (40, 1, 4)}, r"weight has shape \[40, 1, 4\], but needs \[40, taps\]"),

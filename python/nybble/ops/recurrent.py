@@ -1,4 +1,4 @@
-"""The two recurrences of Gated DeltaNet."""
+"""The two recurrences of Gated DeltaNet and KDA."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,8 +10,9 @@ from nybble import frameworks
 from nybble._checks import show
 from nybble.frameworks import Array
 from nybble.ops.declared import TRAITS, Traits
+from nybble.ops.delta_steps import steps_arguments
 from nybble.ops.dispatch import call, route_of
-from nybble.ops.options import checked, flag
+from nybble.ops.options import checked, flag, given
 from nybble.ops.sequences import as_batch, scale_bits, scale_from
 from nybble.reference import recurrent as reference
 from nybble.reference.activations import silu
@@ -28,32 +29,80 @@ def delta_rule(
     *,
     scale: float | None = None,
     normalize: bool = False,
+    offsets: Array | None = None,
+    slots: Array | None = None,
+    accepted: Array | None = None,
+    drafts: Array | None = None,
+    checkpoints: Array | None = None,
+    a_log: Array | None = None,
+    dt_bias: Array | None = None,
+    lower_bound: float | None = None,
+    out_dtype: Any = None,
     out: Array | None = None,
     stream: Any = None,
-) -> tuple[Array, Array]:
-    """Run the gated delta rule, and return ``(y, state)``. ``y`` has the shape and dtype of ``v``.
+) -> tuple[Array, ...]:
+    """Run the gated delta rule, and return ``(y, state)``, or with drafts ``(y, state, drafts)``.
 
     For each token and head: ``S = exp(log_decay) * S``, then ``S += beta * outer(v - S @ k, k)``, and
-    ``y = scale * S @ q``. All arrays but the state may have a leading batch axis, and any strides.
+    ``y = scale * S @ q``, in the shape and dtype of ``v``. All arrays but the states may have any strides.
+
+    A decay for each channel, or any keyword from ``offsets`` to ``out_dtype``, selects a kernel that goes token by
+    token in float32. Otherwise the tokens go in chunks, and their arrays may have a leading batch axis.
 
     Args:
         q, k: ``[T, key_heads, key]`` in bfloat16 or float16, or on the CPU also float32. On a GPU ``key`` is at most
             128.
         v: ``[T, heads, value]``, of the same dtype. Head ``h`` uses key head ``h // (heads // key_heads)``.
-        log_decay, beta: ``[T, heads]``, each in bfloat16, float16 or float32.
-        state: Contiguous float32 ``[slots, heads, value, key]``, with a slot for each sequence. It is updated in place,
-            except in JAX. By default it starts as zeros.
+        log_decay, beta: ``[T, heads]``, each in bfloat16, float16 or float32. ``log_decay`` may be ``[T, heads, key]``.
+        state: Contiguous float32 ``[slots, heads, value, key]``. It is updated in place, except in JAX. By default it
+            starts as zeros.
         scale: By default ``key ** -0.5``.
         normalize: First divide each ``q`` and ``k`` by ``sqrt(sum of its squares + 1e-6)``.
+        offsets: ``[N + 1]``, where each sequence's tokens start. By default the N sequences have equally many. Tokens
+            of no sequence give zeros.
+        slots: ``[N]``, the slot of each sequence; by default sequence ``i`` has slot ``i``. Or ``[N, n]``, which
+            stores the state after token ``t`` in ``slots[i, t]``, and starts from ``slots[i, accepted[i] - 1]``. A
+            start out of range skips the sequence, and any other slot out of range that store.
+        accepted: ``[N]``, how many of the previous call's tokens count. It needs ``[N, n]`` slots, or drafts.
+        drafts: A second state, float32 ``[slots, heads, n, 2 * key + value + 1]`` with n at most 8. The accepted
+            tokens in it are applied to ``state``, and the new tokens are only logged in their place.
+        checkpoints: ``[N, 2]``, a token of each sequence, and a slot that also gets the state after it.
+        a_log, dt_bias: ``[heads]``, and ``[heads]``, ``[heads, key]`` or ``[heads * key]``. The rule then uses
+            ``-exp(a_log) * softplus(log_decay + dt_bias)`` and ``sigmoid(beta)``.
+        lower_bound: Negative. The first of those becomes ``lower_bound * sigmoid(exp(a_log) * (log_decay + dt_bias))``.
+        out_dtype: As for `linear`.
         out: The destination of ``y``, which may have gaps between its rows.
         stream: The CUDA stream to run on, with ``out`` and ``state``. By default the current one of the framework.
     """
     arrays, integers = delta_rule_arguments(q, k, v, log_decay, beta, scale=scale, normalize=normalize)
+    shape = frameworks.shape(v)
+    pooled = given("delta_rule", slots=slots, accepted=accepted, drafts=drafts, checkpoints=checkpoints)
     if state is None:
-        shape = frameworks.shape(v)
-        state = _zeros("delta_rule", q, (*(shape[:-3] or (1,)), *shape[-2:], *frameworks.shape(k)[-1:]), stream)
-    y, state = call("delta_rule", arrays + checked("delta_rule", state=state), integers, out=out, stream=stream)
-    return y, state
+        if pooled:
+            raise ValueError("delta_rule: state is None, but slots, accepted, drafts and checkpoints need one")
+        count = shape[:-3]
+        if offsets is not None:
+            count = tuple(max(size - 1, 0) for size in frameworks.shape(*checked("delta_rule", offsets=offsets))[:1])
+        state = _zeros("delta_rule", q, (*(count or (1,)), *shape[-2:], *frameworks.shape(k)[-1:]), stream)
+    is_plain = not pooled and all(option is None for option in (offsets, a_log, dt_bias, lower_bound, out_dtype))
+    if is_plain and len(frameworks.shape(log_decay)) != len(shape):
+        return call("delta_rule", arrays + checked("delta_rule", state=state), integers, out=out, stream=stream)
+    native = steps_arguments(
+        *(q, k, v, log_decay, beta, state),
+        scale=scale,
+        normalize=normalize,
+        offsets=offsets,
+        slots=slots,
+        accepted=accepted,
+        drafts=drafts,
+        checkpoints=checkpoints,
+        a_log=a_log,
+        dt_bias=dt_bias,
+        lower_bound=lower_bound,
+        out_dtype=out_dtype,
+        out=out,
+    )
+    return call(*native, out=out, stream=stream)
 
 
 def causal_conv(
