@@ -1,0 +1,229 @@
+"""Hyper-connections: several residual streams around each block."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble._checks import integer, number
+from nybble.frameworks import Array
+from nybble.frameworks.numpy import dtype_name
+from nybble.ops.declared import TRAITS, Shape, Traits
+from nybble.ops.dispatch import call
+from nybble.ops.options import checked, float_bits, float_from, given
+from nybble.reference import hyper as reference
+from nybble.reference.rounding import rounded
+from nybble.weights import Weight
+
+_LARGEST, _MOST_ITERATIONS = 1e30, 1000
+# So many of hyper_mix's integers come before those of the weights, which are each (layout, N, K, has order).
+_OPTIONS, _PER_WEIGHT = 2, 4
+
+
+def hyper_mix(
+    residual: Array,
+    norm_weight: Array,
+    down: Weight | Sequence[Weight],
+    up: Weight,
+    *,
+    y: Array | None = None,
+    logits: Array | None = None,
+    eps: float = 1e-6,
+    out: Array | None = None,
+    stream: Any = None,
+) -> tuple[Array, Array | None, Array]:
+    """Mix gated residual streams into the input of a block, and return ``(x, logits, residual)``.
+
+    With ``X[i] = rms(residual[i]) * (1 + norm_weight[i])`` and ``G = sigmoid(up @ silu(down @ X / n))``, ``x [M, D]``
+    is the mean of ``G[i] * X[i]`` over the streams. The float32 ``logits [M, n]`` are ``inject @ X``, or None without
+    injection rows.
+
+    Args:
+        residual: ``[M, n, D]`` in bfloat16 or float16, or on the CPU also float32, with n at most 8. It is not written.
+        norm_weight: ``[n * D]``, or ``[D]`` for all streams.
+        down: An ``[r, n * D]`` weight, one of ``[r + n, n * D]`` with the injection rows last, or a ``(down, inject)``
+            pair.
+        up: An ``[n * D, r]`` weight.
+        y, logits: The previous block's result ``[M, D]`` and its logits. Stream i then first gains
+            ``2 * sigmoid(logits[i] / n) * y``, and the returned residual is a new array. Otherwise it is the argument.
+        eps: Added to the mean square of each stream.
+        out, stream: As for `linear`. ``out`` receives ``x``.
+    """
+    arrays, integers = hyper_mix_arguments(residual, norm_weight, down, up, y=y, logits=logits, eps=eps)
+    x, logits, updated = call("hyper_mix", arrays, integers, out=out, stream=stream)
+    return x, logits if _injection_rows(integers) else None, residual if y is None else updated
+
+
+def mhc(
+    residual: Array,
+    weight: Array,
+    base: Array,
+    scale: Array,
+    norm_weight: Array,
+    *,
+    y: Array | None = None,
+    post: Array | None = None,
+    comb: Array | None = None,
+    iterations: int = 20,
+    eps: float = 1e-6,
+    rms_eps: float = 1e-6,
+    norm_eps: float = 1e-6,
+    post_scale: float = 2.0,
+    out: Array | None = None,
+    stream: Any = None,
+) -> tuple[Array, Array, Array, Array]:
+    """Mix manifold-constrained streams into the input of a block, and return ``(x, post, comb, residual)``.
+
+    ``weight @ rms(all streams)`` has three parts, each times its ``scale`` and plus its ``base``. They give
+    ``pre = sigmoid(.) + eps``, float32 ``post [M, n] = post_scale * sigmoid(.)``, and float32
+    ``comb [M, n, n] = sinkhorn(.)``. Then ``x [M, D]`` is ``rms(sum of pre[i] * residual[i]) * norm_weight``.
+
+    Args:
+        residual: ``[M, n, D]`` in bfloat16 or float16, or on the CPU also float32, with n at most 8. It is not written.
+        weight, base, scale, norm_weight: Arrays of any float type: ``[2 * n + n * n, n * D]``, ``[2 * n + n * n]``,
+            ``[3]`` and ``[D]``.
+        y, post, comb: The previous block's result ``[M, D]``, and what its call returned. Stream j then first becomes
+            ``post[j] * y + sum of comb[i, j] * residual[i]``, and the returned residual is a new array. Otherwise it is
+            the argument.
+        iterations: Of Sinkhorn's normalization, from 1 to 1000.
+        eps: Added to ``pre``, and in Sinkhorn's normalization to the softmax and to each sum.
+        rms_eps, norm_eps: Added to the mean square of all streams, and to that of their mixture.
+        out, stream: As for `linear`. ``out`` receives ``x``.
+    """
+    arrays, integers = mhc_arguments(
+        *(residual, weight, base, scale, norm_weight),
+        y=y,
+        post=post,
+        comb=comb,
+        iterations=iterations,
+        eps=eps,
+        rms_eps=rms_eps,
+        norm_eps=norm_eps,
+        post_scale=post_scale,
+    )
+    x, post, comb, updated = call("mhc", arrays, integers, out=out, stream=stream)
+    return x, post, comb, residual if y is None else updated
+
+
+def hyper_mix_arguments(
+    residual: Array,
+    norm_weight: Array,
+    down: object,
+    up: object,
+    *,
+    y: Array | None = None,
+    logits: Array | None = None,
+    eps: object = 1e-6,
+) -> tuple[list[Array], tuple[int, ...]]:
+    """The arrays and integers of the native op."""
+    arrays = checked("hyper_mix", residual=residual, norm_weight=norm_weight)
+    arrays += _together("hyper_mix", y=y, logits=logits)
+    integers: tuple[int, ...] = (*_bits("hyper_mix", eps=eps), 0 if y is None else 1)
+    if not isinstance(down, (list, tuple)):
+        weights = {"down": down, "up": up}
+    elif len(down) == 2:
+        weights = {"down[0]": down[0], "down[1]": down[1], "up": up}
+    else:
+        raise ValueError(f"hyper_mix: down has {len(down)} items, but must be one Weight or a (down, inject) pair")
+    for name, w in weights.items():
+        if not isinstance(w, Weight):
+            raise TypeError(
+                f"hyper_mix: {name} is a {type(w).__name__}, but must be a Weight; make one with nybble.quantize or "
+                "Weight.from_dense"
+            )
+        arrays.extend(w._native)
+        integers += w._integers
+    return arrays, integers
+
+
+def mhc_arguments(
+    residual: Array,
+    weight: Array,
+    base: Array,
+    scale: Array,
+    norm_weight: Array,
+    *,
+    y: Array | None = None,
+    post: Array | None = None,
+    comb: Array | None = None,
+    iterations: object = 20,
+    eps: object = 1e-6,
+    rms_eps: object = 1e-6,
+    norm_eps: object = 1e-6,
+    post_scale: object = 2.0,
+) -> tuple[list[Array], tuple[int, ...]]:
+    """The arrays and integers of the native op."""
+    arrays = checked("mhc", residual=residual, weight=weight, base=base, scale=scale, norm_weight=norm_weight)
+    return arrays + _together("mhc", y=y, post=post, comb=comb), (
+        0 if y is None else 1,
+        integer("mhc: iterations", iterations, 1, _MOST_ITERATIONS),
+        *_bits("mhc", eps=eps, rms_eps=rms_eps, norm_eps=norm_eps, post_scale=post_scale),
+    )
+
+
+def _together(op: str, **arrays: Array | None) -> list[Array]:
+    present = given(op, **arrays)
+    if 0 < len(present) < len(arrays):
+        missing = next(name for name, array in arrays.items() if array is None)
+        raise ValueError(f"{op}: {missing} is None, but {' and '.join(arrays)} must be given together")
+    return present
+
+
+def _bits(op: str, **numbers: object) -> list[int]:
+    return [float_bits(number(f"{op}: {name}", value, 0, _LARGEST)) for name, value in numbers.items()]
+
+
+def _injection_rows(integers: Sequence[int]) -> int:
+    return sum(integers[_OPTIONS + 1 : -_PER_WEIGHT : _PER_WEIGHT]) - integers[2 - _PER_WEIGHT]
+
+
+def _matrices(arrays: Iterator[NDArray[Any]], integers: Sequence[int]) -> Iterator[NDArray[Any]]:
+    for at in range(0, len(integers), _PER_WEIGHT):
+        weight = integers[at : at + _PER_WEIGHT]
+        yield call("dequantize", list(islice(arrays, 2 + weight[-1])), (*weight, 0))[0]
+
+
+def _hyper_mix(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any], ...]:
+    eps, has_y = integers[:_OPTIONS]
+    rest, dtype = iter(arrays), dtype_name(arrays[0])
+    residual, norm_weight, *block = (array.astype(np.float32) for array in islice(rest, 2 + 2 * has_y))
+    *down, up = _matrices(rest, integers[_OPTIONS:])
+    if has_y:
+        residual = rounded(reference.inject(residual, *block), dtype)
+    results = reference.hyper_mix(residual, norm_weight, np.concatenate(down), up, eps=float_from(eps), dtype=dtype)
+    return *results, residual if has_y else np.empty(0)
+
+
+def _mhc(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any], ...]:
+    residual, weight, base, scale, norm_weight, *block = (array.astype(np.float32) for array in arrays)
+    eps, rms_eps, norm_eps, post_scale = map(float_from, integers[2:])
+    if block:
+        residual = reference.recombine(residual, *block)
+    results = reference.mhc(
+        *(residual, weight, base, scale, norm_weight),
+        iterations=integers[1],
+        eps=eps,
+        rms_eps=rms_eps,
+        norm_eps=norm_eps,
+        post_scale=post_scale,
+        dtype=dtype_name(arrays[0]),
+    )
+    return *results, residual if block else np.empty(0)
+
+
+def _hyper_mix_sizes(shapes: list[Shape], integers: Sequence[int]) -> list[tuple[Shape, str | None]]:
+    residual = shapes[0]
+    logits = (*residual[:1], max(_injection_rows(integers), 0))
+    return [(residual[::2], None), (logits, "float32"), (residual if integers[1] else (0,), None)]
+
+
+def _mhc_sizes(shapes: list[Shape], integers: Sequence[int]) -> list[tuple[Shape, str | None]]:
+    residual = shapes[0]
+    post, comb = residual[:2], (*residual[:2], *residual[1:2])
+    return [(residual[::2], None), (post, "float32"), (comb, "float32"), (residual if integers[0] else (0,), None)]
+
+
+TRAITS["hyper_mix"] = Traits(sizes=_hyper_mix_sizes, reference=_hyper_mix)
+TRAITS["mhc"] = Traits(sizes=_mhc_sizes, reference=_mhc)
