@@ -1,7 +1,9 @@
 """Runs an op's kernels on a device of the `tier` fixture, real or emulated, with no framework in between."""
 
 import ctypes
+from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy.lib.array_utils import byte_bounds
@@ -9,7 +11,10 @@ from numpy.lib.array_utils import byte_bounds
 from nybble import _core
 from nybble.frameworks.numpy import dtype_named
 from nybble.ops.declared import OPS
+from nybble.ops.dispatch import call
 from support.frameworks import BF16, error
+
+_POISONS = {"int32": -99, "int8": -128, "uint8": 0xFF}
 
 both_dtypes = pytest.mark.parametrize("dtype", [BF16, np.dtype(np.float16)], ids=str)
 on_real_tiers = pytest.mark.parametrize(
@@ -17,48 +22,78 @@ on_real_tiers = pytest.mark.parametrize(
 )
 
 
+HOST = SimpleNamespace(tier="host")
+"""Stands in for a device of the `tier` fixture, so that the tests of an op's kernels also test its reference."""
+
+
 def run_kernels(device, name, arrays, integers, *, gap=0):
     """The op's outputs and then its states. `arrays` stay as they are.
 
-    Each array keeps its strides and alignment, and gets an allocation of its own, for guard pages and memcheck. The
-    outputs and the scratch start as NaN, or as no valid index, and an output's rows lie `gap` elements apart.
+    Each array keeps its strides and alignment, and gets an allocation of its own, for guard pages and memcheck. States
+    that interleave share one, and their gaps must not change. The outputs and the scratch start as NaN, or as no valid
+    index, and an output's rows lie `gap` elements apart.
     """
     op, buffers = OPS[name], []
+    inputs, states = arrays[: len(arrays) - op.states], arrays[len(arrays) - op.states :]
+    if device is HOST:
+        return call(name, [*inputs, *(state.copy() for state in states)], integers)
 
-    def put(array):
-        low, high = byte_bounds(array) if array.size else (array.ctypes.data,) * 2
+    def put(*group):
+        """The views of arrays that share an allocation, and a function that fetches them."""
+        low, high = _bounds(group)
         buffers.append(device.allocate(low % 16 + high - low, "a test"))
-        start = buffers[-1].address + low % 16
-        device.upload(start, np.frombuffer(ctypes.string_at(low, high - low), np.uint8))
-        address = start + array.ctypes.data - low
-        return _core.View.from_address(address, array.shape, array.dtype.name, device.index, array.strides)
+        start, before = buffers[-1].address + low % 16, np.frombuffer(ctypes.string_at(low, high - low), np.uint8)
+        device.upload(start, before)
 
-    def get(view, like):
-        array = np.empty(like.shape, like.dtype)
-        if array.size:
-            device.download(array, view.address)
-        return array
+        def within(memory, array):
+            return np.ndarray(array.shape, array.dtype, memory, array.ctypes.data - low, array.strides)
+
+        def get():
+            after, expected = np.empty_like(before), before.copy()
+            if not after.size:
+                return [array.copy() for array in group]
+            device.download(after, start)
+            for array in group:
+                within(expected, array)[...] = within(after, array)
+            assert after.tobytes() == expected.tobytes()
+            return [within(after, array).copy() for array in group]
+
+        addresses = (start + array.ctypes.data - low for array in group)
+        return [view(at, array.shape, array) for at, array in zip(addresses, group, strict=True)], get
+
+    def view(address, shape, like):
+        return _core.View.from_address(address, shape, like.dtype.name, device.index, like.strides)
 
     def poisoned(shape, dtype):
-        return np.full((*shape[:-1], shape[-1] + gap), -99 if dtype == "int32" else np.nan, dtype_named(dtype))
+        wider = (*shape[:-1], shape[-1] + gap) if shape else ()
+        return np.full(wider, _POISONS.get(dtype, np.nan), dtype_named(dtype))
 
-    views = [put(array) for array in arrays]
+    interleave = len(states) > 1 and np.may_share_memory(*states[:2])
+    kept = [put(*states)] if interleave else [put(state) for state in states]
+    views = [put(array)[0][0] for array in inputs] + [each for group, _ in kept for each in group]
     planned = op.plan(views, integers)
-    wides = [poisoned(*output) for output in planned[: op.outputs]]
-    results = [
-        _core.View.from_address(put(wide).address, shape, dtype, device.index, wide.strides)
-        for wide, (shape, dtype) in zip(wides, planned, strict=False)
-    ]
-    scratch = [put(np.full(shape, 0xFF, np.uint8)) for shape, _ in planned[op.outputs :]]
+    shapes, wides = [shape for shape, _ in planned], [poisoned(*output) for output in planned[: op.outputs]]
+    made = [put(wide) for wide in wides]
+    results = [view(whole.address, shape, wide) for ([whole], _), shape, wide in zip(made, shapes, wides, strict=False)]
+    scratch = [put(np.full(shape, 0xFF, np.uint8))[0][0] for shape in shapes[op.outputs :]]
     device.synchronize()
     op.run(views, integers, results + scratch, None, device.stream_handle)
     device.synchronize()
     outputs = []
-    for result, wide in zip(results, wides, strict=True):
-        output, gaps = np.split(get(result, wide), result.shape[-1:], axis=-1)
-        assert gaps.tobytes() == wide[..., result.shape[-1] :].tobytes()
+    for (_, get), shape, wide in zip(made, shapes, wides, strict=False):
+        (output,) = get()
+        if shape:
+            output, gaps = np.split(output, shape[-1:], axis=-1)
+            assert gaps.tobytes() == wide[..., shape[-1] :].tobytes()
         outputs.append(output)
-    return *outputs, *(get(views[i], arrays[i]) for i in range(len(arrays) - op.states, len(arrays)))
+    return *outputs, *(state for _, get in kept for state in get())
+
+
+def _bounds(arrays):
+    lows, highs = zip(
+        *(byte_bounds(array) if array.size else (array.ctypes.data,) * 2 for array in arrays), strict=True
+    )
+    return min(lows), max(highs)
 
 
 def check_rows(y, expected, tolerance, axes=1):
@@ -67,3 +102,11 @@ def check_rows(y, expected, tolerance, axes=1):
     rows = np.shape(expected)[:-axes]
     wrong, right = (np.linalg.norm(x.reshape(*rows, -1), axis=-1) for x in (y.astype(float) - expected, expected))
     assert (wrong <= 3 * tolerance * right).all()
+
+
+def check_rounded_once(y, expected, slack=0):
+    """Each element is the nearest of its dtype, but for float32's own errors and `slack`, for sums that cancel."""
+    assert y.shape == expected.shape
+    info = ml_dtypes.finfo(y.dtype)
+    bound = (float(info.eps) / 2 + 2e-5) * np.abs(expected) + max(float(info.smallest_subnormal), 1e-30) + slack
+    assert (np.abs(y.astype(float) - expected) <= bound).all()
