@@ -280,7 +280,7 @@ def test_activations_are_frozen_and_check_their_strings():
     with pytest.raises(dataclasses.FrozenInstanceError):
         x.format = "nvfp4"
     for change, message in [
-        ({"format": "int8"}, "format is 'int8', but must be 'fp8', 'mxfp8' or 'nvfp4'"),
+        ({"format": "int4"}, "format is 'int4', but must be 'fp8', 'mxfp8', 'nvfp4', 'int8' or 'q8_1'"),
         ({"scale_layout": "swizzled"}, "scale_layout is 'swizzled'"),
         ({"scale_layout": "128x4"}, "'fp8' has no tiles"),
     ]:

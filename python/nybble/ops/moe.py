@@ -2,26 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from math import inf
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nybble._checks import number, show
+from nybble._checks import show
 from nybble.frameworks import Array
 from nybble.frameworks.numpy import dtype_name
-from nybble.ops.activations import FORMATS, SCALE_LAYOUTS, Activations, native_arrays
+from nybble.ops.activations import NO_LIMIT, ORDERS, limit_bits
 from nybble.ops.declared import TRAITS, Shape, Traits
 from nybble.ops.dispatch import call
-from nybble.ops.options import DTYPES, checked, choice, dtype_code, float_bits, float_from, given
+from nybble.ops.options import DTYPES, checked, choice, dtype_code, float_from, given
+from nybble.ops.packed import FORMATS, SCALE_LAYOUTS, Activations, native_arrays
 from nybble.reference import moe as reference
 from nybble.reference import rounding
 from nybble.weights import Weight
 
-_ORDERS = ("gate_up", "up_gate", "interleaved")
-_INPUT_FORMATS = (None, *FORMATS)
-_NO_LIMIT, _LARGEST_LIMIT = float_bits(inf), 1e30
+_INPUT_FORMATS = (None, *FORMATS[:3])
 # So many integers come before those of the weights, of which each has four.
 _MOE_OPTIONS, _GROUPED_OPTIONS, _PER_WEIGHT = 10, 5, 4
 
@@ -103,6 +101,8 @@ def moe_arguments(
     packing = 0
     packed: list[Array] = []
     if isinstance(x, Activations):
+        choice("moe: x.format", x.format, _INPUT_FORMATS[1:])
+        choice("moe: x.scale_layout", x.scale_layout, SCALE_LAYOUTS[:2])
         if format and input_format != x.format:
             raise ValueError(f"moe: input_format is {show(input_format)}, but x is {x.format!r}; leave it out")
         if for_x:
@@ -170,7 +170,7 @@ def grouped_arguments(
     arrays = checked(op, x=x, offsets=offsets) + given(op, gather=gather)
     swiglu, weights = choice(f"{op}: activation", activation, (None, "swiglu")), _gated(f"{op}: w", w)
     options = _swiglu_options(op, order, limit, weights)
-    if not swiglu and (len(weights) > 1 or options != (0, _NO_LIMIT)):
+    if not swiglu and (len(weights) > 1 or options != (0, NO_LIMIT)):
         raise ValueError(f"{op}: activation is None, but must be 'swiglu' for an order, a limit or a pair of weights")
     return _with_weights(arrays, (dtype_code(op, out_dtype, out, x), swiglu, *options, len(arrays) - 2), weights)
 
@@ -200,12 +200,10 @@ def _gated(name: str, w: object) -> list[Weight]:
 
 
 def _swiglu_options(op: str, order: object, limit: object, weights: list[Weight]) -> tuple[int, int]:
-    code = choice(f"{op}: order", order, _ORDERS)
+    code = choice(f"{op}: order", order, ORDERS)
     if code and len(weights) > 1:
         raise ValueError(f"{op}: order is {show(order)}, but a pair of weights is always (gate, up); leave it out")
-    if limit is None:
-        return code, _NO_LIMIT
-    return code, float_bits(number(f"{op}: limit", limit, 0, _LARGEST_LIMIT, above=True))
+    return code, limit_bits(f"{op}: limit", limit)
 
 
 def _with_weights(
@@ -254,7 +252,7 @@ def _moe(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[A
         _joined(gate_up),
         down,
         dtype=dtype,
-        order=_ORDERS[order],
+        order=ORDERS[order],
         limit=float_from(limit),
         input_format=_INPUT_FORMATS[format],
         input_scales=(for_x, for_h),
@@ -270,7 +268,7 @@ def _grouped_linear(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tupl
     x, offsets, *gather = islice(rest, 2 + has_gather)
     w = _joined(_stacks(rest, integers[_GROUPED_OPTIONS:]))
     y = reference.grouped_linear(x.astype(np.float32), w, offsets, *gather)
-    return (reference.swiglu(y, _ORDERS[order], float_from(limit)) if swiglu else y,)
+    return (reference.swiglu(y, ORDERS[order], float_from(limit)) if swiglu else y,)
 
 
 def _moe_sizes(shapes: list[Shape], integers: Sequence[int]) -> list[tuple[Shape, str]]:

@@ -1,5 +1,7 @@
 """Activations in low-bit formats. Each is float32 values, and a scale for each row that multiplies a product's sums."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -25,24 +27,32 @@ def round_input(x: Floats, format: str | None, scale: Floats | None = None) -> t
     if format is None:
         return x, _ONE
     if format == "mxfp8":
-        groups = _in_groups(x, 32)
-        least = np.maximum(_peaks(groups) / _E4M3_MAX, np.float32(2.0**-126))
-        powers = np.exp2(np.ceil(np.log2(np.where(least < np.inf, least, 1), dtype=np.float64))).astype(np.float32)
-        return _joined(powers * _e4m3(groups / powers), x), _ONE
-    scale = _own_scales(x, _E4M3_MAX if format == "fp8" else _E4M3_MAX * _E2M1_MAX) if scale is None else usable(scale)
+        return joined(np.multiply(*mxfp8_parts(x)), x), _ONE
+    scale = own_scales(x, format) if scale is None else usable(scale)
     z = x * np.reciprocal(scale)
-    if format == "fp8":
-        return _e4m3(z), scale
-    groups = _in_groups(z, 16)
-    steps = _e4m3(_peaks(groups) / _E2M1_MAX)
-    levels = np.divide(groups, steps, out=np.zeros_like(groups), where=steps != 0).clip(-_E2M1_MAX, _E2M1_MAX)
-    return _joined(steps * rounded(levels, "float4_e2m1fn"), x), scale
+    return e4m3(z) if format == "fp8" else joined(np.multiply(*nvfp4_parts(z)), x), scale
+
+
+def mxfp8_parts(x: Floats) -> tuple[Floats, Floats]:
+    """The levels ``[M, G, 32]``, and their scales ``[M, G, 1]``."""
+    groups = in_groups(x, 32)
+    least = np.maximum(peaks(groups) / _E4M3_MAX, np.float32(2.0**-126))
+    powers = np.exp2(np.ceil(np.log2(np.where(least < np.inf, least, 1), dtype=np.float64))).astype(np.float32)
+    return e4m3(groups / powers), powers
+
+
+def nvfp4_parts(x: Floats) -> tuple[Floats, Floats]:
+    """The levels ``[M, G, 16]``, and their scales ``[M, G, 1]``."""
+    groups = in_groups(x, 16)
+    steps = e4m3(peaks(groups) / _E2M1_MAX)
+    levels = (groups / np.where(steps == 0, np.inf, steps)).clip(-_E2M1_MAX, _E2M1_MAX)
+    return rounded(levels, "float4_e2m1fn"), steps
 
 
 def round_output(y: Floats) -> Floats:
     """To E4M3, with a scale for each 128 columns of a row."""
-    values, scales = round_input(_in_groups(y, 128), "fp8")
-    return _joined(values * scales, y)
+    values, scales = round_input(in_groups(y, 128), "fp8")
+    return joined(values * scales, y)
 
 
 def unpack(format: str, codes: NDArray[np.uint8], scales: NDArray[np.uint8], *, tiled: bool) -> Floats:
@@ -52,36 +62,36 @@ def unpack(format: str, codes: NDArray[np.uint8], scales: NDArray[np.uint8], *, 
         values, group, scale_dtype = decoded(nibbles, "float4_e2m1fn"), 16, "float8_e4m3fn"
     else:
         values, group, scale_dtype = decoded(codes, "float8_e4m3fn"), 32, "float8_e8m0fnu"
-    groups = _in_groups(values, group)
+    groups = in_groups(values, group)
     rows, count, _ = groups.shape
     if tiled:
         tiles = -(-count // 4)
         scales = scales.reshape(-1, tiles, 32, 4, 4).swapaxes(1, 3).reshape(-1, 4 * tiles)[:rows, :count]
-    return _joined(groups * decoded(scales, scale_dtype)[..., None], values)
+    return joined(groups * decoded(scales, scale_dtype)[..., None], values)
 
 
 def decoded(codes: NDArray[np.uint8], dtype: str) -> Floats:
     return codes.view(dtype_named(dtype)).astype(np.float32)
 
 
-def _e4m3(x: Floats) -> Floats:
+def e4m3(x: Floats) -> Floats:
     return rounded(x.clip(-_E4M3_MAX, _E4M3_MAX), "float8_e4m3fn")
 
 
-def _peaks(x: Floats) -> Floats:
-    peaks: Floats = np.abs(x).max(axis=-1, keepdims=True)
-    return peaks
+def peaks(x: Floats) -> Floats:
+    largest: Floats = np.abs(x).max(axis=-1, keepdims=True, initial=0)
+    return largest
 
 
-def _own_scales(x: Floats, top: np.float32) -> Floats:
-    peaks = _peaks(x)
-    return np.where(peaks < _SMALLEST, _ONE, peaks / top)
+def own_scales(x: Floats, format: str) -> Floats:
+    largest, top = peaks(x), _E4M3_MAX if format == "fp8" else _E4M3_MAX * _E2M1_MAX
+    return np.where(largest < _SMALLEST, _ONE, largest / top)
 
 
-def _in_groups(x: Floats, size: int) -> Floats:
+def in_groups(x: Floats, size: int) -> Floats:
     count = -(-x.shape[1] // size)
     return np.pad(x, [(0, 0), (0, count * size - x.shape[1])]).reshape(len(x), count, size)
 
 
-def _joined(groups: Floats, like: Floats) -> Floats:
+def joined(groups: NDArray[Any], like: Floats) -> NDArray[Any]:
     return groups.reshape(len(like), groups.shape[1] * groups.shape[2])[:, : like.shape[1]]

@@ -1,0 +1,238 @@
+"""Caches in pages: filling them, and attending to them."""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble._checks import integer
+from nybble.frameworks import Array
+from nybble.frameworks.numpy import dtype_name
+from nybble.ops.declared import TRAITS, Traits
+from nybble.ops.dispatch import call
+from nybble.ops.norms import eps_bits, offset_bits
+from nybble.ops.options import checked, float_from, given
+from nybble.ops.sequences import scale_bits, scale_from
+from nybble.reference import paged as reference
+from nybble.reference.activations import sigmoid
+from nybble.reference.norms import rms_norm
+from nybble.reference.rounding import rounded
+
+_LARGEST_PAGE, _MOST_HEADS = 2**20, 2**15
+_OWN_HEADS = 0
+
+
+def qk_norm_rope_cache(
+    q: Array,
+    k: Array,
+    v: Array,
+    positions: Array,
+    rotary: Array,
+    slots: Array,
+    key_cache: Array,
+    value_cache: Array,
+    *,
+    q_weight: Array | None = None,
+    k_weight: Array | None = None,
+    eps: float = 1e-6,
+    offset: float = 0.0,
+    out: Array | None = None,
+    stream: Any = None,
+) -> tuple[Array, Array, Array]:
+    """Normalize and rotate queries and keys, store keys and values, and return ``(q, key_cache, value_cache)``.
+
+    Args:
+        q: ``[T, heads, dim]`` in bfloat16 or float16, or on the CPU also float32. On a GPU ``dim`` is at most 256.
+        k, v: ``[T, kv_heads, dim]``, of the same dtype.
+        positions: int32 or int64 ``[T]``, rows of ``rotary``. One out of range gives a zero query and stores nothing.
+        rotary: ``[P, R]`` of any float type, R/2 cosines and then R/2 sines. Dimension ``i < R/2`` turns with
+            ``i + R/2``, and those from R on stay.
+        slots: int32 or int64 ``[T]``. A token goes to row ``slot % B`` of page ``slot // B``, if there is one.
+        key_cache, value_cache: ``[pages, B, kv_heads, dim]``, of the dtype of ``q`` and with a contiguous last axis.
+            They are updated in place, except in JAX.
+        q_weight, k_weight: ``[dim]``. Heads that have a weight first go through `rms_norm`, with ``eps`` and
+            ``offset``.
+        out, stream: As for `linear`. ``out`` takes the new queries.
+    """
+    options = {"q_weight": q_weight, "k_weight": k_weight, "eps": eps, "offset": offset}
+    arrays, integers = rope_cache_arguments(q, k, v, positions, rotary, slots, key_cache, value_cache, **options)
+    q, key_cache, value_cache = call("qk_norm_rope_cache", arrays, integers, out=out, stream=stream)
+    return q, key_cache, value_cache
+
+
+def rope_cache_arguments(
+    q: Array,
+    k: Array,
+    v: Array,
+    positions: Array,
+    rotary: Array,
+    slots: Array,
+    key_cache: Array,
+    value_cache: Array,
+    *,
+    q_weight: Array | None = None,
+    k_weight: Array | None = None,
+    eps: object = 1e-6,
+    offset: object = 0.0,
+) -> tuple[list[Array], tuple[int, ...]]:
+    """The arrays and integers of the native op."""
+    op = "qk_norm_rope_cache"
+    arrays = checked(op, q=q, k=k, v=v, positions=positions, rotary=rotary, slots=slots)
+    for_q, for_k = given(op, q_weight=q_weight), given(op, k_weight=k_weight)
+    caches = checked(op, key_cache=key_cache, value_cache=value_cache)
+    return arrays + for_q + for_k + caches, (eps_bits(op, eps), offset_bits(op, offset), len(for_q), len(for_k))
+
+
+def paged_attention(
+    q: Array,
+    key_cache: Array,
+    value_cache: Array,
+    page_table: Array,
+    lengths: Array,
+    *,
+    offsets: Array | None = None,
+    scale: float | None = None,
+    gate: Array | None = None,
+    out: Array | None = None,
+    stream: Any = None,
+) -> Array:
+    """Compute causal `attention` for N requests whose keys and values lie in pages, with the shape and dtype of ``q``.
+
+    A request's queries are the last of its cached tokens. A query that sees no key, or is of no request, gives zeros.
+    Index arrays are int32 or int64.
+
+    Args:
+        q: ``[T, heads, dim]`` in bfloat16 or float16, or on the CPU also float32. On a GPU ``dim`` is a multiple of 8,
+            and at most 256.
+        key_cache, value_cache: ``[pages, B, kv_heads, dim]``, of the same dtype. The last axis is contiguous, and on a
+            GPU aligned to 16 bytes.
+        page_table: ``[N, P]``, each request's pages in order. The keys of a page out of range are left out.
+        lengths: ``[N]``, each request's cached tokens, its queries included. They are clamped to from 0 to ``P * B``.
+        offsets: ``[N + 1]``, never decreasing. Request ``n`` has the queries from ``offsets[n]`` up to
+            ``offsets[n + 1]``. By default each has ``T / N``.
+        scale: By default ``dim ** -0.5``.
+        gate: Like ``q``. The rounded result is multiplied by its sigmoid.
+        out, stream: As for `linear`.
+    """
+    options = {"offsets": offsets, "scale": scale, "gate": gate}
+    arrays, integers = attention_arguments(q, key_cache, value_cache, page_table, lengths, **options)
+    return call("paged_attention", arrays, integers, out=out, stream=stream)[0]
+
+
+def attention_arguments(
+    q: Array,
+    key_cache: Array,
+    value_cache: Array,
+    page_table: Array,
+    lengths: Array,
+    *,
+    offsets: Array | None = None,
+    scale: object = None,
+    gate: Array | None = None,
+) -> tuple[list[Array], tuple[int, ...]]:
+    """The arrays and integers of the native op."""
+    op = "paged_attention"
+    arrays = checked(op, q=q, key_cache=key_cache, value_cache=value_cache, page_table=page_table, lengths=lengths)
+    ragged, gated = given(op, offsets=offsets), given(op, gate=gate)
+    return arrays + ragged + gated, (scale_bits(op, scale), len(ragged), len(gated))
+
+
+def mla_cache_insert(
+    q: Array,
+    kv: Array,
+    positions: Array,
+    rotary: Array,
+    slots: Array,
+    cache: Array,
+    *,
+    page_size: int,
+    heads: int | None = None,
+    eps: float = 1e-6,
+    out: Array | None = None,
+    stream: Any = None,
+) -> tuple[Array, Array]:
+    """Normalize and rotate queries, store rotated latents mostly as FP8, and return ``(q, cache)``.
+
+    Adjacent pairs of the last R dimensions turn. The first ``n = dim - R`` are stored as E4M3, with a power of two for
+    each 64.
+
+    Args:
+        q: ``[T, H, dim]`` in bfloat16 or float16. ``dim`` is at most 1024, n a multiple of 64, and R one of 8.
+        kv: ``[T, dim]``, of the same dtype.
+        positions, rotary: As for `qk_norm_rope_cache`.
+        slots: As there, but it may leave out the last tokens, which are then not stored.
+        cache: uint8 ``[pages, bytes]`` with contiguous rows, updated in place except in JAX. A page holds each token's
+            n codes and R 16-bit values, and then each token's E8M0 scales, padded with zeros to a multiple of 8.
+        page_size: The tokens of a page.
+        heads: Pads the result with heads of zeros, to ``[T, heads, dim]``.
+        eps: Of the queries' `rms_norm`, which has no weight.
+        out, stream: As for `linear`. ``out`` takes the new queries.
+    """
+    arrays, integers = latent_arguments(
+        q, kv, positions, rotary, slots, cache, page_size=page_size, heads=heads, eps=eps
+    )
+    q, cache = call("mla_cache_insert", arrays, integers, out=out, stream=stream)
+    return q, cache
+
+
+def latent_arguments(
+    q: Array,
+    kv: Array,
+    positions: Array,
+    rotary: Array,
+    slots: Array,
+    cache: Array,
+    *,
+    page_size: object,
+    heads: object = None,
+    eps: object = 1e-6,
+) -> tuple[list[Array], tuple[int, ...]]:
+    """The arrays and integers of the native op."""
+    op = "mla_cache_insert"
+    return checked(op, q=q, kv=kv, positions=positions, rotary=rotary, slots=slots, cache=cache), (
+        integer(f"{op}: page_size", page_size, 1, _LARGEST_PAGE),
+        _OWN_HEADS if heads is None else integer(f"{op}: heads", heads, 1, _MOST_HEADS),
+        eps_bits(op, eps),
+    )
+
+
+def _rope_cache(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any], ...]:
+    eps, offset = map(float_from, integers[:2])
+    rest = iter(arrays)
+    q, k, v, positions, rotary, slots = islice(rest, 6)
+    angles, known = reference.look_up(rotary, positions)
+
+    def prepared(heads: NDArray[Any], has_weight: int) -> NDArray[Any]:
+        x = heads.astype(np.float32)
+        if has_weight:
+            x = rounded(rms_norm(x, next(rest).astype(np.float32), eps=eps, offset=offset), dtype_name(heads))
+        return np.where(known[:, None, None], reference.turn_halves(x, angles), 0)
+
+    q, k = prepared(q, integers[2]), prepared(k, integers[3])
+    slots = np.where(known, slots, -1)
+    return q, *(reference.stored(cache, slots, rows) for cache, rows in zip(rest, (k, v), strict=True))
+
+
+def _paged_attention(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any]]:
+    scale, has_offsets, has_gate = integers
+    q, keys, values, table, lengths, *others = arrays
+    offsets = others[0] if has_offsets else np.arange(len(table) + 1) * (len(q) // max(len(table), 1))
+    y = reference.attention(q.astype(np.float32), keys, values, table, lengths, offsets, scale_from(scale, q.shape[-1]))
+    return (rounded(y, dtype_name(q)) * sigmoid(others[-1].astype(np.float32)) if has_gate else y,)
+
+
+def _latent_insert(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any], NDArray[Any]]:
+    (q, kv, positions, rotary, slots, cache), (page_size, heads, eps) = arrays, integers
+    angles, known = reference.look_up(rotary, positions)
+    y = np.zeros((len(q), heads or q.shape[1], q.shape[2]), np.float32)
+    y[known, : q.shape[1]] = reference.turn_pairs(rms_norm(q.astype(np.float32), eps=float_from(eps)), angles)[known]
+    latents = reference.turn_pairs(kv.astype(np.float32)[:, None], angles)[: len(slots), 0].astype(kv.dtype)
+    slots = np.where(known[: len(slots)], slots, -1)
+    return y, reference.stored_latents(cache, page_size, slots, latents, rotary.shape[1])
+
+
+TRAITS["qk_norm_rope_cache"] = Traits(like=0, reference=_rope_cache)
+TRAITS["paged_attention"] = Traits(like=0, reference=_paged_attention)
+TRAITS["mla_cache_insert"] = Traits(reference=_latent_insert)
