@@ -57,6 +57,18 @@ def version() -> str | None:
     return f"{number // 1000}.{number % 1000 // 10}"
 
 
+def locate_pinned(address: int) -> tuple[int, int] | None:
+    """If a byte of host memory is pinned: the GPU that it was pinned for, and its address there."""
+    if obstacle := _obstacle():
+        raise RuntimeError(f"cannot view memory from a GPU: {obstacle}")
+    status, index = cu.cuPointerGetAttribute(cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
+    if status != cu.CUresult.CUDA_SUCCESS or not 0 <= index < device_count():
+        return None
+    with Device.get(index).current():
+        status, mapped = cu.cuMemHostGetDevicePointer(address, 0)
+    return (int(index), int(mapped)) if status == cu.CUresult.CUDA_SUCCESS else None
+
+
 def built_tiers() -> list[str]:
     return [tier.name for tier in _core.built_tiers()]
 
@@ -67,7 +79,8 @@ class Buffer:
     def __init__(self, address: int, nbytes: int, free: Callable[[], object]) -> None:
         self.address = address
         self.nbytes = nbytes
-        weakref.finalize(self, free).atexit = False
+        process = os.getpid()  # the child of a fork cannot call the driver
+        weakref.finalize(self, lambda: os.getpid() == process and free()).atexit = False
 
     def part(self, start: int, nbytes: int) -> "Buffer":
         """Some of its bytes. The part keeps the whole alive."""
@@ -180,6 +193,25 @@ class Device:
     def allocate_pinned(self, nbytes: int) -> Buffer:
         address = int(self._call(cu.cuMemHostAlloc, nbytes, cu.CU_MEMHOSTALLOC_DEVICEMAP))
         return Buffer(address, nbytes, lambda: self._free(cu.cuMemFreeHost, address))
+
+    def allocate_shared(self, nbytes: int) -> Buffer:
+        """Pinned memory that callers use on streams of their own. It is freed once all of those are done."""
+        address = int(self._call(cu.cuMemHostAlloc, nbytes, cu.CU_MEMHOSTALLOC_DEVICEMAP | cu.CU_MEMHOSTALLOC_PORTABLE))
+
+        def free() -> None:
+            with self.current():
+                cu.cuCtxSynchronize()
+                cu.cuMemFreeHost(address)
+
+        return Buffer(address, nbytes, free)
+
+    def clear_byte(self, address: int, stream: int) -> None:
+        self._call(cu.cuMemsetD8Async, address, 0, 1, stream)
+
+    def await_nonzero(self, address: int, stream: int) -> None:
+        """Hold a stream until the 32-bit word at `address` is positive."""
+        at_least = int(cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_GEQ)
+        self._call(cu.cuStreamWaitValue32, stream, address, 1, at_least)
 
     def _free(self, function: Callable[[int], object], address: int) -> None:
         with self.current():
