@@ -16,6 +16,7 @@ struct Borrowed : View {
 void bind_plan(nanobind::module_ plan);
 
 void bind_ops(nanobind::module_ module);
+void bind_ngram(nanobind::module_ module);
 
 void* xla_handler();
 

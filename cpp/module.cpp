@@ -51,6 +51,7 @@ NB_MODULE(_core, m) {
   using namespace nybble;
   bind_plan(m.def_submodule("plan"));
   bind_ops(m);
+  bind_ngram(m);
 
   nb::class_<Stream>(m, "Stream").def("__init__", [](Stream* self, int device, uintptr_t handle) {
     new (self) Stream{device, reinterpret_cast<void*>(handle)};
