@@ -80,6 +80,11 @@ def test_probabilities_are_those_of_transformers(temperature, top_k, top_p):
     assert tokens.tolist() == (expected / noise).argmax(1).tolist()
 
 
+def test_a_top_p_of_one_keeps_what_the_sum_loses():
+    probabilities = nybble.sample(np.float32([[0, -50, -60]]), top_k=3, noise=NOISE[0])[2]
+    np.testing.assert_allclose(probabilities, np.exp([[0, -50, -60]]), rtol=1e-6)
+
+
 def test_a_seed_draws_what_the_engine_draws():
     logits, options = normal(60, 301, dtype=F32), {"top_k": 40, "top_p": 0.9, "temperature": 0.8, "seed": 2**63 + 5}
     tokens = nybble.sample(logits, positions=np.arange(60), **options)[0]

@@ -82,8 +82,11 @@ def test_head_topk_of_any_number_of_tokens(run, dtype):
 
 
 @on_real_tiers
-@pytest.mark.parametrize(("name", "n", "k"), [("fp8", 248320, 32), ("nvfp4", 1000, 5120), ("int4", 20000, 256)])
+@pytest.mark.parametrize(
+    ("name", "n", "k"), [("nvfp4", 1000, 5120), ("int4", 70000, 32), ("fp8", 248320, 32), ("nvfp4", 530000, 16)]
+)
 def test_large_heads(run, name, n, k):
+    """Each has another size of group."""
     (w, values), x = random_weight(name, n, k), normal(8, k)
     for m, count in [(1, 1), (2, 512), (8, 20)]:
         check_head(run, LINEAR, x[:m], w, values, count, vocab_size=n - 250, first_id=62080)

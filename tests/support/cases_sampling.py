@@ -114,6 +114,7 @@ DRAWS = {
         seed=0xFEDCBA9887654321,
         positions=scattered(np.array([262143, 5, 5, 0])),
     ),
+    "seed-and-huge-logits": _draw(np.float32([[1e9] * 9, [-INF] * 9] * 2), 9, seed=1, positions=np.arange(4)),
     "seed-and-no-candidate": _draw(normal(1, 2), 3, ids=np.int32([-1, -1]), seed=0, positions=np.int32([3])),
     "no-rows": _draw(normal(0, 9), 3),
     "no-columns": _draw(normal(2, 0), 3, seed=1, positions=np.int32([0, 1])),

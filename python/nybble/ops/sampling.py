@@ -53,8 +53,8 @@ def head_topk(
 ) -> tuple[Array, Array]:
     """Compute ``topk(x @ w.T, k)`` without storing the logits.
 
-    The values are those of `indexed_logits`. A GPU finds the candidates at the precision of `linear`, so of two logits
-    that are closer than that, either may get the last place.
+    The values are as exact as those of `indexed_logits`. A GPU finds the candidates at the precision of `linear`, so of
+    two logits that are closer than that, either may get the last place.
 
     Args:
         x: ``[M, K]`` in bfloat16 or float16, or on the CPU also float32.
