@@ -14,6 +14,10 @@ from support.pools import F16, F32, SCENARIOS, TOLERANCES, Call, assert_near, ex
 from support.sequences import LAYOUTS
 
 each_mode = pytest.mark.parametrize("replay", [False, True], ids=["snapshots", "replay"])
+# The tiers share this kernel, so its longer tests are emulated on one.
+emulated_once = pytest.mark.parametrize(
+    "tier", ["emulated-90", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("sm_90a", "sm_80"))], indirect=True
+)
 
 
 def run(device, call, gap=0):
@@ -36,12 +40,14 @@ def verification(sequences, tokens, *sizes, replay, **options):
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
+@emulated_once
 def test_scenario(tier, name):
     check(tier, SCENARIOS[name]())
 
 
 @each_mode
 @pytest.mark.parametrize(("key", "value"), [(128, 128), (64, 260), (127, 17), (100, 1), (33, 7), (1, 33)])
+@emulated_once
 def test_head_sizes(tier, key, value, replay):
     sequences, tokens, group = (1, 2, 1) if tier.tier == "emulated" else (2, 5, 2)
     options = {"dtype": F16 if replay == value % 2 else BF16, "channels": key % 2 == 0, "group": group}
@@ -55,6 +61,7 @@ def test_groups_of_heads(tier, key_heads, group, dtype):
 
 
 @pytest.mark.parametrize("tokens", [7, 8, 9, 16, 17, 35])
+@emulated_once
 def test_lengths(tier, tokens):
     check(tier, random_call(tokens, 2, 16, 4, group=1, slots=[1], checkpoints=[[tokens - 2, 0]]))
 
@@ -68,6 +75,7 @@ def test_dtypes_of_the_gates_and_the_result(tier, dtype):
 
 @each_mode
 @pytest.mark.parametrize("channels", [False, True], ids=["gdn", "kda"])
+@emulated_once
 def test_rounds_of_speculation_equal_the_accepted_tokens_alone(tier, channels, replay):
     room = 2 if tier.tier == "emulated" else 8
     accepted = [(count, room + 1 - count) for count in range(1, room + 1)]
@@ -79,6 +87,7 @@ def test_rounds_of_speculation_equal_the_accepted_tokens_alone(tier, channels, r
 
 
 @each_mode
+@emulated_once
 def test_any_strides_give_the_same_bits(tier, replay):
     call = verification(2, 2, 16, 4, replay=replay, channels=True, raw=(16,), offsets=[0, 2, 3])
     call = call.having(checkpoints=[[0, np.setdiff1d(range(len(call.state)), call.options["slots"])[0]], [-1, 0]])

@@ -127,7 +127,7 @@ def floats(*shape):
     ("options", "kind", "message"),
     [
         ({"offsets": (0, 4)}, TypeError, "offsets: got a tuple"),
-        ({"offsets": []}, ValueError, "offsets"),
+        ({"offsets": []}, ValueError, "offsets is empty"),
         ({"offsets": [[0, 4]]}, ValueError, "offsets has shape"),
         ({"offsets": floats(3)}, TypeError, "offsets is float32"),
         ({"offsets": [0, 1, 4], "slots": [0]}, ValueError, "slots has shape"),
@@ -135,13 +135,13 @@ def floats(*shape):
         ({"slots": [[[0]]]}, ValueError, "slots has shape"),
         ({"slots": np.uint8([0, 1])}, TypeError, "slots is uint8"),
         ({"slots": [[0], [1]], "accepted": [1]}, ValueError, "accepted has shape"),
-        ({"slots": [0, 1], "accepted": [1, 1]}, ValueError, "accepted"),
+        ({"slots": [0, 1], "accepted": [1, 1]}, ValueError, "accepted needs drafts"),
         ({"checkpoints": [0, 1]}, ValueError, "checkpoints has shape"),
         ({"drafts": floats(2, 2, 3, 54)}, ValueError, "drafts has shape"),
         ({"drafts": floats(2, 2, 9, 55)}, ValueError, "drafts has shape"),
         ({"drafts": floats(1, 2, 3, 55)}, ValueError, "drafts has shape"),
         ({"drafts": normal(2, 2, 3, 55)}, TypeError, "drafts is bfloat16"),
-        ({"drafts": floats(2, 2, 3, 55), "slots": [[0], [1]]}, ValueError, "slots"),
+        ({"drafts": floats(2, 2, 3, 55), "slots": [[0], [1]]}, ValueError, "slots has shape .* with drafts"),
         ({"a_log": floats(2)}, ValueError, "dt_bias is None, but a_log and dt_bias must be given together"),
         ({"dt_bias": floats(2)}, ValueError, "a_log is None"),
         ({"a_log": floats(3), "dt_bias": floats(2)}, ValueError, "a_log has shape"),
@@ -178,7 +178,7 @@ def test_bad_inputs():
 def test_only_the_host_takes_long_keys(framework):
     call = random_call(2, 1, 129, channels=True, dtype=F16)
     if framework.on_gpu:
-        with refused("128"):
+        with refused("a key has 129 elements, but on a GPU at most 128"):
             run(call, framework)
     else:
         call.check(run(call))
