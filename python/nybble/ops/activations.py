@@ -1,6 +1,7 @@
 """SwiGLU and the quantizing of activations, alone or in one pass."""
 
 from collections.abc import Sequence
+from itertools import islice
 from math import inf, prod
 from typing import Any
 
@@ -50,7 +51,7 @@ def swiglu(
 
     Args:
         x: ``[..., 2 * H]`` in bfloat16 or float16, or on the CPU also float32. With ``up`` it is the gate alone.
-        up: Like ``x``.
+        up: Of the shape of ``x``.
         order: That of the columns of a lone ``x``: "gate_up", "up_gate", or "interleaved" with the gate's even.
         limit: First cap the gate at this number, and clip up to within it of zero.
         row_weights: ``[...]`` of any float type, which multiply the rows before they are rounded.
@@ -172,20 +173,19 @@ def _rows(arrays: list[NDArray[Any]], integers: Sequence[int]) -> Floats:
     """What is rounded or quantized, as a matrix."""
     pairing, limit, has_weights, has_counts = integers[:_SWIGLU_OPTIONS]
     rest = iter(arrays)
-    x = np.concatenate([next(rest), next(rest)], -1) if pairing == _SEPARATE else next(rest)
-    h = x.astype(np.float32, order="C").reshape(prod(x.shape[:-1]), x.shape[-1])
+    x = np.concatenate([part.astype(np.float32) for part in islice(rest, 2 if pairing == _SEPARATE else 1)], -1)
+    h = np.ascontiguousarray(x).reshape(prod(x.shape[:-1]), x.shape[-1])
     if pairing != _UNPAIRED:
         h = moe.swiglu(h, ORDERS[pairing % _SEPARATE], float_from(limit))
     if has_weights:
         h *= next(rest).astype(np.float32).reshape(-1, 1)
     if has_counts:
         h[(np.arange(x.shape[1]) >= next(rest)[:, None]).ravel()] = 0
-    return rounding.rounded(h, dtype_name(x))
+    return rounding.rounded(h, dtype_name(arrays[0]))
 
 
 def _swiglu(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any]]:
-    h = _rows(arrays, integers)
-    return (h.reshape(*arrays[0].shape[:-1], h.shape[1]),)
+    return (_rows(arrays, integers).reshape(_swiglu_sizes([arrays[0].shape], integers)[0][0]),)
 
 
 def _quantize(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any], ...]:
@@ -215,10 +215,14 @@ def _quantize(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDAr
     return tuple(array.reshape(shape) for array, (shape, _) in zip((codes, scales, global_scales), sizes, strict=True))
 
 
+def _swiglu_sizes(shapes: list[Shape], integers: Sequence[int]) -> list[tuple[Shape, None]]:
+    return [((*shapes[0][:-1], prod(shapes[0][-1:]) // (2 if integers[0] < _SEPARATE else 1)), None)]
+
+
 def _quantized_sizes(shapes: list[Shape], integers: Sequence[int]) -> list[tuple[Shape, str]]:
     code, has_scale, group, _, _, layout_code = integers[_SWIGLU_OPTIONS:]
     format, layout, rows = FORMATS[code], SCALE_LAYOUTS[layout_code], shapes[0][:-1]
-    k = prod(shapes[0][-1:]) // (2 if integers[0] < _SEPARATE else 1)
+    k = _swiglu_sizes(shapes, integers)[0][0][-1]
     each, none = ((1,) if has_scale else rows, "float32"), ((0,), "float32")
     if format == "q8_1":
         return [((*rows, k // 32 * 36), "uint8"), none, none]
@@ -235,5 +239,5 @@ def _quantized_sizes(shapes: list[Shape], integers: Sequence[int]) -> list[tuple
     return [codes, scales[layout], each if format == "nvfp4" else none]
 
 
-TRAITS["swiglu"] = Traits(reference=_swiglu)
+TRAITS["swiglu"] = Traits(sizes=_swiglu_sizes, reference=_swiglu)
 TRAITS["quantize_activations"] = Traits(sizes=_quantized_sizes, reference=_quantize)

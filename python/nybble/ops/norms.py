@@ -38,8 +38,8 @@ def rms_norm(
         weight: ``[D]``. By default nothing multiplies the normalized values.
         offset: 1 for models that store their weights less one.
         gate: Of the shape of ``x``. The result is multiplied by its ``gate_activation``, "silu" or "sigmoid".
-        residual: Of the shape of ``x``, with a contiguous last axis. ``x`` is added to it, in place except in JAX, and
-            the sum is normalized as it was stored. The result is then ``(y, residual)``.
+        residual: Of the shape of ``x``, in evenly spaced, contiguous rows. ``x`` is added to it, in place except in
+            JAX, and the sum is normalized as it was stored. The result is then ``(y, residual)``.
         out, stream: As for `linear`.
     """
     name, arrays, integers = rms_norm_arguments(

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from nybble._checks import integer
 from nybble.frameworks import Array
 from nybble.frameworks.numpy import dtype_name
-from nybble.ops.declared import TRAITS, Traits
-from nybble.ops.dispatch import call
+from nybble.ops.declared import TRAITS, Shape, Traits
+from nybble.ops.dispatch import call, route_of
 from nybble.ops.norms import eps_bits, offset_bits
 from nybble.ops.options import checked, float_from, given
 from nybble.ops.sequences import scale_bits, scale_from
@@ -191,6 +191,10 @@ def latent_arguments(
 ) -> tuple[list[Array], tuple[int, ...]]:
     """The arrays and integers of the native op."""
     op = "mla_cache_insert"
+    if route_of(q, f"{op}: q").dtype_name(q) == "float32":
+        raise TypeError(
+            f"{op}: q is float32, but must be bfloat16 or float16, since the cache holds values of its dtype"
+        )
     return checked(op, q=q, kv=kv, positions=positions, rotary=rotary, slots=slots, cache=cache), (
         integer(f"{op}: page_size", page_size, 1, _LARGEST_PAGE),
         _OWN_HEADS if heads is None else integer(f"{op}: heads", heads, 1, _MOST_HEADS),
@@ -233,6 +237,10 @@ def _latent_insert(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple
     return y, reference.stored_latents(cache, page_size, slots, latents, rotary.shape[1])
 
 
+def _latent_sizes(shapes: list[Shape], integers: Sequence[int]) -> list[tuple[Shape, None]]:
+    return [((*shapes[0][:1], integers[1], *shapes[0][2:]) if integers[1] else shapes[0], None)]
+
+
 TRAITS["qk_norm_rope_cache"] = Traits(like=0, reference=_rope_cache)
 TRAITS["paged_attention"] = Traits(like=0, reference=_paged_attention)
-TRAITS["mla_cache_insert"] = Traits(reference=_latent_insert)
+TRAITS["mla_cache_insert"] = Traits(sizes=_latent_sizes, reference=_latent_insert)
