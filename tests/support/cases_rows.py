@@ -1,0 +1,40 @@
+"""The cases of norms and activations for tests/ops/test_declared.py."""
+
+import numpy as np
+
+import nybble
+from nybble.ops.activations import swiglu_arguments
+from nybble.ops.norms import rms_norm_arguments
+from nybble.ops.options import float_bits
+from support import rows
+from support.cases import Case, joined
+from support.experts import F32, expected_rounding
+from support.frameworks import normal
+
+
+def rms_norm():
+    x, weight, options = normal(5, 3, 24), normal(24, seed=1), {"offset": 1.0, "gate": normal(5, 3, 24, seed=2)}
+    return Case(*rms_norm_arguments(x, weight, **options)[1:], rows.expected_norm(x, weight, **options), tolerance=5e-3)
+
+
+def add_rms_norm():
+    x, weight, residual = normal(5, 72), normal(72, seed=1), normal(5, 72, dtype=F32, seed=2)
+    total = rows.expected_sum(x, residual)
+    expected = joined(rows.expected_norm(total, weight), total)
+    return Case(*rms_norm_arguments(x, weight, residual=residual)[1:], expected, joined, 5e-3)
+
+
+def swiglu():
+    x, options = normal(3, 4, 48), {"limit": 1.5, "row_weights": normal(3, 4, seed=1), "counts": np.int32([4, 0, 2])}
+    return Case(*swiglu_arguments(x, **options), rows.expected_swiglu(x, **options), tolerance=5e-3)
+
+
+def quantize_activations():
+    def values(*arrays):
+        return rows.block_values(nybble.Activations("nvfp4", *arrays))[0]
+
+    x, none = normal(5, 80), float_bits(np.inf)
+    return Case([x], (4, none, 0, 0, 2, 0, 0, 0, none, 0), expected_rounding(x, "nvfp4"), values)
+
+
+CASES = {case.__name__: case for case in (rms_norm, add_rms_norm, swiglu, quantize_activations)}
