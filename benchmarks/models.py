@@ -63,7 +63,7 @@ def random_model(config: dict[str, Any], format: str) -> tuple[nybble.Model, int
 
 def prefill_rate(context: nybble.Context, length: int, runs: int) -> float:
     """The median, after one run to warm up. The context is left with the prompt."""
-    tokens, seconds = np.random.default_rng(0).integers(100_000, size=length).tolist(), []
+    tokens, seconds = np.random.default_rng(0).integers(49_000, size=length).tolist(), []
     for _ in range(runs + 1):
         context.reset()
         began = time.perf_counter()

@@ -34,13 +34,13 @@ Record from_bytes(const nb::bytes& bytes) {
 
 void decode(const Tier& tier, const nb::bytes& bytes, int blocks, Stream stream) {
   const auto launch = from_bytes<megakernel::Launch>(bytes);
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   tier.decode(launch, blocks, stream);
 }
 
 void prefill(const Tier& tier, const nb::bytes& bytes, Stream stream) {
   const auto call = from_bytes<megakernel::Prefill>(bytes);
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   tier.prefill(call, stream);
 }
 

@@ -12,12 +12,6 @@ std::vector<Op>& ops() {
   return list;
 }
 
-bool has_regular_rows(const View& view) {
-  const View rows = view.merged(1);
-  return rows.shape.size() == 2 && (rows.shape[1] == 1 || rows.strides[1] == 1) &&
-         (rows.shape[0] == 1 || rows.strides[0] >= rows.shape[1]);
-}
-
 bool is_aligned(const View& view) {
   return view.element.bits < 8 || reinterpret_cast<uintptr_t>(view.data) % (view.element.bits / 8) == 0;
 }
@@ -27,7 +21,7 @@ void check_result(const Op& op, const View& result, const Result& planned, std::
     fail<TypeError>(op.name, ": out is ", result.element.name(), ", but must be ", planned.element.name());
   if (result.shape != planned.shape) fail(op.name, ": out has shape ", result.shape, ", but needs ", planned.shape);
   if (!is_aligned(result)) fail(op.name, ": out is not aligned to the size of its elements; give it memory of its own");
-  if (!result.is_contiguous() && !(planned.strided_rows && has_regular_rows(result)))
+  if (!result.is_contiguous() && !(planned.strided_rows && result.has_regular_rows()))
     fail(op.name, ": out has strides ", result.strides, ", but must be contiguous",
          planned.strided_rows ? " along its rows, which must be evenly spaced" : "");
   for (const View& array : arrays)

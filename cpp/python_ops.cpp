@@ -102,7 +102,7 @@ void run(const Op& op, const nb::list& arrays, const std::vector<int64_t>& integ
     }
   }
   void* handle = stream ? reinterpret_cast<void*>(*stream) : current_stream(arrays[0], views[0]);
-  const nb::gil_scoped_release unlocked;
+  const Unlocked unlocked;
   run_op(op, views, integers, planned, results, handle);
 }
 

@@ -96,10 +96,38 @@ bool View::is_contiguous() const {
   return true;
 }
 
+bool View::has_regular_rows() const {
+  const View rows = merged(1);
+  return rows.shape.size() == 2 && (rows.shape[1] == 1 || rows.strides[1] == 1) &&
+         (rows.shape[0] == 1 || rows.strides[0] >= rows.shape[1]);
+}
+
+// Views of one shape that take turns in a buffer, as keys and values may, are apart: along some axis, all that lies
+// within a step of the one fits beside that of the other.
+static bool interleave(const View& a, const View& b) {
+  if (a.element != b.element || a.shape != b.shape || a.strides != b.strides) return false;
+  const int64_t size = std::max(a.element.bits / 8, 1), distance = std::abs(a.as<char>() - b.as<char>());
+  return distance % size == 0 && std::ranges::any_of(a.strides, [&](int64_t step) {
+           int64_t span = 1;
+           for (size_t i = 0; i < a.shape.size() && step > 0; ++i)
+             if (a.strides[i] % step) span += (a.shape[i] - 1) * std::abs(a.strides[i]);
+           return step > 0 && distance / size % step >= span && step - distance / size % step >= span;
+         });
+}
+
 bool View::overlaps(const View& other) const {
   const auto [begin, end] = extent(*this);
   const auto [other_begin, other_end] = extent(other);
-  return begin < other_end && other_begin < end && size() && other.size();
+  return begin < other_end && other_begin < end && size() && other.size() && !interleave(*this, other);
+}
+
+View with_axis(const View& view, size_t axis) {
+  View result = {view.data, view.element, view.device, {}, {}};
+  for (size_t i = 0; i <= view.shape.size(); ++i) {
+    if (i == axis) result.shape.push_back(1), result.strides.push_back(0);
+    if (i < view.shape.size()) result.shape.push_back(view.shape[i]), result.strides.push_back(view.strides[i]);
+  }
+  return result;
 }
 
 View View::merged(size_t kept) const {

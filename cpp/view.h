@@ -94,10 +94,14 @@ struct View {
   std::string place() const;
   int64_t size() const;
   bool is_contiguous() const;
+  bool has_regular_rows() const;  // contiguous, and evenly spaced
   bool overlaps(const View& other) const;
 
   // The same elements with all but the last `kept` dimensions merged as far as their strides allow, into at least one.
   View merged(size_t kept) const;
 };
+
+// The same elements, with an axis of size 1 at this place.
+View with_axis(const View& view, size_t axis);
 
 }  // namespace nybble

@@ -42,13 +42,26 @@ int linear_tiles();
 void attention(const AttentionParams&, Stream);
 void causal_conv(const ConvParams&, Stream);
 void delta_rule(const DeltaRuleParams&, Stream);
-void convert_rows(const RowsParams&, Stream);
 void route(const RouteParams&, Stream);
 void moe_sort(const SortParams&, Stream);
 void moe_combine(const CombineParams&, Stream);
 void sigmoid_gate(const GateParams&, Stream);
 void grouped_linear(const GroupedLinearParams&, Stream);
 void run_moe(const MoeParams&, Stream);
+void convert_rows(const RowsParams&, Stream);
+void quantize_rows(const QuantizeRowsParams&, Stream);
+void rms_norm(const NormParams&, Stream);
+void rotate_and_cache(const RotaryParams&, Stream);
+void cache_latents(const LatentParams&, Stream);
+void paged_attention(const PagedParams&, Stream);
+void delta_steps(const DeltaStepsParams&, Stream);
+void activate_low_rank(const LowRankParams&, Stream);
+void mix_streams(const MixParams&, Stream);
+void mhc(const MhcParams&, Stream);
+void top_k(const TopKParams&, Stream);
+void indexed_logits(const IndexedParams&, Stream);
+void sample(const SampleParams&, Stream);
+void update_tail(const TailParams&, Stream);
 
 }  // namespace NYBBLE_TIER
 }  // namespace nybble

@@ -51,6 +51,13 @@ NYBBLE_HOST_DEVICE constexpr T round_up(T a, T b) {
   return ceil_div(a, b) * b;
 }
 
+// Hands out aligned places in an op's scratch.
+struct Arena {
+  int64_t bytes = 0;
+
+  int64_t take(int64_t size) { return (bytes += round_up<int64_t>(size, 256)) - round_up<int64_t>(size, 256); }
+};
+
 // Divides numbers below 2^31 in three instructions, where the compiler would take twenty.
 class Divisor {
  public:

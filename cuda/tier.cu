@@ -34,6 +34,20 @@ Tier tier() {
       .sigmoid_gate = sigmoid_gate,
       .grouped_linear = grouped_linear,
       .moe = run_moe,
+      .convert_rows = convert_rows,
+      .quantize_rows = quantize_rows,
+      .rms_norm = rms_norm,
+      .rotate_and_cache = rotate_and_cache,
+      .cache_latents = cache_latents,
+      .paged_attention = paged_attention,
+      .delta_steps = delta_steps,
+      .activate_low_rank = activate_low_rank,
+      .mix_streams = mix_streams,
+      .mhc = mhc,
+      .top_k = top_k,
+      .indexed_logits = indexed_logits,
+      .sample = sample,
+      .update_tail = update_tail,
   };
 }
 

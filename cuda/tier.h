@@ -2,11 +2,14 @@
 #pragma once
 
 #include "attention/attention.h"
+#include "attention/paged.h"
+#include "hyper/hyper.h"
 #include "linear/linear.h"
 #include "megakernel/plan.h"
 #include "moe/moe.h"
 #include "prefill/prefill.h"
 #include "recurrent/recurrent.h"
+#include "sampling/sampling.h"
 #include "weights/pack.h"
 #include "weights/quantize.h"
 
@@ -50,6 +53,21 @@ struct Tier {
   void (*sigmoid_gate)(const GateParams&, Stream);
   void (*grouped_linear)(const GroupedLinearParams&, Stream);
   void (*moe)(const MoeParams&, Stream);
+
+  void (*convert_rows)(const RowsParams&, Stream);
+  void (*quantize_rows)(const QuantizeRowsParams&, Stream);
+  void (*rms_norm)(const NormParams&, Stream);
+  void (*rotate_and_cache)(const RotaryParams&, Stream);
+  void (*cache_latents)(const LatentParams&, Stream);
+  void (*paged_attention)(const PagedParams&, Stream);
+  void (*delta_steps)(const DeltaStepsParams&, Stream);
+  void (*activate_low_rank)(const LowRankParams&, Stream);
+  void (*mix_streams)(const MixParams&, Stream);
+  void (*mhc)(const MhcParams&, Stream);
+  void (*top_k)(const TopKParams&, Stream);
+  void (*indexed_logits)(const IndexedParams&, Stream);
+  void (*sample)(const SampleParams&, Stream);
+  void (*update_tail)(const TailParams&, Stream);
 };
 
 }  // namespace nybble

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ptx/address.cuh>  // by the search path, on which the emulator puts its own first
+#include <ptx/approximate.cuh>
 
 namespace nybble {
 
@@ -43,10 +44,8 @@ NYBBLE_DEVICE float warp_max(float x, int lanes = 32) {
   return x;
 }
 
-// Compared as integers, a NaN wins, and so reaches the result.
-NYBBLE_DEVICE float larger_magnitude(float peak, float x) {
-  return __uint_as_float(max(__float_as_uint(peak), __float_as_uint(x) & 0x7fffffff));
-}
+// A NaN wins, and so reaches the result.
+NYBBLE_DEVICE float larger_magnitude(float peak, float x) { return ptx::max_or_nan(peak, fabsf(x)); }
 
 NYBBLE_DEVICE float warp_peak(float peak, int lanes = 32) {
 #pragma unroll
@@ -61,24 +60,38 @@ NYBBLE_DEVICE uint32_t ordered_bits(float x) {
   return x != x ? 1 : bits ^ (bits >> 31 ? ~0u : 1u << 31);
 }
 
+NYBBLE_DEVICE float from_ordered_bits(uint32_t order) {
+  return __uint_as_float(order >> 31 ? order << 1 >> 1 : ~order);
+}
+
+NYBBLE_DEVICE uint64_t warp_max_key(uint64_t key) {
+  const uint32_t high = __reduce_max_sync(kAllLanes, uint32_t(key >> 32));
+  return uint64_t{high} << 32 | __reduce_max_sync(kAllLanes, key >> 32 == high ? uint32_t(key) : 0u);
+}
+
 // Up to and including this lane.
-NYBBLE_DEVICE unsigned warp_prefix_sum(unsigned x, int lane) {
+template <class T>
+NYBBLE_DEVICE T warp_prefix_sum(T x, int lane) {
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
-    const unsigned lower = __shfl_up_sync(kAllLanes, x, distance);
+    const T lower = __shfl_up_sync(kAllLanes, x, distance);
     x += lane >= distance ? lower : 0;
   }
   return x;
 }
 
-// Extends a warp's reduction, to which 0 adds nothing, to the block. It takes the first 128 bytes of shared memory.
-NYBBLE_DEVICE float across_block(float x, auto reduce) {
+// Extends a warp's reduction, to the block. It takes the first 128 bytes of shared memory.
+NYBBLE_DEVICE float across_block(float x, auto reduce, float neutral = 0) {
   auto* parts = reinterpret_cast<float*>(ptx::dynamic_shared_memory());
   const unsigned lane = threadIdx.x % 32;
   x = reduce(x);
   if (lane == 0) parts[threadIdx.x / 32] = x;
   __syncthreads();
-  return reduce(lane < blockDim.x / 32 ? parts[lane] : 0.0f);
+  return reduce(lane < blockDim.x / 32 ? parts[lane] : neutral);
+}
+
+NYBBLE_DEVICE float block_sum(float x) {
+  return across_block(x, [](float part) { return warp_sum(part); });
 }
 
 }  // namespace nybble

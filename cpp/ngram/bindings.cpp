@@ -18,22 +18,6 @@ namespace {
 
 using namespace ngram;
 
-// Lets other Python threads run. Before 3.14, a daemon thread that asks for the GIL while the interpreter exits is
-// unwound by force, which aborts the process in frames like ours. This one sleeps until the process is gone.
-class Unlocked {
- public:
-  ~Unlocked() {
-    try {
-      PyEval_RestoreThread(state_);
-    } catch (...) {
-      for (;;) pause();
-    }
-  }
-
- private:
-  PyThreadState* const state_ = PyEval_SaveThread();
-};
-
 // A path's bytes need not be UTF-8, which a message must be.
 nb::object decoded(const char* message) {
   return nb::steal(PyUnicode_DecodeUTF8(message, std::strlen(message), "replace"));

@@ -63,7 +63,7 @@ struct GroupedLinear : Checks {
     const bool swiglu = a.integer();
     const RowOrder order = a.choice(RowOrder::kInterleaved);
     const float limit = a.real();
-    const View* gather = a.integer() ? &a.array() : nullptr;
+    const View* gather = a.optional();
     const auto weights = read_stacks(*this, a);
     if (!swiglu && weights.size() > 1) fail("a (gate, up) pair needs activation='swiglu'");
     p.projection = swiglu ? gated(*this, weights, order, limit) : Projection{stack_of(weights[0])};
@@ -101,8 +101,8 @@ struct Moe : Checks {
     p.rounding = a.choice(Rounding::kNvfp4);
     const Packing packing = a.choice(Packing::kTiles);
     const View* packed_scales = packing != Packing::kNone ? &a.array() : nullptr;
-    const View* x_scales = a.integer() ? &a.array() : nullptr;
-    const View* h_scales = a.integer() ? &a.array() : nullptr;
+    const View* x_scales = a.optional();
+    const View* h_scales = a.optional();
     p.fp8_experts = a.integer(), p.path = a.choice(MoePath::kSorted), p.chunk = greatest<int>(a.integer(), 0);
 
     const auto stacks = read_stacks(*this, a);
@@ -114,13 +114,13 @@ struct Moe : Checks {
 
     if (packed_scales) {
       p.packed = read_packed(*this, p.rounding, packing, x, *packed_scales, hidden);
-      if (x_scales) p.x_scales = read_scales(*this, "x.global_scale", *x_scales, 1);
+      if (x_scales) p.x_scales = read_scales(*this, "x.global_scale", *x_scales, x.shape[0], "one scale or [tokens]");
     } else {
       shape("x", x, "[tokens, hidden]", {-1, hidden});
       p.x = activations("x", x);
-      if (x_scales) p.x_scales = read_scales(*this, "input_scales[0]", *x_scales, experts);
+      if (x_scales) p.x_scales = read_scales(*this, "input_scales[0]", *x_scales, experts, "one scale or [experts]");
     }
-    if (h_scales) p.h_scales = read_scales(*this, "input_scales[1]", *h_scales, experts);
+    if (h_scales) p.h_scales = read_scales(*this, "input_scales[1]", *h_scales, experts, "one scale or [experts]");
     p.tokens = x.shape[0];
     shape("topk_ids", ids, "[tokens, top_k]", {p.tokens, -1});
     if (ids.shape[1] < 1 || ids.shape[1] > kMaxTopK)

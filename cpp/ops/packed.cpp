@@ -35,10 +35,11 @@ Packed read_packed(const Checks& checks, Rounding format, Packing packing, const
   return p;
 }
 
-GivenScales read_scales(const Checks& checks, const char* name, const View& scales, int64_t experts) {
+GivenScales read_scales(const Checks& checks, const char* name, const View& scales, int64_t count,
+                        const char* meaning) {
   if (scales.element != kFloat32) checks.fail<TypeError>(name, " is ", scales.element.name(), ", but must be float32");
   if (scales.size() == 1 && scales.shape.size() <= 1) return {true, scales.as<float>(), 0};
-  checks.shape(name, scales, experts > 1 ? "one scale or [experts]" : "one scale", {experts});
+  checks.shape(name, scales, meaning, {count});
   return {true, scales.as<float>(), scales.strides[0]};
 }
 

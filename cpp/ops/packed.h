@@ -11,7 +11,7 @@ enum class Packing { kNone, kRows, kTiles };
 Packed read_packed(const Checks& checks, Rounding format, Packing packing, const View& codes, const View& scales,
                    int64_t columns);
 
-// One float32, or one for each expert.
-GivenScales read_scales(const Checks& checks, const char* name, const View& scales, int64_t experts);
+// One float32, or `count` of them.
+GivenScales read_scales(const Checks& checks, const char* name, const View& scales, int64_t count, const char* meaning);
 
 }  // namespace nybble

@@ -48,15 +48,6 @@ void Named::check_state(const Shape& needed, const char* axes) const {
     fail(op, ": ", name, " has strides ", strides, ", but must be contiguous, since it is updated in place");
 }
 
-View with_axis(const View& view, size_t axis) {
-  View result = {view.data, view.element, view.device, {}, {}};
-  for (size_t i = 0; i < view.shape.size(); ++i) {
-    if (i == axis) result.shape.push_back(1), result.strides.push_back(0);
-    result.shape.push_back(view.shape[i]), result.strides.push_back(view.strides[i]);
-  }
-  return result;
-}
-
 float scale_from(int64_t bits, int64_t dim) {
   return bits < 0 ? static_cast<float>(1 / std::sqrt(dim)) : bit_cast<float>(static_cast<uint32_t>(bits));
 }

@@ -21,9 +21,6 @@ struct Named : View {
   void check_state(const Shape& needed, const char* axes) const;
 };
 
-// The same elements, with an axis of size 1 at this place.
-View with_axis(const View& view, size_t axis);
-
 inline View with_batch(const View& view, bool is_batched) { return is_batched ? view : with_axis(view, 0); }
 
 // `view` is [sequences, tokens, heads, ...].

@@ -1,15 +1,12 @@
-// Attention for many queries, with a running softmax, so that the scores never leave registers.
+// Attention for many queries.
 //
 // The rows of a block are the query heads of one group for a run of tokens. They share every key that the block reads,
 // and with few tokens to a block little work falls above the diagonal.
 #pragma once
 
-#include "activations.cuh"
 #include "attention/attention.h"
-#include "formats/dense.h"
-#include "formats/tiles.cuh"
+#include "attention/softmax.cuh"
 #include "ptx/cluster.cuh"
-#include "warp.cuh"
 
 namespace nybble::flash {
 
@@ -32,7 +29,7 @@ template <class C>
 class Block {
   using T = typename C::T;
   using Matrix = SharedMatrix<C::kDim, C::kPaged>;
-  static constexpr int kKeyTiles = C::kKeys / 16, kDimTiles = C::kDim / 16;
+  static constexpr int kDimTiles = C::kDim / 16;
 
  public:
   // The last rows see the most keys, so they start first.
@@ -48,8 +45,6 @@ class Block {
   NYBBLE_DEVICE void run() {
     const int end = visible(C::kRows - 1), own_end = own_row_ < rows_ ? visible(own_row_ + 16 * C::kBands - 1) : 0;
     const int unmasked = visible(own_row_);
-#pragma unroll
-    for (auto& band : peaks_) band[0] = band[1] = -INFINITY;
     ptx::wait_for_previous_kernel();
     queries().template request<C::kRows, C::kThreads>(threadIdx.x, rows_, p_.head_dim,
                                                       [&](int row, int column) { return head(p_.q, row) + column; });
@@ -60,11 +55,15 @@ class Block {
       __syncthreads();
       request(first + C::kKeys, end);
       if (first >= own_end) continue;
-      Sums scores[C::kBands][kKeyTiles] = {};
-      score(scores, first);
-      if (first + C::kKeys > unmasked) mask(scores, first);
-      weigh(scores);
-      gather(scores, first);
+      typename Softmax<C>::Scores scores = {};
+      softmax_.score(scores, queries(), own_row_, staged(first, false));
+      if (first + C::kKeys > unmasked) {
+        softmax_.mask(scores, [&](int row) {
+          return [limit = visible(own_row_ + row) - first - lane_ % 4 * 2](int key) { return key < limit; };
+        });
+      }
+      softmax_.weigh(scores, p_.scale);
+      softmax_.gather(scores, staged(first, true));
     }
     ptx::wait_for_pieces<0>();
     write();
@@ -101,77 +100,11 @@ class Block {
     ptx::commit_pieces();
   }
 
-  NYBBLE_DEVICE void score(Sums (&scores)[C::kBands][kKeyTiles], int first) const {
-    const Matrix keys = staged(first, false);
-#pragma unroll
-    for (int column = 0; column < C::kDim; column += 16) {
-      Operand q[C::kBands], k;
-#pragma unroll
-      for (int band = 0; band < C::kBands; ++band) queries().load_a(q[band], own_row_ + 16 * band, column);
-#pragma unroll
-      for (int tile = 0; tile < kKeyTiles; ++tile) {
-        keys.load_b(k, 16 * tile, column);
-#pragma unroll
-        for (int band = 0; band < C::kBands; ++band) multiply_tile<T>(scores[band][tile], q[band], k);
-      }
-    }
-  }
-
-  // Calls visit(value, column) for the lane's part of one of its two rows in some tiles.
-  template <int kTiles>
-  NYBBLE_DEVICE static void along_row(Sums (&tiles)[kTiles], int lower, auto visit) {
-#pragma unroll
-    for (int i = 0; i < 4 * kTiles; ++i) visit(tiles[i / 4][i / 2 % 2][2 * lower + i % 2], i / 2 * 8 + i % 2);
-  }
-
-  NYBBLE_DEVICE void mask(Sums (&scores)[C::kBands][kKeyTiles], int first) const {
-#pragma unroll
-    for (int i = 0; i < 2 * C::kBands; ++i) {
-      const int limit = visible(own_row_ + 8 * i + lane_ / 4) - first - lane_ % 4 * 2;
-      along_row(scores[i / 2], i % 2, [&](float& score, int column) { score = column < limit ? score : -INFINITY; });
-    }
-  }
-
-  // Turns scores into weights relative to the highest so far, and brings the earlier sums to that scale.
-  NYBBLE_DEVICE void weigh(Sums (&scores)[C::kBands][kKeyTiles]) {
-    const float scale = fmaxf(p_.scale * kLog2E, 1e-30f);  // zero would make NaN of the mask
-#pragma unroll
-    for (int i = 0; i < 2 * C::kBands; ++i) {
-      float &peak = peaks_[i / 2][i % 2], &total = totals_[i / 2][i % 2], highest = peak;
-      along_row(scores[i / 2], i % 2, [&](float score, int) { highest = fmaxf(highest, score); });
-      highest = warp_max(highest, 4);
-      const float offset = highest == -INFINITY ? 0.0f : highest * scale, shrink = ptx::exp2(peak * scale - offset);
-      // Once a row has seen some keys its peak seldom moves.
-      if (__ballot_sync(kAllLanes, highest != peak)) {
-        const float factor = highest == peak ? 1.0f : shrink;
-        along_row(out_[i / 2], i % 2, [&](float& sum, int) { sum *= factor; });
-        peak = highest, total *= factor;
-      }
-      along_row(scores[i / 2], i % 2, [&](float& score, int) { total += score = ptx::exp2(score * scale - offset); });
-    }
-  }
-
-  NYBBLE_DEVICE void gather(const Sums (&weights)[C::kBands][kKeyTiles], int first) {
-    const Matrix values = staged(first, true);
-#pragma unroll
-    for (int tile = 0; tile < kKeyTiles; ++tile) {
-      Operand w[C::kBands], v;
-#pragma unroll
-      for (int band = 0; band < C::kBands; ++band) round_tile<T>(w[band], weights[band][tile]);
-#pragma unroll
-      for (int column = 0; column < kDimTiles; ++column) {
-        values.load_b_transposed(v, 16 * tile, 16 * column);
-#pragma unroll
-        for (int band = 0; band < C::kBands; ++band) multiply_tile<T>(out_[band][column], w[band], v);
-      }
-    }
-  }
-
   NYBBLE_DEVICE void write() const {
 #pragma unroll
     for (int i = 0; i < 2 * C::kBands; ++i) {
       const int row = own_row_ + 8 * i + lane_ / 4, left = p_.head_dim - lane_ % 4 * 2;
-      const float total = warp_sum(totals_[i / 2][i % 2], 4), scale = total == 0.0f ? 0.0f : 1.0f / total;
+      const float total = warp_sum(softmax_.totals[i / 2][i % 2], 4), scale = total == 0.0f ? 0.0f : 1.0f / total;
       if (row >= rows_) continue;
       uint32_t gates[2 * kDimTiles];
       if (p_.gate.data) {
@@ -184,7 +117,7 @@ class Block {
       for (int j = 0; j < 2 * kDimTiles; ++j) {
         auto output = [&](int half) {
           const float gate = p_.gate.data ? sigmoid(T::value(gates[j] >> 16 * half & 0xffff)) : 1.0f;
-          return out_[i / 2][j / 2][j % 2][i % 2 * 2 + half] * scale * gate;
+          return softmax_.out[i / 2][j / 2][j % 2][i % 2 * 2 + half] * scale * gate;
         };
         store_pair(y + 8 * j, left - 8 * j, T::pack(output(0), output(1)));
       }
@@ -193,8 +126,7 @@ class Block {
 
   const AttentionParams& p_;
   int lane_, own_row_, sequence_, kv_head_, first_row_, rows_;
-  float peaks_[C::kBands][2], totals_[C::kBands][2] = {};
-  Sums out_[C::kBands][kDimTiles] = {};
+  Softmax<C> softmax_;
 };
 
 }  // namespace nybble::flash

@@ -135,4 +135,8 @@ class Decoder {
   uint32_t words_[kWords];
 };
 
+// Whether decoding a layout takes few registers.
+template <class L, class T>
+constexpr bool kIsLight = sizeof(Decoder<L, T>) <= (L::kForm == Form::kBare ? 36 : 32) && !L::Codes::Table::kEntries;
+
 }  // namespace nybble

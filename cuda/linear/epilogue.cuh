@@ -95,6 +95,29 @@ NYBBLE_DEVICE void write_tokens(const Launch& p, const Work<C>& work, int first_
   }
 }
 
+template <class C>
+NYBBLE_DEVICE void write_peaks(const Launch& p, const Work<C>& work, int first_token, const float* sums) {
+  constexpr int kSharers = C::kRows / 4;
+  const int tokens = least(C::kRoundTokens, p.tokens - first_token), local = threadIdx.x % kSharers * 4;
+  const int row = work.first_tile * kTileRows + local;
+#pragma unroll 1
+  for (int token = threadIdx.x / kSharers; token - threadIdx.x % 32 / kSharers < tokens;
+       token += C::kConsumers / kSharers) {
+    float y[4] = {}, peak = -INFINITY;
+#pragma unroll
+    for (int turn = 0; turn < C::kDepth; ++turn) {
+      const int at = (turn * C::kRoundTokens + least(token, tokens - 1)) * C::kSumStride + local;
+      const float4 part = *reinterpret_cast<const float4*>(sums + at);
+      y[0] += part.x, y[1] += part.y, y[2] += part.z, y[3] += part.w;
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) peak = row + i < p.outputs ? fmaxf(peak, y[i]) : peak;
+    peak = warp_max(peak, p.peak_rows / 4);
+    if (token < tokens && row < p.outputs && !(row & (p.peak_rows - 1)))
+      static_cast<float*>(p.y)[(first_token + token) * p.y_stride + (row >> __popc(p.peak_rows - 1))] = peak;
+  }
+}
+
 // Where a warp's sums are whole, it writes them by itself, since the tensor cores wait meanwhile. They run along the
 // tokens and y along the rows, so it transposes four 8 x 8 matrices at a time, into 16 bytes of y for each lane.
 template <class C, int kTiles>

@@ -72,7 +72,8 @@ class Consumer {
 #pragma unroll 1
     for (int stage = 0;; pipeline_.release()) {
       uint8_t* memory = pipeline_.acquire(p_, work, stage);
-      multiplier.multiply(memory + blocks_at, memory + x_at);
+      multiplier.multiply(
+          memory + x_at, [&](int i) { return TileRow{memory + blocks_at + i * C::kDepth * C::L::kBlockBytes, lane_}; });
       if (++stage == work.stages) return memory;
     }
   }
@@ -97,7 +98,8 @@ class Consumer {
         }
       }
       is_split ? ptx::cluster_sync() : sync();
-      write_tokens(p_, work, work.first_token + round * C::kRoundTokens, sums);
+      const int first_token = work.first_token + round * C::kRoundTokens;
+      p_.peak_rows ? write_peaks(p_, work, first_token, sums) : write_tokens(p_, work, first_token, sums);
     }
     if (is_split) ptx::cluster_sync();  // the others may still be reading this block's sums
   }

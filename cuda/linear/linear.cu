@@ -16,7 +16,7 @@ bool can_take(const LinearParams& p, int number) {
 }
 
 int most_splits(const LinearParams& p, const Tile& tile) {
-  if (!Arch::kClusters || tile.persistent) return 1;
+  if (!Arch::kClusters || tile.persistent || p.peak_rows) return 1;
   return least<int64_t>(kMaxLinearSplits, ceil_div<int64_t>(p.w.blocks, tile.depth));
 }
 

@@ -33,6 +33,7 @@ struct LinearParams {
   Dtype y_dtype;
   int64_t y_stride;  // in elements
   LinearChoice choice;
+  int peak_rows;  // 8 to 64, or 0. With it y is float32, and has only the largest of each so many outputs
 };
 
 // How stage_input writes each value.

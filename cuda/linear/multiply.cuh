@@ -11,6 +11,12 @@
 
 namespace nybble::linear {
 
+// What a lane decodes: a block, as if it were this lane. It may so take any row of the block for its own.
+struct TileRow {
+  const uint8_t* block;
+  int lane;
+};
+
 template <class C>
 struct Multiplier {
   using L = typename C::L;
@@ -22,15 +28,16 @@ struct Multiplier {
   float gains[kTiles];
   float sums[C::kBands][C::kTokens / 8][4] = {};
 
-  // For the first kTokens of the tile.
-  template <int kTokens = C::kTokens>
-  NYBBLE_DEVICE void multiply(const uint8_t* blocks, const uint8_t* x) {
+  // For the first kTokens of x. tile(i) gives a TileRow. So many batches may run while the next is decoded, and each
+  // holds its registers meanwhile.
+  template <int kTokens = C::kTokens, int kPending = 1>
+  NYBBLE_DEVICE void multiply(const uint8_t* x, auto tile) {
     if constexpr (C::kFp8) {
-      multiply_fp8(blocks, ptx::swizzled_descriptor(x));
+      multiply_fp8(tile, ptx::swizzled_descriptor(x));
     } else {
       Decoder<L, T> decoders[kTiles];
 #pragma unroll
-      for (int i = 0; i < kTiles; ++i) decoders[i].load(blocks + tile_at(i), lane, gains[i]);
+      for (int i = 0; i < kTiles; ++i) decoders[i].load(tile(i).block, tile(i).lane, gains[i]);
 #pragma unroll
       for (int batch = 0; batch < L::kColumns / 32; ++batch) {
         uint32_t a[C::kBands][2][4];
@@ -43,15 +50,13 @@ struct Multiplier {
         } else {
           issue_mma<kTokens>(a, x, at);
         }
-        if constexpr (Arch::kWgmma) ptx::wgmma_wait<1>();  // the next batch is decoded while this one runs
+        if constexpr (Arch::kWgmma) ptx::wgmma_wait<kPending>();
       }
       if constexpr (Arch::kWgmma) ptx::wgmma_wait<0>(), ptx::pin(sums);
     }
   }
 
  private:
-  NYBBLE_DEVICE static constexpr int tile_at(int i) { return i / 2 * C::kBandStride + i % 2 * C::kTileStride; }
-
   template <int kTokens>
   NYBBLE_DEVICE void issue_wgmma(uint32_t (&a)[C::kBands][2][4], uint64_t x) {
     constexpr auto kOperands = T::kType == Dtype::kFloat16 ? ptx::Operands::kFp16 : ptx::Operands::kBf16;
@@ -82,7 +87,7 @@ struct Multiplier {
 
   // The FP8 tensor cores keep only some 14 bits of a running sum, so each block's is added up in fp32, which is also
   // where its scale comes in. Half of the tokens are added while the other half multiply.
-  NYBBLE_DEVICE void multiply_fp8(const uint8_t* blocks, uint64_t x) {
+  NYBBLE_DEVICE void multiply_fp8(auto tile, uint64_t x) {
     constexpr int kGroups = C::kTokens / 16;
     uint32_t a[4][4];
     float scales[kTiles], parts[2][kGroups][4];
@@ -103,7 +108,7 @@ struct Multiplier {
 #pragma unroll
     for (int band = 0; band < C::kBands; ++band) {
 #pragma unroll
-      for (int i = 2 * band; i < 2 * band + 2; ++i) scales[i] = decode_fp8(a, i % 2, blocks + tile_at(i));
+      for (int i = 2 * band; i < 2 * band + 2; ++i) scales[i] = decode_fp8(a, i % 2, tile(i).block);
       ptx::pin(a);
       issue(0);
       if (band) add(band - 1, 1);

@@ -69,7 +69,6 @@ struct Config {
   static constexpr int kInputBytes = kDepth * kPiecesPerBlock * kPieceBytes;
   static constexpr int kWeightBytes = kRows / kTileRows * kDepth * L::kBlockBytes;
   static constexpr int kStageBytes = round_up(kInputBytes + kWeightBytes, 1024);
-  static constexpr int kTileStride = kDepth * L::kBlockBytes, kBandStride = 2 * kTileStride;
 
   // In the end the stages make way for the sums, [kDepth][tokens][rows]. The padding spreads tokens over the banks. A
   // persistent block can spare only its last stage, so its sums pass through there in rounds.

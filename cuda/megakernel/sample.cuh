@@ -7,6 +7,7 @@
 #pragma once
 
 #include "megakernel/election.cuh"
+#include "sampling/noise.cuh"
 
 namespace nybble::megakernel {
 
@@ -14,26 +15,6 @@ struct Choice {
   int token;
   bool is_last;
 };
-
-// Unsigned integers in the order of the floats.
-NYBBLE_DEVICE uint32_t rank_of(float x) {
-  const uint32_t bits = __float_as_uint(x == 0.0f ? 0.0f : x);
-  return bits >> 31 ? ~bits : bits | 1u << 31;
-}
-
-// The next output of splitmix64, `steps` after `state`.
-NYBBLE_DEVICE uint64_t splitmix(uint64_t state, uint64_t steps) {
-  uint64_t z = state + 0x9e3779b97f4a7c15ull * (steps + 1);
-  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9ull;
-  z = (z ^ z >> 27) * 0x94d049bb133111ebull;
-  return z ^ z >> 31;
-}
-
-// Winning draws come from the small values of u, where a float is dense.
-NYBBLE_DEVICE float gumbel(uint64_t key, int id) {
-  const float u = (static_cast<uint32_t>(splitmix(key, id) >> 32) + 0.5f) * 0x1p-32f;
-  return -logf(-log1pf(-u));
-}
 
 // Calls visit(id, logit after the repetition penalty) for this thread's part of the block's share.
 template <class Visit>
@@ -56,7 +37,7 @@ NYBBLE_DEVICE uint32_t top_k_floor(const Consumer& self, const Task& task, Elect
   for (int shift = 27;; shift = max(shift - 5, 0)) {
     uint32_t reaching = election.tally(self, task.sample, [&](auto count) {
       for_each_logit(self, task, [&](int, float logit) {
-        if (rank_of(logit) >= floor) count(min((rank_of(logit) - floor) >> shift, kBins - 1u));
+        if (ordered_bits(logit) >= floor) count(min((ordered_bits(logit) - floor) >> shift, kBins - 1u));
       });
     });
 #pragma unroll
@@ -83,7 +64,7 @@ NYBBLE_DEVICE Ballot draw(const Consumer& self, const Task& task, Election& elec
     if (sampled) {
       for_each_logit(self, task, [&](int id, float logit) {
         ballot.peak = fmaxf(ballot.peak, fabsf(logit) < INFINITY ? logit : INFINITY);
-        if (rank_of(logit) < floor) return;
+        if (ordered_bits(logit) < floor) return;
         if (!first) {
           const float mass = __expf((logit - winner.peak) / s.temperature);
           ballot.total += mass;

@@ -6,15 +6,14 @@ namespace nybble::NYBBLE_TIER {
 
 using namespace moe;
 
-// Warps split a row until there are enough of them to fill the GPU once.
+// Warps split a row until there are enough of them to fill the GPU, and none has many loads to wait for in turn.
 Grid plan_direct(DirectLaunch& p, int device) {
   const Stack& w = p.projection.w;
   const int64_t bands = p.projection.pairing == Pairing::kTwins ? w.tiles() : ceil_div(w.tiles(), 2);
   p.terms = p.weights.data ? p.assignment.ids.columns : 1;
-  const int64_t wanted =
-      (p.terms > 1 ? TUNE("DOWN", 16) : TUNE("WARPS", 16)) * multiprocessors(device) / (bands * p.assignment.rows);
-  p.span = ceil_div<int64_t>(
-      w.blocks, greatest<int64_t>(least<int64_t>(wanted, kDirectWarps / p.terms), p.terms == 1 ? TUNE("PARTS", 1) : 1));
+  const int64_t wanted = greatest<int64_t>(TUNE("WARPS", 48) * multiprocessors(device) / (bands * p.assignment.rows),
+                                           ceil_div(w.blocks, TUNE("SPAN", 4)));
+  p.span = ceil_div<int64_t>(w.blocks, greatest<int64_t>(least<int64_t>(wanted, kDirectWarps / p.terms), 1));
   p.parts = ceil_div(w.blocks, p.span);
   p.rows = p.assignment.rows / p.terms, p.by_rows = Divisor(p.rows), p.by_parts = Divisor(p.parts);
   return {.blocks = bands * p.rows,
@@ -26,7 +25,6 @@ Grid plan_direct(DirectLaunch& p, int device) {
 Grid plan_grouped(GroupedLaunch& p, int teams, int tokens, int block_bytes, int device) {
   const Projection& projection = p.projection;
   const bool has_twins = projection.pairing == Pairing::kTwins;
-  p.fence = TUNE("FENCE", 1);
   p.row_tiles = ceil_div(projection.w.tiles(), teams * kBandTiles * (has_twins ? 1 : 2));
   for (int band = 0; band < 2 && Arch::kBulkCopy; ++band) {
     const Stack& w = has_twins && band ? projection.up : projection.w;

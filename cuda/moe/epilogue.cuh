@@ -1,85 +1,124 @@
-// From a team's sums to y. They run along the tokens and y along the rows, so they pass through shared memory, 16
-// tokens at a time. Then eight threads have a token, and each has 8 outputs of each band.
+// From a team's sums to y. They run along the tokens and y along the rows, so they are transposed in shared memory, 32
+// tokens at a time. Then eight threads have a token, and each has 8 outputs of each half.
 #pragma once
 
 #include "moe/producer.cuh"
+#include "ptx/mma.cuh"
 #include "rows/rounding.cuh"
 
 namespace nybble::moe {
 
 template <class C>
 class Epilogue {
+  using Round = Eight[2];  // a thread's part: of its upper and lower row, two tokens in each eight
+
  public:
-  // A warp writes four tokens in each round. Its lanes look up their routes while the product runs.
-  NYBBLE_DEVICE Epilogue(const GroupedLaunch& p, const Job& job, int team, int thread)
-      : p_(p), job_(job), team_(team), thread_(thread) {
-    const int token = thread % 32 / 4 * kRoundTokens + thread / 32 * 4 + thread % 4;
-    own_route_ = token < job.tokens ? route_of(p, job.first + token) : -1;
+  // The product needs every register, so what only the epilogue uses waits in shared memory.
+  NYBBLE_DEVICE Epilogue(const GroupedLaunch& p, const Job& job, int warp, float2 scales)
+      : p_(p), job_(job), warp_(warp) {
+    parked_scales() = scales;
   }
 
-  NYBBLE_DEVICE void write(const float (&sums)[2][C::kTokens / 8][4], const float (&scales)[4]) const {
-    float* buffer = reinterpret_cast<float*>(ptx::dynamic_shared_memory() + C::kSumsAt + team_ * C::kSumBytes);
-    const int lane = thread_ % 32, source = p_.x.scales ? source_of(p_, own_route_) : -1;
-    const float own_scale = source >= 0 ? p_.x.scales[source] : 1.0f;
-    float* places[4];
-#pragma unroll
-    for (int tile = 0; tile < 4; ++tile) {
-      const int row = tile / 2 * 64 + thread_ / 32 * 16 + tile % 2 * 8 + lane / 4;
-      const int column = p_.projection.pairing == Pairing::kAdjacent ? row % 2 * 64 + row / 2 : row;
-      places[tile] = buffer + lane % 4 * 2 * kSumStride + swizzled(column);
+  NYBBLE_DEVICE void write(const float (&sums)[C::kTokens / 8][4]) const {
+    const int route = thread() < job_.tokens ? route_of(p_, job_.first + thread()) : -1;
+    const float scales[] = {parked_scales().x, parked_scales().y};
+    if (thread() < C::kTokens) {
+      const int source = p_.x.scales ? source_of(p_, route) : -1;
+      shared().rows[thread()] = thread() >= job_.tokens ? -1 : p_.assignment.scatters ? route : job_.first + thread();
+      shared().scales[thread()] = source >= 0 ? p_.x.scales[source] : 1.0f;
     }
+    sync();
 #pragma unroll 1
-    for (int round = 0; round * kRoundTokens < job_.tokens; ++round) {
-      sync();
+    for (int first = 0; first < job_.tokens; first += kRoundTokens) {
+      Round y;
 #pragma unroll
-      for (int known = 0; known < C::kTokens / kRoundTokens; ++known) {  // registers cannot be indexed at run time
-        if (known != round) continue;
+      for (int known = 0; known < C::kTokens; known += kRoundTokens) {  // registers cannot be indexed at run time
+        if (known != first) continue;
 #pragma unroll
-        for (int i = 0; i < 16; ++i) {
-          const int tile = i / 4, group = i / 2 % 2;
-          places[tile][(group * 8 + i % 2) * kSumStride] =
-              sums[tile / 2][2 * known + group][tile % 2 * 2 + i % 2] * scales[tile];
-        }
+        for (int i = 0; i < kRoundTokens / 2; ++i)
+          y[i / 2 % 2].at[i / 4 * 2 + i % 2] = sums[known / 8 + i / 4][i % 4] * scales[i / 2 % 2];
+      }
+      activate(y, first);
+      if (p_.y.dtype == Dtype::kFloat32) {
+        write_floats(y, first);
+      } else {
+        transpose(y), sync();
+        write_token(thread() / 8, shared().rows[first + thread() / 8]);
       }
       sync();
-      const int token = round * kRoundTokens + thread_ / 8, holder = round * 4 + lane / 8;
-      const int route = __shfl_sync(kAllLanes, own_route_, holder);
-      const float scale = __shfl_sync(kAllLanes, own_scale, holder);
-      auto band = [&](int i) {
-        auto four = [&](int j) {
-          return *reinterpret_cast<const float4*>(buffer + thread_ / 8 * kSumStride +
-                                                  swizzled(i * 64 + lane % 8 * 8 + j));
-        };
-        const float4 a = four(0), b = four(4);
-        return Eight{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w} * scale;
-      };
-      write_token(band(0), band(1), token >= job_.tokens ? -1 : p_.assignment.scatters ? route : job_.first + token);
     }
   }
 
  private:
-  // Threads that read 32 bytes apart would meet in the banks.
-  NYBBLE_DEVICE static int swizzled(int column) { return column ^ (column >> 3 & 4); }
+  NYBBLE_DEVICE static int thread() { return threadIdx.x % kTeamThreads; }
+  NYBBLE_DEVICE static int own_token(int i) { return i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2; }
+  NYBBLE_DEVICE int team() const { return warp_ / kTeamWarps; }
+  NYBBLE_DEVICE int first_column() const {
+    return (job_.row_tile * C::kTeams + team()) * (p_.projection.is_fused() ? 64 : 128);
+  }
+  NYBBLE_DEVICE void sync() const { team() ? ptx::named_sync<2, kTeamThreads>() : ptx::named_sync<1, kTeamThreads>(); }
 
-  NYBBLE_DEVICE void sync() const { team_ ? ptx::named_sync<2, kTeamThreads>() : ptx::named_sync<1, kTeamThreads>(); }
+  NYBBLE_DEVICE Outputs& shared() const {
+    return reinterpret_cast<Outputs*>(ptx::dynamic_shared_memory() + C::kOutputsAt)[team()];
+  }
+  NYBBLE_DEVICE float2& parked_scales() const { return reinterpret_cast<float2*>(shared().pieces)[thread()]; }
+  NYBBLE_DEVICE Words<4>& piece(int token, int half, int index) const {
+    return shared().pieces[token][half][index ^ token % 8];
+  }
 
-  NYBBLE_DEVICE void write_token(Eight low, const Eight& high, int64_t row) const {
+  NYBBLE_DEVICE void activate(Round& y, int first) const {
+    if (p_.x.scales) {
+#pragma unroll
+      for (int i = 0; i < kRoundTokens / 2; ++i) y[i % 2].at[i / 2] *= shared().scales[first + own_token(i / 2)];
+    }
+    if (p_.projection.is_fused()) y[0] = swiglu(y[0], y[1], p_.projection.limit);
+  }
+
+  NYBBLE_DEVICE void write_floats(const Round& y, int first) const {
+    const int column = first_column() + thread() / 4;
+#pragma unroll
+    for (int i = 0; i < kRoundTokens / 4; ++i) {
+      const int row = shared().rows[first + own_token(i)];
+      float* to = reinterpret_cast<float*>(static_cast<uint8_t*>(p_.y.data) + row * p_.y.stride) + column;
+      if (row >= 0 && column < p_.y.columns) to[0] = y[0].at[i];
+      if (row >= 0 && column + 64 < p_.y.columns && !p_.projection.is_fused()) to[64] = y[1].at[i];
+    }
+  }
+
+  NYBBLE_DEVICE void transpose(const Round& y) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (half && p_.projection.is_fused()) return;
+      const Words<4> pairs = y[half].pairs(p_.y.dtype);
+      if constexpr (Arch::kVersion >= 90) {
+        ptx::store_matrices_transposed(&piece(thread() % 32, half, thread() / 32), pairs.at);
+      } else {
+#pragma unroll
+        for (int i = 0; i < 8; ++i)
+          reinterpret_cast<uint16_t*>(&piece(own_token(i), half, thread() / 32))[thread() / 4 % 8] =
+              pairs.at[i / 2] >> i % 2 * 16;
+      }
+    }
+  }
+
+  NYBBLE_DEVICE void write_token(int token, int64_t row) const {
     const Destination& y = p_.y;
-    const bool is_fused = p_.projection.is_fused();
-    const int index = job_.row_tile * C::kTeams + team_, column = index * (is_fused ? 64 : 128) + thread_ % 8 * 8;
-    auto rounded = [&](const Eight& x) { return Eight::of(x.pairs(y.dtype), y.dtype); };
-    if (p_.y_scales) return write_fp8(rounded(low), rounded(high), row, column);
-    if (is_fused) low = swiglu(low, high, p_.projection.limit);
+    const int column = first_column() + thread() % 8 * 8;
+    Words<4> low = piece(token, 0, thread() % 8);
+    const Words<4> high = piece(token, 1, thread() % 8);
+    if (p_.y_scales) return write_fp8(Eight::of(low, y.dtype), Eight::of(high, y.dtype), row, column);
     if (y.rounding == Rounding::kNvfp4) {
       const float scale = y.scales(job_.expert);
-      const Nvfp4Eight part = Nvfp4Eight::of(rounded(low) * (1 / scale));
+      const Nvfp4Eight part = Nvfp4Eight::of(Eight::of(low, y.dtype) * (1 / scale));
       if (row < 0 || column >= y.columns) return;
       if (column == 0) y.row_scales[row] = scale;
       if (Arch::kFp4 && y.packs) return part.pack(y, row, column);
-      low = part.values();
+      low = part.values().pairs(y.dtype);
     }
-#pragma unroll 1
-    for (int half = 0; half <= !is_fused && row >= 0; ++half, low = high) low.store(y, row, column + 64 * half);
+    if (row < 0) return;
+    uint16_t* to = reinterpret_cast<uint16_t*>(static_cast<uint8_t*>(y.data) + row * y.stride) + column;
+    store_pairs(to, y.columns - column, low);
+    if (!p_.projection.is_fused()) store_pairs(to + 64, y.columns - column - 64, high);
   }
 
   NYBBLE_DEVICE void write_fp8(const Eight& low, const Eight& high, int64_t row, int column) const {
@@ -93,7 +132,7 @@ class Epilogue {
 
   const GroupedLaunch& p_;
   Job job_;
-  int team_, thread_, own_route_;
+  int warp_;
 };
 
 }  // namespace nybble::moe

@@ -35,22 +35,19 @@ struct Fp4Multiplier {
 
   typename C::Table table;
   int lane;
-  float gains[4];  // unused: the scales go to the tensor cores as they are
-  float sums[2][C::kTokens / 8][4] = {};
+  float gains[2];  // unused: the scales go to the tensor cores as they are
+  float sums[1][C::kTokens / 8][4] = {};
 
-  template <int kTokens>
-  NYBBLE_DEVICE void multiply(const uint8_t* blocks, const uint8_t* x) {
-    uint32_t a[2][2][4];
-    Words<2> scales[2];
+  template <int kTokens, int>
+  NYBBLE_DEVICE void multiply(const uint8_t* x, auto tile) {
+    uint32_t a[2][4];
 #pragma unroll
-    for (int tile = 0; tile < 4; ++tile) {
-      const uint8_t* block = blocks + tile / 2 * C::kBandStride + tile % 2 * C::kTileStride;
-      const auto codes = L::Codes::load(block, lane);
+    for (int lower = 0; lower < 2; ++lower) {
+      const auto codes = L::Codes::load(tile(lower).block, tile(lower).lane);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) a[tile / 2][i / 2][i % 2 * 2 + tile % 2] = plain_codes(codes.word(4 * i), lane);
-      if (tile % 2 == 0)
-        scales[tile / 2] = reinterpret_cast<const Words<2>&>(L::scales(block + lane % 2 * C::kTileStride, lane / 4));
+      for (int i = 0; i < 4; ++i) a[i / 2][i % 2 * 2 + lower] = plain_codes(codes.word(4 * i), lane);
     }
+    const auto scales = reinterpret_cast<const Words<2>&>(L::scales(tile(lane % 2).block, tile(lane % 2).lane / 4));
 #pragma unroll
     for (int group = 0; group < kTokens / 8; ++group) {
       const auto* tokens = reinterpret_cast<const Fp4Block*>(x) + group * 8;
@@ -58,11 +55,8 @@ struct Fp4Multiplier {
       ptx::load_matrices(b, tokens[lane % 8].codes + lane / 8 * 4);
       const auto token_scales = reinterpret_cast<const Words<2>&>(tokens[lane / 4].scales);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int band = i % 2, step = i / 2;
-        ptx::mma_nvfp4(sums[band][group], a[band][step], b[2 * step], b[2 * step + 1], scales[band].at[step],
-                       token_scales.at[step]);
-      }
+      for (int step = 0; step < 2; ++step)
+        ptx::mma_nvfp4(sums[0][group], a[step], b[2 * step], b[2 * step + 1], scales.at[step], token_scales.at[step]);
     }
   }
 };

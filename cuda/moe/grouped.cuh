@@ -3,7 +3,7 @@
 // The host knows nothing of the routing, so one block on each multiprocessor works through jobs that it derives from
 // the offsets. Routing is uneven, so each job picks its own width of product. Rows are short, so the producers run
 // ahead into the next job, and the two teams are free to drift apart: one's epilogue then hides under the other's
-// products.
+// products. A warp has only 16 rows, since with few tokens it takes sixteen warps to decode as fast as memory delivers.
 #pragma once
 
 #include "linear/multiply.cuh"
@@ -23,40 +23,48 @@ class Consumer {
   NYBBLE_DEVICE void run() {
     for (;;) {
       stages_.wait_until_full();
-      const Job job = stages_.job();
-      const int tokens = __shfl_sync(kAllLanes, job.tokens, 0);
-      if (!tokens) return;
-      const Epilogue<C> epilogue(p_, job, warp_ / 4, threadIdx.x % kTeamThreads);
+      auto uniform = [](int x) { return __shfl_sync(kAllLanes, x, 0); };
+      const Job own = stages_.job(),
+                job = {uniform(own.expert), uniform(own.row_tile), uniform(own.first), uniform(own.tokens)};
+      if (!job.tokens) return;
       Multiplier multiplier = {{ptx::dynamic_shared_memory() + C::kTableAt, lane_}, lane_};
       const auto* factors = reinterpret_cast<const RowFactors*>(stages_.memory() + C::kFactorsAt);
-      float scales[4];
+      float scales[2];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int row = (first_tile() + i / 2 * kBandTiles + i % 2) * kTileRows + lane_ / 4;
-        const RowFactors own = p_.projection.w.factors ? factors[row] : RowFactors{1, 1};
-        multiplier.gains[i] = own.gain, scales[i] = own.multiplier * (C::kFp4 ? 1.0f : inverse_of_gain(own.gain));
+      for (int i = 0; i < 2; ++i) {
+        const RowFactors f = p_.projection.w.factors ? factors[row(i)] : RowFactors{1, 1};
+        multiplier.gains[i] = f.gain, scales[i] = f.multiplier * (C::kFp4 ? 1.0f : inverse_of_gain(f.gain));
       }
-      if (tokens <= 16) {
+      const Epilogue<C> epilogue(p_, job, warp_, {scales[0], scales[1]});
+      if (job.tokens <= 16) {
         multiply<16>(multiplier);
-      } else if (Arch::kWgmma && tokens <= 48) {
+      } else if (Arch::kWgmma && job.tokens <= 48) {
         multiply<Arch::kWgmma ? 48 : 16>(multiplier);
       } else {
         multiply<C::kTokens>(multiplier);
       }
-      epilogue.write(multiplier.sums, scales);
+      epilogue.write(multiplier.sums[0]);
     }
   }
 
  private:
-  NYBBLE_DEVICE int first_tile() const { return warp_ / 4 * 2 * kBandTiles + warp_ % 4 * 2; }
+  // The stage's row behind a lane's upper or lower one. With a fused SwiGLU those are a gate row and its up row.
+  NYBBLE_DEVICE unsigned row(int lower) const {
+    const unsigned own = threadIdx.x % kTeamThreads / 4, first = threadIdx.x / kTeamThreads * kTeamRows;
+    return first + (p_.projection.pairing == Pairing::kAdjacent ? 2 * own + lower : own + lower * kTeamRows / 2);
+  }
 
   template <int kTokens>
   NYBBLE_DEVICE void multiply(Multiplier& multiplier) {
+    // A heavy layout leaves no registers to decode ahead. Three other warpgroups keep the tensor cores busy.
+    constexpr int kPending = kIsLight<typename C::L, typename C::T>;
 #pragma unroll 1
     for (int left = p_.projection.w.blocks;; stages_.wait_until_full()) {
-      if (p_.fence) ptx::fence_shared_for_copies();  // threads copied x, and wgmma reads through the other proxy
-      multiplier.template multiply<kTokens>(stages_.memory() + C::kInputBytes + first_tile() * C::kTileStride,
-                                            stages_.memory());
+      ptx::fence_shared_for_copies();  // threads copied x, and wgmma reads through the other proxy
+      multiplier.template multiply<kTokens, kPending>(stages_.memory(), [&](int lower) -> linear::TileRow {
+        return {stages_.memory() + C::kInputBytes + row(lower) / kTileRows * C::L::kBlockBytes,
+                int(row(lower) % kTileRows * 4 + lane_ % 4)};
+      });
       stages_.release();
       if (!--left) return;
     }
@@ -84,10 +92,10 @@ __global__ void __launch_bounds__(C::kThreads, 1) grouped_kernel(const __grid_co
   __syncthreads();
   ptx::follow_previous_kernel();
   if (warp < C::kConsumers / 32) {
-    if constexpr (Arch::kWgmma) ptx::take_registers<232>();
+    if constexpr (Arch::kWgmma) ptx::take_registers<112>();
     Consumer<C>(p, warp).run();
   } else {
-    if constexpr (Arch::kWgmma) ptx::give_up_registers<40>();
+    if constexpr (Arch::kWgmma) ptx::give_up_registers<32>();
     Producer<C>(p, warp % 4).run();
   }
 }

@@ -55,14 +55,9 @@ void project(ExpertProduct p, uint8_t* scratch, const ProjectionScratch& at, Str
   };
   part(w, both);
   if (pairing == Pairing::kApart) part(up, second);
-  convert_rows({.x = pairing == Pairing::kUpFirst ? second : both,
-                .up = pairing == Pairing::kUpFirst ? both : second,
-                .limit = limit,
-                .rows = p.assignment.rows,
-                .columns = outputs,
-                .repeats = 1,
-                .y = y},
-               stream);
+  const bool is_reversed = pairing == Pairing::kUpFirst;
+  const RowSource source = {is_reversed ? second : both, is_reversed ? both : second, {}, limit, y.dtype, outputs};
+  convert_rows({.source = source, .rows = p.assignment.rows, .y = y}, stream);
 }
 
 struct Unassigned {
@@ -129,7 +124,7 @@ class Pass {
     if (!MoeScratch::stages_x(p_)) return input_from(p_.x, rows, hidden);
     const bool packs = takes_fp4(p_.gate_up.w) && (p_.gate_up.pairing != Pairing::kApart || takes_fp4(p_.gate_up.up));
     const Destination y = rounded(at_.staged, hidden, packs, p_.x_scales, at_.x_scales);
-    convert_rows({p_.x, {}, 0, p_.packed, rows, hidden, repeats, p_.ids, y}, stream_);
+    convert_rows({{.x = p_.x, .columns = hidden}, p_.packed, rows, Divisor(repeats), p_.ids, y}, stream_);
     return input_from(y, rows, hidden);
   }
 
@@ -143,8 +138,7 @@ class Pass {
     assignment.divisor = Divisor(top_k_ / MoeScratch::repeats(p_));
     project({p_.gate_up, x, assignment, rounds_at_once ? h : plain}, p_.scratch, at_, stream_);
     if (p_.rounding == Rounding::kNone) return input_from(plain, routes_, width);
-    if (!rounds_at_once)
-      convert_rows({{plain.data, plain.dtype, plain.columns, 1}, {}, 0, {}, routes_, width, 1, p_.ids, h}, stream_);
+    if (!rounds_at_once) convert_rows({{.x = strided(plain), .columns = width}, {}, routes_, {}, p_.ids, h}, stream_);
     return input_from(h, routes_, width);
   }
 
@@ -161,7 +155,7 @@ void grouped_linear(const GroupedLinearParams& p, Stream stream) {
   ExpertInput x = input_from(p.x, p.x_rows, p.x_columns);
   if (!p.x.is_aligned(p.x_columns)) {
     const Destination staged = staging(p.scratch + at.staged, p.x.dtype, p.x_columns);
-    convert_rows({.x = p.x, .rows = p.x_rows, .columns = p.x_columns, .repeats = 1, .y = staged}, stream);
+    convert_rows({.source = {.x = p.x, .columns = p.x_columns}, .rows = p.x_rows, .y = staged}, stream);
     x = input_from(staged, p.x_rows, p.x_columns);
   }
   project({p.projection, x, p.assignment, p.y}, p.scratch, at, stream);

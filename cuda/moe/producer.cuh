@@ -50,7 +50,7 @@ NYBBLE_DEVICE int route_of(const ExpertProduct& p, int sorted_row) {
 template <class C>
 class Producer {
   using L = typename C::L;
-  static constexpr int kStep = kProducerThreads / 8, kOwnTokens = C::kTokens / kStep;  // 8 threads to a token
+  static constexpr int kStep = kProducerThreads / 8;  // 8 threads copy a token, and a lane looks up one of its warp's
 
  public:
   NYBBLE_DEVICE Producer(const GroupedLaunch& p, int warp)
@@ -60,20 +60,15 @@ class Producer {
     Jobs<C::kTokens> jobs(p_, thread_ % 32);
     for (unsigned index = blockIdx.x;; index += gridDim.x) {
       const Job job = jobs.find(index);
-      int sources[kOwnTokens];
-#pragma unroll
-      for (int i = 0; i < kOwnTokens; ++i) sources[i] = token(i) < job.tokens ? route_of(p_, job.first + token(i)) : -1;
+      const int own_token = thread_ % 32 / 4 * kStep + warp_ * 4 + thread_ % 4;
+      int source = own_token < job.tokens ? route_of(p_, job.first + own_token) : -1;
 #pragma unroll 1
       for (int block = 0; block < p_.projection.w.blocks; ++block, stages_.advance()) {
         stages_.wait_until_empty();
         if (block == 0 && thread_ == 0) stages_.job() = job;
         request_weight(job, block);
-        if (block == 0 && job.tokens) {
-          request_factors(job);
-#pragma unroll
-          for (int& source : sources) source = source_of(p_, source);
-        }
-        request_input(job, sources, block);
+        if (block == 0 && job.tokens) request_factors(job), source = source_of(p_, source);
+        request_input(job.tokens, source, block);
         ptx::arrive_after_pieces(stages_.full());
         if (!job.tokens) return ptx::wait_for_all_pieces();
       }
@@ -81,7 +76,6 @@ class Producer {
   }
 
  private:
-  NYBBLE_DEVICE int token(int i) const { return thread_ / 8 + i * kStep; }
   NYBBLE_DEVICE const Stack& stack() const {
     return p_.projection.pairing == Pairing::kTwins && warp_ % 2 ? p_.projection.up : p_.projection.w;
   }
@@ -89,12 +83,12 @@ class Producer {
   // A warp has one band of one team.
   NYBBLE_DEVICE void request_weight(const Job& job, int block) const {
     const int lane = thread_ % 32, first = C::first_tile(p_.projection, job, warp_ / 2, warp_ % 2);
-    uint8_t* to = stages_.memory() + C::kInputBytes + warp_ * C::kBandStride;
+    uint8_t* to = stages_.memory() + C::kInputBytes + warp_ * C::kBandBytes;
     const bool wanted = job.tokens && warp_ < 2 * C::kTeams;
     if (Arch::kBulkCopy && wanted) {
       if constexpr (Arch::kBulkCopy) {
         if (lane) return;
-        ptx::expect_bytes(stages_.full(), C::kBandStride);
+        ptx::expect_bytes(stages_.full(), C::kBandBytes);
         ptx::copy_box(to, p_.maps[warp_ % 2], {block, first, job.expert}, stages_.full());
       }
       return;
@@ -104,7 +98,7 @@ class Producer {
     const Stack& w = stack();
     const uint8_t* from = w.data + (w.place(job.expert, first) * w.blocks + block) * L::kBlockBytes;
 #pragma unroll 2
-    for (int at = lane * 16; at < C::kBandStride; at += 32 * 16) {
+    for (int at = lane * 16; at < C::kBandBytes; at += 32 * 16) {
       const int tile = at / L::kBlockBytes;
       ptx::copy_piece(to + at, from + (tile * (w.tile_step * w.blocks - 1) * L::kBlockBytes + at),
                       first + tile < w.tiles());
@@ -120,19 +114,17 @@ class Producer {
   }
 
   // Places past the job's tokens keep what they held, since a token's sums depend on no other's.
-  NYBBLE_DEVICE void request_input(const Job& job, const int (&sources)[kOwnTokens], int block) const {
-    const int own = thread_ % 8 * 16, at = block * C::kRowBytes + own;
-    if (own >= C::kRowBytes) return;
-    uint8_t* to =
-        stages_.memory() + (C::kFp4 ? token(0) * C::kRowBytes + own : token(0) * 128 + (own ^ token(0) % 8 * 16));
+  NYBBLE_DEVICE void request_input(int tokens, int own_source, int block) const {
+    const int own = thread_ % 8 * 16, at = block * C::kRowBytes + own, token = thread_ / 8;
+    uint8_t* to = stages_.memory() + (C::kFp4 ? token * C::kRowBytes + own : token * 128 + (own ^ token % 8 * 16));
+#pragma unroll 2
+    for (int i = 0; i * kStep + warp_ * 4 < tokens; ++i, to += kStep * least(C::kRowBytes, 128)) {
+      const int source = __shfl_sync(kAllLanes, own_source, 4 * i + token % 4);
+      const uint8_t* from = p_.x.data + at + uint64_t{unsigned(source)} * unsigned(p_.x.stride);
 #pragma unroll
-    for (int i = 0; i < kOwnTokens; ++i) {
-      if (token(i) >= job.tokens) break;
-      const uint8_t* from = p_.x.data + at + uint64_t{unsigned(sources[i])} * unsigned(p_.x.stride);
-#pragma unroll
-      for (int piece = 0; piece < ceil_div(C::kRowBytes, 128); ++piece)
-        ptx::copy_piece(to + piece * C::kPieceBytes + i * kStep * least(C::kRowBytes, 128), from + piece * 128,
-                        sources[i] >= 0 && (C::kFp4 || at + piece * 128 < 2 * p_.x.columns));
+      for (int piece = 0; piece < ceil_div(C::kRowBytes, 128) && (!C::kFp4 || own < C::kRowBytes); ++piece)
+        ptx::copy_piece(to + piece * C::kPieceBytes, from + piece * 128,
+                        source >= 0 && (C::kFp4 || at + piece * 128 < 2 * p_.x.columns));
     }
   }
 

@@ -36,8 +36,7 @@ __global__ void __launch_bounds__(kRouteWarps * 32) route_kernel(const __grid_co
 #pragma unroll
     for (const uint64_t other : kept) consider(other);
     for (int e = kKept * 32 + lane; e < p.experts; e += 32) consider(rank(e));
-    const uint32_t key = __reduce_max_sync(kAllLanes, uint32_t(best >> 32));
-    last = uint64_t{key} << 32 | __reduce_max_sync(kAllLanes, best >> 32 == key ? uint32_t(best) : 0u);
+    last = warp_max_key(best);
     if (lane == j) chosen = ~uint32_t(last);
   }
   const float score = lane < p.top_k ? raw(chosen) * inverse : 0.0f, sum = warp_sum(score);
@@ -48,18 +47,29 @@ __global__ void __launch_bounds__(kRouteWarps * 32) route_kernel(const __grid_co
 
 // A block for each expert, and a last one for the routes that have none. Each reads all ids twice, from L2. That is
 // little beside the products, and makes a stable sort of one launch with no scratch.
+template <class Id, bool kContiguous>
 __global__ void __launch_bounds__(kSortThreads) sort_kernel(const __grid_constant__ SortParams p) {
   ptx::follow_previous_kernel();
   const unsigned expert = blockIdx.x, warps = blockDim.x / 32, warp = own_warp(), lane = threadIdx.x % 32;
   const bool is_last = expert == p.ids.limit;
   const int span = round_up<int>(ceil_div<int>(p.routes, warps), 32), end = least<int>((warp + 1) * span, p.routes);
-  auto id = [&](int route) { return route < end ? least<unsigned>(p.ids[route], p.ids.limit) : ~0u; };
+  constexpr int kBatch = 8;  // loads in flight, with no branch between them
+  auto load = [&](unsigned (&ids)[kBatch], int first) {
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const unsigned route = first + 32 * i + lane, at = least<unsigned>(route, end - 1);
+      const int64_t offset =
+          kContiguous ? at : at / p.ids.columns * p.ids.row_stride + at % p.ids.columns * p.ids.column_stride;
+      const auto id = least<Id>(static_cast<const Id*>(p.ids.data)[offset], p.ids.limit);
+      ids[i] = route < end ? id : ~0u;
+    }
+  };
 
-  unsigned lower = 0, equal = 0;
-#pragma unroll 4
-  for (int route = warp * span + lane; route < end; route += 32) {
-    const unsigned other = id(route);
-    lower += other < expert, equal += other == expert;
+  unsigned lower = 0, equal = 0, ids[kBatch];
+  for (int first = warp * span; first < end; first += 32 * kBatch) {
+    load(ids, first);
+#pragma unroll
+    for (const unsigned id : ids) lower += id < expert, equal += id == expert;
   }
   auto* counts = reinterpret_cast<unsigned (*)[2]>(ptx::dynamic_shared_memory());
   lower = __reduce_add_sync(kAllLanes, lower), equal = __reduce_add_sync(kAllLanes, equal);
@@ -69,15 +79,12 @@ __global__ void __launch_bounds__(kSortThreads) sort_kernel(const __grid_constan
   unsigned row = offset + __reduce_add_sync(kAllLanes, lane < warp ? counts[lane][1] : 0);
   if (threadIdx.x == 0) p.offsets[expert] = offset;
 
-  constexpr int kBatch = 4;  // loads in flight
   for (int first = warp * span; first < end && equal; first += 32 * kBatch) {
-    bool is_own[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) is_own[i] = id(first + 32 * i + lane) == expert;
+    if (span > 32 * kBatch) load(ids, first);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const unsigned mask = __ballot_sync(kAllLanes, is_own[i]), route = first + 32 * i + lane;
-      if (is_own[i]) {
+      const unsigned mask = __ballot_sync(kAllLanes, ids[i] == expert), route = first + 32 * i + lane;
+      if (ids[i] == expert) {
         const int own_row = row + __popc(mask & ((1u << lane) - 1));
         p.sources[own_row] = is_last ? -1 : int(route / p.divisor);
         if (p.positions) p.positions[route] = is_last ? -1 : own_row;
@@ -121,9 +128,9 @@ __global__ void __launch_bounds__(kSumThreads) combine_kernel(const __grid_const
       } else if constexpr (kRegular) {
         y = Eight::of(pieces[i], p.y.dtype);
       } else if (own_row >= 0) {
-        y = Eight::of(p.y, own_row, column, p.out.columns);
+        y = Row(p.y, own_row, p.out.columns)[column];
       }
-      sum = sum.map([&](float sum, float y) { return fmaf(weights[i], y, sum); }, y);
+      sum = sum.plus(y, weights[i]);
     }
   }
   sum.store(p.out, token, column);
@@ -133,17 +140,13 @@ __global__ void __launch_bounds__(kSumThreads) combine_kernel(const __grid_const
 __global__ void __launch_bounds__(kSumThreads) sigmoid_gate_kernel(const __grid_constant__ GateParams p) {
   ptx::follow_previous_kernel();
   const int token = blockIdx.x;
+  const Row x(p.x, token, p.x_columns), w(p.w, 0, p.x_columns), values(p.y, token, p.out.columns);
   float logit = 0;
-  for (int column = threadIdx.x * 8; column < p.x_columns; column += kSumThreads * 8) {
-    const Eight x = Eight::of(p.x, token, column, p.x_columns), w = Eight::of(p.w, 0, column, p.x_columns);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) logit += x.at[i] * w.at[i];
-  }
-  const float gate = sigmoid(p.has_w ? across_block(logit, [](float x) { return warp_sum(x); }) : p.x(token, 0));
+  for (int column = threadIdx.x * 8; column < p.x_columns; column += kSumThreads * 8) logit += x[column].dot(w[column]);
+  const float gate = sigmoid(p.has_w ? block_sum(logit) : p.x(token, 0));
   for (int column = threadIdx.x * 8; column < p.out.columns; column += kSumThreads * 8) {
-    Eight y = Eight::of(p.y, token, column, p.out.columns) * gate;
-    if (p.addend.data)
-      y = y.map([](float y, float addend) { return y + addend; }, Eight::of(p.addend, token, column, p.out.columns));
+    Eight y = values[column] * gate;
+    if (p.addend.data) y = y.plus(Row(p.addend, token, p.out.columns)[column]);
     y.store(p.out, token, column);
   }
 }
@@ -157,9 +160,14 @@ void route(const RouteParams& p, Stream stream) {
 }
 
 void moe_sort(const SortParams& p, Stream stream) {
-  const int threads = least(round_up(p.routes / 8 + 1, 32), kSortThreads);
+  const int threads = least(round_up(greatest(ceil_div(p.routes, 8), 1), 32), kSortThreads);
   const Grid grid = {.blocks = p.ids.limit + 1, .threads = threads, .shared_bytes = 256, .overlaps = Arch::kClusters};
-  launch_kernel<sort_kernel>("moe_sort", p, grid, stream);
+  auto launch = [&]<class Id>(Id) {
+    if (p.ids.column_stride == 1 && p.ids.row_stride == p.ids.columns)
+      return launch_kernel<sort_kernel<Id, true>>("moe_sort", p, grid, stream);
+    launch_kernel<sort_kernel<Id, false>>("moe_sort", p, grid, stream);
+  };
+  p.ids.is_wide ? launch(uint64_t{}) : launch(uint32_t{});
 }
 
 void moe_combine(const CombineParams& p, Stream stream) {

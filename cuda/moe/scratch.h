@@ -10,14 +10,6 @@ constexpr int64_t kMostMoeScratch = 900'000'000;
 // Staged rows are padded with zeros to a whole block of any layout.
 constexpr int staged_width(int columns) { return round_up(columns, 128); }
 
-class Arena {
- public:
-  int64_t bytes = 0;
-
- protected:
-  int64_t take(int64_t size) { return (bytes += round_up<int64_t>(size, 256)) - round_up<int64_t>(size, 256); }
-};
-
 struct ProjectionScratch : Arena {
   int64_t staged, ordered, unfused;
 
@@ -37,7 +29,9 @@ struct MoeScratch : ProjectionScratch {
   static bool stages_x(const MoeParams& p) { return p.rounding != Rounding::kNone || !p.x.is_aligned(p.down.rows); }
 
   // With a scale for each expert, a token is rounded once for each of its routes.
-  static int repeats(const MoeParams& p) { return p.x_scales.stride ? p.ids.columns : 1; }
+  static int repeats(const MoeParams& p) {
+    return p.x_scales.stride && p.packed.format == Rounding::kNone ? p.ids.columns : 1;
+  }
 
   // Passes are of one size, since a short one would be inefficient.
   static int chunk(const MoeParams& p) {

@@ -8,13 +8,20 @@
 
 namespace nybble::moe {
 
-// A team of four warps multiplies two bands of 64 rows: gate rows and their up rows, or 128 in a row.
-constexpr int kTeamThreads = 128, kBandTiles = 8, kTeamRows = 2 * kBandTiles * kTileRows;
-constexpr int kProducerThreads = 128;
-constexpr int kRoundTokens = 16, kSumStride = kTeamRows + 4;  // the padding spreads tokens over the banks
+// A team multiplies two bands of 64 rows: gate rows and their up rows, or 128 in a row. A warp has a tile of each.
+constexpr int kBandTiles = 8, kTeamRows = 2 * kBandTiles * kTileRows;
+constexpr int kTeamWarps = kBandTiles, kTeamThreads = 32 * kTeamWarps, kProducerThreads = 128;
+constexpr int kMostTokens = 96;  // of a job: sixteen warps have no registers for more
+constexpr int kRoundTokens = 32;
+
+// A team's results on their way out.
+struct Outputs {
+  Words<4> pieces[kRoundTokens][2][8];
+  int rows[kMostTokens];  // of y, for each token of the job
+  float scales[kMostTokens];
+};
 
 struct GroupedLaunch : ExpertProduct {
-  int fence;
   int row_tiles;           // jobs for each tile of an expert's tokens
   ptx::TensorMap maps[2];  // of each band
 };
@@ -34,23 +41,22 @@ struct Config {
   using T = std::conditional_t<kFp4, Bf16, InputType>;
   using Table = SharedTable<typename L::Codes::Table, T>;
 
-  static constexpr int kTokens = Arch::kWgmma ? 128 : 64, kBands = 2;
-  static constexpr int kPieceBytes = kTokens * 128, kTileStride = L::kBlockBytes,
-                       kBandStride = kBandTiles * kTileStride;
+  static constexpr int kTokens = Arch::kWgmma ? kMostTokens : 64, kBands = 1;
+  static constexpr int kPieceBytes = kTokens * 128, kBandBytes = kBandTiles * L::kBlockBytes;
   static constexpr int kRowBytes = kFp4 ? sizeof(Fp4Block) : 2 * L::kColumns, kInputBytes = kTokens * kRowBytes;
-  static constexpr int kSumBytes = kRoundTokens * kSumStride * 4, kControlBytes = 256;
+  static constexpr int kOutputBytes = sizeof(Outputs), kControlBytes = 256;
 
   // A stage is x as in linear/tiles.cuh, the weight as [teams][bands][tiles][block], and in a job's first its factors.
   static constexpr int stage_bytes(int teams) {
-    return round_up<int>(kInputBytes + teams * (2 * kBandStride + kTeamRows * sizeof(RowFactors)), 1024);
+    return round_up<int>(kInputBytes + teams * (2 * kBandBytes + kTeamRows * sizeof(RowFactors)), 1024);
   }
   static constexpr int stages(int teams) {
-    return (linear::kSharedBytes - teams * kSumBytes - Table::kBytes - kControlBytes) / stage_bytes(teams);
+    return (linear::kSharedBytes - teams * kOutputBytes - Table::kBytes - kControlBytes) / stage_bytes(teams);
   }
   static constexpr int kTeams = stages(2) >= 2 ? 2 : 1, kStages = least(stages(kTeams), 6);
   static constexpr int kConsumers = kTeams * kTeamThreads, kThreads = kConsumers + kProducerThreads;
-  static constexpr int kStageBytes = stage_bytes(kTeams), kFactorsAt = kInputBytes + kTeams * 2 * kBandStride;
-  static constexpr int kSumsAt = kStages * kStageBytes, kTableAt = kSumsAt + kTeams * kSumBytes;
+  static constexpr int kStageBytes = stage_bytes(kTeams), kFactorsAt = kInputBytes + kTeams * 2 * kBandBytes;
+  static constexpr int kOutputsAt = kStages * kStageBytes, kTableAt = kOutputsAt + kTeams * kOutputBytes;
   static constexpr int kControlAt = kTableAt + Table::kBytes, kBytes = kControlAt + kControlBytes;
   static_assert(kStages >= 2 && (kTeams == 2 || !(Arch::kWgmma || kFp4)));
 

@@ -25,4 +25,10 @@ NYBBLE_DEVICE float rsqrt(float x) {
   return x;
 }
 
+// Exact. fmaxf would drop a NaN.
+NYBBLE_DEVICE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 }  // namespace nybble::ptx

@@ -48,6 +48,7 @@ NYBBLE_DEVICE void pin(T (&registers)[N]) {
 #define NYBBLE_SUMS_32(i) NYBBLE_SUMS_16(i), NYBBLE_SUMS_16(i + 2)
 #define NYBBLE_SUMS_48(i) NYBBLE_SUMS_32(i), NYBBLE_SUMS_16(i + 4)
 #define NYBBLE_SUMS_64(i) NYBBLE_SUMS_32(i), NYBBLE_SUMS_32(i + 4)
+#define NYBBLE_SUMS_96(i) NYBBLE_SUMS_64(i), NYBBLE_SUMS_32(i + 8)
 #define NYBBLE_SUMS_128(i) NYBBLE_SUMS_64(i), NYBBLE_SUMS_64(i + 8)
 #define NYBBLE_SUMS_256(i) NYBBLE_SUMS_128(i), NYBBLE_SUMS_128(i + 16)
 #define NYBBLE_TEN(t) ", %" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, %" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t "9"
@@ -76,6 +77,7 @@ NYBBLE_WGMMA(16, "%0, %1, %2, %3, %4, %5, %6, %7", "{%8, %9, %10, %11}, %12", "%
 NYBBLE_WGMMA(32, NYBBLE_UP_TO_9 ", %10, %11, %12, %13, %14, %15", "{%16, %17, %18, %19}, %20", "%21")
 NYBBLE_WGMMA(48, NYBBLE_UP_TO_9 NYBBLE_TEN(1) ", %20, %21, %22, %23", "{%24, %25, %26, %27}, %28", "%29")
 NYBBLE_WGMMA(64, NYBBLE_UP_TO_29 ", %30, %31", "{%32, %33, %34, %35}, %36", "%37")
+NYBBLE_WGMMA(96, NYBBLE_UP_TO_29 NYBBLE_TEN(3) ", %40, %41, %42, %43, %44, %45, %46, %47", "{%48, %49, %50, %51}, %52", "%53")
 NYBBLE_WGMMA(128, NYBBLE_UP_TO_59 ", %60, %61, %62, %63", "{%64, %65, %66, %67}, %68", "%69")
 NYBBLE_WGMMA(256, NYBBLE_UP_TO_119 ", %120, %121, %122, %123, %124, %125, %126, %127", "{%128, %129, %130, %131}, %132", "%133")
 // clang-format on

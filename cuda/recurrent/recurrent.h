@@ -1,6 +1,7 @@
 #pragma once
 
 #include "heads.h"
+#include "rows/rows.h"
 
 namespace nybble {
 
@@ -49,6 +50,26 @@ struct DeltaRuleParams {
 
   NYBBLE_HOST_DEVICE int chunks() const { return ceil_div(tokens, kDeltaChunk); }
   int64_t scratch_bytes() const { return int64_t{sequences} * value_heads * chunks() * kDeltaChunkBytes; }
+};
+
+constexpr int kMaxDrafts = 8;
+
+// The same rule a token at a time, for short sequences whose states lie in a pool. Rows count (token, head).
+struct DeltaStepsParams {
+  Strided q, k, v;
+  Strided log_decay, beta;  // a column stride of 0 gives all channels one decay
+  Strided a_log, dt_bias;   // if not null, the two above are raw
+  float lower_bound;        // or 0 for softplus
+  int tokens, sequences, pool;
+  int key_heads, value_heads, key_dim, value_dim;
+  bool normalize;
+  float scale;
+  Indices offsets, slots, accepted, checkpoints;  // each may be null
+  bool snapshots;                                 // `slots` has a column for each token
+  float* state;                                   // [pool, value_heads, value_dim, key_dim]
+  float* drafts;                                  // [pool, value_heads, draft_count, entry]: k, decay, v, beta; or null
+  int draft_count;
+  Destination y;
 };
 
 }  // namespace nybble

@@ -3,10 +3,22 @@
 
 #include "activations.cuh"
 #include "formats/codes.h"
+#include "ptx/cluster.cuh"
 #include "rows/rows.h"
 #include "warp.cuh"
 
 namespace nybble {
+
+// The first `count` of eight 16-bit values, at any alignment.
+NYBBLE_DEVICE void store_pairs(uint16_t* to, int count, const Words<4>& pairs) {
+  if (count >= 8 && reinterpret_cast<uintptr_t>(to) % 16 == 0) {
+    *reinterpret_cast<Words<4>*>(to) = pairs;
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < 8; ++i)
+    if (i < count) to[i] = pairs.at[i / 2] >> i % 2 * 16;
+}
 
 struct Eight {
   float at[8];
@@ -24,25 +36,16 @@ struct Eight {
   NYBBLE_DEVICE static Eight of(const uint16_t* from) { return of(*reinterpret_cast<const Words<4>*>(from)); }
   NYBBLE_DEVICE static Eight of(const float* from) { return bit_cast<Eight>(*reinterpret_cast<const Words<8>*>(from)); }
 
-  // Zeros from `columns` on.
-  NYBBLE_DEVICE static Eight of(const Strided& x, int64_t row, int column, int columns) {
-    const uint8_t* from = static_cast<const uint8_t*>(x.data) + (row * x.row_stride + column) * size_of(x.dtype);
-    if (x.column_stride == 1 && column + 8 <= columns && reinterpret_cast<uintptr_t>(from) % 16 == 0) {
-      if (x.dtype == Dtype::kFloat32) return of(reinterpret_cast<const float*>(from));
-      return of(*reinterpret_cast<const Words<4>*>(from), x.dtype);
-    }
-    Eight values;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) values.at[i] = column + i < columns ? x(row, column + i) : 0.0f;
-    return values;
-  }
-
   template <class T = Bf16>
   NYBBLE_DEVICE Words<4> pairs() const {
     auto pair = [&](int i) { return T::pack(at[2 * i], at[2 * i + 1]); };
     return {pair(0), pair(1), pair(2), pair(3)};
   }
   NYBBLE_DEVICE Words<4> pairs(Dtype dtype) const { return dtype == Dtype::kFloat16 ? pairs<Fp16>() : pairs<Bf16>(); }
+
+  NYBBLE_DEVICE Eight rounded_to(Dtype dtype) const {
+    return dtype == Dtype::kFloat32 ? *this : of(pairs(dtype), dtype);
+  }
 
   NYBBLE_DEVICE void store(float* to) const { *reinterpret_cast<Words<8>*>(to) = bit_cast<Words<8>>(*this); }
   NYBBLE_DEVICE void store(uint16_t* to) const { *reinterpret_cast<Words<4>*>(to) = pairs(); }
@@ -51,19 +54,11 @@ struct Eight {
   NYBBLE_DEVICE void store(const Destination& y, int64_t row, int column) const {
     uint8_t* to = static_cast<uint8_t*>(y.data) + row * y.stride + column * size_of(y.dtype);
     const int count = y.columns - column;
-    const bool whole = count >= 8 && reinterpret_cast<uintptr_t>(to) % 16 == 0;
-    if (y.dtype == Dtype::kFloat32) {
-      if (whole) return store(reinterpret_cast<float*>(to));
+    if (y.dtype != Dtype::kFloat32) return store_pairs(reinterpret_cast<uint16_t*>(to), count, pairs(y.dtype));
+    if (count >= 8 && reinterpret_cast<uintptr_t>(to) % 16 == 0) return store(reinterpret_cast<float*>(to));
 #pragma unroll
-      for (int i = 0; i < 8; ++i)
-        if (i < count) reinterpret_cast<float*>(to)[i] = at[i];
-    } else if (const Words<4> words = pairs(y.dtype); whole) {
-      *reinterpret_cast<Words<4>*>(to) = words;
-    } else {
-#pragma unroll
-      for (int i = 0; i < 8; ++i)
-        if (i < count) reinterpret_cast<uint16_t*>(to)[i] = words.at[i / 2] >> i % 2 * 16;
-    }
+    for (int i = 0; i < 8; ++i)
+      if (i < count) reinterpret_cast<float*>(to)[i] = at[i];
   }
 
   // f of each value, and of those of `others` beside it.
@@ -77,12 +72,20 @@ struct Eight {
     return map([factor](float x) { return x * factor; });
   }
 
-  NYBBLE_DEVICE float squares() const {
+  NYBBLE_DEVICE Eight operator*(const Eight& other) const {
+    return map([](float a, float b) { return a * b; }, other);
+  }
+  NYBBLE_DEVICE Eight plus(const Eight& other, float factor = 1) const {
+    return map([factor](float a, float b) { return fmaf(b, factor, a); }, other);
+  }
+
+  NYBBLE_DEVICE float dot(const Eight& other) const {
     float sum = 0;
 #pragma unroll
-    for (const float x : at) sum += x * x;
+    for (int i = 0; i < 8; ++i) sum += at[i] * other.at[i];
     return sum;
   }
+  NYBBLE_DEVICE float squares() const { return dot(*this); }
 
   // The largest magnitude in an aligned run of lanes.
   NYBBLE_DEVICE float peak(int lanes = 1) const {
@@ -91,6 +94,46 @@ struct Eight {
     for (const float x : at) peak = larger_magnitude(peak, x);
     return warp_peak(peak, lanes);
   }
+};
+
+// One row of a matrix, with what its loads have in common worked out once.
+class Row {
+ public:
+  NYBBLE_DEVICE Row(const Strided& x, int row, int columns)
+      : x_(x), data_(static_cast<const uint8_t*>(x.data) + x.offset(row) * size_of(x.dtype)), columns_(columns) {
+    whole_ = x.column_stride == 1 && reinterpret_cast<uintptr_t>(data_) % 16 == 0 ? columns - 7 : 0;
+  }
+
+  // From a multiple of 8, with zeros past the end.
+  NYBBLE_DEVICE Eight operator[](int column) const {
+    if (column < whole_) {
+      if (x_.dtype == Dtype::kFloat32) return Eight::of(reinterpret_cast<const float*>(data_) + column);
+      return Eight::of(*reinterpret_cast<const Words<4>*>(data_ + 2 * column), x_.dtype);
+    }
+    Eight values = {};
+#pragma unroll 1
+    for (int i = least(columns_ - column, 8); i-- > 0;) {  // a loop, since this is inlined in many places
+#pragma unroll
+      for (int j = 7; j > 0; --j) values.at[j] = values.at[j - 1];
+      values.at[0] = load_float(data_, x_.dtype, (column + i) * x_.column_stride);
+    }
+    return values;
+  }
+
+  // Loads have branches between them, so they would wait for memory one by one. This asks for a row all at once.
+  NYBBLE_DEVICE void prefetch(int thread, int threads) const {
+#pragma unroll 1
+    for (int at = thread * 128; at < whole_ * size_of(x_.dtype); at += threads * 128) ptx::prefetch_to_l2(data_ + at);
+  }
+
+  NYBBLE_DEVICE void prefetch_at(int column) const {
+    if (column < whole_) ptx::prefetch_to_l2(data_ + column * size_of(x_.dtype));
+  }
+
+ private:
+  const Strided& x_;
+  const uint8_t* data_;
+  int columns_, whole_;
 };
 
 NYBBLE_DEVICE Eight swiglu(const Eight& gate, const Eight& up, float limit) {

@@ -14,7 +14,10 @@ constexpr float kLargestE4M3 = 448, kLargestE2M1 = 6;
 NYBBLE_DEVICE float scale_for(float peak, float largest) { return peak < 0x1p-100f ? 1.0f : peak / largest; }
 
 // These two keep a NaN, and the first saturates.
-NYBBLE_DEVICE uint32_t e4m3_code(float x) { return x != x ? 0x7f : E4M3::nearest(x); }
+NYBBLE_DEVICE uint32_t e4m3_code(float x) {
+  if constexpr (Arch::kVersion >= 89) return ptx::pack_e4m3(x, 0, 0, 0);
+  return x != x ? 0x7f : E4M3::nearest(x);
+}
 NYBBLE_DEVICE float e4m3_value(uint32_t code) { return (code & 0x7f) == 0x7f ? NAN : E4M3::value(code); }
 
 NYBBLE_DEVICE Words<2> e4m3_codes(const Eight& x) {
@@ -33,29 +36,46 @@ NYBBLE_DEVICE Eight e4m3_values(Words<2> codes) {
   return x;
 }
 
-NYBBLE_DEVICE Eight rounded_to_mxfp8(const Eight& x) {
-  const float least_scale = x.peak(4) / kLargestE4M3;
-  const uint32_t exponent = least_scale < INFINITY ? (bit_cast<uint32_t>(least_scale) + 0x7fffff) >> 23 : 127;
-  const uint32_t code = greatest(exponent, 1u);
-  return e4m3_values(e4m3_codes(x * E8M0::value(254 - code))) * E8M0::value(code);
+// The exponent of the least power of two that is no smaller.
+NYBBLE_DEVICE uint32_t exponent_above(float x) { return x < INFINITY ? (bit_cast<uint32_t>(x) + 0x7fffff) >> 23 : 127; }
+
+// A quarter of a group of MXFP8.
+struct Mxfp8Eight {
+  Words<2> codes;
+  uint32_t scale;
+
+  NYBBLE_DEVICE static Mxfp8Eight of(const Eight& x) {
+    const uint32_t scale = greatest(exponent_above(x.peak(4) / kLargestE4M3), 1u);
+    return {e4m3_codes(x * E8M0::value(254 - scale)), scale};
+  }
+  NYBBLE_DEVICE Eight values() const { return e4m3_values(codes) * E8M0::value(scale); }
+};
+
+// Where a group's scale lies in a matrix's tiles of 128 x 4, given the bytes of a row of tiles.
+NYBBLE_DEVICE int64_t tiled_scale_at(int64_t row, int group, int64_t stride) {
+  return row / 128 * stride + group / 4 * 512 + row % 32 * 16 + row / 32 % 4 * 4 + group % 4;
 }
 
 // Half of a group of NVFP4.
 struct Nvfp4Eight {
   uint32_t codes, scale;
 
-  // Comparing with the midpoints between values saves a division for each.
+  // A code is the least of three lines through the quotient, and adding 2^23 rounds each to an integer.
   NYBBLE_DEVICE static Nvfp4Eight of(const Eight& x) {
-    Nvfp4Eight y = {0, e4m3_code(x.peak(2) / kLargestE2M1)};
-    const float s = y.scale ? E4M3::value(y.scale) : INFINITY;
+    constexpr float kMagic = 0x1p23f;
+    const uint32_t scale = e4m3_code(x.peak(2) / kLargestE2M1);
+    const float s = E4M3::value(scale), inverse = ptx::reciprocal(s);
+    uint32_t codes = 0;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float a = fabsf(x.at[i]);
-      const uint32_t magnitude = (a > 0.25f * s) + (a >= 0.75f * s) + (a > 1.25f * s) + (a >= 1.75f * s) +
-                                 (a > 2.5f * s) + (a >= 3.5f * s) + (a > 5.0f * s);
-      y.codes |= (magnitude | bit_cast<uint32_t>(x.at[i]) >> 31 << 3) << 4 * i;
+    for (int i = 7; i >= 0; --i) {
+      const float a = fabsf(x.at[i]), guess = a * inverse,
+                  q = fmaf(fmaf(-guess, s, a), inverse, guess);  // ties are exact
+      const float code =
+          fminf(fminf(fmaf(q, 2, kMagic), q + (kMagic + 2)), fminf(fmaf(q, 0.5f, kMagic + 4), kMagic + 7));
+      codes = __funnelshift_l(bit_cast<uint32_t>(x.at[i]), codes, 1) * 8 +
+              (bit_cast<uint32_t>(code) - bit_cast<uint32_t>(kMagic));
     }
-    return y;
+    return {scale ? codes : 0, scale};
   }
 
   NYBBLE_DEVICE Eight values() const {

@@ -5,23 +5,32 @@
 
 namespace nybble {
 
-// A matrix of any float type. Strides count elements.
+// A matrix of any float type. Strides count elements. Its rows may be two axes, such as tokens and heads: after every
+// `inner` of them comes a further `leap`.
 struct Strided {
   const void* data;
   Dtype dtype;
   int64_t row_stride, column_stride;
+  Divisor inner;
+  int64_t leap;
 
-  NYBBLE_HOST_DEVICE float operator()(int64_t row, int64_t column) const {
-    return load_float(data, dtype, row * row_stride + column * column_stride);
+  NYBBLE_HOST_DEVICE int64_t offset(unsigned row) const { return row * row_stride + row / inner * leap; }
+  NYBBLE_HOST_DEVICE float operator()(int row, int column) const {
+    return load_float(data, dtype, offset(row) + column * column_stride);
   }
   // Whether rows of this many 16-bit values can be read 16 bytes at a time.
   bool is_aligned(int columns) const {
-    return column_stride == 1 && row_stride >= 0 && row_stride < 1ll << 30 &&
+    return column_stride == 1 && !leap && row_stride >= 0 && row_stride < 1ll << 30 &&
            (reinterpret_cast<uintptr_t>(data) | 2 * row_stride | 2 * columns) % 16 == 0;
+  }
+  // Each row as several shorter ones. With a row stride of 0, as a vector has, those then repeat.
+  Strided cut(int parts, int columns) const {
+    const int64_t step = columns * column_stride;
+    return {data, dtype, step, column_stride, Divisor(parts), row_stride - parts * step};
   }
   Strided from(int64_t row, int64_t column = 0) const {
     const int64_t offset = (row * row_stride + column * column_stride) * size_of(dtype);
-    return {static_cast<const uint8_t*>(data) + offset, dtype, row_stride, column_stride};
+    return {static_cast<const uint8_t*>(data) + offset, dtype, row_stride, column_stride, inner, leap};
   }
 };
 
@@ -34,9 +43,15 @@ struct Indices {
 
   // -1 for any other value.
   NYBBLE_HOST_DEVICE int operator()(int64_t row, int column) const {
-    const int64_t at = row * row_stride + column * column_stride;
-    const int64_t value = is_wide ? static_cast<const int64_t*>(data)[at] : static_cast<const int32_t*>(data)[at];
+    const int64_t value = raw(row, column);
     return value >= 0 && value < limit ? value : -1;
+  }
+  NYBBLE_HOST_DEVICE int clamped(int column) const {
+    return least<int64_t>(greatest<int64_t>(raw(0, column), 0), limit);
+  }
+  NYBBLE_HOST_DEVICE int64_t raw(int64_t row, int column) const {
+    const int64_t at = row * row_stride + column * column_stride;
+    return is_wide ? static_cast<const int64_t*>(data)[at] : static_cast<const int32_t*>(data)[at];
   }
   NYBBLE_HOST_DEVICE int operator[](unsigned i) const {
     return row_stride == columns * column_stride ? (*this)(0, i) : (*this)(i / columns, i % columns);
@@ -48,9 +63,9 @@ struct Indices {
   }
 };
 
-enum class Rounding { kNone, kFp8, kMxfp8, kNvfp4 };
+enum class Rounding { kNone, kFp8, kMxfp8, kNvfp4, kInt8, kQ8_1 };
 
-// Scales that the caller has calibrated: one for each expert, or with a stride of 0 one for all.
+// Scales that the caller has calibrated: one for each expert or row, or with a stride of 0 one for all.
 struct GivenScales {
   bool given;
   const float* data;
@@ -90,14 +105,52 @@ struct Destination {
   bool packs;  // NVFP4 as Fp4Blocks
 };
 
-// Row r of y is row r / repeats of x, or of swiglu(x, up), or of `packed`, padded with zeros.
-struct RowsParams {
-  Strided x, up;
+inline Strided strided(const Destination& y) { return {y.data, y.dtype, y.stride / size_of(y.dtype), 1}; }
+
+// Rows of x, or of swiglu(x, up) * weights, rounded to `dtype`.
+struct RowSource {
+  Strided x, up, weights;  // the last two may be null; weights are one column
   float limit;
+  Dtype dtype;
+  int columns;
+  bool interleaved;  // x has twice the columns, gate and up in turn
+  Indices counts;    // if so, the rows are matrices of `counts.limit`, and those past a count are zeros
+};
+
+// Row r of y is row r / repeats of the source, or of `packed`, padded with zeros.
+struct RowsParams {
+  RowSource source;
   Packed packed;
-  int rows, columns, repeats;
+  int rows;
+  Divisor repeats;
   Indices experts;  // of each row, if the scales have a stride
   Destination y;
+};
+
+enum class ScaleLayout { kRows, kTiles, kColumns, kExponents };
+
+struct QuantizeRowsParams {
+  RowSource source;
+  int rows, matrix_rows;
+  Rounding format;
+  GivenScales given;
+  int group_size;  // 0 for a whole row
+  bool power_of_two;
+  float largest_scale;
+  ScaleLayout layout;
+  uint8_t *codes, *scales;
+  float* global_scales;
+  int64_t padded_scale_bytes;  // their size, if some of it is padding
+};
+
+// y = rms(r) * (offset + weight) * activation(gate), where r is x, or else residual + x * 2 sigmoid(logit / streams).
+struct NormParams {
+  Strided x, residual, weight, gate, logits;  // all but x may be null; logits are one column
+  int rows, columns, streams;
+  float eps, offset;
+  bool sigmoid_gate;
+  Destination sum, y;  // the sum is r, if there is a residual
+  Strided stored_sum;  // the launcher fills it in
 };
 
 }  // namespace nybble

@@ -5,13 +5,20 @@ from nybble.engine.context import Context
 from nybble.engine.loading import load
 from nybble.engine.model import Model
 from nybble.engine.stream import Reply, Stream
-from nybble.ops.activations import Activations
+from nybble.frameworks.pinned import device_view, pinned_array
+from nybble.ngram import NgramTable, ngram_ids
+from nybble.ops.activations import Activations, quantize_activations, swiglu
 from nybble.ops.attention import attention
 from nybble.ops.device_info import DeviceInfo, device_info
+from nybble.ops.draft import DraftVocabulary
+from nybble.ops.hyper import hyper_mix, mhc
 from nybble.ops.linear import linear
 from nybble.ops.moe import grouped_linear, moe
+from nybble.ops.norms import rms_norm
+from nybble.ops.paged import mla_cache_insert, paged_attention, qk_norm_rope_cache
 from nybble.ops.recurrent import causal_conv, delta_rule
 from nybble.ops.routing import moe_combine, moe_sort, route, sigmoid_gate
+from nybble.ops.sampling import head_topk, indexed_logits, sample, topk
 from nybble.ops.tuning import tune
 from nybble.weights import Weight, dequantize, quantize
 
@@ -19,7 +26,9 @@ __all__ = [
     "Activations",
     "Context",
     "DeviceInfo",
+    "DraftVocabulary",
     "Model",
+    "NgramTable",
     "Reply",
     "Stream",
     "Weight",
@@ -29,16 +38,31 @@ __all__ = [
     "delta_rule",
     "dequantize",
     "device_info",
+    "device_view",
     "grouped_linear",
+    "head_topk",
+    "hyper_mix",
+    "indexed_logits",
     "linear",
     "load",
+    "mhc",
+    "mla_cache_insert",
     "moe",
     "moe_combine",
     "moe_sort",
+    "ngram_ids",
     "open_checkpoint",
+    "paged_attention",
+    "pinned_array",
+    "qk_norm_rope_cache",
     "quantize",
+    "quantize_activations",
+    "rms_norm",
     "route",
+    "sample",
     "sigmoid_gate",
+    "swiglu",
+    "topk",
     "tune",
 ]
 __version__ = "0.1.0"

@@ -113,10 +113,13 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 auto __ldg(const auto* from) { return *from; }
 auto __ldcs(const auto* from) { return *from; }
 auto __ldcg(const auto* from) { return *from; }
-inline void atomicAdd(uint32_t* to, uint32_t value) { *to += value; }
+inline uint32_t atomicAdd(uint32_t* to, uint32_t value) { return (*to += value) - value; }
 
 using std::max, std::min;
 inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, int n) { return (uint64_t{high} << 32 | low) >> n % 32; }
+inline uint32_t __funnelshift_l(uint32_t low, uint32_t high, int n) {
+  return (uint64_t{high} << 32 | low) << n % 32 >> 32;
+}
 inline int __ffs(unsigned x) { return x ? std::countr_zero(x) + 1 : 0; }
 inline int __popc(unsigned x) { return std::popcount(x); }
 inline uint32_t __float_as_uint(float x) { return std::bit_cast<uint32_t>(x); }

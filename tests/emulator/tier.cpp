@@ -6,10 +6,8 @@
 
 #include "tier.cu"
 #include "linear/stage.cu"
-#include "moe/routing.cu"
 #include "prefill/prefill.cu"
 #include "probe/read.cu"
-#include "rows/convert.cu"
 #include "weights/jobs.cu"
 #include "weights/pack.cu"
 

@@ -1,8 +1,5 @@
 """Every op that the native module declares, in every framework. A new op fails here until it has a case."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -16,7 +13,8 @@ from nybble.ops.linear import arguments
 from nybble.ops.moe import grouped_arguments, moe_arguments
 from nybble.ops.recurrent import causal_conv_arguments, delta_rule_arguments
 from nybble.ops.routing import route_arguments
-from support import experts, sequences
+from support import cases_hyper, cases_ngram, cases_paged, cases_pools, cases_rows, cases_sampling, experts, sequences
+from support.cases import Case, joined
 from support.frameworks import ALL, Foreign, NumPy, Torch, error, in_each, normal, product
 from support.weights import random_stored, random_weight
 
@@ -24,21 +22,8 @@ N, K = 24, 256
 LAYOUTS = [layout.name for layout in _core.layouts()]
 
 
-class Case(NamedTuple):
-    arrays: list
-    integers: tuple
-    expected: np.ndarray
-    meaning: Callable = lambda output: output  # the outputs -> what is compared with `expected`
-    tolerance: float = 0
-    runs_on_gpu: bool = True
-
-
 def decoded(layout):
     return lambda data, factors: call("dequantize", [data, factors], (LAYOUTS.index(layout), N, K, 0, 0))[0]
-
-
-def joined(*arrays):
-    return np.concatenate([array.astype(np.float64).ravel() for array in arrays])
 
 
 def nvfp4_fields(stored):
@@ -142,6 +127,8 @@ CASES = {
         *(route, moe_sort, moe_combine, sigmoid_gate, grouped_linear, moe),
     )
 }
+for family in (cases_rows, cases_paged, cases_pools, cases_hyper, cases_sampling, cases_ngram):
+    CASES |= family.CASES
 
 
 def check(framework, name, run):
@@ -171,6 +158,23 @@ def test_op(framework, name):
 def test_op_under_torch_compile(framework, name):
     torch.compiler.reset()
     check(framework, name, torch.compile(call, fullgraph=True, backend="aot_eager"))
+
+
+@in_each(["torch-gpu"])
+@pytest.mark.parametrize("name", [name for name in OPS if name not in ("pack", "unpack", "ngram_ids")])
+def test_op_replays_in_a_graph(framework, name):
+    def replayed(name, arrays, integers):
+        """The capture sees only zeros, and the inputs and states arrive afterwards."""
+        places, outputs = [torch.zeros_like(array) for array in arrays], []
+        call(name, places, integers)
+        replay = framework.capture(torch.cuda.Stream(), lambda: outputs.extend(call(name, places, integers)))
+        for _ in range(2):
+            for place, array in zip(places, arrays, strict=True):
+                place.copy_(array)
+            torch.cuda.synchronize(), replay(), torch.cuda.synchronize()
+        return outputs
+
+    check(framework, name, replayed)
 
 
 @in_each(["torch-gpu", "cupy", "jax-gpu"])

@@ -62,8 +62,8 @@ def test_hyper_mix_injection_rows(tier, inject, block):
     ("formats", "inject"),
     [
         (("fp8", None, "fp8-block"), "rows"),
-        (("nvfp4", "fp32", "Q8_0"), "pair"),
-        (("gptq-act-order-g32", "fp8", "gptq-act-order-g32"), "pair"),
+        (("nvfp4", "bf16", "Q8_0"), "pair"),
+        (("gptq-act-order", "fp8", "gptq-act-order"), "pair"),
     ],
     ids=["fp8", "mixed", "act-order"],
 )

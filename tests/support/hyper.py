@@ -27,7 +27,7 @@ class HyperMix:
     def __init__(
         self, tokens, streams=4, width=32, rank=16, *, dtype=BF16, formats=None, inject="rows", block=True, **options
     ):
-        columns, formats = streams * width, formats or ["bf16" if dtype == BF16 else "fp16"] * 3
+        columns, formats = streams * width, formats or ["bf16"] * 3
         shapes = [(rank + streams * (inject == "rows"), columns), (streams, columns), (columns, rank)]
         weights = [random_weight(formats[i], *shapes[i], seed=i) for i in ((0, 1, 2) if inject == "pair" else (0, 2))]
         (*down, self.up), self.values = zip(*weights, strict=True)

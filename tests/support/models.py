@@ -77,7 +77,7 @@ TINY = {
 
 MOE = {
     "qwen3_5_moe": _qwen3_5("qwen3_5_moe_text", vocab=347, hidden=80, mlp=None, layers=3, heads=(4, 2, 32), tied=False,
-                            keys=(2, 20), values=(4, 16), layer_types=_ATTENTION_FIRST, num_experts=19,
+                            keys=(2, 24), values=(4, 16), layer_types=_ATTENTION_FIRST, num_experts=19,
                             num_experts_per_tok=5, moe_intermediate_size=40, shared_expert_intermediate_size=56),
     "qwen3_moe": _config("qwen3_moe", vocab=409, hidden=88, mlp=104, layers=3, heads=(6, 2, 16), tied=False,
                          rope_theta=1e6, num_experts=12, num_experts_per_tok=3, moe_intermediate_size=24,

@@ -1,5 +1,6 @@
 """The decode kernel on small models: emulated everywhere, and on each tier where there is a GPU."""
 
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,7 +24,7 @@ def _prompts_go_through_the_decode_kernel(monkeypatch):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_logits_match_transformers(device, name):
-    tokens = case(name).tokens[: 4 if emulated(device) and name.startswith("wid") else 70]
+    tokens = case(name).tokens[: 4 if emulated(device) and re.search("^wid|moe|experts", name) else 70]
     case(name).check(case(name).model().context(100).prefill(tokens, all_logits=True))
 
 

@@ -1,0 +1,150 @@
+// Paged caches.
+#include <tuple>
+
+#include "ops/matrices.h"
+#include "ops/sequences.h"
+
+namespace nybble {
+namespace {
+
+struct OverHeads : Checks {
+  const View& q;
+  int tokens, heads, dim;
+
+  OverHeads(const char* op, Arguments& a) : Checks(op), q(a.array()) {
+    shape("q", q, "[tokens, heads, dim]", {-1, -1, -1});
+    activation_dtype("q", q), count_rows(q);
+    tokens = q.shape[0], heads = q.shape[1], dim = q.shape[2];
+    if (!heads || !dim) fail("q has shape ", q.shape, ", but needs at least one head and one dimension");
+  }
+
+  Strided like_q(const char* name, const View& view, const char* meaning, const Shape& sizes) const {
+    same_dtype(name, view, "q", q), shape(name, view, meaning, sizes);
+    return rows(name, view);
+  }
+
+  std::pair<Cache, Cache> caches(const View& keys, const View& values) const {
+    same_dtype("key_cache", keys, "q", q),
+        shape("key_cache", keys, "[pages, page size, kv_heads, dim]", {-1, -1, -1, dim});
+    same_dtype("value_cache", values, "q", q), shape("value_cache", values, "like key_cache", keys.shape);
+    if (!keys.shape[1] || !keys.shape[2]) fail("key_cache has shape ", keys.shape, ", but its pages must not be empty");
+    for (const View* cache : {&keys, &values})
+      if (dim > 1 && cache->size() && cache->strides[3] != 1)
+        fail("a cache has strides ", cache->strides, ", but its last axis must be contiguous");
+    if (q.on_gpu() && dim > kMaxAttentionDim)
+      fail("a head has ", dim, " dimensions, but on a GPU at most ", kMaxAttentionDim);
+    return {heads_of<uint16_t>(keys), heads_of<uint16_t>(values)};
+  }
+};
+
+// (q, k, v, positions, rotary, slots, q's and k's weights if any, the caches; eps, offset, has each weight) -> q
+struct Rotary : OverHeads {
+  RotaryParams p = {};
+
+  explicit Rotary(Arguments a) : OverHeads("qk_norm_rope_cache", a) {
+    const View &k = a.array(), &v = a.array(), &positions = a.array(), &table = a.array(), &slots = a.array();
+    p.eps = a.real(), p.offset = a.real();
+    if (a.integer()) p.q_weight = vector("q_weight", a.array(), "[dim]", dim);
+    if (a.integer()) p.k_weight = vector("k_weight", a.array(), "[dim]", dim);
+    const View &keys = a.array(), &values = a.array();
+    std::tie(p.keys, p.values) = caches(keys, values);
+    p.q = rows("q", q), p.k = like_q("k", k, "[tokens, kv_heads, dim]", {tokens, keys.shape[2], dim});
+    p.v = like_q("v", v, "like k", k.shape);
+    shape("rotary", table, "[positions, rotated dimensions]", {-1, -1});
+    if (table.shape[1] % 2 || table.shape[1] > dim)
+      fail("rotary has shape ", table.shape, ", but needs an even number of columns, up to ", dim);
+    p.table = floats("rotary", table), p.rotated = table.shape[1];
+    p.positions = index_list("positions", positions, "[tokens]", tokens, table.shape[0]);
+    p.slots = index_list("slots", slots, "[tokens]", tokens, keys.shape[0] * keys.shape[1]);
+    p.tokens = tokens, p.heads = heads, p.kv_heads = keys.shape[2], p.dim = dim, p.page_size = keys.shape[1];
+  }
+
+  std::vector<Result> plan() const { return {{q.element, q.shape, /*strided_rows=*/true}}; }
+
+  void run(std::span<const View> results, Target target) {
+    p.y = destination_of(results[0]);
+    if (tokens) tier(target).rotate_and_cache(p, target.stream);
+  }
+};
+
+// (q, the caches, page table, lengths, offsets and gate if any; scale, has offsets, has gate) -> y
+struct Paged : OverHeads {
+  PagedParams p = {};
+
+  explicit Paged(Arguments a) : OverHeads("paged_attention", a) {
+    const View &keys = a.array(), &values = a.array(), &table = a.array(), &lengths = a.array();
+    std::tie(p.keys, p.values) = caches(keys, values);
+    if (heads % keys.shape[2]) fail("q has ", heads, " heads, but needs a multiple of the caches' ", keys.shape[2]);
+    for (const View* cache : {&keys, &values}) {
+      int64_t all = reinterpret_cast<uintptr_t>(cache->data) | 2 * dim;
+      for (int i = 0; i < 3; ++i) all |= cache->shape[i] > 1 ? 2 * cache->strides[i] : 0;
+      if (q.on_gpu() && all % 16)
+        fail("a cache has heads of ", dim, " and strides ", cache->strides,
+             ", but on a GPU each head must be whole, aligned pieces of 16 bytes");
+    }
+    shape("page_table", table, "[requests, pages]", {-1, -1});
+    p.q = rows("q", q), p.pages = indices("page_table", table, keys.shape[0]), p.requests = table.shape[0];
+    p.lengths = index_list("lengths", lengths, "[requests]", p.requests, table.shape[1] * keys.shape[1]);
+    p.scale = scale_from(a.integer(), dim);
+    if (a.integer()) {
+      p.offsets = index_list("offsets", a.array(), "[requests + 1]", p.requests + 1, tokens);
+    } else if (p.requests ? tokens % p.requests : tokens) {
+      fail("q has ", tokens, " tokens, which ", p.requests, " requests cannot share equally; pass offsets");
+    }
+    if (a.integer()) p.gate = like_q("gate", a.array(), "like q", q.shape);
+    p.tokens = tokens, p.kv_heads = keys.shape[2], p.group = heads / p.kv_heads, p.dim = dim,
+    p.page_size = keys.shape[1];
+  }
+
+  std::vector<Result> plan() const {
+    return {{q.element, q.shape, /*strided_rows=*/true}, {kUint8, {p.partial_bytes(p.splits())}}};
+  }
+
+  void run(std::span<const View> results, Target target) {
+    p.y = destination_of(results[0]), p.partials = results[1].as<float>();
+    if (tokens) tier(target).paged_attention(p, target.stream);
+  }
+};
+
+// (q, kv, positions, rotary, slots, cache; page size, heads, eps) -> q
+struct Latent : OverHeads {
+  LatentParams p = {};
+
+  explicit Latent(Arguments a) : OverHeads("mla_cache_insert", a) {
+    const View &kv = a.array(), &positions = a.array(), &table = a.array(), &slots = a.array(), &cache = a.array();
+    if (q.element == kFloat32) fail<TypeError>("q is float32, but the cache holds 16-bit values; cast it first");
+    const int64_t page_size = a.integer(), padded = a.integer();
+    p.q = rows("q", q), p.kv = like_q("kv", kv, "[tokens, dim]", {tokens, dim}), p.eps = a.real();
+    shape("rotary", table, "[positions, rotated dimensions]", {-1, -1});
+    p.table = floats("rotary", table), p.rotated = table.shape[1], p.dim = dim;
+    if (p.rotated % 8 || p.rotated > dim || (dim - p.rotated) % 64 || dim > kMaxLatentDim)
+      fail("a head has ", dim, " dimensions and rotary ", p.rotated, ", but needs at most ", kMaxLatentDim,
+           ": a multiple of 64, and a multiple of 8 that turn");
+    if (padded && (padded < heads || padded * tokens >= 1 << 30))
+      fail("heads is ", padded, ", but must be at least q's ", heads);
+    if (cache.element != kUint8) fail<TypeError>("cache is ", cache.element.name(), ", but must be uint8");
+    shape("cache", cache, "[pages, bytes]", {-1, -1});
+    if (const int64_t each = p.data_bytes() + p.scale_bytes(); page_size < 1 || page_size > cache.shape[1] / each)
+      fail("page_size is ", page_size, ", but a token takes ", each, " bytes and cache has shape ", cache.shape);
+    if (cache.size() && cache.strides[1] != 1)
+      fail("cache has strides ", cache.strides, ", but its rows must be contiguous");
+    p.positions = index_list("positions", positions, "[tokens]", tokens, table.shape[0]);
+    p.slots = index_list("slots", slots, "a list", -1, cache.shape[0] * page_size);
+    if (p.slots.columns > tokens) fail("slots has shape ", slots.shape, ", but there are only ", tokens, " tokens");
+    p.tokens = tokens, p.heads = heads, p.padded_heads = padded ? padded : heads, p.page_size = page_size;
+    p.cache = cache.as<uint8_t>(), p.page_stride = cache.strides[0];
+  }
+
+  std::vector<Result> plan() const { return {{q.element, {tokens, p.padded_heads, dim}, /*strided_rows=*/true}}; }
+
+  void run(std::span<const View> results, Target target) {
+    p.y = destination_of(results[0]);
+    if (tokens) tier(target).cache_latents(p, target.stream);
+  }
+};
+
+const Declaration declarations[] = {declare<Rotary>("qk_norm_rope_cache", 1, 2), declare<Paged>("paged_attention", 1),
+                                    declare<Latent>("mla_cache_insert", 1, 1)};
+
+}  // namespace
+}  // namespace nybble

@@ -1,0 +1,223 @@
+// Attention for a few queries over a long cache, where memory is the limit.
+//
+// A block is one warp, which streams one split of one head's keys through two stages of its own, so nothing ever waits
+// at a barrier. A second kernel joins the splits.
+#include "attention/softmax.cuh"
+#include "rows/eight.cuh"
+#include "runtime.cuh"
+
+namespace nybble::NYBBLE_TIER {
+namespace {
+
+struct PagedLaunch : PagedParams {
+  int split_count, tile_count;
+  Divisor by_page, by_group;
+
+  NYBBLE_DEVICE int first_token(int request) const {
+    return offsets.data ? offsets.clamped(request) : request * (tokens / requests);
+  }
+  NYBBLE_DEVICE float* partial(int64_t row, int split) const {
+    return partials + (row * split_count + split) * (dim + kPartialExtra);
+  }
+};
+
+template <class Number, int kHeadDim>
+struct PagedConfig {
+  using T = Number;
+  static constexpr int kDim = kHeadDim, kBands = 1, kKeys = kDim == 256 ? 16 : 32;
+  static constexpr int kQueryBytes = PagedParams::kRows * kDim * 2, kKeyBytes = kKeys * kDim * 2;
+  static constexpr int kBytes = kQueryBytes + 4 * kKeyBytes;
+};
+
+template <class C>
+class Split {
+  using Matrix = SharedMatrix<C::kDim>;
+  static constexpr int kRows = PagedParams::kRows, kPieces = C::kDim / 8;
+
+ public:
+  // Heads and tiles that share pages run together.
+  NYBBLE_DEVICE explicit Split(const PagedLaunch& p)
+      : p_(p), lane_(threadIdx.x), kv_head_(blockIdx.x % p.kv_heads), split_(blockIdx.x / p.kv_heads / p.tile_count) {
+    const int tile = blockIdx.x / p.kv_heads % p.tile_count;
+    auto first_tile = [&](int request) {
+      return p.offsets.data ? int(int64_t{p.first_token(request)} * p.group / kRows) + request
+                            : request * (p.tile_count / p.requests);
+    };
+    request_ = p.offsets.data ? 0 : tile / (p.tile_count / p.requests);
+    for (int first = 1; first < p.requests && p.offsets.data; first += 32)
+      request_ += __popc(__ballot_sync(kAllLanes, first + lane_ < p.requests && first_tile(first + lane_) <= tile));
+    first_token_ = p.first_token(request_), queries_ = p.first_token(request_ + 1) - first_token_;
+    first_row_ = (tile - first_tile(request_)) * kRows, length_ = p.lengths.clamped(request_);
+    rows_ = first_row_ < 0 ? 0 : least(queries_ * p.group - first_row_, kRows);
+  }
+
+  NYBBLE_DEVICE void run() {
+    if (rows_ <= 0) return;
+    const int all = greatest(visible(rows_ - 1), 0),
+              each = greatest(round_up(ceil_div(all, p_.split_count), C::kKeys), 64);
+    const int begin = least<int64_t>(int64_t{split_} * each, all);
+    end_ = least(begin + each, all);
+    if (begin < end_) attend(begin);
+    write(begin < end_);
+  }
+
+ private:
+  NYBBLE_DEVICE Matrix queries() const { return {ptx::dynamic_shared_memory(), lane_}; }
+  NYBBLE_DEVICE Matrix staged(unsigned first, bool values) const {
+    return {ptx::dynamic_shared_memory() + C::kQueryBytes + (first / C::kKeys % 2 * 2 + values) * C::kKeyBytes, lane_};
+  }
+  NYBBLE_DEVICE int visible(int row) const { return length_ - queries_ + int((first_row_ + row) / p_.by_group) + 1; }
+  NYBBLE_DEVICE int query_row(int row) const {
+    const int token = (first_row_ + row) / p_.by_group;
+    return ((first_token_ + token) * p_.kv_heads + kv_head_ - token) * p_.group + first_row_ + row;
+  }
+
+  // Lane i looks up key first + i, a stage before it is needed.
+  NYBBLE_DEVICE int64_t page_of(int first) const {
+    return lane_ < C::kKeys && first + lane_ < end_ ? p_.pages.raw(request_, (first + lane_) / p_.by_page) : -1;
+  }
+
+  // Returns a bit for each key that exists. The others arrive as zeros.
+  NYBBLE_DEVICE uint32_t request(int first, int64_t page) const {
+    const uint32_t exists = __ballot_sync(kAllLanes, page >= 0 && page < p_.pages.limit);
+    const int within = first + lane_ - (first + lane_) / p_.by_page * p_.page_size, column = lane_ % kPieces * 8;
+    const uint32_t own = column < p_.dim ? exists >> lane_ / kPieces : 0;
+#pragma unroll 1
+    for (int values = 0; values < 2 && first < end_; ++values) {
+      const auto row =
+          reinterpret_cast<uintptr_t>((values ? p_.values : p_.keys)(exists >> lane_ & 1 ? page : 0, within, kv_head_));
+#pragma unroll
+      for (int key = 0; key < C::kKeys; key += 32 / kPieces) {
+        const auto* from = reinterpret_cast<const uint16_t*>(__shfl_sync(kAllLanes, row, key + lane_ / kPieces));
+        ptx::copy_piece(staged(first, values).at(key + lane_ / kPieces, column), from + column, own >> key & 1);
+      }
+    }
+    ptx::commit_pieces();
+    return exists;
+  }
+
+  NYBBLE_DEVICE void attend(int begin) {
+    int64_t page = page_of(begin + C::kKeys);
+    uint32_t exists = request(begin, page_of(begin)), next_exists = request(begin + C::kKeys, page);
+#pragma unroll 1
+    for (int row = lane_ / kPieces; row < kRows; row += 32 / kPieces) {
+      const int column = lane_ % kPieces * 8;
+      const Eight q = row < rows_ ? Row(p_.q, query_row(row), p_.dim)[column] : Eight{};
+      *reinterpret_cast<Words<4>*>(queries().at(row, column)) = q.pairs<typename C::T>();
+    }
+#pragma unroll 1
+    for (int first = begin; first < end_; first += C::kKeys) {
+      page = page_of(first + 2 * C::kKeys);
+      ptx::wait_for_pieces<1>();
+      __syncwarp();
+      typename flash::Softmax<C>::Scores scores = {};
+      softmax_.score(scores, queries(), 0, staged(first, false));
+      softmax_.mask(scores, [&](int row) {
+        const int count = least(greatest(visible(row) - first, 0), 32);
+        return [seen = (exists & uint32_t((1ull << count) - 1)) >> lane_ % 4 * 2](int key) { return seen >> key & 1; };
+      });
+      softmax_.weigh(scores, p_.scale);
+      softmax_.gather(scores, staged(first, true));
+      __syncwarp();
+      exists = next_exists, next_exists = request(first + 2 * C::kKeys, page);
+    }
+  }
+
+  NYBBLE_DEVICE void write(bool has_keys) const {
+#pragma unroll
+    for (int lower = 0; lower < 2; ++lower) {
+      const int row = lane_ / 4 + 8 * lower;
+      const float total = warp_sum(softmax_.totals[0][lower], 4);
+      if (row >= rows_) continue;
+      float* partial = p_.partial(query_row(row), split_);
+      if (lane_ % 4 == 0) *reinterpret_cast<float2*>(partial + p_.dim) = {softmax_.peaks[0][lower], total};
+#pragma unroll
+      for (int j = 0; j < kPieces; ++j) {
+        const float* sums = softmax_.out[0][j / 2][j % 2] + 2 * lower;
+        if (has_keys && 8 * j < p_.dim)
+          *reinterpret_cast<float2*>(partial + 8 * j + lane_ % 4 * 2) = {sums[0], sums[1]};
+      }
+    }
+  }
+
+  const PagedLaunch& p_;
+  int lane_, kv_head_, split_, request_, first_token_, queries_, length_, first_row_, rows_, end_;
+  flash::Softmax<C> softmax_;
+};
+
+template <class C>
+__global__ void __launch_bounds__(32) paged_kernel(const __grid_constant__ PagedLaunch p) {
+  ptx::follow_previous_kernel();
+  Split<C>(p).run();
+}
+
+constexpr int kJoinedColumns = 32, kMostJoiners = 512;
+
+// A block has 32 columns of one row, and each four of its threads have some of the splits.
+__global__ void __launch_bounds__(kMostJoiners) join_kernel(const __grid_constant__ PagedLaunch p) {
+  ptx::follow_previous_kernel();
+  const int parts = ceil_div(p.dim, kJoinedColumns), row = blockIdx.x / parts, token = row / (p.kv_heads * p.group);
+  const int column = blockIdx.x % parts * kJoinedColumns + threadIdx.x % 4 * 8, lane = threadIdx.x % 32;
+  const bool has_request = p.requests && token >= p.first_token(0) && token < p.first_token(p.requests);
+  const int splits = has_request ? p.split_count : 0;
+  const Eight gate = p.gate.data && threadIdx.x < 4 ? Row(p.gate, row, p.dim)[column] : Eight{};
+
+  float peak = -INFINITY, total = 0;
+  for (int split = threadIdx.x; split < splits; split += blockDim.x) peak = fmaxf(peak, p.partial(row, split)[p.dim]);
+  peak = across_block(peak, [](float x) { return warp_max(x); }, -INFINITY);
+  Eight sum = {};
+#pragma unroll 4
+  for (int split = threadIdx.x / 4; split < splits && column < p.dim; split += blockDim.x / 4) {
+    const float* partial = p.partial(row, split);
+    const Eight part = Eight::of(partial + column);  // never written, if the split had no keys
+    const float2 stats = *reinterpret_cast<const float2*>(partial + p.dim);
+    const float weight = fast_exp((stats.x - peak) * p.scale);
+    if (stats.y != 0) total += weight * stats.y, sum = sum.plus(part, weight);
+  }
+
+  auto across_quads = [](float x) {
+#pragma unroll
+    for (int distance = 4; distance < 32; distance *= 2) x += __shfl_xor_sync(kAllLanes, x, distance);
+    return x;
+  };
+  struct Part {
+    Eight sum;
+    float total;
+  }* shared = reinterpret_cast<Part*>(ptx::dynamic_shared_memory() + 128);
+  sum = sum.map(across_quads), total = across_quads(total);
+  if (lane < 4) shared[threadIdx.x / 32 * 4 + lane] = {sum, total};
+  __syncthreads();
+  if (threadIdx.x >= 4) return;
+  for (int i = 4 + lane; i < blockDim.x / 8; i += 4) sum = sum.plus(shared[i].sum), total += shared[i].total;
+  sum = sum * (total == 0 ? 0.0f : 1 / total);
+  if (p.gate.data) sum = sum.rounded_to(p.y.dtype) * gate.map([](float g) { return sigmoid(g); });
+  sum.store(p.y, row, column);
+}
+
+template <class C>
+void launch_splits(const PagedLaunch& p, Stream stream) {
+  const int64_t blocks = int64_t{p.tile_count} * p.kv_heads * p.split_count;
+  const Grid grid = {.blocks = blocks, .threads = 32, .shared_bytes = C::kBytes, .overlaps = Arch::kClusters};
+  if (blocks) launch_kernel<paged_kernel<C>>("paged_attention", p, grid, stream);
+}
+
+}  // namespace
+
+void paged_attention(const PagedParams& params, Stream stream) {
+  const PagedLaunch p = {params, params.splits(), int(params.tiles(params.offsets.data)), Divisor(params.page_size),
+                         Divisor(params.group)};
+  auto pad_head_dim = [&]<class T>(T) {
+    if (p.dim <= 64) return launch_splits<PagedConfig<T, 64>>(p, stream);
+    if (p.dim <= 128) return launch_splits<PagedConfig<T, 128>>(p, stream);
+    launch_splits<PagedConfig<T, 256>>(p, stream);
+  };
+  p.y.dtype == Dtype::kFloat16 ? pad_head_dim(Fp16{}) : pad_head_dim(Bf16{});
+  const int threads = least(round_up(p.split_count, 32), kMostJoiners);
+  const Grid grid = {.blocks = int64_t{p.tokens} * p.kv_heads * p.group * ceil_div(p.dim, kJoinedColumns),
+                     .threads = threads,
+                     .shared_bytes = 128 + threads / 8 * 36,
+                     .overlaps = Arch::kClusters};
+  launch_kernel<join_kernel>("paged_attention", p, grid, stream);
+}
+
+}  // namespace nybble::NYBBLE_TIER

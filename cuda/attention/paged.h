@@ -1,0 +1,73 @@
+// Attention over a paged cache, and the kernels that fill one. Rows of q, k, v and gates count (token, head).
+#pragma once
+
+#include <cstdlib>  // TEMPORARY
+
+#include "heads.h"
+#include "rows/rows.h"
+
+namespace nybble {
+
+constexpr int kMaxLatentDim = 1024;
+
+// Its sequences are the pages.
+using Cache = Heads<uint16_t>;
+
+struct RotaryParams {
+  Strided q, k, v;
+  Strided q_weight, k_weight;  // each may be null
+  Strided table;               // [cos | sin] for each position
+  Indices positions, slots;
+  int tokens, heads, kv_heads, dim, rotated, page_size;
+  float eps, offset;
+  Cache keys, values;
+  Destination y;
+};
+
+struct LatentParams {
+  Strided q, kv, table;
+  Indices positions, slots;
+  int tokens, heads, padded_heads, dim, rotated, page_size;
+  float eps;
+  uint8_t* cache;
+  int64_t page_stride;
+  Destination y;
+
+  NYBBLE_HOST_DEVICE int data_bytes() const { return dim + rotated; }
+  NYBBLE_HOST_DEVICE int scale_bytes() const { return round_up((dim - rotated) / 64, 8); }
+};
+
+struct PagedParams {
+  Strided q, gate;  // the gate may be null
+  Cache keys, values;
+  Indices pages, lengths, offsets;  // the offsets may be null
+  int tokens, requests, kv_heads, group, dim, page_size;
+  float scale;
+  Destination y;
+  float* partials;  // [tokens, heads, splits, dim + kPartialExtra]
+
+  static constexpr int kRows = 16;
+  static constexpr int kPartialExtra = 4;  // the highest score, the total weight, and padding
+
+  // Of 16 (token, head) pairs. Ragged requests each get room for one that is not full.
+  int64_t tiles(bool are_ragged) const {
+    if (!requests) return 0;
+    return are_ragged ? int64_t{tokens} * group / kRows + requests
+                      : int64_t{requests} * ceil_div(tokens / requests * group, kRows);
+  }
+
+  // Enough warps to fill a large GPU once, and more where a long request might lie among short ones.
+  int splits() const {
+    const int64_t busy = greatest<int64_t>(greatest<int64_t>(requests, int64_t{tokens} * group / kRows) * kv_heads, 1);
+    const int64_t wanted = greatest<int64_t>(
+        (std::getenv("TUNE_SLOTS") ? std::atoi(std::getenv("TUNE_SLOTS")) : 660) / busy, lengths.limit / 8192);
+    const int64_t affordable = (256 << 20) / greatest<int64_t>(partial_bytes(1), 1);
+    return greatest<int64_t>(least(least<int64_t>(wanted, ceil_div(lengths.limit, 64)), affordable), 1);
+  }
+
+  int64_t partial_bytes(int splits) const {
+    return int64_t{4} * tokens * kv_heads * group * splits * (dim + kPartialExtra);
+  }
+};
+
+}  // namespace nybble

@@ -1,0 +1,229 @@
+// The gated delta rule a token at a time, on states in a pool.
+//
+// The rows of a state never meet, so a warp keeps four in registers, with its lanes across the keys. A block prepares
+// eight tokens at a time in shared memory, as entries of the same kind that a log of drafts holds.
+#include "rows/eight.cuh"
+#include "runtime.cuh"
+
+namespace nybble::NYBBLE_TIER {
+namespace {
+
+constexpr int kMostStepWarps = 32, kWarpRows = 4;
+
+struct alignas(16) Entry {
+  float q[kMaxDeltaKeyDim], k[kMaxDeltaKeyDim], decay[kMaxDeltaKeyDim], v[kMostStepWarps * kWarpRows];
+  float beta;
+  int snapshot;
+};
+
+struct StepsLaunch : DeltaStepsParams {
+  int parts;  // blocks for a head
+
+  NYBBLE_DEVICE int first_token(int sequence) const {
+    return offsets.data ? offsets.clamped(sequence) : sequence * (tokens / sequences);
+  }
+};
+
+class Head {
+ public:
+  NYBBLE_DEVICE Head(const StepsLaunch& p, int sequence)
+      : p_(p),
+        sequence_(sequence),
+        head_(blockIdx.x / p.parts % p.value_heads),
+        warp_(own_warp()),
+        lane_(threadIdx.x % 32),
+        rows_(blockDim.x / 32 * kWarpRows),
+        first_(p.first_token(sequence)),
+        count_(p.first_token(sequence + 1) - first_) {
+    const int64_t accepted = p.accepted.data ? p.accepted.raw(0, sequence) : !p.drafts;
+    replayed_ = p.drafts ? least<int64_t>(greatest<int64_t>(accepted, 0), p.draft_count) : 0;
+    if (p.snapshots) {
+      slot_ = accepted >= 1 && accepted <= p.slots.columns ? p.slots(sequence, accepted - 1) : -1;
+    } else {
+      slot_ = p.slots.data ? p.slots(0, sequence) : sequence < p.pool ? sequence : -1;
+    }
+  }
+
+  NYBBLE_DEVICE void run() {
+    for (row_ = blockIdx.x % p_.parts * rows_; row_ < p_.value_dim; row_ += p_.parts * rows_) {
+      if (slot_ < 0) {
+        for (int token = 0; token < count_; ++token) write(token, 0);
+      } else if (count_ > 0 || replayed_) {
+        advance();
+      }
+    }
+  }
+
+ private:
+  NYBBLE_DEVICE static Entry& entry(int i) {
+    return reinterpret_cast<Entry*>(ptx::dynamic_shared_memory())[i % kMaxDrafts];
+  }
+
+  NYBBLE_DEVICE void advance() {
+    move_state<false>(slot_);
+    if (replayed_) {
+      stage([&] {
+        if (warp_ < replayed_) move_draft<false>();
+      });
+      for (int i = 0; i < replayed_; ++i) step(entry(i));
+      move_state<true>(slot_);
+    }
+    const int64_t marked = p_.checkpoints.data ? p_.checkpoints.raw(sequence_, 0) : -1;
+    for (int token = 0; token < count_; ++token) {
+      if (token % kMaxDrafts == 0)
+        stage([&] {
+          if (warp_ < least(count_ - token, kMaxDrafts)) prepare(token + warp_);
+        });
+      step(entry(token));
+      write(token, recall(entry(token).q));
+      move_state<true>(entry(token).snapshot);
+      if (token == marked) move_state<true>(p_.checkpoints(sequence_, 1));
+    }
+    if (!p_.drafts && !p_.snapshots) move_state<true>(slot_);
+  }
+
+  NYBBLE_DEVICE static void stage(auto fill) { __syncthreads(), fill(), __syncthreads(); }
+
+  template <bool kStores>
+  NYBBLE_DEVICE void move_state(int slot) {
+    if (slot < 0) return;
+    const int key = lane_ * 4, first = row_ + warp_ * kWarpRows;
+    float* at = p_.state + ((int64_t{slot} * p_.value_heads + head_) * p_.value_dim + first) * p_.key_dim + key;
+    const bool is_whole = (reinterpret_cast<uintptr_t>(p_.state) | 4 * p_.key_dim) % 16 == 0;
+    auto move = [](auto& memory, auto& own) { kStores ? memory = own : own = memory; };
+#pragma unroll
+    for (int r = 0; r < kWarpRows; ++r, at += p_.key_dim) {
+      const int count = first + r < p_.value_dim ? p_.key_dim - key : 0;
+      if (!kStores) s_[r] = {};
+      if (is_whole && count > 0) move(*reinterpret_cast<float4*>(at), s_[r]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        if (!is_whole && i < count) move(at[i], (&s_[r].x)[i]);
+    }
+  }
+
+  // A warp's entry. What all rows share is logged only with the last of them, since the others still need the old.
+  template <bool kStores>
+  NYBBLE_DEVICE void move_draft() const {
+    const int keys = p_.key_dim, size = 2 * keys + p_.value_dim + 1;
+    float* draft = p_.drafts + ((int64_t{slot_} * p_.value_heads + head_) * p_.draft_count + warp_) * size;
+    const bool shares = !kStores || row_ + rows_ >= p_.value_dim;
+    auto move = [&](int at, float& own, bool exists) {
+      if (kStores && exists) draft[at] = own;
+      if (!kStores) own = exists ? draft[at] : 0.0f;
+    };
+    Entry& own = entry(warp_);
+#pragma unroll
+    for (int i = lane_; i - lane_ < kMaxDeltaKeyDim; i += 32) {
+      move(i, own.k[i], shares && i < keys), move(keys + i, own.decay[i], shares && i < keys);
+      move(2 * keys + row_ + i, own.v[i], i < rows_ && row_ + i < p_.value_dim);
+    }
+    if (lane_ == 0) move(size - 1, own.beta, shares);
+  }
+
+  NYBBLE_DEVICE float decay(float raw, int channel) const {
+    if (!p_.a_log.data) return fast_exp(raw);
+    const float rate = fast_exp(p_.a_log(0, head_)), biased = raw + p_.dt_bias(head_, channel);
+    return fast_exp(p_.lower_bound ? p_.lower_bound * sigmoid(rate * biased) : -rate * softplus(biased));
+  }
+
+  // All loads come first, so that they are in flight together.
+  NYBBLE_DEVICE void prepare(int token) const {
+    const int row = (first_ + token) * p_.value_heads + head_, key_row = row / (p_.value_heads / p_.key_heads);
+    float q[4], k[4], v[4], raw[4], q_squares = 0, k_squares = 0;
+    auto load = [&](const Strided& x, int row, float (&to)[4], int first, int columns) {
+      auto all = [&](auto* data, auto value) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          to[i] = value(data[x.offset(row) + least(first + 32 * i + lane_, columns - 1) * x.column_stride]);
+      };
+      if (x.dtype == Dtype::kFloat32) return all(static_cast<const float*>(x.data), [](float y) { return y; });
+      all(static_cast<const uint16_t*>(x.data), [](uint32_t bits) { return bit_cast<float>(bits); });
+    };
+    load(p_.q, key_row, q, 0, p_.key_dim), load(p_.k, key_row, k, 0, p_.key_dim);
+    load(p_.v, row, v, row_, p_.value_dim), load(p_.log_decay, row, raw, 0, p_.key_dim);
+    const float beta = p_.beta(row, 0);
+    auto widened = [](const Strided& x, float y) {
+      const uint32_t bits = bit_cast<uint32_t>(y);
+      return x.dtype == Dtype::kFloat32 ? y : x.dtype == Dtype::kFloat16 ? Fp16::value(bits) : Bf16::value(bits);
+    };
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const bool exists = 32 * i + lane_ < p_.key_dim;
+      q[i] = exists ? widened(p_.q, q[i]) : 0.0f, k[i] = exists ? widened(p_.k, k[i]) : 0.0f;
+      q_squares += q[i] * q[i], k_squares += k[i] * k[i];
+    }
+    auto inverse_length = [&](float squares) { return p_.normalize ? rsqrtf(warp_sum(squares) + 1e-6f) : 1.0f; };
+    const float q_scale = p_.scale * inverse_length(q_squares), k_scale = inverse_length(k_squares);
+    Entry& own = entry(token);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int at = 32 * i + lane_;
+      own.q[at] = q[i] * q_scale, own.k[at] = k[i] * k_scale, own.v[at] = widened(p_.v, v[i]);
+      own.decay[at] = decay(widened(p_.log_decay, raw[i]), least(at, p_.key_dim - 1));
+    }
+    if (lane_ == 0) {
+      own.beta = p_.a_log.data ? sigmoid(beta) : beta;
+      own.snapshot = p_.snapshots && token < p_.slots.columns ? p_.slots(sequence_, token) : -1;
+    }
+    if (p_.drafts && token < p_.draft_count) move_draft<true>();
+  }
+
+  // S x, where lanes 8r to 8r + 7 get row r.
+  NYBBLE_DEVICE float recall(const float* vector) const {
+    const float4 x = reinterpret_cast<const float4*>(vector)[lane_];
+    auto dot = [&](int r) { return s_[r].x * x.x + s_[r].y * x.y + s_[r].z * x.z + s_[r].w * x.w; };
+    return warp_sums({dot(0), dot(1), dot(2), dot(3)}, lane_);
+  }
+
+  NYBBLE_DEVICE void step(const Entry& e) {
+    const float4 kept = reinterpret_cast<const float4*>(e.decay)[lane_],
+                 k = reinterpret_cast<const float4*>(e.k)[lane_];
+#pragma unroll
+    for (float4& s : s_) s = {s.x * kept.x, s.y * kept.y, s.z * kept.z, s.w * kept.w};
+    const float change = e.beta * (e.v[warp_ * kWarpRows + lane_ / 8] - recall(e.k));
+#pragma unroll
+    for (int r = 0; r < kWarpRows; ++r) {
+      const float d = __shfl_sync(kAllLanes, change, 8 * r);
+      s_[r] = {fmaf(d, k.x, s_[r].x), fmaf(d, k.y, s_[r].y), fmaf(d, k.z, s_[r].z), fmaf(d, k.w, s_[r].w)};
+    }
+  }
+
+  NYBBLE_DEVICE void write(int token, float y) const {
+    const int column = row_ + warp_ * kWarpRows + lane_ / 8;
+    uint8_t* to = static_cast<uint8_t*>(p_.y.data) + (int64_t{first_ + token} * p_.value_heads + head_) * p_.y.stride;
+    if (lane_ % 8 == 0 && column < p_.value_dim) store_float(to, p_.y.dtype, column, y);
+  }
+
+  const StepsLaunch& p_;
+  int sequence_, head_, warp_, lane_, rows_, first_, count_, slot_, replayed_, row_;
+  float4 s_[kWarpRows];
+};
+
+// A last block clears the tokens that no sequence has.
+__global__ void __launch_bounds__(kMostStepWarps * 32) steps_kernel(const __grid_constant__ StepsLaunch p) {
+  ptx::follow_previous_kernel();
+  if (blockIdx.x + 1 < gridDim.x) return Head(p, blockIdx.x / p.parts / p.value_heads).run();
+  auto clear = [&](int first, int end) {
+    for (int64_t row = int64_t{first} * p.value_heads + threadIdx.x / 32; row < int64_t{end} * p.value_heads;
+         row += blockDim.x / 32)
+      for (int column = threadIdx.x % 32 * 8; column < p.value_dim; column += 32 * 8) Eight{}.store(p.y, row, column);
+  };
+  if (p.offsets.data) clear(0, p.first_token(0)), clear(p.first_token(p.sequences), p.tokens);
+}
+
+}  // namespace
+
+// A head's log is read and then overwritten, so one block has all of it.
+void delta_steps(const DeltaStepsParams& p, Stream stream) {
+  const int warps =
+      p.drafts ? least(greatest(ceil_div(p.value_dim, kWarpRows), kMaxDrafts), kMostStepWarps) : kMaxDrafts;
+  const StepsLaunch launch = {p, p.drafts ? 1 : ceil_div(p.value_dim, warps * kWarpRows)};
+  const Grid grid = {.blocks = int64_t{p.sequences} * p.value_heads * launch.parts + 1,
+                     .threads = 32 * warps,
+                     .shared_bytes = kMaxDrafts * sizeof(Entry),
+                     .overlaps = Arch::kClusters};
+  launch_kernel<steps_kernel>("delta_rule", launch, grid, stream);
+}
+
+}  // namespace nybble::NYBBLE_TIER

@@ -1,0 +1,166 @@
+// Activations, or their SwiGLU, as the codes and scales that other libraries' products take.
+#include "rows/rounding.cuh"
+#include "rows/teams.cuh"
+
+namespace nybble::NYBBLE_TIER {
+namespace {
+
+class QuantizedRow {
+ public:
+  NYBBLE_DEVICE QuantizedRow(const QuantizeRowsParams& p, int row, int row_bytes)
+      : p_(p), codes_(p.codes + int64_t{row} * row_bytes), row_bytes_(row_bytes) {
+    groups_ = p.group_size ? (p.source.columns + p.group_size - 1) >> __popc(p.group_size - 1) : 1;
+    if (p.layout == ScaleLayout::kRows) {
+      first_ = int64_t{row} * groups_;
+      return;
+    }
+    const int64_t matrix = row / p.matrix_rows, within = row % p.matrix_rows, padded = round_up(groups_, 4);
+    if (p.layout == ScaleLayout::kTiles)
+      first_ = matrix * round_up(p.matrix_rows, 128) * padded + tiled_scale_at(within, 0, 128 * padded);
+    if (p.layout == ScaleLayout::kColumns) first_ = matrix * p.matrix_rows * groups_ + within;
+    if (p.layout == ScaleLayout::kExponents) first_ = matrix * p.matrix_rows * padded + 4 * within;
+  }
+
+  template <int kWords>
+  NYBBLE_DEVICE void put_codes(int at, Words<kWords> codes) const {
+    if (row_bytes_ % (4 * kWords) == 0) {
+      *reinterpret_cast<Words<kWords>*>(codes_ + at) = codes;
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * kWords; ++i)
+      if (at + i < row_bytes_) codes_[at + i] = codes.at[i / 4] >> i % 4 * 8;
+  }
+
+  NYBBLE_DEVICE void put_scale(unsigned group, uint32_t byte) const {
+    p_.scales[first_ + (p_.layout == ScaleLayout::kTiles ? group / 4 * 512 + group % 4 : group)] = byte;
+  }
+
+  NYBBLE_DEVICE void put_scale(unsigned group, float scale) const {
+    if (p_.layout == ScaleLayout::kExponents) {
+      p_.scales[first_ + int64_t{group / 4} * 4 * p_.matrix_rows + group % 4] = bit_cast<uint32_t>(scale) >> 23;
+    } else {
+      reinterpret_cast<float*>(
+          p_.scales)[first_ + int64_t{group} * (p_.layout == ScaleLayout::kRows ? 1 : p_.matrix_rows)] = scale;
+    }
+  }
+
+ private:
+  const QuantizeRowsParams& p_;
+  uint8_t* codes_;
+  int row_bytes_, groups_;
+  int64_t first_;
+};
+
+// Adding 1.5 * 2^23 leaves the nearest integer in the low byte.
+NYBBLE_DEVICE Words<2> int8_codes(const Eight& x) {
+  auto byte = [&](int i) {
+    return bit_cast<uint32_t>(x.at[i] == x.at[i] ? fminf(fmaxf(x.at[i], -127), 127) + 0x1.8p23f : 0.0f);
+  };
+  auto two = [&](int i) { return ptx::permute_bytes(byte(i), byte(i + 1), 0x40); };
+  return {ptx::permute_bytes(two(0), two(2), 0x5410), ptx::permute_bytes(two(4), two(6), 0x5410)};
+}
+
+template <Rounding kFormat>
+NYBBLE_DEVICE void quantize_bytes(const QuantizeRowsParams& p, const Team& team, const SourceRow& x) {
+  constexpr bool kFp8 = kFormat == Rounding::kFp8;
+  auto scale_of = [&](float peak) {
+    const float scale = peak / (kFp8 ? kLargestE4M3 : 127);
+    const float bounded =
+        ptx::max_or_nan(scale > p.largest_scale ? p.largest_scale : scale, kFp8 ? 1.0f / (448 * 512) : 0x1p-23f);
+    return p.power_of_two ? E8M0::value(exponent_above(bounded)) : bounded;
+  };
+  const QuantizedRow y(p, team.row, p.source.columns);
+  float factor = 1;
+  if (!p.group_size) {
+    const float scale = p.given.given ? p.given(0) : scale_of(x.peak(team));
+    if (team.leads() && (!p.given.given || team.row == 0)) y.put_scale(0, scale);
+    factor = 1 / scale;
+  }
+  team.for_each(p.source.columns, [&](int column, bool live) {
+    const Eight values = x[column];
+    if (p.group_size) {
+      const float scale = scale_of(values.peak(p.group_size / 8));
+      if (live && !(column & (p.group_size - 1))) y.put_scale(column >> __popc(p.group_size - 1), scale);
+      factor = __frcp_rn(scale);
+    }
+    if (live) y.put_codes(column, kFp8 ? e4m3_codes(values * factor) : int8_codes(values * factor));
+  });
+}
+
+NYBBLE_DEVICE void quantize_q8_1(const QuantizeRowsParams& p, const Team& team, const SourceRow& x) {
+  uint32_t* blocks = reinterpret_cast<uint32_t*>(p.codes) + int64_t{team.row} * (p.source.columns / 32 * 9);
+  team.for_each(p.source.columns, [&](unsigned column, bool live) {
+    const Eight values = x[column];
+    const float d = values.peak(4) / 127, factor = d == 0 ? 0.0f : __frcp_rn(d),
+                sum = warp_sum(values.dot({1, 1, 1, 1, 1, 1, 1, 1}), 4);
+    // With its last bit set, a tie lies just further from zero, and nothing else crosses one.
+    const Words<2> codes =
+        int8_codes((values * factor).map([](float y) { return bit_cast<float>(bit_cast<uint32_t>(y) | 1); }));
+    if (!live) return;
+    uint32_t* block = blocks + column / 32 * 9;
+    if (column % 32 == 0) block[0] = Fp16::pack(d, sum);
+    block[1 + column % 32 / 4] = codes.at[0], block[2 + column % 32 / 4] = codes.at[1];
+  });
+}
+
+NYBBLE_DEVICE void quantize_mxfp8(const QuantizeRowsParams& p, const Team& team, const SourceRow& x) {
+  const QuantizedRow y(p, team.row, p.source.columns);
+  team.for_each(p.source.columns, [&](unsigned column, bool live) {
+    const Mxfp8Eight part = Mxfp8Eight::of(x[column]);
+    if (live) y.put_codes(column, part.codes);
+    if (live && column % 32 == 0) y.put_scale(column / 32, part.scale);
+  });
+}
+
+NYBBLE_DEVICE void quantize_nvfp4(const QuantizeRowsParams& p, const Team& team, const SourceRow& x) {
+  const QuantizedRow y(p, team.row, p.source.columns / 2);
+  const float scale = p.given.given ? p.given(0) : scale_for(x.peak(team), kLargestE4M3 * kLargestE2M1),
+              factor = 1 / scale;
+  if (team.leads() && (!p.given.given || team.row == 0)) p.global_scales[team.row] = scale;
+  team.for_each(p.source.columns, [&](unsigned column, bool live) {
+    const Nvfp4Eight part = Nvfp4Eight::of(x[column] * factor);
+    if (live) y.put_codes(column / 2, Words<1>{part.codes});
+    if (live && column % 16 == 0) y.put_scale(column / 16, part.scale);
+  });
+}
+
+template <Rounding kFormat>
+__global__ void __launch_bounds__(kMostRowThreads)
+    quantize_rows_kernel(const __grid_constant__ Teamed<QuantizeRowsParams> p) {
+  ptx::follow_previous_kernel();
+  const Team team(p.teams, p.rows);
+  const SourceRow x(p.source, team.row, team);
+  if constexpr (kFormat == Rounding::kNvfp4) {
+    quantize_nvfp4(p, team, x);
+  } else if constexpr (kFormat == Rounding::kMxfp8) {
+    quantize_mxfp8(p, team, x);
+  } else if constexpr (kFormat == Rounding::kQ8_1) {
+    quantize_q8_1(p, team, x);
+  } else {
+    quantize_bytes<kFormat>(p, team, x);
+  }
+}
+
+// With no rows, the given scale is all that there is to write.
+__global__ void echo_scale_kernel(const __grid_constant__ QuantizeRowsParams p) {
+  *(p.format == Rounding::kNvfp4 ? p.global_scales : reinterpret_cast<float*>(p.scales)) = p.given(0);
+}
+
+}  // namespace
+
+void quantize_rows(const QuantizeRowsParams& p, Stream stream) {
+  if (!p.rows && p.given.given) return launch_kernel<echo_scale_kernel>("quantize_activations", p, {1, 32}, stream);
+  if (p.padded_scale_bytes) zero_memory(p.scales, p.padded_scale_bytes, stream);
+  auto launch = [&]<Rounding... kFormat>() {
+    const int lanes = greatest(p.group_size / 8, 4);
+    ((p.format == kFormat
+          ? launch_teams<quantize_rows_kernel<kFormat>>("quantize_activations", p, p.source.columns, lanes, stream)
+          : void()),
+     ...);
+  };
+  using enum Rounding;
+  launch.operator()<kFp8, kMxfp8, kNvfp4, kInt8, kQ8_1>();
+}
+
+}  // namespace nybble::NYBBLE_TIER

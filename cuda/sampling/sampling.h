@@ -1,0 +1,76 @@
+// Rankings go by value, downwards, and then by id. A missing place is (-infinity, -1).
+#pragma once
+
+#include "formats/layouts.h"
+#include "rows/rows.h"
+
+namespace nybble {
+
+constexpr int kMaxRanked = 512, kRankedChunk = 8192;
+constexpr int kMaxTail = 1024;
+
+// Some columns of each row.
+struct Candidates {
+  Strided values;
+  int count;
+  Indices ids;     // if null, an id is the column
+  Indices map;     // if not null, the id is looked up here, and the old one is the place
+  Indices places;  // what a winner carries along; if null, first_place plus its column
+  int first_place;
+};
+
+// Each [rows, k]. The places may be null.
+struct Ranking {
+  float* values;
+  int32_t *ids, *places;
+};
+
+struct TopKParams {
+  Candidates candidates, more;
+  int rows, k;
+  bool floors;  // values that are not finite count as the lowest float
+  Ranking best;
+  uint8_t* scratch;
+
+  // Chunks are ranked on their own, and then their winners.
+  int chunks() const { return greatest(ceil_div(candidates.count + more.count, kRankedChunk), 1); }
+  int64_t scratch_bytes() const {
+    int64_t bytes = 0;
+    for (int64_t parts = chunks(); parts > 1; parts = ceil_div<int64_t>(parts * k, kRankedChunk))
+      bytes += 12 * parts * rows * k;
+    return bytes;
+  }
+};
+
+// y[t, c] = x[t] . w[ids[t, c] - first_id], or 0. With `group_rows`, an id names so many rows, from id * group_rows.
+struct IndexedParams {
+  Strided x;  // in the order of the stored columns, in rows that are aligned as `linear` wants them
+  WeightView w;
+  int tokens, columns, rows;
+  Indices ids;
+  int first_id, group_rows;
+  Destination y;
+  int32_t* group_ids;  // with groups, each output's row plus first_id, or -1
+};
+
+struct SampleParams {
+  Ranking ranked;  // its values become probabilities
+  int rows, k;
+  Strided top_p, temperature;  // of each row; if null, the two below
+  float fixed_top_p, fixed_temperature;
+  bool has_noise;  // or the seed and the positions make it
+  Strided noise;
+  Indices noise_index, positions;
+  int noise_columns;
+  uint64_t seed;
+  int32_t* tokens;
+};
+
+struct TailParams {
+  const uint8_t* base_mask;
+  Indices observed, candidates;
+  int first_id, vocabulary, size;
+  int32_t *tail, *rows;
+};
+
+}  // namespace nybble

@@ -1,0 +1,153 @@
+// The best k of each row.
+//
+// A block holds a chunk in registers. The k-th best among the maxima of 2k groups of threads is a floor that only a few
+// more than k candidates reach, and those few find their places by counting each other.
+#include <bit>
+
+#include "arch.cuh"
+#include "ptx/cluster.cuh"
+#include "runtime.cuh"
+#include "warp.cuh"
+
+namespace nybble::NYBBLE_TIER {
+namespace {
+
+constexpr int kOwnKeys = 8, kMostRankers = kRankedChunk / kOwnKeys;
+
+// The value's order over the id's complement. 0 is no candidate.
+using Key = uint64_t;
+
+struct TopKLaunch : TopKParams {
+  int parts, capacity, group_lanes;
+  bool is_final;
+
+  NYBBLE_DEVICE const Candidates& part(int& column) const {
+    if (column < candidates.count) return candidates;
+    column -= candidates.count;
+    return more;
+  }
+
+  NYBBLE_DEVICE int place(int row, int column) const {
+    const Candidates& c = part(column);
+    return c.map.data ? c.ids(row, column) : c.places.data ? c.places.raw(row, column) : c.first_place + column;
+  }
+
+  NYBBLE_DEVICE Key key(float value, int id) const {
+    return id < 0 ? 0
+                  : Key{ordered_bits(floors && !(fabsf(value) < INFINITY) ? -0x1.fffffep127f : value)} << 32 |
+                        ~unsigned(id);
+  }
+
+  NYBBLE_DEVICE Key key_at(int row, int column) const {
+    const Candidates& c = part(column);
+    if (column >= c.count) return 0;
+    const int id = c.ids.data ? c.ids(row, column) : column;
+    return key(c.values(row, column), c.map.data && id >= 0 ? c.map(0, id) : id);
+  }
+
+  // The usual cases have no branch between their loads.
+  NYBBLE_DEVICE void load(Key (&keys)[kOwnKeys], int row, int first) const {
+    const Candidates& c = candidates;
+    auto plain = [&](const auto* data, auto value_of) {
+      float values[kOwnKeys];
+      int ids[kOwnKeys];
+#pragma unroll
+      for (int i = 0; i < kOwnKeys; ++i) {
+        const int column = least<int>(first + i * blockDim.x, c.count - 1);
+        values[i] = value_of(data[c.values.offset(row) + column * c.values.column_stride]);
+        ids[i] = c.ids.data
+                     ? static_cast<const int32_t*>(c.ids.data)[row * c.ids.row_stride + column * c.ids.column_stride]
+                     : column;
+      }
+#pragma unroll
+      for (int i = 0; i < kOwnKeys; ++i)
+        keys[i] = first + i * blockDim.x < c.count && ids[i] < INT32_MAX ? key(values[i], ids[i]) : 0;
+    };
+    if (c.count && !more.count && !c.map.data && !c.ids.is_wide) {
+      if (c.values.dtype == Dtype::kFloat32)
+        return plain(static_cast<const float*>(c.values.data), [](float x) { return x; });
+      return plain(static_cast<const uint16_t*>(c.values.data), [&](uint32_t bits) {
+        return c.values.dtype == Dtype::kFloat16 ? Fp16::value(bits) : Bf16::value(bits);
+      });
+    }
+#pragma unroll
+    for (int i = 0; i < kOwnKeys; ++i) keys[i] = key_at(row, first + i * blockDim.x);
+  }
+};
+
+__global__ void __launch_bounds__(kMostRankers) top_k_kernel(const __grid_constant__ TopKLaunch p) {
+  struct Shared {
+    Key floor;
+    uint32_t count;
+  }& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared_memory());
+  Key* list = reinterpret_cast<Key*>(&shared + 1);
+  auto* columns = reinterpret_cast<uint16_t*>(list + p.capacity);
+  const int row = blockIdx.x / p.parts, first = blockIdx.x % p.parts * kRankedChunk,
+            groups = blockDim.x / p.group_lanes;
+  if (threadIdx.x == 0) shared = {1, 0};
+  ptx::follow_previous_kernel();
+  Key keys[kOwnKeys], best = 0;
+  p.load(keys, row, first + threadIdx.x);
+#pragma unroll
+  for (const Key key : keys) best = greatest(best, key);
+  for (int distance = p.group_lanes / 2; distance; distance /= 2)
+    best = greatest(best, __shfl_xor_sync(kAllLanes, best, distance));
+  if (threadIdx.x % p.group_lanes == 0) list[threadIdx.x / p.group_lanes] = best;
+  __syncthreads();
+
+  // A group's lanes share the counting. Ties go by the groups' order, so one group at most is the k-th.
+  const int group = threadIdx.x / p.group_lanes;
+  int above = 0;
+  for (int i = threadIdx.x % p.group_lanes; i < groups; i += p.group_lanes)
+    above += list[i] > best || (list[i] == best && i < group);
+  for (int distance = p.group_lanes / 2; distance; distance /= 2) above += __shfl_xor_sync(kAllLanes, above, distance);
+  if (above == p.k - 1 && best && threadIdx.x % p.group_lanes == 0) shared.floor = best;
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kOwnKeys; ++i) {
+    if (keys[i] < shared.floor) continue;
+    const uint32_t at = atomicAdd(&shared.count, 1u);
+    list[at] = keys[i], columns[at] = threadIdx.x + i * blockDim.x;
+  }
+  __syncthreads();
+
+  const int count = shared.count;
+  for (int own = threadIdx.x; own < greatest(count, p.k); own += blockDim.x) {
+    const Key key = own < count ? list[own] : 0;
+    const int column = own < count ? columns[own] : 0;
+    int rank = key ? 0 : own;
+#pragma unroll 4
+    for (int i = 0; i < count && key; ++i) rank += list[i] > key || (list[i] == key && columns[i] < column);
+    if (rank >= p.k) continue;
+    const uint32_t order = key >> 32;
+    const int64_t at = int64_t{blockIdx.x} * p.k + rank;
+    p.best.values[at] = order <= 1 && p.is_final ? -INFINITY : from_ordered_bits(order);
+    p.best.ids[at] = ~uint32_t(key);
+    if (p.best.places) p.best.places[at] = key ? p.place(row, first + column) : -1;
+  }
+}
+
+}  // namespace
+
+void top_k(const TopKParams& params, Stream stream) {
+  TopKLaunch p = {params, params.chunks()};
+  const int64_t size = int64_t{p.rows} * p.parts * p.k;
+  auto* winners = reinterpret_cast<int32_t*>(p.scratch);
+  p.is_final = p.parts == 1;
+  if (!p.is_final)
+    p.best = {reinterpret_cast<float*>(winners), winners + size, params.best.places ? winners + 2 * size : nullptr};
+
+  const int threads = least(round_up(greatest(p.candidates.count + p.more.count, 1), 32), kMostRankers);
+  p.capacity = greatest(least(p.candidates.count + p.more.count, kRankedChunk), threads);
+  p.group_lanes = std::bit_floor<unsigned>(least(greatest(threads / (2 * p.k), 1), 32));
+  launch_kernel<top_k_kernel>(
+      "topk", p, {int64_t{p.rows} * p.parts, threads, 16 + 10 * p.capacity, 1, false, Arch::kClusters}, stream);
+  if (p.is_final) return;
+
+  const int count = p.parts * p.k;
+  auto list = [&](const int32_t* data) { return Indices{data, false, count, 1, count, INT32_MAX}; };
+  const Candidates finalists = {{winners, Dtype::kFloat32, count, 1}, count, list(p.best.ids), {}, list(p.best.places)};
+  top_k({finalists, {}, p.rows, p.k, p.floors, params.best, p.scratch + 12 * size}, stream);
+}
+
+}  // namespace nybble::NYBBLE_TIER
