@@ -22,10 +22,15 @@ DEVICE = "cuda"
 COLD_BYTES, LEAST_CALLS, MOST_COPIES = 250e6, 8, 512
 
 
+def relative_l2(ours: Tensor, theirs: Tensor) -> Tensor:
+    return (ours.float() - theirs.float()).norm() / theirs.float().norm()
+
+
 class Row(NamedTuple):
     """`ours` and `formula` take `inputs`, and return their results and then any states.
 
-    `nbytes` is what a call moves, by default its inputs and its results. `values` makes results comparable.
+    `nbytes` is what a call moves, by default its inputs and its results. `values` makes results comparable. `turns`
+    makes the inputs of each of the graph's calls, in place of the cold copies.
     """
 
     ours: Callable[..., Any]
@@ -33,6 +38,8 @@ class Row(NamedTuple):
     inputs: tuple[Any, ...]
     nbytes: int | None = None
     values: Callable[[Any], list[Tensor]] = tree_leaves
+    distance: Callable[[Tensor, Tensor], Tensor] = relative_l2
+    turns: Callable[[], list[tuple[Any, ...]]] | None = None
 
 
 Rows = Sequence[tuple[str, Callable[[], Row]]]
@@ -50,7 +57,9 @@ def cloned(inputs: Any) -> Any:
     return tree_map_only(Tensor, torch.clone, inputs)
 
 
-def microseconds(function: Callable[..., Any], inputs: tuple[Any, ...], nbytes: int) -> float:
+def microseconds(function: Callable[..., Any], row: Row, nbytes: int) -> float:
+    if row.turns:
+        return replay_microseconds([partial(function, *inputs) for inputs in row.turns()])
     count = min(int(COLD_BYTES // nbytes) + 2, MOST_COPIES)
     results: list[Any] = [None] * count  # kept, or every call would write to the same memory
 
@@ -58,7 +67,7 @@ def microseconds(function: Callable[..., Any], inputs: tuple[Any, ...], nbytes: 
         results[i] = None
         results[i] = function(*copy)
 
-    calls = [partial(run, i, cloned(inputs)) for i in range(count)]
+    calls = [partial(run, i, cloned(row.inputs)) for i in range(count)]
     if count < MOST_COPIES:
         return replay_microseconds(calls * -(-LEAST_CALLS // count))
     evict = torch.zeros(int(COLD_BYTES // 8), device=DEVICE).sum
@@ -75,23 +84,25 @@ def warm(row: Row) -> str:
     return "compiled"
 
 
-def beside_torch(row: Row) -> str:
+def beside(peer_of: Callable[[Row], Any], row: Row) -> str:
     result = row.ours(*cloned(row.inputs))
     nbytes = row.nbytes or size_of((row.inputs, result))
-    ours, peer = microseconds(row.ours, row.inputs, nbytes), compiled(row)
+    ours, peer = microseconds(row.ours, row, nbytes), peer_of(row)
     pairs = zip(row.values(result), row.values(peer(*cloned(row.inputs))), strict=True)
-    distances = [(a.float() - b.float()).norm() / b.float().norm() for a, b in pairs]
-    theirs = microseconds(peer, row.inputs, nbytes)
+    distances = [row.distance(a, b) for a, b in pairs]
+    theirs = microseconds(peer, row, nbytes)
     return f"{ours:>9.2f} {theirs:>9.2f} {ours / theirs:>6.2f} {torch.stack(distances).max():>11.1e}"
 
 
 def throughput(row: Row) -> str:
     nbytes = row.nbytes or size_of((row.inputs, row.ours(*row.inputs)))
-    elapsed = microseconds(row.ours, row.inputs, nbytes)
+    elapsed = microseconds(row.ours, row, nbytes)
     return f"{elapsed:>9.1f} {nbytes / elapsed / 1e6:>9.2f}"
 
 
-def report(rows: Rows, measure: Callable[[Row], str]) -> None:
+def report(rows: Rows, measure: Callable[[Row], str], heading: str) -> None:
+    if rows:
+        print(f"\n{'':<62} {heading}")
     for label, make in rows:
         try:
             line = measure(make())
@@ -101,21 +112,23 @@ def report(rows: Rows, measure: Callable[[Row], str]) -> None:
 
 
 @torch.no_grad()
-def main(description: str | None, small: Rows, large: Rows) -> None:
+def main(description: str | None, small: Rows, large: Rows = (), uncompiled: Rows = ()) -> None:
+    """The formulas of `uncompiled` are other ops, and run as they are."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--warm", metavar="N/M", help="only compile the N-th of M shares of torch's side, from 1 to M")
     parser.add_argument("--no-torch", action="store_true", help="skip torch's side, which takes a while to compile")
     parser.add_argument("--only", default="", help="the rows whose labels hold this")
     options = parser.parse_args()
-    small, large = ([row for row in rows if options.only in row[0]] for rows in (small, large))
+    small, large, uncompiled = ([row for row in rows if options.only in row[0]] for rows in (small, large, uncompiled))
     torch.manual_seed(0)
     if options.warm:
         share, shares = map(int, options.warm.split("/"))
-        report(small[(share - 1) % shares :: shares], warm)
+        report(small[(share - 1) % shares :: shares], warm, "torch")
         return
     info = nybble.device_info()
-    print(f"{info.name}, tier {info.tier}, torch {torch.__version__}\n\n{'':<62} {'us':>9} {'TB/s':>9}")
-    report(large, throughput)
+    print(f"{info.name}, tier {info.tier}, torch {torch.__version__}")
+    heading = "nybble us {:>6} us  ratio  difference"
+    report(large, throughput, f"{'us':>9} {'TB/s':>9}")
+    report(uncompiled, partial(beside, lambda row: row.formula), heading.format("peer"))
     if not options.no_torch:
-        print(f"\n{'us':<62} {'nybble':>9} {'torch':>9} {'ratio':>6} {'difference':>11}")
-        report(small, beside_torch)
+        report(small, partial(beside, compiled), heading.format("torch"))

@@ -3,17 +3,17 @@
 Run from the repository's root: python -m benchmarks.hyper
 
 The sizes are those of Qwen3.8-Flash-Next (4 streams of 2560, rank 320) and GLM-5.3-Flash (4 streams of 4096). The peer
-of `hyper_mix` always has bf16 weights. The difference is the largest relative L2 distance between the results, and for
-FP8 it includes the quantization.
+of `hyper_mix` always has bf16 weights, so for FP8 the difference includes the quantization. benchmarks/compiled.py
+says how the figures are taken.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from benchmarks.contest import Contest, main, normal
+from benchmarks import compiled
+from benchmarks.compiled import Row, normal, size_of
 from torch import Tensor
 
 import nybble
@@ -25,26 +25,6 @@ def rms(x: Tensor) -> Tensor:
     return x * (x.square().mean(-1, keepdim=True) + EPS).rsqrt()
 
 
-def mix_arguments(tokens: int, width: int = 2560) -> tuple[Tensor, ...]:
-    columns = STREAMS * width
-    weights = normal(RANK + STREAMS, columns) * columns**-0.5, normal(columns, RANK) * RANK**-0.5
-    return (
-        normal(tokens, STREAMS, width),
-        normal(columns),
-        normal(tokens, width),
-        torch.randn(tokens, STREAMS),
-        *weights,
-    )
-
-
-def with_weights(make: Callable[[Tensor], nybble.Weight], *arrays: Tensor) -> tuple[Any, ...]:
-    return *arrays[:-2], *map(make, arrays[-2:])
-
-
-def our_mix(residual: Tensor, norm_weight: Tensor, y: Tensor, logits: Tensor, *weights: nybble.Weight) -> Any:
-    return nybble.hyper_mix(residual, norm_weight, *weights, y=y, logits=logits)
-
-
 def mix(residual: Tensor, norm_weight: Tensor, y: Tensor, logits: Tensor, down: Tensor, up: Tensor) -> Any:
     residual = (residual + 2 * (logits / STREAMS).sigmoid()[..., None] * y[:, None]).to(y.dtype)
     normed = (rms(residual.float()) * (1 + norm_weight.float().view(STREAMS, -1))).to(y.dtype)
@@ -53,11 +33,17 @@ def mix(residual: Tensor, norm_weight: Tensor, y: Tensor, logits: Tensor, down: 
     return (gates.view_as(normed) * normed).mean(1).to(y.dtype), logits, residual
 
 
-def mhc_arguments(tokens: int, width: int = 4096) -> tuple[Tensor, ...]:
-    rows, columns = STREAMS * (2 + STREAMS), STREAMS * width
-    parameters = torch.randn(rows, columns) * columns**-0.5, torch.randn(rows), torch.rand(3), normal(width)
-    block = normal(tokens, width), 2 * torch.rand(tokens, STREAMS), torch.randn(tokens, STREAMS, STREAMS).softmax(-1)
-    return normal(tokens, STREAMS, width), *parameters, *block
+def mix_row(tokens: int, format: str, width: int = 2560) -> Row:
+    def ours(residual: Tensor, norm_weight: Tensor, y: Tensor, logits: Tensor, _: Any, weights: Any) -> Any:
+        return nybble.hyper_mix(residual, norm_weight, *weights, y=y, logits=logits)
+
+    columns = STREAMS * width
+    matrices = normal(RANK + STREAMS, columns) * columns**-0.5, normal(columns, RANK) * RANK**-0.5
+    weights = [nybble.Weight.from_dense(m) if format == "bf16" else nybble.quantize(m, format) for m in matrices]
+    logits = normal(tokens, STREAMS, dtype=torch.float32)
+    arrays = normal(tokens, STREAMS, width), normal(columns), normal(tokens, width), logits
+    nbytes = size_of(arrays) + sum(weight.nbytes for weight in weights)
+    return Row(ours, lambda *inputs: mix(*inputs[:4], *inputs[4]), (*arrays, matrices, weights), nbytes)
 
 
 def our_mhc(*arrays: Tensor) -> Any:
@@ -77,14 +63,19 @@ def mhc(*arrays: Tensor) -> Any:
     return x.to(y.dtype), 2 * post.sigmoid(), comb, residual
 
 
-FORMATS = {
-    "bf16": partial(with_weights, nybble.Weight.from_dense),
-    "fp8": partial(with_weights, lambda matrix: nybble.quantize(matrix, "fp8")),
-}
-CONTESTS = [
-    *(Contest(f"hyper_mix, M = {m}", partial(mix_arguments, m), our_mix, mix, FORMATS) for m in (1, 8)),
-    *(Contest(f"mhc, M = {m}", partial(mhc_arguments, m), our_mhc, mhc) for m in (1, 8)),
+def mhc_row(tokens: int, width: int = 4096) -> Row:
+    rows, columns = STREAMS * (2 + STREAMS), STREAMS * width
+    with torch.device(compiled.DEVICE):
+        parameters = torch.randn(rows, columns) * columns**-0.5, torch.randn(rows), torch.rand(3), normal(width)
+        mixes = 2 * torch.rand(tokens, STREAMS), torch.randn(tokens, STREAMS, STREAMS).softmax(-1)
+    inputs = normal(tokens, STREAMS, width), *parameters, normal(tokens, width), *mixes
+    return Row(our_mhc, mhc, inputs, size_of(inputs))
+
+
+ROWS = [
+    *((f"hyper_mix, M = {m}, {format}", partial(mix_row, m, format)) for m in (1, 8) for format in ("bf16", "fp8")),
+    *((f"mhc, M = {m}", partial(mhc_row, m)) for m in (1, 8)),
 ]
 
 if __name__ == "__main__":
-    main(CONTESTS, __doc__)
+    compiled.main(__doc__, ROWS)

@@ -3,15 +3,15 @@
 Run from the repository's root: python -m benchmarks.speculation
 
 The recurrent layers are those of Qwen3.6-27B (16 key heads and 48 value heads of 128) and GLM-5.3-Flash (KDA, 64 heads
-of 128). All of the previous call's tokens are accepted. The difference is the largest relative L2 distance between the
-results, the states included.
+of 128). All of the previous call's tokens are accepted. benchmarks/compiled.py says how the figures are taken.
 """
 
 from functools import partial
 
 import torch
 import torch.nn.functional as F
-from benchmarks.contest import Contest, main, normal
+from benchmarks import compiled
+from benchmarks.compiled import Row, normal, size_of
 from torch import Tensor
 
 import nybble
@@ -19,7 +19,7 @@ import nybble
 DIM, LOWER_BOUND = 128, -5.0
 
 
-def arguments(tokens: int, *, kda: bool = False, replay: bool = False) -> tuple[Tensor, ...]:
+def arguments(tokens: int, kda: bool, replay: bool) -> tuple[Tensor, ...]:
     key_heads, heads, channels = (64, 64, [DIM]) if kda else (16, 48, [])
     inputs = [normal(tokens, count, DIM) for count in (key_heads, key_heads, heads)]
     gates = (
@@ -84,15 +84,14 @@ def by_replay(*arrays: Tensor) -> tuple[Tensor, ...]:
     return torch.stack(ys).to(arrays[2].dtype), pool, drafts
 
 
-CONTESTS = [
-    Contest(f"{label}, T = {tokens}", partial(arguments, tokens, **options), ours, formula)
-    for tokens in (1, 8)
-    for label, options, formula in [
-        ("snapshots", {}, by_snapshots),
-        ("replay", {"replay": True}, by_replay),
-        ("KDA, snapshots", {"kda": True}, by_snapshots),
-    ]
-]
+def row(tokens: int, *, kda: bool = False, replay: bool = False) -> Row:
+    with torch.device(compiled.DEVICE):
+        inputs = arguments(tokens, kda, replay)
+    return Row(ours, by_replay if replay else by_snapshots, inputs, size_of(inputs))
+
+
+KINDS = {"snapshots": {}, "replay": {"replay": True}, "KDA, snapshots": {"kda": True}}
+ROWS = [(f"{label}, T = {t}", partial(row, t, **options)) for t in (1, 8) for label, options in KINDS.items()]
 
 if __name__ == "__main__":
-    main(CONTESTS, __doc__)
+    compiled.main(__doc__, ROWS)
