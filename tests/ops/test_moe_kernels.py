@@ -37,7 +37,9 @@ from support.weights import E4M3, FORMATS, k_multiple
 
 DIRECT, SORTED = PATHS = 1, 2
 ORDERS = ["gate_up", "up_gate", "interleaved"]
-ROW_COUNTS = [0, 1, 15, 16, 17, 48, 49, 127, 128, 129, 300]
+# Around each width of a job (16, 48 or 96 tokens on sm_90a, and else 16 or 64) and each round of 32 that it leaves in.
+ROW_GROUPS = [[0, 1, 15, 16, 17], [31, 32, 33], [48, 0, 49], [64, 65], [95, 96, 97], [127, 128, 129], [300, 0]]
+ROW_COUNTS = sorted(set().union(*ROW_GROUPS))
 check_rows = partial(kernels.check_rows, tolerance=TOLERANCE)
 
 EMULATED = ["bf16", "nvfp4", "fp8-block", "gptq-act-order", "Q6_K", "IQ3_S"]
@@ -110,14 +112,14 @@ def test_the_path_is_chosen_for_any_number_of_tokens(tier, dtype):
         check_rows(moe(tier, layer.tokens(slice(m))), expected[:m])
 
 
-@pytest.mark.parametrize("counts", [[0, 1, 15, 16, 17], [48, 0, 49], [127, 128, 129], [300, 0]], ids=str)
+@pytest.mark.parametrize("counts", ROW_GROUPS, ids=str)
 def test_rows_of_an_expert(tier, counts):
     layer = random_layer(sum(counts), 48, 32, experts=len(counts), gate_up="bf16")
     check_moe(tier, with_counts(layer, counts), [SORTED])
 
 
 @on_real_tiers
-@pytest.mark.parametrize("empty", [0, 15, 100])  # which lower the average, and so change the tile
+@pytest.mark.parametrize("empty", [0, 15, 100])  # the search for jobs takes 32 experts at a time
 def test_all_numbers_of_rows_at_once(tier, empty):
     counts = [*ROW_COUNTS[:5], *[0] * empty, *ROW_COUNTS[5:]]
     layer = with_counts(random_layer(sum(counts), 272, 144, experts=len(counts), gate_up="bf16"), counts)
@@ -383,7 +385,7 @@ def test_grouped_linear_in_every_format(tier, name):
     check_grouped(tier, normal(sum(counts), k), stack, offsets_of(counts))
 
 
-@pytest.mark.parametrize("counts", [[0, 1, 15, 16, 17], [48, 0, 49], [127, 128, 129]], ids=str)
+@pytest.mark.parametrize("counts", ROW_GROUPS[:-1], ids=str)
 def test_grouped_linear_gathers(tier, counts):
     x, gather = normal(50, 48, dtype=F16), np.random.default_rng(0).integers(-2, 52, sum(counts), np.int32)
     gather[-2:] = -(2**31), 2**31 - 1
@@ -405,11 +407,9 @@ def test_grouped_linear_with_swiglu(tier, names, width, options):
     check_grouped(tier, x, stack, offsets, gather=gather, activation="swiglu", limit=0.7, gap=1, **options)
 
 
-@pytest.mark.parametrize(
-    ("n", "k", "gap", "out_dtype"), [(1, 1, 0, F32), (261, 77, 0, F16), (264, 72, 8, F32)], ids=str
-)
-def test_grouped_linear_with_awkward_sizes(tier, n, k, gap, out_dtype):
-    check_grouped(tier, normal(20, k), random_stack("bf16", 2, n, k), offsets_of([3, 17]), gap=gap, out_dtype=out_dtype)
+@pytest.mark.parametrize(("n", "k", "gap", "dtype"), [(1, 1, 0, F32), (261, 77, 0, F16), (264, 72, 8, F32)], ids=str)
+def test_grouped_linear_with_awkward_sizes(tier, n, k, gap, dtype):
+    check_grouped(tier, normal(20, k), random_stack("bf16", 2, n, k), offsets_of([3, 17]), gap=gap, out_dtype=dtype)
 
 
 @pytest.mark.parametrize("offsets", [[3, 5, 5, 9], [-(2**31), -1, 4, 2**31 - 1], [2, 30, 40, 50]], ids=str)
