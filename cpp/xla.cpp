@@ -14,7 +14,8 @@ namespace {
 Element element_of(ffi::DataType type) {
   using enum ffi::DataType;
   constexpr std::pair<ffi::DataType, const char*> kNames[] = {{BF16, "bfloat16"}, {F16, "float16"}, {F32, "float32"},
-                                                              {U8, "uint8"},      {S32, "int32"},   {S64, "int64"}};
+                                                              {U8, "uint8"},      {S32, "int32"},   {S64, "int64"},
+                                                              {S8, "int8"}};
   for (const auto& [known, name] : kNames)
     if (type == known) return Element::named(name);
   fail<TypeError>("nybble takes no arrays of XLA's type ", static_cast<int>(type));

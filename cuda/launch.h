@@ -3,9 +3,6 @@
 
 #include "tier.h"
 
-#include <cstdlib>
-#define TUNE(name, value) (std::getenv("TUNE_" name) ? std::atoi(std::getenv("TUNE_" name)) : (value))  // TEMPORARY
-
 namespace nybble {
 
 struct Grid {

@@ -48,8 +48,8 @@ struct Rotary : OverHeads {
     if (a.integer()) p.k_weight = vector("k_weight", a.array(), "[dim]", dim);
     const View &keys = a.array(), &values = a.array();
     std::tie(p.keys, p.values) = caches(keys, values);
-    p.q = rows("q", q), p.k = like_q("k", k, "[tokens, kv_heads, dim]", {tokens, keys.shape[2], dim});
-    p.v = like_q("v", v, "like k", k.shape);
+    p.sources[0] = rows("q", q), p.sources[1] = like_q("k", k, "[tokens, kv_heads, dim]", {tokens, keys.shape[2], dim});
+    p.sources[2] = like_q("v", v, "like k", k.shape);
     shape("rotary", table, "[positions, rotated dimensions]", {-1, -1});
     if (table.shape[1] % 2 || table.shape[1] > dim)
       fail("rotary has shape ", table.shape, ", but needs an even number of columns, up to ", dim);

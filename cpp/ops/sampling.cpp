@@ -92,7 +92,8 @@ struct Indexed : OverHead {
 
 // (x, weight; k, vocabulary, first id, weight) -> values, ids
 //
-// The best k logits lie in the k groups of rows with the best peaks. Groups are as small as one block can still rank.
+// The best k logits lie in the k groups of rows with the best peaks. Groups are as small as one block can still rank
+// quickly.
 struct HeadTopK : OverHead {
   TopKParams of_groups, of_rows;
   int64_t peaks_at, groups_at, finalists_at, ranking_at;
@@ -105,7 +106,7 @@ struct HeadTopK : OverHead {
     if (vocabulary < 1 || vocabulary > p.rows)
       fail("vocab_size is ", vocabulary, ", but must be from 1 to the weight's ", p.rows, " rows");
     p.rows = vocabulary;
-    for (p.group_rows = kTileRows; p.group_rows < 64 && p.rows > p.group_rows * kRankedChunk;) p.group_rows *= 2;
+    for (p.group_rows = kTileRows; p.group_rows < 64 && p.rows > p.group_rows * kRankedChunk / 2;) p.group_rows *= 2;
 
     of_groups = of_rows = top;
     of_groups.candidates.count = ceil_div(p.rows, p.group_rows), of_groups.k = least(top.k, of_groups.candidates.count);

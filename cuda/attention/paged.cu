@@ -206,12 +206,11 @@ void launch_splits(const PagedLaunch& p, Stream stream) {
 void paged_attention(const PagedParams& params, Stream stream) {
   const PagedLaunch p = {params, params.splits(), int(params.tiles(params.offsets.data)), Divisor(params.page_size),
                          Divisor(params.group)};
-  auto pad_head_dim = [&]<class T>(T) {
+  visit_half(p.y.dtype, [&]<class T>(T) {
     if (p.dim <= 64) return launch_splits<PagedConfig<T, 64>>(p, stream);
     if (p.dim <= 128) return launch_splits<PagedConfig<T, 128>>(p, stream);
     launch_splits<PagedConfig<T, 256>>(p, stream);
-  };
-  p.y.dtype == Dtype::kFloat16 ? pad_head_dim(Fp16{}) : pad_head_dim(Bf16{});
+  });
   const int threads = least(round_up(p.split_count, 32), kMostJoiners);
   const Grid grid = {.blocks = int64_t{p.tokens} * p.kv_heads * p.group * ceil_div(p.dim, kJoinedColumns),
                      .threads = threads,

@@ -1,8 +1,6 @@
 // Attention over a paged cache, and the kernels that fill one. Rows of q, k, v and gates count (token, head).
 #pragma once
 
-#include <cstdlib>  // TEMPORARY
-
 #include "heads.h"
 #include "rows/rows.h"
 
@@ -14,7 +12,7 @@ constexpr int kMaxLatentDim = 1024;
 using Cache = Heads<uint16_t>;
 
 struct RotaryParams {
-  Strided q, k, v;
+  Strided sources[3];          // q, k and v
   Strided q_weight, k_weight;  // each may be null
   Strided table;               // [cos | sin] for each position
   Indices positions, slots;
@@ -47,7 +45,8 @@ struct PagedParams {
   float* partials;  // [tokens, heads, splits, dim + kPartialExtra]
 
   static constexpr int kRows = 16;
-  static constexpr int kPartialExtra = 4;  // the highest score, the total weight, and padding
+  static constexpr int kResidentWarps = 660;  // of an H100
+  static constexpr int kPartialExtra = 4;     // the highest score, the total weight, and padding
 
   // Of 16 (token, head) pairs. Ragged requests each get room for one that is not full.
   int64_t tiles(bool are_ragged) const {
@@ -59,8 +58,7 @@ struct PagedParams {
   // Enough warps to fill a large GPU once, and more where a long request might lie among short ones.
   int splits() const {
     const int64_t busy = greatest<int64_t>(greatest<int64_t>(requests, int64_t{tokens} * group / kRows) * kv_heads, 1);
-    const int64_t wanted = greatest<int64_t>(
-        (std::getenv("TUNE_SLOTS") ? std::atoi(std::getenv("TUNE_SLOTS")) : 660) / busy, lengths.limit / 8192);
+    const int64_t wanted = greatest<int64_t>(kResidentWarps / busy, lengths.limit / 8192);
     const int64_t affordable = (256 << 20) / greatest<int64_t>(partial_bytes(1), 1);
     return greatest<int64_t>(least(least<int64_t>(wanted, ceil_div(lengths.limit, 64)), affordable), 1);
   }

@@ -99,6 +99,9 @@ struct Half : Minifloat<kExponent, 15 - kExponent, (((1 << kExponent) - 1) << (1
 using Bf16 = Half<Dtype::kBfloat16, 8>;
 using Fp16 = Half<Dtype::kFloat16, 5>;
 
+// Calls visitor(Bf16{}) or visitor(Fp16{}).
+void visit_half(Dtype dtype, auto visitor) { dtype == Dtype::kFloat16 ? visitor(Fp16{}) : visitor(Bf16{}); }
+
 struct Fp32 {
   NYBBLE_HOST_DEVICE static float value(uint32_t code) { return bit_cast<float>(code); }
 };

@@ -6,25 +6,30 @@ namespace {
 
 constexpr int kMixThreads = 64, kProjectThreads = 512, kProjectTokens = 8, kMostMhcThreads = 512;
 
-__global__ void __launch_bounds__(kMixThreads) low_rank_kernel(const __grid_constant__ LowRankParams p) {
-  ptx::follow_previous_kernel();
+__global__ void __launch_bounds__(kMixThreads + 32) low_rank_kernel(const __grid_constant__ LowRankParams p) {
   const Row products(p.products, blockIdx.x, p.rank);
-  if (threadIdx.x < p.logit_count)
-    p.logits[blockIdx.x * p.logit_count + threadIdx.x] = p.products(blockIdx.x, p.rank + threadIdx.x);
+  const float share = 1.0f / p.streams;
+  ptx::follow_previous_kernel();
+  if (const int logit = threadIdx.x - kMixThreads; logit >= 0) {  // a warp of their own
+    if (logit < p.logit_count) p.logits[blockIdx.x * p.logit_count + logit] = p.products(blockIdx.x, p.rank + logit);
+    return;
+  }
   for (int column = threadIdx.x * 8; column < p.z.columns; column += kMixThreads * 8)
-    products[column].map([&](float x) { return silu(x / p.streams); }).store(p.z, blockIdx.x, column);
+    products[column].map([&](float x) { return silu(x * share); }).store(p.z, blockIdx.x, column);
 }
 
 // Eight neighboring lanes have the streams of 8 columns, so that all loads are in flight together.
+template <bool kPairs>
 __global__ void __launch_bounds__(kMixThreads) mix_kernel(const __grid_constant__ MixParams p) {
-  ptx::follow_previous_kernel();
   const int parts = ceil_div(p.x.columns, kMixThreads), token = blockIdx.x / parts, stream = threadIdx.x % kMaxStreams;
   const int column = blockIdx.x % parts * kMixThreads + threadIdx.x - stream, row = token * p.streams + stream;
-  Eight x = {};
-  if (stream < p.streams)
-    x = Row(p.normed, row, p.x.columns)[column] *
-        Row(p.gates, row, p.x.columns)[column].map([](float g) { return sigmoid(g); });
-  x = x.map([&](float part) { return warp_sum(part, kMaxStreams) / p.streams; });
+  const Row<kPairs> normed(p.normed, row, stream < p.streams ? p.x.columns : 0);
+  const Row gates(p.gates, row, stream < p.streams ? p.x.columns : 0);
+  const float share = 1.0f / p.streams;
+  ptx::follow_previous_kernel();
+  const Words<4> pairs = normed.pairs(column);  // widened only once the gates are on their way too
+  Eight x = gates[column].map([](float g) { return sigmoid(g); }) * Eight::of(pairs, p.x.dtype);
+  x = x.map([&](float part) { return warp_sum(part, kMaxStreams) * share; });
   if (stream == 0) x.store(p.x, token, column);
 }
 
@@ -37,7 +42,7 @@ __global__ void __launch_bounds__(kProjectThreads) project_kernel(const __grid_c
   auto part_of = [&](int mix, int stream) { return Row(p.weight, mix * n + stream, p.columns); };
   ptx::let_next_kernel_start();
   for (int i = threadIdx.x; i < 2 * n * p.mixes() && !first_token; i += kProjectThreads)
-    part_of(i / 2 / n, i / 2 % n).prefetch_at(chunk * kChunk + i % 2 * kChunk / 2);
+    part_of(i / 2 / n, i / 2 % n).prefetch(chunk * kChunk + i % 2 * kChunk / 2);
   ptx::wait_for_previous_kernel();
 
   auto* streams = reinterpret_cast<Eight(*)[kMaxStreams * kPieces]>(ptx::dynamic_shared_memory());
@@ -149,14 +154,15 @@ __global__ void __launch_bounds__(kMostMhcThreads) mhc_kernel(const __grid_const
 }  // namespace
 
 void activate_low_rank(const LowRankParams& p, Stream stream) {
-  launch_kernel<low_rank_kernel>("hyper_mix", p,
-                                 {.blocks = p.tokens, .threads = kMixThreads, .overlaps = Arch::kClusters}, stream);
+  launch_kernel<low_rank_kernel>(
+      "hyper_mix", p, {.blocks = p.tokens, .threads = kMixThreads + 32, .overlaps = Arch::kClusters}, stream);
 }
 
 void mix_streams(const MixParams& p, Stream stream) {
   const int64_t blocks = int64_t{p.tokens} * ceil_div(p.x.columns, kMixThreads);
-  launch_kernel<mix_kernel>("hyper_mix", p, {.blocks = blocks, .threads = kMixThreads, .overlaps = Arch::kClusters},
-                            stream);
+  const Grid grid = {.blocks = blocks, .threads = kMixThreads, .overlaps = Arch::kClusters};
+  if (p.normed.has_pairs(p.x.columns)) return launch_kernel<mix_kernel<true>>("hyper_mix", p, grid, stream);
+  launch_kernel<mix_kernel<false>>("hyper_mix", p, grid, stream);
 }
 
 void mhc(const MhcParams& params, Stream stream) {

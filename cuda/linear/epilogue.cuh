@@ -101,7 +101,7 @@ NYBBLE_DEVICE void write_peaks(const Launch& p, const Work<C>& work, int first_t
   const int tokens = least(C::kRoundTokens, p.tokens - first_token), local = threadIdx.x % kSharers * 4;
   const int row = work.first_tile * kTileRows + local;
 #pragma unroll 1
-  for (int token = threadIdx.x / kSharers; token - threadIdx.x % 32 / kSharers < tokens;
+  for (int token = threadIdx.x / kSharers; token - int(threadIdx.x % 32 / kSharers) < tokens;
        token += C::kConsumers / kSharers) {
     float y[4] = {}, peak = -INFINITY;
 #pragma unroll

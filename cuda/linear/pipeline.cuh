@@ -43,7 +43,7 @@ struct Producer : StageRing<C> {
   NYBBLE_DEVICE static void prefetch(const Launch& p) {
     const Work<C> work(p, blockIdx.x);
     for (int stage = 0; stage < least(C::kStages, work.stages); ++stage)
-      ptx::prefetch_box(p.w_map, (work.first_stage + stage) * C::kDepth, work.first_tile);
+      ptx::prefetch_box(p.w_map, {(work.first_stage + stage) * C::kDepth, work.first_tile});
     ptx::prefetch_map(p.x_map);
   }
 

@@ -11,8 +11,8 @@ Grid plan_direct(DirectLaunch& p, int device) {
   const Stack& w = p.projection.w;
   const int64_t bands = p.projection.pairing == Pairing::kTwins ? w.tiles() : ceil_div(w.tiles(), 2);
   p.terms = p.weights.data ? p.assignment.ids.columns : 1;
-  const int64_t wanted = greatest<int64_t>(TUNE("WARPS", 48) * multiprocessors(device) / (bands * p.assignment.rows),
-                                           ceil_div(w.blocks, TUNE("SPAN", 4)));
+  const int64_t wanted =
+      greatest<int64_t>(48 * multiprocessors(device) / (bands * p.assignment.rows), ceil_div(w.blocks, 4));
   p.span = ceil_div<int64_t>(w.blocks, greatest<int64_t>(least<int64_t>(wanted, kDirectWarps / p.terms), 1));
   p.parts = ceil_div(w.blocks, p.span);
   p.rows = p.assignment.rows / p.terms, p.by_rows = Divisor(p.rows), p.by_parts = Divisor(p.parts);

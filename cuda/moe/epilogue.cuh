@@ -13,21 +13,19 @@ class Epilogue {
   using Round = Eight[2];  // a thread's part: of its upper and lower row, two tokens in each eight
 
  public:
-  // The product needs every register, so what only the epilogue uses waits in shared memory.
-  NYBBLE_DEVICE Epilogue(const GroupedLaunch& p, const Job& job, int warp, float2 scales)
-      : p_(p), job_(job), warp_(warp) {
-    parked_scales() = scales;
+  // The routes are on their way while the product runs.
+  NYBBLE_DEVICE Epilogue(const GroupedLaunch& p, const Job& job, int warp) : p_(p), job_(job), warp_(warp) {
+    route_ = thread() < job.tokens ? route_of(p, job.first + thread()) : -1;
   }
 
-  NYBBLE_DEVICE void write(const float (&sums)[C::kTokens / 8][4]) const {
-    const int route = thread() < job_.tokens ? route_of(p_, job_.first + thread()) : -1;
-    const float scales[] = {parked_scales().x, parked_scales().y};
-    if (thread() < C::kTokens) {
-      const int source = p_.x.scales ? source_of(p_, route) : -1;
-      shared().rows[thread()] = thread() >= job_.tokens ? -1 : p_.assignment.scatters ? route : job_.first + thread();
-      shared().scales[thread()] = source >= 0 ? p_.x.scales[source] : 1.0f;
+  NYBBLE_DEVICE void write(const float (&sums)[C::kTokens / 8][4], const float (&scales)[2]) const {
+    if (thread() < C::kTokens)
+      shared().rows[thread()] = p_.assignment.scatters || thread() >= job_.tokens ? route_ : job_.first + thread();
+    if (p_.x.scales || p_.y.dtype == Dtype::kFloat32) {
+      const int source = p_.x.scales ? source_of(p_, route_) : -1;
+      if (thread() < C::kTokens) shared().scales[thread()] = source >= 0 ? p_.x.scales[source] : 1.0f;
+      sync();
     }
-    sync();
 #pragma unroll 1
     for (int first = 0; first < job_.tokens; first += kRoundTokens) {
       Round y;
@@ -43,7 +41,8 @@ class Epilogue {
         write_floats(y, first);
       } else {
         transpose(y), sync();
-        write_token(thread() / 8, shared().rows[first + thread() / 8]);
+        if (first + warp_ % kTeamWarps * 4 < job_.tokens)
+          write_token(thread() / 8, shared().rows[first + thread() / 8]);
       }
       sync();
     }
@@ -61,7 +60,6 @@ class Epilogue {
   NYBBLE_DEVICE Outputs& shared() const {
     return reinterpret_cast<Outputs*>(ptx::dynamic_shared_memory() + C::kOutputsAt)[team()];
   }
-  NYBBLE_DEVICE float2& parked_scales() const { return reinterpret_cast<float2*>(shared().pieces)[thread()]; }
   NYBBLE_DEVICE Words<4>& piece(int token, int half, int index) const {
     return shared().pieces[token][half][index ^ token % 8];
   }
@@ -132,7 +130,7 @@ class Epilogue {
 
   const GroupedLaunch& p_;
   Job job_;
-  int warp_;
+  int warp_, route_;
 };
 
 }  // namespace nybble::moe

@@ -16,6 +16,7 @@ namespace nybble::moe {
 template <class C>
 class Consumer {
   using Multiplier = std::conditional_t<C::kFp4, Fp4Multiplier<C>, linear::Multiplier<C>>;
+  static constexpr bool kIsFast = kIsLight<typename C::L, typename C::T>, kHasFourWidths = Arch::kWgmma && kIsFast;
 
  public:
   NYBBLE_DEVICE Consumer(const GroupedLaunch& p, int warp) : p_(p), warp_(warp), lane_(threadIdx.x % 32) {}
@@ -35,35 +36,42 @@ class Consumer {
         const RowFactors f = p_.projection.w.factors ? factors[row(i)] : RowFactors{1, 1};
         multiplier.gains[i] = f.gain, scales[i] = f.multiplier * (C::kFp4 ? 1.0f : inverse_of_gain(f.gain));
       }
-      const Epilogue<C> epilogue(p_, job, warp_, {scales[0], scales[1]});
+      const Epilogue<C> epilogue(p_, job, warp_);
       if (job.tokens <= 16) {
         multiply<16>(multiplier);
+      } else if (kHasFourWidths && job.tokens <= 32) {
+        multiply<kHasFourWidths ? 32 : 16>(multiplier);
       } else if (Arch::kWgmma && job.tokens <= 48) {
         multiply<Arch::kWgmma ? 48 : 16>(multiplier);
       } else {
         multiply<C::kTokens>(multiplier);
       }
-      epilogue.write(multiplier.sums[0]);
+      epilogue.write(multiplier.sums[0], scales);
     }
   }
 
  private:
+  NYBBLE_DEVICE bool is_adjacent() const { return p_.projection.pairing == Pairing::kAdjacent; }
+
   // The stage's row behind a lane's upper or lower one. With a fused SwiGLU those are a gate row and its up row.
   NYBBLE_DEVICE unsigned row(int lower) const {
     const unsigned own = threadIdx.x % kTeamThreads / 4, first = threadIdx.x / kTeamThreads * kTeamRows;
-    return first + (p_.projection.pairing == Pairing::kAdjacent ? 2 * own + lower : own + lower * kTeamRows / 2);
+    return first + (is_adjacent() ? 2 * own + lower : own + lower * kTeamRows / 2);
   }
 
   template <int kTokens>
   NYBBLE_DEVICE void multiply(Multiplier& multiplier) {
     // A heavy layout leaves no registers to decode ahead. Three other warpgroups keep the tensor cores busy.
-    constexpr int kPending = kIsLight<typename C::L, typename C::T>;
+    constexpr int kPending = kIsFast;
+    // The loop is bound by its instructions, and the compiler would work these out again in every turn.
+    const int upper = ptx::opaque(C::kInputBytes + row(0) / kTileRows * C::L::kBlockBytes);
+    const int as_lane = ptx::opaque(row(0) % kTileRows * 4 + lane_ % 4);
 #pragma unroll 1
     for (int left = p_.projection.w.blocks;; stages_.wait_until_full()) {
       ptx::fence_shared_for_copies();  // threads copied x, and wgmma reads through the other proxy
       multiplier.template multiply<kTokens, kPending>(stages_.memory(), [&](int lower) -> linear::TileRow {
-        return {stages_.memory() + C::kInputBytes + row(lower) / kTileRows * C::L::kBlockBytes,
-                int(row(lower) % kTileRows * 4 + lane_ % 4)};
+        return {stages_.memory() + upper + (lower && !is_adjacent() ? C::kBandBytes : 0),
+                as_lane + (lower && is_adjacent() ? 4 : 0)};
       });
       stages_.release();
       if (!--left) return;

@@ -22,13 +22,12 @@ void launch_experts(const ExpertProduct& p, Stream stream) {
   if constexpr (Arch::kFp4 && L::kId == LayoutId::e2m1_e4m3_16) {
     if (p.x.is_fp4) return launch_grouped<moe::Config<L, moe::Fp4Input>>(p, stream);
   }
-  auto launch_as = [&]<class T>(T) {
+  visit_half(p.x.dtype, [&]<class T>(T) {
     if (p.assignment.offsets) return launch_grouped<moe::Config<L, T>>(p, stream);
     moe::DirectLaunch launch = {p};
     const Grid grid = plan_direct(launch, stream.device);
     launch_kernel<direct_kernel<L, T>>("moe", launch, grid, stream);
-  };
-  p.x.dtype == Dtype::kFloat16 ? launch_as(Fp16{}) : launch_as(Bf16{});
+  });
 }
 
 #define NYBBLE_INSTANTIATE_EXPERTS(name, ...) template void launch_experts<layouts::name>(const ExpertProduct&, Stream);

@@ -29,7 +29,7 @@ NYBBLE_DEVICE void copy_box(void* to, const TensorMap& map, const int (&at)[3], 
       : "memory");
 }
 
-// The rest start at (0, a, b, 0).
+// These two start at (0, a, b, 0).
 NYBBLE_DEVICE void copy_box(void* to, const TensorMap& map, int a, int b, Mbarrier& landed, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
@@ -49,9 +49,10 @@ NYBBLE_DEVICE void copy_box_to_pair(void* to, const TensorMap& map, int a, int b
       : "memory");
 }
 
-// Brings such a box as far as L2.
-NYBBLE_DEVICE void prefetch_box(const TensorMap& map, int a, int b) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {0, %1, %2, 0}];" ::"l"(&map), "r"(a), "r"(b)
+// Brings a box as far as L2.
+NYBBLE_DEVICE void prefetch_box(const TensorMap& map, const int (&at)[3]) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {0, %1, %2, %3}];" ::"l"(&map), "r"(at[0]), "r"(at[1]),
+               "r"(at[2])
                : "memory");
 }
 

@@ -24,6 +24,28 @@ struct StepsLaunch : DeltaStepsParams {
   }
 };
 
+// Up to four neighboring values, and zeros. They are widened only when read, so that loading waits for nothing.
+class Four {
+ public:
+  NYBBLE_DEVICE Four(const Strided& x, int row, int column, int count) : dtype_(x.dtype) {
+    const int64_t first = x.offset(row) + column * x.column_stride;
+    auto load = [&](const auto* data) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) bits_[i] = i < count ? data[first + i * x.column_stride] : 0;
+    };
+    dtype_ == Dtype::kFloat32 ? load(static_cast<const uint32_t*>(x.data)) : load(static_cast<const uint16_t*>(x.data));
+  }
+
+  NYBBLE_DEVICE float operator[](int i) const {
+    return dtype_ == Dtype::kFloat16 ? Fp16::value(bits_[i])
+                                     : bit_cast<float>(bits_[i] << (dtype_ == Dtype::kFloat32 ? 0 : 16));
+  }
+
+ private:
+  Dtype dtype_;
+  uint32_t bits_[4];
+};
+
 class Head {
  public:
   NYBBLE_DEVICE Head(const StepsLaunch& p, int sequence)
@@ -65,6 +87,7 @@ class Head {
       stage([&] {
         if (warp_ < replayed_) move_draft<false>();
       });
+      if (p_.parts > 1) ptx::cluster_sync();
       for (int i = 0; i < replayed_; ++i) step(entry(i));
       move_state<true>(slot_);
     }
@@ -121,51 +144,36 @@ class Head {
     if (lane_ == 0) move(size - 1, own.beta, shares);
   }
 
-  NYBBLE_DEVICE float decay(float raw, int channel) const {
+  NYBBLE_DEVICE float decay(float raw, float a_log, float bias) const {
     if (!p_.a_log.data) return fast_exp(raw);
-    const float rate = fast_exp(p_.a_log(0, head_)), biased = raw + p_.dt_bias(head_, channel);
+    const float rate = fast_exp(a_log), biased = raw + bias;
     return fast_exp(p_.lower_bound ? p_.lower_bound * sigmoid(rate * biased) : -rate * softplus(biased));
   }
 
   // All loads come first, so that they are in flight together.
   NYBBLE_DEVICE void prepare(int token) const {
     const int row = (first_ + token) * p_.value_heads + head_, key_row = row / (p_.value_heads / p_.key_heads);
-    float q[4], k[4], v[4], raw[4], q_squares = 0, k_squares = 0;
-    auto load = [&](const Strided& x, int row, float (&to)[4], int first, int columns) {
-      auto all = [&](auto* data, auto value) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          to[i] = value(data[x.offset(row) + least(first + 32 * i + lane_, columns - 1) * x.column_stride]);
-      };
-      if (x.dtype == Dtype::kFloat32) return all(static_cast<const float*>(x.data), [](float y) { return y; });
-      all(static_cast<const uint16_t*>(x.data), [](uint32_t bits) { return bit_cast<float>(bits); });
+    const int column = least(lane_ * 4, p_.key_dim - 1), keys = p_.key_dim - lane_ * 4;
+    const Four q(p_.q, key_row, column, keys), k(p_.k, key_row, column, keys), raw(p_.log_decay, row, column, keys);
+    const Four v(p_.v, row, least(row_ + lane_ * 4, p_.value_dim - 1), p_.value_dim - row_ - lane_ * 4),
+        beta(p_.beta, row, 0, 1);
+    const Four a_log(p_.a_log, 0, head_, p_.a_log.data != nullptr),
+        bias(p_.dt_bias, head_, column, p_.a_log.data ? keys : 0);
+    const int snapshot = p_.snapshots && token < p_.slots.columns ? p_.slots(sequence_, token) : -1;
+
+    auto inverse_length = [&](const Four& x) {
+      return p_.normalize ? ptx::rsqrt(warp_sum(x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3]) + 1e-6f) : 1.0f;
     };
-    load(p_.q, key_row, q, 0, p_.key_dim), load(p_.k, key_row, k, 0, p_.key_dim);
-    load(p_.v, row, v, row_, p_.value_dim), load(p_.log_decay, row, raw, 0, p_.key_dim);
-    const float beta = p_.beta(row, 0);
-    auto widened = [](const Strided& x, float y) {
-      const uint32_t bits = bit_cast<uint32_t>(y);
-      return x.dtype == Dtype::kFloat32 ? y : x.dtype == Dtype::kFloat16 ? Fp16::value(bits) : Bf16::value(bits);
-    };
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const bool exists = 32 * i + lane_ < p_.key_dim;
-      q[i] = exists ? widened(p_.q, q[i]) : 0.0f, k[i] = exists ? widened(p_.k, k[i]) : 0.0f;
-      q_squares += q[i] * q[i], k_squares += k[i] * k[i];
-    }
-    auto inverse_length = [&](float squares) { return p_.normalize ? rsqrtf(warp_sum(squares) + 1e-6f) : 1.0f; };
-    const float q_scale = p_.scale * inverse_length(q_squares), k_scale = inverse_length(k_squares);
+    const float q_scale = p_.scale * inverse_length(q), k_scale = inverse_length(k);
     Entry& own = entry(token);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int at = 32 * i + lane_;
-      own.q[at] = q[i] * q_scale, own.k[at] = k[i] * k_scale, own.v[at] = widened(p_.v, v[i]);
-      own.decay[at] = decay(widened(p_.log_decay, raw[i]), least(at, p_.key_dim - 1));
+      const int at = 4 * lane_ + i;
+      own.q[at] = q[i] * q_scale, own.k[at] = k[i] * k_scale, own.v[at] = v[i];
+      own.decay[at] = decay(raw[i], a_log[0], bias[i]);
     }
-    if (lane_ == 0) {
-      own.beta = p_.a_log.data ? sigmoid(beta) : beta;
-      own.snapshot = p_.snapshots && token < p_.slots.columns ? p_.slots(sequence_, token) : -1;
-    }
+    if (lane_ == 0) own.beta = p_.a_log.data ? sigmoid(beta[0]) : beta[0], own.snapshot = snapshot;
+    __syncwarp();
     if (p_.drafts && token < p_.draft_count) move_draft<true>();
   }
 
@@ -200,10 +208,48 @@ class Head {
   float4 s_[kWarpRows];
 };
 
+// Each of a block's first loads depends on the one before. So while the previous kernel still runs, it follows that
+// chain as far as L2, through indices that may yet change and that therefore must not stay in L1.
+NYBBLE_DEVICE void prefetch(const StepsLaunch& p, int sequence) {
+  auto peek = [](const Indices& x, int row, int column) {
+    return __ldcg(static_cast<const unsigned*>(x.data) +
+                  (row * x.row_stride + column * x.column_stride) * (1 + x.is_wide));
+  };
+  const int head = blockIdx.x / p.parts % p.value_heads, rows = blockDim.x / 32 * kWarpRows, lane = threadIdx.x % 32;
+  const unsigned accepted = p.accepted.data ? peek(p.accepted, 0, sequence) : 1;
+  const unsigned token = (p.offsets.data ? peek(p.offsets, 0, sequence) : p.first_token(sequence)) + threadIdx.x / 32;
+  if (p.snapshots && accepted - 1 >= p.slots.columns) return;
+  const unsigned slot = !p.slots.data ? sequence
+                        : p.snapshots ? peek(p.slots, sequence, accepted - 1)
+                                      : peek(p.slots, 0, sequence);
+  auto floats = [](const float* first, int count) {
+    for (int i = threadIdx.x * 32; i < count; i += blockDim.x * 32) ptx::prefetch_to_l2(first + i);
+  };
+  if (const int64_t at = int64_t{slot} * p.value_heads + head; slot < p.pool) {
+    const int first = blockIdx.x % p.parts * rows, log = p.draft_count * (2 * p.key_dim + p.value_dim + 1);
+    floats(p.state + (at * p.value_dim + first) * p.key_dim, least(rows, p.value_dim - first) * p.key_dim);
+    floats(p.drafts + at * log, log);
+  }
+  if (token >= p.tokens) return;
+  const int row = token * p.value_heads + head, key_row = row / (p.value_heads / p.key_heads);
+  auto values = [&](const Strided& x, int row, int columns) {
+    const int64_t offset = x.offset(row) + lane * 32 * x.column_stride;
+    if (x.data && lane * 32 < columns)
+      ptx::prefetch_to_l2(static_cast<const uint8_t*>(x.data) + offset * size_of(x.dtype));
+  };
+  values(p.q, key_row, p.key_dim), values(p.k, key_row, p.key_dim), values(p.v, row, p.value_dim);
+  values(p.log_decay, row, p.key_dim), values(p.beta, row, 1), values(p.a_log, 0, p.value_heads),
+      values(p.dt_bias, head, p.key_dim);
+}
+
 // A last block clears the tokens that no sequence has.
 __global__ void __launch_bounds__(kMostStepWarps * 32) steps_kernel(const __grid_constant__ StepsLaunch p) {
-  ptx::follow_previous_kernel();
-  if (blockIdx.x + 1 < gridDim.x) return Head(p, blockIdx.x / p.parts / p.value_heads).run();
+  const int sequence = blockIdx.x / p.parts / p.value_heads;
+  ptx::let_next_kernel_start();
+  if (sequence < p.sequences) prefetch(p, sequence);
+  ptx::wait_for_previous_kernel();
+  if (sequence < p.sequences) return Head(p, sequence).run();
+  if (blockIdx.x + 1 < gridDim.x) return;
   auto clear = [&](int first, int end) {
     for (int64_t row = int64_t{first} * p.value_heads + threadIdx.x / 32; row < int64_t{end} * p.value_heads;
          row += blockDim.x / 32)
@@ -214,14 +260,16 @@ __global__ void __launch_bounds__(kMostStepWarps * 32) steps_kernel(const __grid
 
 }  // namespace
 
-// A head's log is read and then overwritten, so one block has all of it.
+// A head's log is read and then overwritten, so its blocks form a cluster, or else it has only one.
 void delta_steps(const DeltaStepsParams& p, Stream stream) {
-  const int warps =
-      p.drafts ? least(greatest(ceil_div(p.value_dim, kWarpRows), kMaxDrafts), kMostStepWarps) : kMaxDrafts;
-  const StepsLaunch launch = {p, p.drafts ? 1 : ceil_div(p.value_dim, warps * kWarpRows)};
-  const Grid grid = {.blocks = int64_t{p.sequences} * p.value_heads * launch.parts + 1,
+  const int parts = ceil_div(p.value_dim, kMaxDrafts * kWarpRows);
+  const bool is_whole = p.drafts && (!Arch::kClusters || parts > 8);
+  const int warps = is_whole ? least(parts * kMaxDrafts, kMostStepWarps) : kMaxDrafts;
+  const StepsLaunch launch = {p, is_whole ? 1 : parts};
+  const Grid grid = {.blocks = (int64_t{p.sequences} * p.value_heads + 1) * launch.parts,
                      .threads = 32 * warps,
                      .shared_bytes = kMaxDrafts * sizeof(Entry),
+                     .cluster = p.drafts ? launch.parts : 1,
                      .overlaps = Arch::kClusters};
   launch_kernel<steps_kernel>("delta_rule", launch, grid, stream);
 }

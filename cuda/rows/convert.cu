@@ -45,11 +45,11 @@ __global__ void __launch_bounds__(kUnpackThreads) unpack_kernel(const __grid_con
   }
 }
 
+template <bool kPairs, bool kRounds>
 __global__ void __launch_bounds__(kMostRowThreads) convert_kernel(const __grid_constant__ Teamed<RowsParams> p) {
-  ptx::follow_previous_kernel();
-  const Team team(p.teams, p.rows);
-  const SourceRow x(p.source, team.row / p.repeats, team);
-  const Rounding rounding = p.y.rounding;
+  const Team team(p.teams, p.rows, p.y.columns);
+  SourceRow<kPairs> x(p.source, team.row / p.repeats, team);
+  const Rounding rounding = kRounds ? p.y.rounding : Rounding::kNone;
   float scale = 1;
   if (rounding == Rounding::kFp8 || rounding == Rounding::kNvfp4) {
     const float largest = rounding == Rounding::kFp8 ? kLargestE4M3 : kLargestE4M3 * kLargestE2M1;
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kMostRowThreads) convert_kernel(const __grid_c
   }
   if (team.leads() && p.y.row_scales) p.y.row_scales[team.row] = scale;
   const float factor = 1 / scale;
-  team.for_each(p.y.columns, [&](int column, bool live) {
+  team.for_each([&](int column, bool live) {
     Eight y = x[column];
     if (rounding == Rounding::kFp8) y = e4m3_values(e4m3_codes(y * factor));
     if (rounding == Rounding::kMxfp8) y = Mxfp8Eight::of(y).values();
@@ -74,8 +74,13 @@ __global__ void __launch_bounds__(kMostRowThreads) convert_kernel(const __grid_c
 }  // namespace
 
 void convert_rows(const RowsParams& p, Stream stream) {
-  if (p.packed.format == Rounding::kNone)
-    return launch_teams<convert_kernel>("converting rows", p, p.y.columns, 4, stream);
+  if (p.packed.format == Rounding::kNone) {
+    const bool reduces = (p.y.rounding == Rounding::kFp8 || p.y.rounding == Rounding::kNvfp4) && !p.y.scales.given;
+    const RowWork work = work_on(p.source, p.y.columns, reduces);
+    if (!has_pairs(p.source)) return launch_teams<convert_kernel<false, true>>("converting rows", p, work, stream);
+    if (p.y.rounding != Rounding::kNone) return launch_teams<convert_kernel<true, true>>("rounding", p, work, stream);
+    return launch_teams<convert_kernel<true, false>>("swiglu", p, work, stream);
+  }
   const Grid grid = {.blocks = p.rows, .threads = kUnpackThreads, .overlaps = Arch::kClusters};
   launch_kernel<unpack_kernel>("unpacking", p, grid, stream);
 }

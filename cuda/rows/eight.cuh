@@ -96,16 +96,26 @@ struct Eight {
   }
 };
 
-// One row of a matrix, with what its loads have in common worked out once.
+// One row of a matrix, with what its loads have in common worked out once. With kPairs the launcher has seen
+// that the matrix `has_pairs`, which leaves a tenth of the code.
+template <bool kPairs = false>
 class Row {
  public:
   NYBBLE_DEVICE Row(const Strided& x, int row, int columns)
-      : x_(x), data_(static_cast<const uint8_t*>(x.data) + x.offset(row) * size_of(x.dtype)), columns_(columns) {
-    whole_ = x.column_stride == 1 && reinterpret_cast<uintptr_t>(data_) % 16 == 0 ? columns - 7 : 0;
+      : x_(x),
+        data_(static_cast<const uint8_t*>(x.data) + x.offset(row) * (kPairs ? 2 : size_of(x.dtype))),
+        columns_(columns) {
+    whole_ = kPairs || (x.column_stride == 1 && reinterpret_cast<uintptr_t>(data_) % 16 == 0) ? columns - 7 : 0;
+    if constexpr (kPairs) data_ = ptx::opaque(data_);  // or it would be worked out again for every load
   }
 
   // From a multiple of 8, with zeros past the end.
+  NYBBLE_DEVICE Words<4> pairs(int column) const {
+    if constexpr (!kPairs) return (*this)[column].pairs(x_.dtype);
+    return column < whole_ ? *reinterpret_cast<const Words<4>*>(data_ + 2 * column) : Words<4>{};
+  }
   NYBBLE_DEVICE Eight operator[](int column) const {
+    if constexpr (kPairs) return Eight::of(pairs(column), x_.dtype);
     if (column < whole_) {
       if (x_.dtype == Dtype::kFloat32) return Eight::of(reinterpret_cast<const float*>(data_) + column);
       return Eight::of(*reinterpret_cast<const Words<4>*>(data_ + 2 * column), x_.dtype);
@@ -120,13 +130,7 @@ class Row {
     return values;
   }
 
-  // Loads have branches between them, so they would wait for memory one by one. This asks for a row all at once.
-  NYBBLE_DEVICE void prefetch(int thread, int threads) const {
-#pragma unroll 1
-    for (int at = thread * 128; at < whole_ * size_of(x_.dtype); at += threads * 128) ptx::prefetch_to_l2(data_ + at);
-  }
-
-  NYBBLE_DEVICE void prefetch_at(int column) const {
+  NYBBLE_DEVICE void prefetch(int column) const {
     if (column < whole_) ptx::prefetch_to_l2(data_ + column * size_of(x_.dtype));
   }
 

@@ -3,35 +3,44 @@
 namespace nybble::NYBBLE_TIER {
 namespace {
 
+template <bool kPairs>
 __global__ void __launch_bounds__(kMostRowThreads) rms_norm_kernel(const __grid_constant__ Teamed<NormParams> p) {
-  const Team team(p.teams, p.rows);
-  const Row x(p.x, team.row, p.columns), weight(p.weight, team.row, p.columns);
+  const Team team(p.teams, p.rows, p.columns);
+  const Row<kPairs> x(p.x, team.row, p.columns);
+  auto row_of = [&](const Strided& matrix) { return Row(matrix, team.row, p.columns); };
   ptx::let_next_kernel_start();
-  if (p.weight.data && blockIdx.x < 8) weight.prefetch(team.rank, team.size);
+  team.prefetch(x);
+  if (p.residual.data) team.prefetch(row_of(p.residual), 32);
+  if (p.gate.data) team.prefetch(row_of(p.gate));
+  if (p.weight.data && blockIdx.x < 8) team.prefetch(row_of(p.weight), 32);
+  if (p.logits.data && team.leads())
+    ptx::prefetch_to_l2(static_cast<const uint8_t*>(p.logits.data) +
+                        p.logits.offset(team.row) * size_of(p.logits.dtype));
   ptx::wait_for_previous_kernel();
-  x.prefetch(team.rank, team.size);
-  if (p.gate.data) Row(p.gate, team.row, p.columns).prefetch(team.rank, team.size);
 
+  // With few rows a thread has only its first eight, and so reads nothing twice.
+  const int first = team.rank * 8;
+  const float logit = p.logits.data ? p.logits(team.row, 0) : 0.0f;
+  const Row residual = row_of(p.residual);
+  Eight kept;
   float squares = 0;
-  if (p.residual.data) {
-    const Row residual(p.residual, team.row, p.columns);
-    residual.prefetch(team.rank, team.size);
-    const float factor = p.logits.data ? 2 * sigmoid(p.logits(team.row, 0) / p.streams) : 1.0f;
-    team.for_each(p.columns, [&](int column, bool live) {
-      if (!live) return;
-      const Eight sum = residual[column].plus(x[column], factor).rounded_to(p.sum.dtype);
-      sum.store(p.sum, team.row, column), squares += sum.squares();
-    });
-  } else {
-    team.for_each(p.columns, [&](int column, bool) { squares += x[column].squares(); });
-  }
-  const float scale = rsqrtf(team.sum(squares) / p.columns + p.eps);
+  team.for_each([&](int column, bool live) {
+    Eight r = x[column];
+    if (p.residual.data && live) {
+      r = residual[column]
+              .plus(r, p.logits.data ? 2 * sigmoid(logit * ptx::reciprocal(p.streams)) : 1.0f)
+              .rounded_to(p.sum.dtype);
+      r.store(p.sum, team.row, column);
+    }
+    if (column == first) kept = r;
+    squares += r.squares();
+  });
+  const float scale = rsqrtf(team.sum(squares) * ptx::reciprocal(p.columns) + p.eps);
 
-  // A thread reads again only what it wrote itself.
-  const Row summed(p.residual.data ? p.stored_sum : p.x, team.row, p.columns), gate(p.gate, team.row, p.columns);
-  team.for_each(p.columns, [&](int column, bool live) {
+  const Row weight = row_of(p.weight), gate = row_of(p.gate), summed = row_of(p.stored_sum);
+  team.for_each([&](int column, bool live) {
     if (!live) return;
-    Eight y = summed[column] * scale;
+    Eight y = (column == first ? kept : p.residual.data ? summed[column] : x[column]) * scale;
     if (p.weight.data) y = y.map([&](float y, float w) { return y * (p.offset + w); }, weight[column]);
     if (p.gate.data)
       y = y.map([&](float y, float g) { return y * sigmoid(g) * (p.sigmoid_gate ? 1.0f : g); }, gate[column]);
@@ -44,7 +53,9 @@ __global__ void __launch_bounds__(kMostRowThreads) rms_norm_kernel(const __grid_
 void rms_norm(const NormParams& params, Stream stream) {
   NormParams p = params;
   p.stored_sum = strided(p.sum);
-  launch_teams<rms_norm_kernel>("rms_norm", p, p.columns, 4, stream);
+  const RowWork work = {.columns = p.columns, .reduces = true, .pieces = p.gate.data || p.residual.data ? 2 : 4};
+  if (p.x.has_pairs(p.columns)) return launch_teams<rms_norm_kernel<true>>("rms_norm", p, work, stream);
+  launch_teams<rms_norm_kernel<false>>("rms_norm", p, work, stream);
 }
 
 }  // namespace nybble::NYBBLE_TIER

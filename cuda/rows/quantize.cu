@@ -8,7 +8,7 @@ namespace {
 class QuantizedRow {
  public:
   NYBBLE_DEVICE QuantizedRow(const QuantizeRowsParams& p, int row, int row_bytes)
-      : p_(p), codes_(p.codes + int64_t{row} * row_bytes), row_bytes_(row_bytes) {
+      : p_(p), codes_(ptx::opaque(p.codes + int64_t{row} * row_bytes)), row_bytes_(row_bytes) {
     groups_ = p.group_size ? (p.source.columns + p.group_size - 1) >> __popc(p.group_size - 1) : 1;
     if (p.layout == ScaleLayout::kRows) {
       first_ = int64_t{row} * groups_;
@@ -62,7 +62,7 @@ NYBBLE_DEVICE Words<2> int8_codes(const Eight& x) {
 }
 
 template <Rounding kFormat>
-NYBBLE_DEVICE void quantize_bytes(const QuantizeRowsParams& p, const Team& team, const SourceRow& x) {
+NYBBLE_DEVICE void quantize_bytes(const QuantizeRowsParams& p, const Team& team, auto& x) {
   constexpr bool kFp8 = kFormat == Rounding::kFp8;
   auto scale_of = [&](float peak) {
     const float scale = peak / (kFp8 ? kLargestE4M3 : 127);
@@ -77,7 +77,7 @@ NYBBLE_DEVICE void quantize_bytes(const QuantizeRowsParams& p, const Team& team,
     if (team.leads() && (!p.given.given || team.row == 0)) y.put_scale(0, scale);
     factor = 1 / scale;
   }
-  team.for_each(p.source.columns, [&](int column, bool live) {
+  team.for_each([&](int column, bool live) {
     const Eight values = x[column];
     if (p.group_size) {
       const float scale = scale_of(values.peak(p.group_size / 8));
@@ -88,9 +88,9 @@ NYBBLE_DEVICE void quantize_bytes(const QuantizeRowsParams& p, const Team& team,
   });
 }
 
-NYBBLE_DEVICE void quantize_q8_1(const QuantizeRowsParams& p, const Team& team, const SourceRow& x) {
+NYBBLE_DEVICE void quantize_q8_1(const QuantizeRowsParams& p, const Team& team, auto& x) {
   uint32_t* blocks = reinterpret_cast<uint32_t*>(p.codes) + int64_t{team.row} * (p.source.columns / 32 * 9);
-  team.for_each(p.source.columns, [&](unsigned column, bool live) {
+  team.for_each([&](unsigned column, bool live) {
     const Eight values = x[column];
     const float d = values.peak(4) / 127, factor = d == 0 ? 0.0f : __frcp_rn(d),
                 sum = warp_sum(values.dot({1, 1, 1, 1, 1, 1, 1, 1}), 4);
@@ -104,33 +104,32 @@ NYBBLE_DEVICE void quantize_q8_1(const QuantizeRowsParams& p, const Team& team, 
   });
 }
 
-NYBBLE_DEVICE void quantize_mxfp8(const QuantizeRowsParams& p, const Team& team, const SourceRow& x) {
+NYBBLE_DEVICE void quantize_mxfp8(const QuantizeRowsParams& p, const Team& team, auto& x) {
   const QuantizedRow y(p, team.row, p.source.columns);
-  team.for_each(p.source.columns, [&](unsigned column, bool live) {
+  team.for_each([&](unsigned column, bool live) {
     const Mxfp8Eight part = Mxfp8Eight::of(x[column]);
     if (live) y.put_codes(column, part.codes);
     if (live && column % 32 == 0) y.put_scale(column / 32, part.scale);
   });
 }
 
-NYBBLE_DEVICE void quantize_nvfp4(const QuantizeRowsParams& p, const Team& team, const SourceRow& x) {
+NYBBLE_DEVICE void quantize_nvfp4(const QuantizeRowsParams& p, const Team& team, auto& x) {
   const QuantizedRow y(p, team.row, p.source.columns / 2);
   const float scale = p.given.given ? p.given(0) : scale_for(x.peak(team), kLargestE4M3 * kLargestE2M1),
               factor = 1 / scale;
   if (team.leads() && (!p.given.given || team.row == 0)) p.global_scales[team.row] = scale;
-  team.for_each(p.source.columns, [&](unsigned column, bool live) {
+  team.for_each([&](unsigned column, bool live) {
     const Nvfp4Eight part = Nvfp4Eight::of(x[column] * factor);
     if (live) y.put_codes(column / 2, Words<1>{part.codes});
     if (live && column % 16 == 0) y.put_scale(column / 16, part.scale);
   });
 }
 
-template <Rounding kFormat>
+template <Rounding kFormat, bool kPairs>
 __global__ void __launch_bounds__(kMostRowThreads)
     quantize_rows_kernel(const __grid_constant__ Teamed<QuantizeRowsParams> p) {
-  ptx::follow_previous_kernel();
-  const Team team(p.teams, p.rows);
-  const SourceRow x(p.source, team.row, team);
+  const Team team(p.teams, p.rows, p.source.columns);
+  SourceRow<kPairs> x(p.source, team.row, team);
   if constexpr (kFormat == Rounding::kNvfp4) {
     quantize_nvfp4(p, team, x);
   } else if constexpr (kFormat == Rounding::kMxfp8) {
@@ -152,15 +151,19 @@ __global__ void echo_scale_kernel(const __grid_constant__ QuantizeRowsParams p) 
 void quantize_rows(const QuantizeRowsParams& p, Stream stream) {
   if (!p.rows && p.given.given) return launch_kernel<echo_scale_kernel>("quantize_activations", p, {1, 32}, stream);
   if (p.padded_scale_bytes) zero_memory(p.scales, p.padded_scale_bytes, stream);
-  auto launch = [&]<Rounding... kFormat>() {
-    const int lanes = greatest(p.group_size / 8, 4);
-    ((p.format == kFormat
-          ? launch_teams<quantize_rows_kernel<kFormat>>("quantize_activations", p, p.source.columns, lanes, stream)
-          : void()),
-     ...);
-  };
   using enum Rounding;
-  launch.operator()<kFp8, kMxfp8, kNvfp4, kInt8, kQ8_1>();
+  const bool reduces = !p.given.given && (!p.group_size || p.format == kNvfp4);
+  RowWork work = work_on(p.source, p.source.columns, reduces, greatest(p.group_size / 8, 4));
+  if (p.format == kNvfp4 && !p.source.up.data) work.pieces *= 2;  // instructions are its limit, and not memory
+  auto attempt = [&]<Rounding kFormat>() {
+    if (p.format != kFormat) return;
+    if (has_pairs(p.source))
+      return launch_teams<quantize_rows_kernel<kFormat, true>>("quantize_activations", p, work, stream);
+    launch_teams<quantize_rows_kernel<kFormat, false>>("quantize_activations", p, work, stream);
+  };
+  [&]<Rounding... kFormat>() {
+    (attempt.template operator()<kFormat>(), ...);
+  }.template operator()<kFp8, kMxfp8, kNvfp4, kInt8, kQ8_1>();
 }
 
 }  // namespace nybble::NYBBLE_TIER

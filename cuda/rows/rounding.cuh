@@ -72,10 +72,9 @@ struct Nvfp4Eight {
                   q = fmaf(fmaf(-guess, s, a), inverse, guess);  // ties are exact
       const float code =
           fminf(fminf(fmaf(q, 2, kMagic), q + (kMagic + 2)), fminf(fmaf(q, 0.5f, kMagic + 4), kMagic + 7));
-      codes = __funnelshift_l(bit_cast<uint32_t>(x.at[i]), codes, 1) * 8 +
-              (bit_cast<uint32_t>(code) - bit_cast<uint32_t>(kMagic));
+      codes = __funnelshift_l(bit_cast<uint32_t>(x.at[i]), codes, 1) * 8 + bit_cast<uint32_t>(code);
     }
-    return {scale ? codes : 0, scale};
+    return {scale ? codes - bit_cast<uint32_t>(kMagic) * 0x11 : 0, scale};  // the other six have been shifted out
   }
 
   NYBBLE_DEVICE Eight values() const {

@@ -18,10 +18,14 @@ struct Strided {
   NYBBLE_HOST_DEVICE float operator()(int row, int column) const {
     return load_float(data, dtype, offset(row) + column * column_stride);
   }
-  // Whether rows of this many 16-bit values can be read 16 bytes at a time.
+  // has_pairs: the values have 16 bits, and rows of so many can be read 16 bytes at a time. is_aligned: they are also
+  // evenly spaced.
   bool is_aligned(int columns) const {
-    return column_stride == 1 && !leap && row_stride >= 0 && row_stride < 1ll << 30 &&
-           (reinterpret_cast<uintptr_t>(data) | 2 * row_stride | 2 * columns) % 16 == 0;
+    return has_pairs(columns) && !leap && row_stride >= 0 && row_stride < 1ll << 30;
+  }
+  bool has_pairs(int columns) const {
+    return dtype != Dtype::kFloat32 && column_stride == 1 &&
+           (reinterpret_cast<uintptr_t>(data) | 2 * (row_stride | leap | columns)) % 16 == 0;
   }
   // Each row as several shorter ones. With a row stride of 0, as a vector has, those then repeat.
   Strided cut(int parts, int columns) const {

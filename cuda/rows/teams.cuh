@@ -13,6 +13,9 @@ constexpr int kMostRowThreads = 1024;
 
 struct Teams {
   int size, shift;  // a block has one team if the size is above 32, and else the size is 2^shift
+  int span;         // columns for a team
+  Divisor parts;    // teams for a row
+  int part_count;
 };
 
 template <class Params>
@@ -20,37 +23,60 @@ struct Teamed : Params {
   Teams teams;
 };
 
-// Few rows get a thread for each 8 columns. With many, a thread has several times that, to pay for its setup.
+struct RowWork {
+  int columns;
+  bool reduces;        // along the row, which one team must then have whole
+  int least_size = 4;  // of a team
+  int pieces = 4;      // of 8 columns, for a thread of one among many rows: enough to pay for its setup
+  bool keeps = false;  // a team of a whole block has room in shared memory for its row, in 16 bits
+};
+
+constexpr int kMostKeptColumns = 23 << 10;
+
+// Few rows get a thread for each 8 columns.
 template <auto kKernel, class Params>
-void launch_teams(const char* name, const Params& p, int columns, int least_size, Stream stream) {
-  if (!p.rows || !columns) return;
-  const int pieces = ceil_div(columns, 8);
+void launch_teams(const char* name, const Params& p, RowWork work, Stream stream) {
+  if (!p.rows || !work.columns) return;
+  const int pieces = ceil_div(work.columns, 8);
   const bool are_many = int64_t{p.rows} * pieces > 4096 * multiprocessors(stream.device);
-  const int wanted = greatest(ceil_div(pieces, are_many ? TUNE("PIECES", 4) : 1), least_size);
-  const int size =
-      wanted > 32 ? least(round_up(wanted, 32), are_many ? 256 : kMostRowThreads) : std::bit_ceil<unsigned>(wanted);
-  const int threads = size > 32 ? size : 128;
-  const Grid grid = {ceil_div(p.rows, threads / size), threads, /*shared_bytes=*/128, 1, false, Arch::kClusters};
-  launch_kernel<kKernel>(name, Teamed<Params>{p, {size, size > 32 ? 10 : std::countr_zero<unsigned>(size)}}, grid,
-                         stream);
+  const int wanted = greatest(ceil_div(pieces, are_many ? work.pieces : 1), work.least_size);
+  const int parts = work.reduces ? 1 : ceil_div(wanted, are_many ? 256 : 128);
+  const int most = are_many ? 512 : kMostRowThreads;
+  const int size = wanted > 32 ? least(round_up(ceil_div(wanted, parts), 32), most) : std::bit_ceil<unsigned>(wanted);
+  const int threads = size > 32 ? size : 128, span = round_up(ceil_div(work.columns, parts), 256);
+  const Teams teams = {size, size > 32 ? 10 : std::countr_zero<unsigned>(size), span, Divisor(parts), parts};
+  const Grid grid = {.blocks = int64_t{ceil_div(p.rows, threads / size)} * parts,
+                     .threads = threads,
+                     .shared_bytes = 128 + (work.keeps && work.columns <= kMostKeptColumns ? 2 * span : 0),
+                     .overlaps = Arch::kClusters};
+  launch_kernel<kKernel>(name, Teamed<Params>{p, teams}, grid, stream);
 }
 
 struct Team {
-  int size, rank, row;
+  int size, rank, row, first, end;
   bool is_real;  // a spare team repeats the last row, for the sake of its warp's shuffles, and writes nothing
 
-  NYBBLE_DEVICE Team(Teams teams, int rows) : size(teams.size), rank(threadIdx.x & ((1 << teams.shift) - 1)) {
-    const int own = size > 32 ? blockIdx.x : blockIdx.x * (blockDim.x >> teams.shift) + (threadIdx.x >> teams.shift);
+  NYBBLE_DEVICE Team(Teams teams, int rows, int columns)
+      : size(teams.size), rank(threadIdx.x & ((1 << teams.shift) - 1)) {
+    const int block = blockIdx.x / teams.parts;
+    const int own = size > 32 ? block : block * (blockDim.x >> teams.shift) + (threadIdx.x >> teams.shift);
     row = least(own, rows - 1), is_real = own < rows;
+    first = (blockIdx.x - block * teams.part_count) * teams.span, end = least(first + teams.span, columns);
   }
 
-  NYBBLE_DEVICE bool leads() const { return is_real && rank == 0; }
+  NYBBLE_DEVICE bool leads() const { return is_real && rank == 0 && first == 0; }
 
   // Calls visit(column, whether to write it), in all lanes of a warp together.
-  NYBBLE_DEVICE void for_each(int columns, auto visit) const {
+  NYBBLE_DEVICE void for_each(auto visit) const {
 #pragma unroll 1
-    for (int column = rank * 8; column - rank % 32 * 8 < columns; column += size * 8)
-      visit(column, is_real && column < columns);
+    for (int column = first + rank * 8; column - (rank & 31) * 8 < end; column += size * 8)
+      visit(column, is_real && column < end);
+  }
+
+  // Loads have branches between them, so they would wait for memory one by one. This asks for all at once.
+  NYBBLE_DEVICE void prefetch(const auto& row, int step = 64) const {
+#pragma unroll 1
+    for (int column = first + rank * step; column < end; column += size * step) row.prefetch(column);
   }
 
   NYBBLE_DEVICE float sum(float x) const { return size > 32 ? block_sum(x) : warp_sum(x, size); }
@@ -59,45 +85,86 @@ struct Team {
   }
 };
 
+inline bool has_pairs(const RowSource& p) {
+  return !p.interleaved && p.x.has_pairs(p.columns) && (!p.up.data || p.up.has_pairs(p.columns));
+}
+
+inline RowWork work_on(const RowSource& p, int columns, bool reduces, int least_size = 4) {
+  return {columns, reduces, least_size, p.up.data && !reduces ? 2 : 4, reduces && p.up.data};
+}
+
+// It waits for the previous kernel, once it has asked for the row.
+template <bool kPairs>
 class SourceRow {
  public:
-  NYBBLE_DEVICE SourceRow(const RowSource& p, int row, const Team& team)
-      : p_(p), x_(p.x, row, length(p, row) << p.interleaved), up_(p.up, row, length(p, row)) {
-    x_.prefetch(team.rank, team.size);
-    if (p.up.data) up_.prefetch(team.rank, team.size);
-    weight_ = p.weights.data && length(p, row) ? p.weights(row, 0) : 1.0f;
-  }
+  NYBBLE_DEVICE SourceRow(const RowSource& p, int row, const Team& team) : SourceRow(p, row, team, length(p, row)) {}
 
   NYBBLE_DEVICE Eight operator[](int column) const {
-    Eight gate = x_[column << p_.interleaved], up;
-    if (p_.interleaved) {
-      const Eight low = gate, high = x_[2 * column + 8];
+    if (is_kept_) return Eight::of(kept(column), p_.dtype);
+    Eight gate, up;
+    if (!kPairs && p_.interleaved) {
+      const Eight low = x_[2 * column], high = x_[2 * column + 8];
 #pragma unroll
       for (int i = 0; i < 8; ++i)
         gate.at[i] = (i < 4 ? low : high).at[i % 4 * 2], up.at[i] = (i < 4 ? low : high).at[i % 4 * 2 + 1];
-    } else if (p_.up.data) {
-      up = up_[column];
+    } else if (!p_.up.data) {
+      return x_[column];
+    } else if constexpr (kPairs) {
+      const Words<4> both[] = {x_.pairs(column), up_.pairs(column)};
+      gate = Eight::of(both[0], p_.x.dtype), up = Eight::of(both[1], p_.up.dtype);
     } else {
-      return gate;
+      gate = x_[column], up = up_[column];
     }
     return (swiglu(gate, up, p_.limit) * weight_).rounded_to(p_.dtype);
   }
 
-  // The second pass then finds the row in L1.
-  NYBBLE_DEVICE float peak(const Team& team) const {
+  // The second pass finds a plain row in L1, and a SwiGLU in shared memory.
+  NYBBLE_DEVICE float peak(const Team& team) {
+    const bool keeps = p_.up.data && team.size > 32 && team.end <= kMostKeptColumns;
     float peak = 0;
-    team.for_each(p_.columns, [&](int column, bool) { peak = larger_magnitude(peak, (*this)[column].peak()); });
+    if (kPairs && !p_.up.data) {
+      uint32_t pair = 0;  // magnitudes are in the order of their bits
+      team.for_each([&](int column, bool) {
+        const Words<4> pairs = x_.pairs(column);
+#pragma unroll
+        for (const uint32_t other : pairs.at) pair = __vmaxu2(pair, other & 0x7fff7fff);
+      });
+      peak = Eight::of({greatest(pair >> 16, pair & 0xffff)}, p_.x.dtype).at[0];
+    } else {
+      team.for_each([&](int column, bool) {
+        const Eight x = (*this)[column];
+        if (keeps) kept(column) = x.pairs(p_.dtype);
+        peak = larger_magnitude(peak, x.peak());
+      });
+    }
+    is_kept_ = keeps;
     return team.peak(peak);
   }
 
  private:
+  NYBBLE_DEVICE SourceRow(const RowSource& p, int row, const Team& team, int length)
+      : p_(p), x_(p.x, row, length << p.interleaved), up_(p.up, row, length) {
+    ptx::let_next_kernel_start();
+    if (!p.interleaved) team.prefetch(x_);
+    if (p.up.data) team.prefetch(up_);
+    ptx::wait_for_previous_kernel();
+    weight_ = p.weights.data && length ? p.weights(row, 0) : 1.0f;
+  }
+
   NYBBLE_DEVICE static int length(const RowSource& p, unsigned row) {
-    return !p.counts.data || row % p.counts.limit < p.counts.clamped(row / p.counts.limit) ? p.columns : 0;
+    if (!p.counts.data) return p.columns;
+    ptx::wait_for_previous_kernel();
+    return row % p.counts.limit < p.counts.clamped(row / p.counts.limit) ? p.columns : 0;
+  }
+
+  NYBBLE_DEVICE static Words<4>& kept(int column) {
+    return *reinterpret_cast<Words<4>*>(ptx::dynamic_shared_memory() + 128 + 2 * column);
   }
 
   const RowSource& p_;
-  Row x_, up_;
+  Row<kPairs> x_, up_;
   float weight_;
+  bool is_kept_ = false;
 };
 
 }  // namespace nybble

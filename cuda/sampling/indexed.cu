@@ -38,9 +38,9 @@ NYBBLE_DEVICE float partial_logit(const IndexedParams& p, int token, int row, in
 
 template <class L>
 __global__ void __launch_bounds__(kMostIndexedThreads) indexed_kernel(const __grid_constant__ IndexedParams p) {
-  ptx::follow_previous_kernel();
   const int tiles = greatest(p.group_rows / kTileRows, 1), across = p.ids.columns * tiles;
   const int token = blockIdx.x / across, index = blockIdx.x % across, lane = threadIdx.x % 32;
+  ptx::follow_previous_kernel();
   const int64_t id = p.ids.raw(token, index / tiles);
   const int64_t row = p.group_rows ? id * p.group_rows + index % tiles * kTileRows + lane / 4 : id - p.first_id;
   const bool exists = row >= 0 && row < p.rows;

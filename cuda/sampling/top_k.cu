@@ -17,6 +17,10 @@ constexpr int kOwnKeys = 8, kMostRankers = kRankedChunk / kOwnKeys;
 // The value's order over the id's complement. 0 is no candidate.
 using Key = uint64_t;
 
+// The usual sources have kernels of their own, with no branch between their loads. These kernels are short and run
+// cold, so their time goes with the length of their code.
+enum class Source { kFloats, kHalves, kAny };
+
 struct TopKLaunch : TopKParams {
   int parts, capacity, group_lanes;
   bool is_final;
@@ -45,7 +49,7 @@ struct TopKLaunch : TopKParams {
     return key(c.values(row, column), c.map.data && id >= 0 ? c.map(0, id) : id);
   }
 
-  // The usual cases have no branch between their loads.
+  template <Source kSource>
   NYBBLE_DEVICE void load(Key (&keys)[kOwnKeys], int row, int first) const {
     const Candidates& c = candidates;
     auto plain = [&](const auto* data, auto value_of) {
@@ -63,18 +67,20 @@ struct TopKLaunch : TopKParams {
       for (int i = 0; i < kOwnKeys; ++i)
         keys[i] = first + i * blockDim.x < c.count && ids[i] < INT32_MAX ? key(values[i], ids[i]) : 0;
     };
-    if (c.count && !more.count && !c.map.data && !c.ids.is_wide) {
-      if (c.values.dtype == Dtype::kFloat32)
-        return plain(static_cast<const float*>(c.values.data), [](float x) { return x; });
-      return plain(static_cast<const uint16_t*>(c.values.data), [&](uint32_t bits) {
-        return c.values.dtype == Dtype::kFloat16 ? Fp16::value(bits) : Bf16::value(bits);
-      });
-    }
+    if constexpr (kSource == Source::kFloats) {
+      plain(static_cast<const float*>(c.values.data), [](float x) { return x; });
+    } else if constexpr (kSource == Source::kHalves) {
+      plain(static_cast<const uint16_t*>(c.values.data),
+            [&](uint32_t bits) { return c.values.dtype == Dtype::kFloat16 ? Fp16::value(bits) : Bf16::value(bits); });
+    } else {
 #pragma unroll
-    for (int i = 0; i < kOwnKeys; ++i) keys[i] = key_at(row, first + i * blockDim.x);
+      for (int i = 0; i < kOwnKeys; ++i)
+        keys[i] = first + i * blockDim.x < c.count + more.count ? key_at(row, first + i * blockDim.x) : 0;
+    }
   }
 };
 
+template <Source kSource>
 __global__ void __launch_bounds__(kMostRankers) top_k_kernel(const __grid_constant__ TopKLaunch p) {
   struct Shared {
     Key floor;
@@ -87,7 +93,7 @@ __global__ void __launch_bounds__(kMostRankers) top_k_kernel(const __grid_consta
   if (threadIdx.x == 0) shared = {1, 0};
   ptx::follow_previous_kernel();
   Key keys[kOwnKeys], best = 0;
-  p.load(keys, row, first + threadIdx.x);
+  p.template load<kSource>(keys, row, first + threadIdx.x);
 #pragma unroll
   for (const Key key : keys) best = greatest(best, key);
   for (int distance = p.group_lanes / 2; distance; distance /= 2)
@@ -137,11 +143,19 @@ void top_k(const TopKParams& params, Stream stream) {
   if (!p.is_final)
     p.best = {reinterpret_cast<float*>(winners), winners + size, params.best.places ? winners + 2 * size : nullptr};
 
-  const int threads = least(round_up(greatest(p.candidates.count + p.more.count, 1), 32), kMostRankers);
-  p.capacity = greatest(least(p.candidates.count + p.more.count, kRankedChunk), threads);
+  const Candidates& c = p.candidates;
+  const int own = least(c.count + p.more.count, kRankedChunk), enough = least(own, greatest(256, 4 * p.k));
+  const int threads = least(round_up(greatest(greatest(ceil_div(own, kOwnKeys), enough), 1), 32), kMostRankers);
+  p.capacity = greatest(own, threads);
   p.group_lanes = std::bit_floor<unsigned>(least(greatest(threads / (2 * p.k), 1), 32));
-  launch_kernel<top_k_kernel>(
-      "topk", p, {int64_t{p.rows} * p.parts, threads, 16 + 10 * p.capacity, 1, false, Arch::kClusters}, stream);
+  const Grid grid = {int64_t{p.rows} * p.parts, threads, 16 + 10 * p.capacity, 1, false, Arch::kClusters};
+  if (!c.count || p.more.count || c.map.data || c.ids.is_wide) {
+    launch_kernel<top_k_kernel<Source::kAny>>("topk", p, grid, stream);
+  } else if (c.values.dtype == Dtype::kFloat32) {
+    launch_kernel<top_k_kernel<Source::kFloats>>("topk", p, grid, stream);
+  } else {
+    launch_kernel<top_k_kernel<Source::kHalves>>("topk", p, grid, stream);
+  }
   if (p.is_final) return;
 
   const int count = p.parts * p.k;

@@ -120,6 +120,7 @@ inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, int n) { return (ui
 inline uint32_t __funnelshift_l(uint32_t low, uint32_t high, int n) {
   return (uint64_t{high} << 32 | low) << n % 32 >> 32;
 }
+inline uint32_t __vmaxu2(uint32_t a, uint32_t b) { return max(a & 0xffff, b & 0xffff) | max(a >> 16, b >> 16) << 16; }
 inline int __ffs(unsigned x) { return x ? std::countr_zero(x) + 1 : 0; }
 inline int __popc(unsigned x) { return std::popcount(x); }
 inline uint32_t __float_as_uint(float x) { return std::bit_cast<uint32_t>(x); }

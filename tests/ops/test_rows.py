@@ -100,6 +100,13 @@ def test_in_each_framework(framework):
     check_block(framework, block)
 
 
+@in_each([name for name in ALL if name not in ("dlpack", "cuda-python")])
+def test_signed_codes_cross_every_framework(framework):
+    x = np.arange(-127, 128).astype(BF16)[None]
+    codes = framework.get(nybble.quantize_activations(framework.put(x), "int8").codes)
+    np.testing.assert_array_equal(codes, x.astype(np.int8), strict=True)
+
+
 @in_each(JAX)
 def test_under_jit(framework):
     check_block(framework, jax.jit(block, donate_argnums=2))

@@ -58,7 +58,7 @@ def delta_rule(
             starts as zeros.
         scale: By default ``key ** -0.5``.
         normalize: First divide each ``q`` and ``k`` by ``sqrt(sum of its squares + 1e-6)``.
-        offsets: ``[N + 1]``, where each sequence's tokens start. By default the N sequences have equally many. Tokens
+        offsets: ``[N + 1]``, never decreasing: where each sequence starts. By default all have equally many. Tokens
             of no sequence give zeros.
         slots: ``[N]``, the slot of each sequence; by default sequence ``i`` has slot ``i``. Or ``[N, n]``, which
             stores the state after token ``t`` in ``slots[i, t]``, and starts from ``slots[i, accepted[i] - 1]``. A

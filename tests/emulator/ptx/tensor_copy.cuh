@@ -10,7 +10,7 @@ namespace nybble::ptx {
 struct TensorMap : TensorShape {};
 
 inline void prefetch_map(const TensorMap&) {}
-inline void prefetch_box(const TensorMap&, int, int) {}
+inline void prefetch_box(const TensorMap&, const int (&)[3]) {}
 inline void expect_bytes(Mbarrier& landed, int bytes) { landed.pieces += bytes / 16, landed.arrive(); }
 
 inline void copy_box_anywhere(void* to, const TensorMap& t, int a, int b, Mbarrier& landed, int c = 0) {
