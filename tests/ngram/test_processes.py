@@ -42,6 +42,12 @@ for _ in range(3):
     repeat(lambda: table.gather(ids))
 time.sleep(0.05)
 """,
+    "exit while daemon threads are in an op": """
+w = nybble.quantize(np.ones((256, 1024), np.float32), "int8")
+for _ in range(3):
+    repeat(lambda: nybble.dequantize(w))
+time.sleep(0.05)
+""",
     "ctrl-c while waiting": """
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 server = slow_server()
