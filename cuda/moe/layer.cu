@@ -7,6 +7,8 @@
 namespace nybble::NYBBLE_TIER {
 namespace {
 
+constexpr int64_t kMostDirectWeights = 500'000'000;  // beyond this the sort has paid for itself
+
 ExpertInput input_from(const Destination& y, int rows, int columns) {
   return {static_cast<uint8_t*>(y.data), y.dtype, y.stride, rows, round_up(columns, 8), y.row_scales, y.packs};
 }
@@ -104,7 +106,8 @@ class Pass {
   // The direct kernels decode an expert once for each of its routes.
   bool sorts() const {
     if (p_.fp8_experts || p_.path != MoePath::kAuto) return p_.fp8_experts || p_.path == MoePath::kSorted;
-    return routes_ > greatest(top_k_, least(p_.down.experts / 2, 128));
+    const int64_t affordable = kMostDirectWeights / (int64_t{3} * p_.down.rows * p_.gate_up.outputs());
+    return p_.tokens > 1 && routes_ > least<int64_t>(least(p_.down.experts / 2, 128), affordable);
   }
 
   bool takes_fp4(const Stack& w) const {
