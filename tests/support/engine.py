@@ -11,6 +11,7 @@ ONE_MOE_LAYER = {**MOE["granitemoe"], "num_hidden_layers": 1}
 CONFIGS = {
     **TINY,
     **MOE,
+    "all-experts": {**MOE["qwen3_5_moe"], "num_experts": 4, "num_experts_per_tok": 4},  # no choice can flip
     "wide-experts": {**ONE_MOE_LAYER, "hidden_size": 35, "intermediate_size": 1024, "num_local_experts": 3},
     "many-experts": {**ONE_MOE_LAYER, "intermediate_size": 8, "num_local_experts": 512, "num_experts_per_tok": 16},
     "odd-widths": {**TINY[HYBRID], "hidden_size": 35, "intermediate_size": 51, "linear_conv_kernel_dim": 3},
@@ -35,3 +36,16 @@ def emulated(device):
 def prefilled(model, tokens, capacity=None):
     context = model.context(capacity or len(tokens) + 16)
     return context, context.prefill(tokens)
+
+
+def whole_case(name, device):
+    """The case of a config, and the tokens to feed.
+
+    A near tie between experts that rounding decides the other way moves all later logits, in transformers' bf16 too.
+    Its error and ours can be compared only over enough tokens to have many of those.
+    """
+    is_sparse = "moe" in name or "experts" in name
+    if not emulated(device):
+        whole = case(name, 1500 if is_sparse else 70)
+        return whole, whole.tokens
+    return case(name), case(name).tokens[: 5 if is_sparse or name.startswith("wid") else 70]

@@ -1,6 +1,5 @@
 """The decode kernel on small models: emulated everywhere, and on each tier where there is a GPU."""
 
-import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +12,7 @@ from nybble.engine.cuda import backend, sequence
 from nybble.engine.cuda.plan import Plan
 from nybble.runtime import driver
 from support.accuracy import Case
-from support.engine import CONFIGS, HYBRID, ONE_LAYER, ONE_MOE_LAYER, case, emulated, prefilled
+from support.engine import CONFIGS, HYBRID, ONE_LAYER, ONE_MOE_LAYER, case, emulated, prefilled, whole_case
 from support.models import ODD, TINY, random_model
 
 
@@ -24,8 +23,8 @@ def _prompts_go_through_the_decode_kernel(monkeypatch):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_logits_match_transformers(device, name):
-    tokens = case(name).tokens[: 4 if emulated(device) and re.search("^wid|moe|experts", name) else 70]
-    case(name).check(case(name).model().context(100).prefill(tokens, all_logits=True))
+    whole, tokens = whole_case(name, device)
+    whole.check(whole.model().context(len(tokens) + 30).prefill(tokens, all_logits=True))
 
 
 @pytest.mark.parametrize("name", ["pages-of-16", "pages-of-32"])

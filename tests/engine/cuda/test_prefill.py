@@ -10,7 +10,7 @@ import pytest
 import nybble
 from nybble.engine.cuda import prefill, sequence
 from support.accuracy import Case
-from support.engine import CONFIGS, HYBRID, case, emulated, prefilled
+from support.engine import CONFIGS, HYBRID, case, emulated, prefilled, whole_case
 from support.models import random_model
 
 
@@ -24,8 +24,8 @@ def launches(monkeypatch):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_logits_match_transformers(device, name, launches):
-    tokens = case(name).tokens[: 5 if emulated(device) and name.startswith("wid") else 70]
-    case(name).check(case(name).model().context(100).prefill(tokens, all_logits=True))
+    whole, tokens = whole_case(name, device)
+    whole.check(whole.model().context(len(tokens) + 30).prefill(tokens, all_logits=True))
     assert launches == ([] if name == "qwen3_5-ratio2" else [len(tokens)])  # its keys have 20 dimensions
 
 
