@@ -46,12 +46,15 @@ def test_a_prompt_and_then_drafts_give_the_attention_of_qwen3_5():
 
 def test_latents_are_those_of_deepseek_v4():
     inputs = paged.latent_inputs(1, heads=3) | {"slots": np.int32([16 + 5]), "cache": np.zeros((2, 584 * 16), np.uint8)}
+    embedding = deepseek.DeepseekV4RotaryEmbedding(deepseek.DeepseekV4Config())
+    turns = torch.outer(torch.arange(len(inputs["rotary"])), embedding.main_inv_freq)
+    inputs["rotary"] = torch.cat([turns.cos(), turns.sin()], 1).numpy()
     q, cache = nybble.mla_cache_insert(**inputs)
-    angles = torch.tensor(inputs["rotary"][inputs["positions"]]).chunk(2, 1)
-    queries, kv = (torch.tensor(inputs[name].astype(F32)) for name in ("q", "kv"))
+    queries, kv = (torch.tensor(inputs[name].astype(F32)).view(1, -1, 1, 512) for name in ("q", "kv"))
+    angles = embedding(kv, torch.tensor(inputs["positions"])[None], "main")
     expected = deepseek.apply_rotary_pos_emb(deepseek.DeepseekV4UnweightedRMSNorm()(queries), *angles)
-    check_rounded_once(q, expected.numpy(), slack=1e-6)
-    kv = deepseek.apply_rotary_pos_emb(kv[:, None], *angles)[0, 0].numpy()
+    check_rounded_once(q, expected[:, :, 0].numpy(), slack=1e-6)
+    kv = deepseek.apply_rotary_pos_emb(kv, *angles).flatten().numpy()
     token, scales = cache[1, 576 * 5 : 576 * 6], cache[1, 576 * 16 + 8 * 5 :][:8]
     codes = (kv[:448].reshape(7, 64) / np.exp2(scales[:7, None] - 127.0)).astype(E4M3)
     assert token[:448].tobytes() == codes.tobytes()
