@@ -1,5 +1,6 @@
 """Checks of plain values, whose errors name the argument, what came and what is needed."""
 
+import re
 import reprlib
 from numbers import Integral, Real
 
@@ -33,3 +34,13 @@ def number(name: str, value: object, low: float, high: float, *, above: bool = F
         bounds = f"above {low:g} and at most {high:g}" if above else f"from {low:g} to {high:g}"
         raise ValueError(f"{name} is {show(value)}, but must be {bounds}")
     return float(value)
+
+
+def gpu_index(name: str, device: object) -> int | None:
+    """The GPU that a device's name asks for, which is 0 for "auto", or None for the CPU."""
+    needed = f"{name} is {show(device)}, but must be 'auto', 'cpu', 'cuda' or 'cuda:N'"
+    if not isinstance(device, str):
+        raise TypeError(needed)
+    if not (match := re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,4}))?", device)):
+        raise ValueError(needed)
+    return None if device == "cpu" else int(match[1] or 0)

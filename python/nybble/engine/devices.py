@@ -1,13 +1,12 @@
 """Choosing a device, and putting a model's tensors on it."""
 
-import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
-from nybble._checks import integer, show
+from nybble._checks import gpu_index, integer
 from nybble.engine.backend import Advance, Backend
 from nybble.engine.cpu import CpuBackend
 from nybble.engine.rounding import Read, rounding
@@ -53,12 +52,7 @@ class Placement:
 
 
 def _gpu(device: object) -> "driver.Device | None":
-    needed = f"device is {show(device)}, but must be 'auto', 'cpu', 'cuda' or 'cuda:N'"
-    if not isinstance(device, str):
-        raise TypeError(needed)
-    if not (match := re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,4}))?", device)):
-        raise ValueError(needed)
-    if device == "cpu":
+    if (index := gpu_index("device", device)) is None:
         return None
     from nybble.runtime import driver
 
@@ -66,7 +60,7 @@ def _gpu(device: object) -> "driver.Device | None":
         if fault := driver.fault():
             warnings.warn(f"{fault}, so the model runs on the CPU", stacklevel=4)
         return None
-    return driver.Device.get(int(match[1] or 0))
+    return driver.Device.get(index)
 
 
 @contextmanager

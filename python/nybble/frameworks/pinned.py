@@ -1,6 +1,5 @@
 """Host memory that a GPU reads and writes in place."""
 
-import re
 from math import prod
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble import _core, frameworks
-from nybble._checks import integer, show
+from nybble._checks import gpu_index, integer, show
 from nybble.frameworks import Array
 from nybble.frameworks.dlpack import DeviceArray
 from nybble.frameworks.numpy import dtype_named, name_of
@@ -55,18 +54,13 @@ def device_view(array: Array) -> DeviceArray:
 
 
 def gpu_named(op: str, device: object) -> "Device | None":
-    needed = f"{op}: device is {show(device)}, but must be 'auto', 'cpu', 'cuda' or 'cuda:N'"
-    if not isinstance(device, str):
-        raise TypeError(needed)
-    if not (match := re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,4}))?", device)):
-        raise ValueError(needed)
-    if device == "cpu":
+    if (index := gpu_index(f"{op}: device", device)) is None:
         return None
     from nybble.runtime import driver
 
     if device == "auto" and not driver.fault() and not driver.device_count():
         return None
-    return driver.Device.get(int(match[1] or 0))
+    return driver.Device.get(index)
 
 
 def zeros(nbytes: int, gpu: "Device | None") -> NDArray[np.uint8]:
