@@ -72,6 +72,7 @@ NB_MODULE(_core, m) {
     override_tier(tier);
     return tier ? nb::cast(*tier) : nb::none();
   });
+  m.def("collective_bytes", [](int64_t max_bytes) { return Peers{.max_bytes = max_bytes}.buffer_bytes(); });
   m.def("built_tiers", built_tiers);
   m.def("choose_tier", choose_tier, "capability"_a, "forced"_a);
 }

@@ -59,6 +59,11 @@ void top_k(const TopKParams&, Stream);
 void indexed_logits(const IndexedParams&, Stream);
 void sample(const SampleParams&, Stream);
 void update_tail(const TailParams&, Stream);
+void all_reduce(const AllReduceParams&, Stream);
+void all_reduce_norm(const AllReduceNormParams&, Stream);
+void sharded_rms_norm(const ShardedNormParams&, Stream);
+void all_gather(const AllGatherParams&, Stream);
+void all_argmax(const AllArgmaxParams&, Stream);
 
 }  // namespace NYBBLE_TIER
 }  // namespace nybble

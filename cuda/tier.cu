@@ -48,6 +48,11 @@ Tier tier() {
       .indexed_logits = indexed_logits,
       .sample = sample,
       .update_tail = update_tail,
+      .all_reduce = all_reduce,
+      .all_reduce_norm = all_reduce_norm,
+      .sharded_rms_norm = sharded_rms_norm,
+      .all_gather = all_gather,
+      .all_argmax = all_argmax,
   };
 }
 

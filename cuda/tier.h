@@ -3,6 +3,7 @@
 
 #include "attention/attention.h"
 #include "attention/paged.h"
+#include "collectives/collectives.h"
 #include "hyper/hyper.h"
 #include "linear/linear.h"
 #include "megakernel/plan.h"
@@ -68,6 +69,12 @@ struct Tier {
   void (*indexed_logits)(const IndexedParams&, Stream);
   void (*sample)(const SampleParams&, Stream);
   void (*update_tail)(const TailParams&, Stream);
+
+  void (*all_reduce)(const AllReduceParams&, Stream);
+  void (*all_reduce_norm)(const AllReduceNormParams&, Stream);
+  void (*sharded_rms_norm)(const ShardedNormParams&, Stream);
+  void (*all_gather)(const AllGatherParams&, Stream);
+  void (*all_argmax)(const AllArgmaxParams&, Stream);
 };
 
 }  // namespace nybble

@@ -35,12 +35,16 @@ struct OverStreams : Checks {
 
 // (residual, norm weight, y and logits if any, the weights down, inject if any, and up; eps, has y, weights...)
 // -> x, logits, residual
+//
+// Unless it `kMixes`, it stops before the sigmoid, where the ranks that share the low rank have to sum their gates:
+// -> gates, logits, residual, normed streams
+template <bool kMixes>
 struct HyperMix : OverStreams {
   NormParams norm = {};
   std::vector<FittedInput> products;
   int rank, logit_count;
   Arena arena;
-  int64_t normed_at, low_at, z_at, gates_at;
+  int64_t normed_at = 0, gates_at = 0, low_at, z_at;
 
   explicit HyperMix(Arguments a) : OverStreams("hyper_mix", a) {
     const View& weight = a.array();
@@ -76,7 +80,7 @@ struct HyperMix : OverStreams {
     if (weights.size() == 3 && weights[1].shape != Shape{streams, width})
       fail("inject has shape ", weights[1].shape, ", but must be ", Shape{streams, width});
 
-    normed_at = arena.take(int64_t{2} * tokens * width), gates_at = arena.take(int64_t{4} * tokens * width);
+    if (kMixes) normed_at = arena.take(int64_t{2} * tokens * width), gates_at = arena.take(int64_t{4} * tokens * width);
     low_at = arena.take(int64_t{4} * tokens * low_stride()), z_at = arena.take(int64_t{2} * tokens * low_stride());
     for (const WeightArgument& w : weights)
       products.emplace_back(Strided{nullptr, dtype, &w == &weights.back() ? low_stride() : width, 1}, tokens, w, arena);
@@ -85,23 +89,27 @@ struct HyperMix : OverStreams {
   int low_stride() const { return round_up(rank + streams, 8); }
 
   std::vector<Result> plan() const {
-    return {block_input(), {kFloat32, {tokens, logit_count}}, new_residual(), {kUint8, {arena.bytes}}};
+    const Result logits = {kFloat32, {tokens, logit_count}}, scratch = {kUint8, {arena.bytes}};
+    if (kMixes) return {block_input(), logits, new_residual(), scratch};
+    return {{kFloat32, residual.shape}, logits, new_residual(), {residual.element, residual.shape}, scratch};
   }
 
   void run(std::span<const View> results, Target target) {
     if (!tokens) return;
-    uint8_t* scratch = results[3].as<uint8_t>();
+    uint8_t* scratch = results.back().as<uint8_t>();
+    void* gates = kMixes ? scratch + gates_at : results[0].data;
+    void* normed = kMixes ? scratch + normed_at : results[3].data;
     const Dtype dtype = norm.x.dtype;
-    auto multiply = [&](const FittedInput& input, int64_t x_at, int64_t y_at, int y_stride) {
-      LinearParams p = input.product(scratch, target, scratch + x_at);
-      p.y = scratch + y_at, p.y_dtype = Dtype::kFloat32, p.y_stride = y_stride;
+    auto multiply = [&](const FittedInput& input, const void* x, void* y, int y_stride) {
+      LinearParams p = input.product(scratch, target, x);
+      p.y = y, p.y_dtype = Dtype::kFloat32, p.y_stride = y_stride;
       target.tier->linear(p, target.stream);
     };
-    norm.y = {scratch + normed_at, dtype, 2 * columns, columns};
+    norm.y = {normed, dtype, 2 * columns, columns};
     if (combines) norm.sum = destination_of(results[2]);
     tier(target).rms_norm(norm, target.stream);
     for (size_t i = 0; i + 1 < products.size(); ++i)
-      multiply(products[i], normed_at, low_at + 4 * i * rank, low_stride());
+      multiply(products[i], normed, scratch + low_at + 4 * i * rank, low_stride());
     target.tier->activate_low_rank({{scratch + low_at, Dtype::kFloat32, low_stride(), 1},
                                     tokens,
                                     rank,
@@ -110,13 +118,27 @@ struct HyperMix : OverStreams {
                                     {scratch + z_at, dtype, 2 * low_stride(), rank},
                                     results[1].as<float>()},
                                    target.stream);
-    multiply(products.back(), z_at, gates_at, streams * columns);
-    target.tier->mix_streams({{scratch + gates_at, Dtype::kFloat32, columns, 1},
-                              strided(norm.y),
-                              tokens,
-                              streams,
-                              destination_of(results[0])},
-                             target.stream);
+    multiply(products.back(), scratch + z_at, gates, streams * columns);
+    if (!kMixes) return;
+    target.tier->mix_streams(
+        {{gates, Dtype::kFloat32, columns, 1}, strided(norm.y), tokens, streams, destination_of(results[0])},
+        target.stream);
+  }
+};
+
+// The last step of hyper_mix: (normed streams, gates) -> x
+struct MixStreams : OverStreams {
+  Strided normed, gates;
+
+  explicit MixStreams(Arguments a) : OverStreams("hyper_mix", a) {
+    normed = rows("the normed streams", residual);
+    gates = matrix("the gates", a.array(), "[tokens, streams, hidden]", residual.shape);
+  }
+
+  std::vector<Result> plan() const { return {block_input()}; }
+
+  void run(std::span<const View> results, Target target) {
+    if (tokens) tier(target).mix_streams({gates, normed, tokens, streams, destination_of(results[0])}, target.stream);
   }
 };
 
@@ -155,7 +177,8 @@ struct Mhc : OverStreams {
   }
 };
 
-const Declaration declarations[] = {declare<HyperMix>("hyper_mix", 3), declare<Mhc>("mhc", 4)};
+const Declaration declarations[] = {declare<HyperMix<true>>("hyper_mix", 3), declare<HyperMix<false>>("hyper_gates", 4),
+                                    declare<MixStreams>("mix_streams", 1), declare<Mhc>("mhc", 4)};
 
 }  // namespace
 }  // namespace nybble

@@ -64,6 +64,12 @@ Strided Checks::rows_like(const char* name, const View& view, const View& x) con
   return rows(name, view);
 }
 
+Destination Checks::updated_rows(const char* name, const View& view) const {
+  if (view.size() && !view.has_regular_rows())
+    fail(name, " has strides ", view.strides, ", but must be contiguous along its rows, which must be evenly spaced");
+  return destination_of(view);
+}
+
 int Checks::count_rows(const View& view) const {
   int64_t count = 1;
   for (size_t i = 0; i + 1 < view.shape.size(); ++i) count *= view.shape[i];

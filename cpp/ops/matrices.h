@@ -28,6 +28,7 @@ class Checks {
   // All axes but the last count rows.
   Strided rows(const char* name, const View& view) const;
   Strided rows_like(const char* name, const View& view, const View& x) const;
+  Destination updated_rows(const char* name, const View& view) const;
   int count_rows(const View& view) const;
 
   Indices index_list(const char* name, const View& view, const char* meaning, int64_t size, int64_t limit) const;

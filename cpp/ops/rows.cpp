@@ -17,11 +17,7 @@ struct Norm : Checks {
     if (const int64_t gate = a.integer()) p.gate = rows_like("gate", a.array(), x), p.sigmoid_gate = gate == 2;
     if (!kAdds) return;
     const View& residual = a.array();
-    p.residual = rows_like("residual", residual, x);
-    if (residual.size() && !residual.has_regular_rows())
-      fail("residual has strides ", residual.strides,
-           ", but must be contiguous along its rows, which must be evenly spaced");
-    p.sum = destination_of(residual);
+    p.residual = rows_like("residual", residual, x), p.sum = updated_rows("residual", residual);
   }
 
   std::vector<Result> plan() const { return {{x.element, x.shape, /*strided_rows=*/true}}; }

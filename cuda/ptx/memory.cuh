@@ -47,6 +47,29 @@ NYBBLE_DEVICE void store_to_host(int32_t* to, int32_t value) {
   asm volatile("st.relaxed.sys.global.s32 [%0], %1;" ::"l"(to), "r"(value) : "memory");
 }
 
+// Likewise for memory that another GPU reads or writes.
+NYBBLE_DEVICE void load_from_peer(uint32_t (&w)[1], const uint32_t* from) {
+  asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(w[0]) : "l"(from) : "memory");
+}
+
+NYBBLE_DEVICE void load_from_peer(uint32_t (&w)[4], const uint32_t* from) {
+  asm volatile("ld.relaxed.sys.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+               : "l"(from)
+               : "memory");
+}
+
+NYBBLE_DEVICE void store_to_peer(uint32_t* to, const uint32_t (&w)[1]) {
+  asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(to), "r"(w[0]) : "memory");
+}
+
+NYBBLE_DEVICE void store_to_peer(uint32_t* to, const uint32_t (&w)[4]) {
+  asm volatile("st.relaxed.sys.global.v4.u32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
+               : "memory");
+}
+
 // A flag in shared memory, between the warps of a block.
 NYBBLE_DEVICE int32_t load_acquire_shared(const int32_t* from) {
   int32_t value;

@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <utility>
 
 #define __device__
 #define __global__
@@ -114,6 +115,7 @@ auto __ldg(const auto* from) { return *from; }
 auto __ldcs(const auto* from) { return *from; }
 auto __ldcg(const auto* from) { return *from; }
 inline uint32_t atomicAdd(uint32_t* to, uint32_t value) { return (*to += value) - value; }
+inline uint32_t atomicExch(uint32_t* to, uint32_t value) { return std::exchange(*to, value); }
 
 using std::max, std::min;
 inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, int n) { return (uint64_t{high} << 32 | low) >> n % 32; }
