@@ -1,6 +1,7 @@
 #include "tiers.h"
 
 #include <cstdlib>
+#include <span>
 #include <stdexcept>
 
 namespace nybble {
@@ -21,19 +22,32 @@ const std::vector<Tier>& built_tiers() {
   return tiers;
 }
 
-const Tier& choose_tier(int capability, const std::string& forced) {
-  std::string built;
-  for (const Tier& tier : built_tiers()) {
-    if (tier.oldest <= capability && capability <= tier.newest && (forced.empty() || forced == tier.name)) return tier;
+static const Tier& choose_among(std::span<const Tier> tiers, int capability, const std::string& forced) {
+  constexpr int kVolta = 70, kTuring = 75;
+  std::string built, usable;
+  bool forced_is_built = false;
+  for (const Tier& tier : tiers) {
+    const bool runs = tier.oldest <= capability && capability <= tier.newest;
+    if (runs && (forced.empty() || forced == tier.name)) return tier;
+    forced_is_built |= forced == tier.name;
     built += (built.empty() ? "" : ", ") + std::string(tier.name);
+    if (runs) usable += (usable.empty() ? "" : " or ") + std::string(tier.name);
   }
   const std::string gpu =
       "a GPU of compute capability " + std::to_string(capability / 10) + "." + std::to_string(capability % 10);
   const std::string have = " (built: " + (built.empty() ? "none" : built) + ")";
-  if (!forced.empty())
-    throw std::runtime_error("NYBBLE_TIER=" + forced + " is no built tier that runs on " + gpu + have + "; unset it");
-  if (capability < 80) throw std::runtime_error("nybble cannot use " + gpu + ": it needs 8.0 or newer; use the CPU");
-  throw std::runtime_error("no tier was built for " + gpu + have + "; reinstall nybble with NYBBLE_ARCHS=all");
+  if (capability < kVolta)
+    throw std::runtime_error("nybble cannot use " + gpu + ": it needs 7.0 or newer; use the device 'cpu'");
+  if (usable.empty())  // then unsetting NYBBLE_TIER would not help
+    throw std::runtime_error("no tier was built for " + gpu + have + "; reinstall nybble with NYBBLE_ARCHS=all" +
+                             (capability < kTuring ? " and CUDACXX naming nvcc 12.9, since nvcc 13 omits sm_70" : ""));
+  throw std::runtime_error("NYBBLE_TIER=" + forced +
+                           (forced_is_built ? " cannot run on " + gpu : " was not built" + have) +
+                           "; unset it, or set it to " + usable);
+}
+
+const Tier& choose_tier(int capability, const std::string& forced) {
+  return choose_among(built_tiers(), capability, forced);
 }
 
 static const Tier* overriding_tier;

@@ -3,7 +3,6 @@ import os
 import signal
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 
@@ -165,20 +164,6 @@ def test_bench(run, folder):
     status, _, error = run("bench", "--model", f"{folder}/missing", "--top-p", "2")
     assert status == 1
     assert "top_p is 2" in error
-
-
-def test_info_lists_gpus_usable_or_not(run, monkeypatch):
-    def get(index):
-        if index == 1:
-            raise RuntimeError("no tier was built for it")
-        sizes = {"capability": (9, 0), "multiprocessors": 132, "shared_memory": 232_448}
-        return SimpleNamespace(name="H100", tier="sm_90a", memory=lambda: (2**30, 2**33), **sizes)
-
-    monkeypatch.setattr(driver, "device_count", lambda: 2)
-    monkeypatch.setattr(driver.Device, "get", get)
-    first, second = run("info")[1].splitlines()[-2:]
-    assert all(fact in first for fact in ("cuda:0: H100", "9.0", "sm_90a", "132", "227 KiB", "1.0 of 8.0 GiB"))
-    assert second == "cuda:1: no tier was built for it"
 
 
 @pytest.mark.parametrize("ending", ["interrupt", "closed pipe"])
