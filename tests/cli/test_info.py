@@ -44,7 +44,6 @@ def fake_api(capabilities, version, start):
         return OK, {"MAJOR": major, "MINOR": minor, "COUNT": 132, "OPTIN": 232_448}[key.name.rpartition("_")[2]]
 
     return SimpleNamespace(
-        **{name: getattr(cu, name) for name in ("CUresult", "CUdevice_attribute", "CUstream_flags")},
         cuInit=initialize,
         cuDriverGetVersion=lambda: (OK, version),
         cuDeviceGetCount=lambda: (OK, len(capabilities)),
@@ -85,7 +84,8 @@ def info(chooser, monkeypatch, capsys):
             patch.setattr(_core, "choose_tier", choose)
             patch.setattr(ctypes, "CDLL", library)
             patch.setattr(metadata, "version", {"cuda-bindings": bindings}.get)
-            patch.setattr(driver, "cu", fake_api(capabilities, version, start))
+            for name, function in vars(fake_api(capabilities, version, start)).items():
+                patch.setattr(cu, name, function)
             patch.setattr(driver, "_obstacle", functools.cache(driver._obstacle.__wrapped__))
             patch.setattr(driver, "_open", driver.Device)
             with pytest.raises(SystemExit) as ending:

@@ -79,7 +79,9 @@ def _driver_notes(version: int) -> Iterator[str]:
 
 def _identify(index: int) -> tuple[str, tuple[int, int]]:
     """The name and compute capability, also of a GPU that cannot be opened."""
-    from nybble.runtime.driver import _call, cu
+    from cuda.bindings import driver as cu
+
+    from nybble.runtime.driver import _call
 
     handle, keys = _call(cu.cuDeviceGet, index), cu.CUdevice_attribute
     major = _call(cu.cuDeviceGetAttribute, keys.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle)
