@@ -29,7 +29,8 @@ def on_its_device(framework, name):
 
 def test_every_example_is_run():
     decoders = {script_for(name, "paged_decode") for name in DECODERS}
-    assert set(EXAMPLES.glob("*.py")) == set(map(script_for, NAMES)) | decoders
+    split = {script_for(name, "tensor_parallel") for name in ("torch", "jax")}  # by collectives/test_examples.py
+    assert set(EXAMPLES.glob("*.py")) == set(map(script_for, NAMES)) | decoders | split
 
 
 @in_each(NAMES)

@@ -1,6 +1,7 @@
 """Low-bit LLM inference kernels in one small wheel, with whole-model decode in a single launch."""
 
 from nybble.checkpoint import open_checkpoint
+from nybble.collectives import Communicator
 from nybble.engine.context import Context
 from nybble.engine.loading import load
 from nybble.engine.model import Model
@@ -24,6 +25,7 @@ from nybble.weights import Weight, dequantize, quantize
 
 __all__ = [
     "Activations",
+    "Communicator",
     "Context",
     "DeviceInfo",
     "DraftVocabulary",

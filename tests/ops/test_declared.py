@@ -19,6 +19,9 @@ from support.frameworks import ALL, Foreign, NumPy, Torch, error, in_each, norma
 from support.weights import random_stored, random_weight
 
 N, K = 24, 256
+# These need peers, and tests/collectives has them in every framework.
+COLLECTIVES = {"all_reduce", "all_reduce_norm", "sharded_rms_norm", "sharded_rms_norm_pair", "all_gather", "all_argmax"}
+NAMES = [name for name in OPS if name not in COLLECTIVES]
 LAYOUTS = [layout.name for layout in _core.layouts()]
 
 
@@ -148,20 +151,20 @@ def check(framework, name, run):
 
 
 @in_each(ALL)
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", NAMES)
 def test_op(framework, name):
     check(framework, name, call)
 
 
 @in_each(["torch"])
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", NAMES)
 def test_op_under_torch_compile(framework, name):
     torch.compiler.reset()
     check(framework, name, torch.compile(call, fullgraph=True, backend="aot_eager"))
 
 
 @in_each(["torch-gpu"])
-@pytest.mark.parametrize("name", [name for name in OPS if name not in ("pack", "unpack", "ngram_ids")])
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("pack", "unpack", "ngram_ids")])
 def test_op_replays_in_a_graph(framework, name):
     def replayed(name, arrays, integers):
         """The capture sees only zeros, and the inputs and states arrive afterwards."""
@@ -186,7 +189,7 @@ def test_frameworks_agree_bit_for_bit_on_a_gpu(framework):
     assert framework.get(y).tobytes() == peer.get(out).tobytes()
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", NAMES)
 def test_op_in_a_thread_that_flushes_subnormals(name):
     def flushing(*arguments):
         assert torch.set_flush_denormal(True)

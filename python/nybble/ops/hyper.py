@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nybble._checks import integer, number
+from nybble._checks import integer, number, show
+from nybble.collectives import Communicator
 from nybble.frameworks import Array
 from nybble.frameworks.numpy import dtype_name
 from nybble.ops.declared import TRAITS, Shape, Traits
@@ -31,6 +32,7 @@ def hyper_mix(
     y: Array | None = None,
     logits: Array | None = None,
     eps: float = 1e-6,
+    communicator: Communicator | None = None,
     out: Array | None = None,
     stream: Any = None,
 ) -> tuple[Array, Array | None, Array]:
@@ -49,10 +51,20 @@ def hyper_mix(
         y, logits: The previous block's result ``[M, D]`` and its logits. Stream i then first gains
             ``2 * sigmoid(logits[i] / n) * y``, and the returned residual is a new array. Otherwise it is the argument.
         eps: Added to the mean square of each stream.
+        communicator: Its ranks share the r rows of ``down``, and the same columns of ``up``. Each passes its slices,
+            all the injection rows, and the same arrays, and all get the whole result. It takes no ``stream``.
         out, stream: As for `linear`. ``out`` receives ``x``.
     """
     arrays, integers = hyper_mix_arguments(residual, norm_weight, down, up, y=y, logits=logits, eps=eps)
-    x, logits, updated = call("hyper_mix", arrays, integers, out=out, stream=stream)
+    if communicator is None:
+        x, logits, updated = call("hyper_mix", arrays, integers, out=out, stream=stream)
+    else:
+        if not isinstance(communicator, Communicator):
+            raise TypeError(f"hyper_mix: communicator is {show(communicator)}, but must be a Communicator or None")
+        if stream is not None:
+            raise ValueError("hyper_mix: stream= does not go with a communicator; make the stream the current one")
+        gates, logits, updated, normed = call("hyper_gates", arrays, integers)
+        (x,) = call("mix_streams", [normed, communicator.all_reduce(gates)], (), out=out)
     return x, logits if _injection_rows(integers) else None, residual if y is None else updated
 
 
@@ -186,14 +198,25 @@ def _matrices(arrays: Iterator[NDArray[Any]], integers: Sequence[int]) -> Iterat
 
 
 def _hyper_mix(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any], ...]:
+    gates, logits, residual, normed = _hyper_gates(arrays, integers)
+    return reference.mix_streams(normed, gates), logits, residual
+
+
+def _mix_streams(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any]]:
+    return (reference.mix_streams(*(array.astype(np.float32) for array in arrays)),)
+
+
+def _hyper_gates(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any], ...]:
     eps, has_y = integers[:_OPTIONS]
     rest, dtype = iter(arrays), dtype_name(arrays[0])
     residual, norm_weight, *block = (array.astype(np.float32) for array in islice(rest, 2 + 2 * has_y))
     *down, up = _matrices(rest, integers[_OPTIONS:])
     if has_y:
         residual = rounded(reference.inject(residual, *block), dtype)
-    results = reference.hyper_mix(residual, norm_weight, np.concatenate(down), up, eps=float_from(eps), dtype=dtype)
-    return *results, residual if has_y else np.empty(0)
+    gates, logits, normed = reference.hyper_gates(
+        residual, norm_weight, np.concatenate(down), up, eps=float_from(eps), dtype=dtype
+    )
+    return gates, logits, residual if has_y else np.empty(0), normed
 
 
 def _mhc(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any], ...]:
@@ -219,6 +242,10 @@ def _hyper_mix_sizes(shapes: list[Shape], integers: Sequence[int]) -> list[tuple
     return [(residual[::2], None), (logits, "float32"), (residual if integers[1] else (0,), None)]
 
 
+def _hyper_gates_sizes(shapes: list[Shape], integers: Sequence[int]) -> list[tuple[Shape, str | None]]:
+    return [(shapes[0], "float32"), *_hyper_mix_sizes(shapes, integers)[1:], (shapes[0], None)]
+
+
 def _mhc_sizes(shapes: list[Shape], integers: Sequence[int]) -> list[tuple[Shape, str | None]]:
     residual = shapes[0]
     post, comb = residual[:2], (*residual[:2], *residual[1:2])
@@ -226,4 +253,6 @@ def _mhc_sizes(shapes: list[Shape], integers: Sequence[int]) -> list[tuple[Shape
 
 
 TRAITS["hyper_mix"] = Traits(sizes=_hyper_mix_sizes, reference=_hyper_mix)
+TRAITS["hyper_gates"] = Traits(sizes=_hyper_gates_sizes, reference=_hyper_gates)
+TRAITS["mix_streams"] = Traits(sizes=lambda shapes, _: [(shapes[0][::2], None)], reference=_mix_streams)
 TRAITS["mhc"] = Traits(sizes=_mhc_sizes, reference=_mhc)

@@ -15,16 +15,22 @@ def inject(residual: Floats, y: Floats, logits: Floats) -> Floats:
     return residual + 2 * sigmoid(logits / residual.shape[1])[..., None] * y[:, None]
 
 
-def hyper_mix(
+def hyper_gates(
     residual: Floats, norm_weight: Floats, down: Floats, up: Floats, *, eps: float, dtype: str = "float32"
-) -> tuple[Floats, Floats]:
-    """The block's input, and the logits of the rows of `down` that `up` has no columns for. The products' inputs are
-    rounded to `dtype`."""
+) -> tuple[Floats, Floats, Floats]:
+    """The gates before their sigmoid, the logits of the rows of `down` that `up` has no columns for, and the normed
+    streams. The products' inputs are rounded to `dtype`."""
     tokens, streams, width = residual.shape
     normed = rounded(rms_norm(residual, norm_weight.reshape(-1, width), eps=eps, offset=1.0), dtype)
     low, logits = np.split(normed.reshape(tokens, streams * width) @ down.T, [up.shape[1]], axis=-1)
-    gates = sigmoid(rounded(silu(low / streams), dtype) @ up.T)
-    return (gates.reshape(residual.shape) * normed).mean(axis=1), logits
+    gates = rounded(silu(low / streams), dtype) @ up.T
+    return gates.reshape(residual.shape), logits, normed
+
+
+def mix_streams(normed: Floats, gates: Floats) -> Floats:
+    """The block's input."""
+    x: Floats = (sigmoid(gates) * normed).mean(axis=1)
+    return x
 
 
 def recombine(residual: Floats, y: Floats, post: Floats, comb: Floats) -> Floats:

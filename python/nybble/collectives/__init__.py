@@ -1,0 +1,5 @@
+"""Collectives for tensor parallelism."""
+
+from nybble.collectives.communicator import Communicator
+
+__all__ = ["Communicator"]
