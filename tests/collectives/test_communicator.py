@@ -1,8 +1,12 @@
 """`Communicator` on host arrays, with threads as ranks."""
 
 import copy
+import ctypes
+import gc
 import subprocess
 import sys
+import weakref
+from unittest.mock import Mock
 
 import jax
 import numpy as np
@@ -11,7 +15,9 @@ import torch
 from transformers.models.minimax_m2.modeling_minimax_m2 import MiniMaxM2RMSNorm
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNorm
 
+import emulator
 import nybble
+from nybble.collectives import ipc
 from nybble.runtime import driver
 from support.collectives import steps
 from support.collectives.steps import BF16, F32, normal
@@ -156,6 +162,24 @@ def test_where_the_kernels_cannot_run_a_function_is_not_enough(monkeypatch, rank
             communicator.all_reduce(nybble._core.View.from_address(0, (8,), "float16", 0))
 
     on_threads(ranks, work)
+
+
+def test_threads_share_their_buffers_until_the_last_has_gone(monkeypatch):
+    device, enabled = emulator.EmulatedDevice(Mock()), []
+    monkeypatch.setattr(driver.Device, "get", lambda index: Mock(wraps=device, index=index))
+    monkeypatch.setattr(ipc, "fill", lambda device, address, byte, nbytes: ctypes.memset(address, byte, nbytes))
+    monkeypatch.setattr(ipc, "export", lambda device, buffer: b"")
+    monkeypatch.setattr(ipc, "finish_work", Mock())
+    monkeypatch.setattr(ipc, "enable_peer_access", lambda *pair: enabled.append(tuple(each.index for each in pair)))
+    made = on_threads(3, lambda rank, all_gather: nybble.Communicator(all_gather, device=f"cuda:{rank // 2}"))
+    assert sorted(enabled) == [(0, 1), (0, 1), (1, 0), (1, 0)]
+    buffers = [weakref.ref(each._buffers._own) for each in made]
+    assert {tuple(each._buffers.addresses) for each in made} == {tuple(buffer().address for buffer in buffers)}
+    made[0].close(), made[1].close()
+    assert all(buffer() for buffer in buffers)
+    made.clear()  # the last was never closed
+    gc.collect()
+    assert not any(buffer() for buffer in buffers)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ import pytest
 from support.collectives.launch import expect_to_pass
 
 ANYWHERE = ["tensors", "a_subgroup", "the_group_takes_what_the_kernels_cannot", "a_sliced_mixer"]
-ON_THE_CPU, ON_A_GPU = [*ANYWHERE, "a_late_and_a_dead_process"], [*ANYWHERE, "a_torch_graph", "cupy_arrays"]
+ON_THE_CPU = [*ANYWHERE, "a_late_and_a_dead_process"]
+ON_A_GPU = [*ANYWHERE, "a_torch_graph", "cupy_arrays", "jax_arrays", "a_group_of_nccl"]
 
 
 @pytest.mark.parametrize("scenario", ON_THE_CPU)

@@ -120,7 +120,8 @@ def test_hyper_mix_by_rows_and_columns(ranks, inject, block, dtype):
 
 
 def test_the_kernels_of_a_sliced_hyper_mix(tier, ranks):
-    layer, step = HyperMix(5, width=40, rank=64, formats=("fp8", "bf16", "nvfp4"), inject="pair"), 64 // ranks
+    layer = HyperMix(5, width=40, rank=64, dtype=np.float16, formats=("fp8", "fp8", "nvfp4"), inject="pair")
+    step = 64 // ranks
     shares = (hyper_mix_arguments(*sliced(layer, at, at + step), **layer.options) for at in range(0, 64, step))
     parts = [run_kernels(tier, "hyper_gates", *arguments) for arguments in shares]
     _, logits, residual, normed = parts[-1]

@@ -33,7 +33,8 @@ def sharded_rms_norm(
     x: Floats, weight: Floats | None, squares: Sequence[Floats], widths: Sequence[int], *, eps: float, offset: float
 ) -> Floats:
     """One rank's columns, given the `sum_of_squares` and the number of columns of each."""
-    y: Floats = x / np.sqrt(all_reduce(squares) / np.float32(sum(widths)) + np.float32(eps))
+    mean = (all_reduce(squares) / sum(widths)).astype(np.float32)
+    y: Floats = x / np.sqrt(mean + eps)
     return y if weight is None else y * (offset + weight)
 
 

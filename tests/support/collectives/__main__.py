@@ -7,6 +7,7 @@ import faulthandler
 import json
 import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -40,7 +41,7 @@ def fork(work):
         process.start()
     while alive := [process for process in processes if process.is_alive()]:
         wait([process.sentinel for process in alive], 0.1)
-        if any(process.exitcode == 1 for process in processes):
+        if any(process.exitcode not in (None, 0, -signal.SIGKILL) for process in processes):
             for process in alive:
                 process.kill()
 

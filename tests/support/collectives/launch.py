@@ -28,7 +28,7 @@ def finish(command, seconds, **environment):
                 os.killpg(process.pid, signal.SIGKILL)
         if errors is None:
             output, errors = process.communicate()
-            errors += f"\nstopped after {seconds} s"
+            errors = f"stopped after {seconds} s\n{errors}"
     return output, errors
 
 
@@ -50,4 +50,4 @@ def expect_to_pass(name, setup, ranks, names, *, library="", seconds):
             pytest.fail(failure, pytrace=False)
     survivors = 1 if setup == "streams" else ranks - ("dead" in name)
     if len(own) != survivors:
-        pytest.fail(f"{len(own)} of {survivors} processes got through it\n{errors[-3000:]}", pytrace=False)
+        pytest.fail(f"{len(own)} of {survivors} processes got through it\n{errors[:6000]}", pytrace=False)

@@ -96,6 +96,26 @@ def cupy_arrays(device):
                 run(communicator, some, lambda array: cupy.asarray(np.array(array, order="C")), get, max_bytes > 0)
 
 
+def jax_arrays(device):
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    import jax
+
+    place = jax.devices("gpu")[0]
+    with communicator_on(device) as communicator:
+        for step in steps.one_of_each(communicator.size):
+            results = steps.run_in_framework(communicator, step, lambda x: jax.device_put(x.copy(), place), np.array)
+            steps.check(step, communicator.rank, results)
+
+
+def a_group_of_nccl(device):
+    """Its ranks cannot share a GPU, so each is alone in its group."""
+    groups = [dist.new_group([rank], backend="nccl") for rank in range(dist.get_world_size())]
+    with nybble.Communicator(groups[dist.get_rank()], device=device) as communicator:
+        for place in (device, "cpu"):
+            x = torch.arange(float(steps.MAX_BYTES), device=place)
+            assert torch.equal(communicator.all_reduce(x, x), 2 * x)
+
+
 def a_torch_graph(device):
     with communicator_on(device) as communicator:
         x, graph = torch.zeros(5000, device=device), torch.cuda.CUDAGraph()
@@ -135,7 +155,7 @@ def a_late_and_a_dead_process(device):
         os.kill(os.getpid(), signal.SIGKILL)
     with raises(RuntimeError, "(?i)did not hear from all its peers.*timed out"):
         hasty.all_reduce(x)
-    for each in (communicator, communicator):
+    for call in (lambda: communicator.all_reduce(x), communicator.check):
         with raises(RuntimeError, "did not hear from all its peers"):
-            each.all_reduce(x)
+            call()
     communicator.close()

@@ -7,11 +7,13 @@ import time
 import weakref
 from contextlib import contextmanager
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 
 from nybble import _core
 from nybble.collectives import buffers, ipc
+from nybble.collectives import communicator as communicator_module
 from support.collectives import steps
 from support.collectives.steps import BF16, F16, F32
 
@@ -34,8 +36,9 @@ def small_messages(world):
 def large_messages(world):
     with world.communicators() as communicators:
         world.run(communicators, steps.large(world.ranks))
-        if not world.is_emulated:
-            world.run(communicators, steps.largest(world.ranks, steps.MAX_BYTES)[:1])
+        if not world.is_emulated:  # where each thread has several pieces
+            fullest = steps.all_reduce(world.ranks, (steps.MAX_BYTES // 2,), BF16)
+            world.run(communicators, [fullest, steps.all_reduce_norm(world.ranks, (70, 5120), BF16)])
 
 
 def the_limit(world):
@@ -49,9 +52,10 @@ def the_limit(world):
 
 
 def one_rank_has_no_limit(world):
-    with world.communicators(max_bytes=0) as communicators:
-        world.run(communicators, steps.largest(1, steps.MAX_BYTES, beyond=5)[:: 3 if world.is_emulated else 1])
-        world.run(communicators, steps.largest(1, steps.MAX_BYTES, beyond=5)[7:] if world.is_emulated else [])
+    """Its buffer is made small here, so that small messages exceed it."""
+    with patch.object(communicator_module, "_USUAL_BYTES", 4096), world.communicators(max_bytes=0) as communicators:
+        assert communicators[0]._max_bytes == 4096
+        world.run(communicators, steps.largest(1, 10_240, beyond=1))
 
 
 def back_to_back(world):
