@@ -14,11 +14,12 @@ include(cmake/Packages.cmake)
 include(cmake/Tiers.cmake)
 
 nybble_resolve_tiers(tiers "${NYBBLE_ARCHS}")
-message(STATUS "nybble: building tiers [${tiers}]")
 if(tiers)
   nybble_find_nvcc()
   enable_language(CUDA)
+  nybble_drop_unknown_tiers(tiers)
 endif()
+message(STATUS "nybble: building tiers [${tiers}]")
 
 set(generated "${CMAKE_CURRENT_BINARY_DIR}/generated")
 file(MAKE_DIRECTORY "${generated}")

@@ -140,12 +140,16 @@ def kernels(batches: list[Batch], with_humming: bool) -> Iterator[tuple[str, lis
         yield "Humming, two products", [humming(batch, *products, copies) for batch in batches]
 
 
-def report(experts: int, hidden: int, width: int, with_humming: bool) -> None:
+def random_batches(experts: int, hidden: int, width: int) -> list[Batch]:
     gate_up, down = (
         torch.empty(experts, n, k, device="cuda", dtype=torch.bfloat16).normal_(std=k**-0.5)
         for n, k in [(2 * width, hidden), (hidden, width)]
     )
-    batches, times = [Batch(tokens, gate_up, down) for tokens in TOKENS], {}
+    return [Batch(tokens, gate_up, down) for tokens in TOKENS]
+
+
+def report(experts: int, hidden: int, width: int, with_humming: bool) -> None:
+    batches, times = random_batches(experts, hidden, width), {}
     title = f"E = {experts}, D = {hidden}, I = {width}, us"
     print(f"\n{title:<32}", *(f"{f'M = {m}':>9}" for m in TOKENS), " TFLOP/s  error")
     for label, measurements in kernels(batches, with_humming):

@@ -2,10 +2,12 @@
 
 # Best first. Each has the code to generate, the version whose features it uses, the oldest and newest compute
 # capabilities that run it, and any definitions.
-set(NYBBLE_ALL_TIERS sm_120f sm_90a sm_80)
+set(NYBBLE_ALL_TIERS sm_120f sm_90a sm_80 sm_75 sm_70)
 set(NYBBLE_TIER_sm_120f sm_120f 120 120 129)
 set(NYBBLE_TIER_sm_90a sm_90a 90 90 90)
 set(NYBBLE_TIER_sm_80 sm_80+compute_80 80 80 9999)
+set(NYBBLE_TIER_sm_75 sm_75+compute_75 75 75 9999)
+set(NYBBLE_TIER_sm_70 sm_70+compute_70 70 70 9999)
 
 # Only for tests: sm_120f on Hopper, with its one new instruction emulated.
 set(NYBBLE_TEST_TIERS sm_120f_emulated)
@@ -24,6 +26,8 @@ function(nybble_resolve_tiers result request)
     string(REGEX MATCHALL "[0-9]+\\.[0-9]" wanted "${found}")
     list(TRANSFORM wanted REPLACE "^9\\.0$" sm_90a)
     list(TRANSFORM wanted REPLACE "^12\\..$" sm_120f)
+    list(TRANSFORM wanted REPLACE "^7\\.5$" sm_75)
+    list(TRANSFORM wanted REPLACE "^7\\..$" sm_70)
     list(TRANSFORM wanted REPLACE "^[0-9].*" sm_80)
     if(NOT wanted)
       set(wanted sm_80)
@@ -43,6 +47,23 @@ function(nybble_resolve_tiers result request)
   set(${result} ${tiers} PARENT_SCOPE)
 endfunction()
 
+# Leaves out of the list what the compiler does not know.
+function(nybble_drop_unknown_tiers list)
+  macro(drop tier compiler)
+    if(${tier} IN_LIST ${list})
+      message(WARNING "nybble: ${tier} is left out, since it needs ${compiler} and this is ${CMAKE_CUDA_COMPILER_VERSION}. "
+                      "To build it, set CUDACXX to the nvcc of CUDA 12.9, which knows every tier")
+      list(REMOVE_ITEM ${list} ${tier})
+    endif()
+  endmacro()
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
+    drop(sm_70 "nvcc 12")
+  elseif(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.9)
+    drop(sm_120f "nvcc 12.9 or newer")
+  endif()
+  set(${list} "${${list}}" PARENT_SCOPE)
+endfunction()
+
 function(nybble_add_tier tier)
   list(POP_FRONT NYBBLE_TIER_${tier} code version oldest newest)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/cuda/*.cu")
@@ -54,5 +75,6 @@ function(nybble_add_tier tier)
   # By flags, since only the newest CMake knows the name of a family such as 120f.
   string(REGEX MATCH "[0-9]+[a-z]?" virtual ${code})
   string(REPLACE "+" "," code ${code})
-  target_compile_options(nybble_${tier} PRIVATE -arch=compute_${virtual} -code=${code} -Xfatbin=-compress-all)
+  target_compile_options(nybble_${tier} PRIVATE -arch=compute_${virtual} -code=${code} -Xfatbin=-compress-all
+                         -Wno-deprecated-gpu-targets)
 endfunction()

@@ -72,7 +72,7 @@ void bind_records(nb::module_& plan) {
                 FIELD(b_offset) FIELD(tiled) FIELD(state))
   RECORD(Router, FIELD(experts) FIELD(top_k) FIELD(renormalize) FIELD(gate_offset))
   RECORD(Sample, FIELD(ballots) FIELD(counts))
-  RECORD(Phase, FIELD(kind) FIELD(queue) FIELD(input) FIELD(side) FIELD(output)
+  RECORD(Phase, FIELD(kind) FIELD(follows_few) FIELD(queue) FIELD(ahead) FIELD(input) FIELD(side) FIELD(output)
                 FIELD(product) FIELD(embed) FIELD(attention) FIELD(delta) FIELD(router) FIELD(sample))
   RECORD(Share, FIELD(first) FIELD(count) FIELD(next))
   RECORD(Mailbox, FIELD(cancel) FIELD(status))

@@ -12,14 +12,10 @@
 #include <string_view>
 #include <vector>
 
+#include "errors.h"
 #include "portable.h"
 
 namespace nybble {
-
-// Python sees this as a TypeError, and std::invalid_argument as a ValueError.
-struct TypeError : std::runtime_error {
-  using runtime_error::runtime_error;
-};
 
 template <class Error = std::invalid_argument, class... Parts>
 [[noreturn]] void fail(const Parts&... parts) {

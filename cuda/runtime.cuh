@@ -8,6 +8,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "arch.cuh"
 #include "launch.h"
 
 namespace nybble {
@@ -98,6 +99,9 @@ inline void encode_tensor_map(void* map, const TensorShape& t) {
 template <auto kKernel, class Params>
 void launch_kernel(const char* name, const Params& params, Grid grid, Stream stream) {
   const DeviceScope scope(stream.device);
+  // Only the decode kernel takes what the GPU at hand has.
+  if (grid.shared_bytes > Arch::kSharedBytes && !grid.cooperative)
+    throw std::logic_error(std::string(name) + " asked for more shared memory than its tier may");
   static std::atomic<uint64_t> prepared;  // a bit for each device
   if (const uint64_t bit = stream.device < 64 ? 1ull << stream.device : 0; grid.shared_bytes && !(prepared & bit)) {
     const int limit = device_attribute<cudaDevAttrMaxSharedMemoryPerBlockOptin>(stream.device);

@@ -11,6 +11,8 @@ Tier tier() {
       .oldest = NYBBLE_TIER_OLDEST,
       .newest = NYBBLE_TIER_NEWEST,
       .cuda_version = CUDART_VERSION,
+      .native = Arch::kNative,
+      .has_fp4 = Arch::kFp4,
       .capability = capability,
       .current_device = current_device,
       .pack = pack,

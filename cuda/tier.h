@@ -21,11 +21,14 @@ struct Stream {
   void* handle;
 };
 
-// Launchers enqueue work without waiting for it, and throw std::runtime_error if CUDA refuses.
+// Launchers enqueue work without waiting for it, and throw std::runtime_error if CUDA refuses, or TypeError for a
+// dtype that the tensor cores lack.
 struct Tier {
   const char* name;
   int oldest, newest;  // compute capabilities that can run it, as 10 * major + minor
   int cuda_version;    // that compiled it, as 1000 * major + 10 * minor
+  Dtype native;        // bf16, or fp16 where the tensor cores take nothing else
+  bool has_fp4;
   int (*capability)(int device);
   int (*current_device)();
 

@@ -64,9 +64,29 @@ NYBBLE_DEVICE float from_ordered_bits(uint32_t order) {
   return __uint_as_float(order >> 31 ? order << 1 >> 1 : ~order);
 }
 
+NYBBLE_DEVICE uint32_t warp_max_integer(uint32_t x) {
+#if NYBBLE_TIER_VERSION >= 80
+  return __reduce_max_sync(kAllLanes, x);
+#else
+#pragma unroll
+  for (int distance = 16; distance; distance /= 2) x = max(x, __shfl_xor_sync(kAllLanes, x, distance));
+  return x;
+#endif
+}
+
+NYBBLE_DEVICE uint32_t warp_sum_integer(uint32_t x) {
+#if NYBBLE_TIER_VERSION >= 80
+  return __reduce_add_sync(kAllLanes, x);
+#else
+#pragma unroll
+  for (int distance = 16; distance; distance /= 2) x += __shfl_xor_sync(kAllLanes, x, distance);
+  return x;
+#endif
+}
+
 NYBBLE_DEVICE uint64_t warp_max_key(uint64_t key) {
-  const uint32_t high = __reduce_max_sync(kAllLanes, uint32_t(key >> 32));
-  return uint64_t{high} << 32 | __reduce_max_sync(kAllLanes, key >> 32 == high ? uint32_t(key) : 0u);
+  const uint32_t high = warp_max_integer(key >> 32);
+  return uint64_t{high} << 32 | warp_max_integer(key >> 32 == high ? uint32_t(key) : 0u);
 }
 
 // Up to and including this lane.

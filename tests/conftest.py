@@ -6,9 +6,10 @@ import pytest
 import emulator
 from nybble import _core
 from nybble.runtime import driver
+from support import tiers
 
-# The sm_80 tier also runs within the 99 KB of shared memory that most of its GPUs have.
-GPUS = {"sm_90a": ("sm_90a", None), "sm_80": ("sm_80", None), "sm_80-99KB": ("sm_80", 99 * 1024)}
+# sm_80 also runs with more shared memory than its least, as it does on an A100.
+GPUS = {name: (name, size << 10) for name, size in tiers.SHARED_MEMORY.items()} | {"sm_80-roomy": ("sm_80", None)}
 _GPU_PARAMS = [pytest.param(name, marks=pytest.mark.gpu) for name in GPUS]
 
 
@@ -65,8 +66,10 @@ def any_gpu(request, monkeypatch):
 @pytest.fixture(params=["emulated", *_GPU_PARAMS])
 def device(request, monkeypatch, emulate):
     """Like `gpu`, and first an emulated one."""
-    if request.param == "emulated":
-        return _install(emulator.EmulatedDevice(emulate(90)), monkeypatch)
+    if request.param.startswith("emulated"):
+        version = int(request.param.partition("-")[2] or 90)
+        shared_memory = tiers.SHARED_MEMORY.get(f"sm_{version}", 227) << 10
+        return _install(emulator.EmulatedDevice(emulate(version), shared_memory=shared_memory), monkeypatch)
     return _install(_real_device(request, monkeypatch, *GPUS[request.param]), monkeypatch)
 
 
@@ -76,7 +79,7 @@ def _tier(request, monkeypatch, emulate):
     return _real_device(request, monkeypatch, request.param)
 
 
-_TIERS = ["emulated-90", "emulated-80", *_GPU_PARAMS[:2]]
+_TIERS = ["emulated-90", "emulated-80", *_GPU_PARAMS[:-1]]
 
 
 @pytest.fixture(params=_TIERS)
@@ -85,7 +88,7 @@ def tier(request, monkeypatch, emulate):
     return _tier(request, monkeypatch, emulate)
 
 
-@pytest.fixture(params=[*_TIERS, "emulated-120", pytest.param("sm_120f_emulated", marks=pytest.mark.gpu)])
+@pytest.fixture(params=[*_TIERS, "emulated-120"])
 def fp4_tier(request, monkeypatch, emulate):
-    """Like `tier`, and also the one with FP4 tensor cores, whose instruction is emulated even on a GPU."""
+    """Like `tier`, and also an emulated one with FP4 tensor cores."""
     return _tier(request, monkeypatch, emulate)

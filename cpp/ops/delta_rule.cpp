@@ -39,7 +39,7 @@ class DeltaRule {
     // Scratch is the staged inputs, and then the kernel's own.
     inputs_.reserve(3);
     for (const Named* array : {&q, &k, &v})
-      inputs_.emplace_back(with_batch(*array, batched_), Rows::kBf16, staged_bytes_);
+      inputs_.emplace_back(with_batch(*array, batched_), Rows::kNative, staged_bytes_);
   }
 
   std::vector<Result> plan() const { return {y_, {kUint8, {staged_bytes_ + p_.scratch_bytes()}}}; }

@@ -1,6 +1,8 @@
-// linear: (x, bias if any, weights...; out dtype, swiglu, fp8, has bias, tile, splits, weights...) -> y
+// linear: (x, bias if any, weights...; out dtype, swiglu, input format, has bias, tile, splits, weights...) -> y
+// packed_linear: (codes, scales, the global scale if any, and the rest; packing, has a global scale, and the rest) -> y
 #include <algorithm>
 
+#include "ops/packed.h"
 #include "ops/weight.h"
 
 namespace nybble {
@@ -11,25 +13,38 @@ static_assert(Shape::kCapacity <= kMaxTokenDims + 1);
 
 class Linear {
  public:
-  explicit Linear(Arguments a)
-      : x_(a.array()), y_dtype_(a.choice(Dtype::kFloat32)), swiglu_(a.integer()), fp8_(a.integer()) {
+  Linear(Arguments a, bool is_packed) : x_(a.array()) {
+    const Packing packing = is_packed ? a.choice(Packing::kTiles) : Packing::kNone;
+    const View *scales = is_packed ? &a.array() : nullptr, *global_scale = is_packed ? a.optional() : nullptr;
+    y_dtype_ = a.choice(Dtype::kFloat32), swiglu_ = a.integer(), rounding_ = a.choice(Rounding::kNvfp4);
+    fp8_ = rounding_ == Rounding::kFp8 && !is_packed;
     if (a.integer()) bias_ = &a.array();
     choice_ = {static_cast<int>(a.integer()), static_cast<int>(a.integer())};
     do {
       rows_ += weights_.emplace_back(a).view.rows;
     } while (a.has_more());
+    const Checks checks("linear");
+    if (is_packed) {
+      conversion_.packed = read_packed(checks, rounding_, packing, x_, *scales, weights_[0].shape.back());
+      if (global_scale)
+        conversion_.y.scales =
+            read_scales(checks, "x.global_scale", *global_scale, x_.shape[0], "one scale or [tokens]");
+      x_ = View::contiguous(nullptr, Element::of(Dtype::kFloat16), x_.device, {x_.shape[0], weights_[0].shape.back()});
+    }
     check();
+    if (converts() && !is_packed) conversion_.source.x = checks.rows("x", x_);
     x_rows_ = x_.merged(1);
     tokens_ = x_.size() / x_.shape.back();
     if (tokens_ >= 1 << 30) fail("linear: x has ", tokens_, " rows, but must have fewer than 2^30");
 
-    // Scratch is the staged x, then its scales, then the gate where two launches make one SwiGLU.
+    // Scratch is the staged x, then its scales, then the gate where two launches make one SwiGLU, then the converted x.
     int64_t staged_width = 0;
     for (const WeightArgument& w : weights_)
       if (needs_staging(w)) staged_width = std::max(staged_width, width(w));
     scales_at_ = round_up(tokens_ * staged_width * 2, kScratchAlignment);
-    gate_at_ = scales_at_ + (fp8_ ? round_up(tokens_ * 4, kScratchAlignment) : 0);
-    scratch_bytes_ = gate_at_ + (swiglu_ && !fuses_swiglu() ? tokens_ * outputs() * 4 : 0);
+    gate_at_ = scales_at_ + (rounding_ != Rounding::kNone ? round_up(tokens_ * 4, kScratchAlignment) : 0);
+    converted_at_ = gate_at_ + (swiglu_ && !fuses_swiglu() ? round_up(tokens_ * outputs() * 4, kScratchAlignment) : 0);
+    scratch_bytes_ = converted_at_ + (converts() ? tokens_ * converted_width() * 2 : 0);
   }
 
   std::vector<Result> plan() const {
@@ -38,10 +53,11 @@ class Linear {
     return {{Element::of(y_dtype_), y, /*strided_rows=*/true}, {kUint8, {scratch_bytes_}}};
   }
 
-  void run(const View& y, uint8_t* scratch, Target target) const {
+  void run(const View& y, uint8_t* scratch, Target target) {
     if (!target.tier) fail("linear: the kernel needs arrays on a GPU");
     if (!tokens_) return;
     LinearParams p = {};
+    if (converts()) convert(p, scratch, target);
     p.x_dtype = *x_.element.as_float(), p.tokens = tokens_, p.choice = choice_;
     p.y = y.data, p.y_dtype = y_dtype_, p.y_stride = y.merged(1).strides[0];
     const int64_t y_bytes = y.element.bits / 8;
@@ -53,7 +69,7 @@ class Linear {
         part.bias_dtype = *bias_->element.as_float(), part.bias_stride = bias_->strides[0];
         part.bias = bias_->as<uint8_t>() + rows_before * part.bias_stride * (bias_->element.bits / 8);
       }
-      provide_input(part, w, staged_for, scratch, target);
+      if (!converts() || w.has_order) provide_input(part, w, staged_for, scratch, target);
       target.tier->linear(part, target.stream);
     };
 
@@ -99,7 +115,29 @@ class Linear {
   bool fuses_swiglu() const { return weights_.size() == 1 && outputs() % kTileRows == 0; }
   static int64_t width(const WeightArgument& w) { return round_up<int64_t>(w.stored_columns, 128); }
 
+  // FP8 is rounded as it is staged. Every other format, and a packed x, go through the kernels that `moe` has for them.
+  bool converts() const { return rounding_ != Rounding::kNone && !fp8_; }
+  int64_t converted_width() const { return round_up<int64_t>(x_.shape.back(), 128); }
+
+  // Points `p`, and x, at the result.
+  void convert(LinearParams& p, uint8_t* scratch, Target target) {
+    auto is_nvfp4 = [](const WeightArgument& w) { return w.view.layout == LayoutId::e2m1_e4m3_16 && !w.has_order; };
+    RowsParams& c = conversion_;
+    Destination& y = c.y;
+    c.rows = tokens_, c.source.columns = x_.shape.back();
+    y.data = scratch + converted_at_, y.dtype = c.source.x.data ? c.source.x.dtype : target.tier->native;
+    y.columns = converted_width(), y.rounding = rounding_,
+    y.row_scales = reinterpret_cast<float*>(scratch + scales_at_);
+    y.packs = target.tier->has_fp4 && rounding_ == Rounding::kNvfp4 && std::ranges::all_of(weights_, is_nvfp4);
+    y.stride = y.packs ? y.columns / 128 * sizeof(Fp4Block) : 2 * y.columns;
+    target.tier->convert_rows(c, target.stream);
+    p.x = y.data, p.x_is_fp4 = y.packs, p.x_stride = y.stride, p.x_pieces = y.columns / (y.packs ? 128 : 64);
+    p.token_scales = y.row_scales;
+    x_ = x_rows_ = View::contiguous(y.data, Element::of(y.dtype), x_.device, {tokens_, y.columns});
+  }
+
   bool needs_staging(const WeightArgument& w) const {
+    if (converts()) return w.has_order;
     const Shape &shape = x_rows_.shape, &strides = x_rows_.strides;
     const bool is_regular = shape.size() == 2 && shape[1] % 64 == 0 && strides[1] == 1 &&
                             (tokens_ <= 1 || (strides[0] >= shape[1] && strides[0] % 8 == 0));
@@ -115,7 +153,7 @@ class Linear {
       return;
     }
     auto as_bytes = [&](const WeightArgument& w) { return fp8_ && target.tier->prefers_fp8(w.view.layout, tokens_); };
-    float* scales = fp8_ ? reinterpret_cast<float*>(scratch + scales_at_) : nullptr;
+    float* scales = rounding_ != Rounding::kNone ? reinterpret_cast<float*>(scratch + scales_at_) : nullptr;
     p.x = scratch, p.x_is_fp8 = as_bytes(w), p.token_scales = scales;
     p.x_stride = width(w) * (p.x_is_fp8 ? 1 : 2), p.x_pieces = p.x_stride / 128;
     if (staged_for && staged_for->order == w.order && as_bytes(*staged_for) == p.x_is_fp8) return;
@@ -133,23 +171,30 @@ class Linear {
     staged_for = &w;
   }
 
-  const View& x_;
+  View x_;
   Dtype y_dtype_;
+  Rounding rounding_;
+  RowsParams conversion_ = {};
   bool swiglu_, fp8_;
   const View* bias_ = nullptr;
   LinearChoice choice_;
   std::vector<WeightArgument> weights_;
   View x_rows_;
-  int64_t rows_ = 0, tokens_, scales_at_, gate_at_, scratch_bytes_;
+  int64_t rows_ = 0, tokens_, scales_at_, gate_at_, converted_at_, scratch_bytes_;
 };
 
-const Declaration linear({
-    .name = "linear",
-    .outputs = 1,
-    .plan = [](Arguments a) { return Linear(a).plan(); },
-    .run = [](Arguments a, std::span<const View> results,
-              Target target) { Linear(a).run(results[0], results[1].as<uint8_t>(), target); },
-});
+template <bool kIsPacked>
+Declaration declare_linear(const char* name) {
+  return Declaration({
+      .name = name,
+      .outputs = 1,
+      .plan = [](Arguments a) { return Linear(a, kIsPacked).plan(); },
+      .run = [](Arguments a, std::span<const View> results,
+                Target target) { Linear(a, kIsPacked).run(results[0], results[1].as<uint8_t>(), target); },
+  });
+}
+
+const Declaration declarations[] = {declare_linear<false>("linear"), declare_linear<true>("packed_linear")};
 
 }  // namespace
 }  // namespace nybble

@@ -44,10 +44,10 @@ struct Rotary : OverHeads {
   explicit Rotary(Arguments a) : OverHeads("qk_norm_rope_cache", a) {
     const View &k = a.array(), &v = a.array(), &positions = a.array(), &table = a.array(), &slots = a.array();
     p.eps = a.real(), p.offset = a.real();
-    if (a.integer()) p.q_weight = vector("q_weight", a.array(), "[dim]", dim);
-    if (a.integer()) p.k_weight = vector("k_weight", a.array(), "[dim]", dim);
+    if (a.integer()) p.weights[0] = vector("q_weight", a.array(), "[dim]", dim);
+    if (a.integer()) p.weights[1] = vector("k_weight", a.array(), "[dim]", dim);
     const View &keys = a.array(), &values = a.array();
-    std::tie(p.keys, p.values) = caches(keys, values);
+    std::tie(p.caches[0], p.caches[1]) = caches(keys, values);
     p.sources[0] = rows("q", q), p.sources[1] = like_q("k", k, "[tokens, kv_heads, dim]", {tokens, keys.shape[2], dim});
     p.sources[2] = like_q("v", v, "like k", k.shape);
     shape("rotary", table, "[positions, rotated dimensions]", {-1, -1});

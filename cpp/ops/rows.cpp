@@ -41,6 +41,7 @@ struct Source : Checks {
     const Halves halves = a.choice(Halves::kNone);
     source.x = rows("x", x), source.dtype = activation_dtype("x", x), source.limit = a.real();
     source.columns = x.shape.back(), row_count = count_rows(x), leading = {x.shape.begin(), x.shape.end() - 1};
+    source.by_matrix = Divisor(leading.empty() ? 1 : greatest<int64_t>(leading.back(), 1));
     if (halves == Halves::kApart) source.up = rows_like("up", a.array(), x);
     if (halves < Halves::kApart) {
       if (source.columns % 2)

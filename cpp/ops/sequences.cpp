@@ -56,7 +56,8 @@ Input::Input(const View& view, Rows rows, int64_t& scratch_bytes) : view_(view),
   // Frameworks put any number in the stride of an axis of size 1.
   for (size_t i = 0; i < 3; ++i)
     if (view_.shape[i] == 1) view_.strides[i] = 0;
-  converts_ = rows == Rows::kBf16 && view.element != Element::of(Dtype::kBfloat16);
+  // The tier is not known yet. Its native type may be bf16.
+  converts_ = rows == Rows::kNative && view.element != Element::of(Dtype::kBfloat16);
   is_staged_ = view.size() && (converts_ || !fits(rows));
   if (is_staged_) scratch_bytes += view.size() / view.shape[3] * width() * 2;
 }
@@ -69,14 +70,15 @@ bool Input::fits(Rows rows) const {
 }
 
 Heads<const uint16_t> Input::provide(uint8_t* scratch, Target target) const {
-  if (!is_staged_) return heads_of<const uint16_t>(view_);
+  const bool is_native = view_.element == Element::of(target.tier->native);
+  if (!is_staged_ || (converts_ && is_native && fits(Rows::kAligned))) return heads_of<const uint16_t>(view_);
   const Shape& shape = view_.shape;
   StageParams p = {};
   p.x = view_.as<uint16_t>(), p.dtype = *view_.element.as_float(), p.tokens = view_.size() / shape[3];
   p.columns = shape[3], p.column_stride = view_.strides[3], p.token_dims = 3;
   std::copy_n(shape.begin(), 3, p.token_sizes);
   std::copy_n(view_.strides.begin(), 3, p.token_strides);
-  p.staging = converts_ ? Staging::kBf16 : Staging::kCopy, p.width = width(), p.staged = scratch + staged_at_;
+  p.staging = converts_ ? Staging::kNative : Staging::kCopy, p.width = width(), p.staged = scratch + staged_at_;
   target.tier->stage_input(p, target.stream);
   return {static_cast<const uint16_t*>(p.staged), shape[1] * shape[2] * width(), shape[2] * width(), width()};
 }

@@ -33,7 +33,7 @@ Heads<Element> heads_of(const View& view) {
 float scale_from(int64_t bits, int64_t dim);
 
 // What a kernel needs of an input's rows. Each includes those before it.
-enum class Rows { kContiguous, kAligned, kBf16 };
+enum class Rows { kContiguous, kAligned, kNative };
 
 // A 16-bit [sequences, tokens, heads, dim] array, which is read in place if it can be, and else from a copy in scratch.
 class Input {

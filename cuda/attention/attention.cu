@@ -21,8 +21,8 @@ void pad_head_dim(const AttentionParams& p, Stream stream) {
 }  // namespace
 
 void attention(const AttentionParams& p, Stream stream) {
-  if (p.page_shift) return pad_head_dim<Bf16, true>(p, stream);
-  p.dtype == Dtype::kFloat16 ? pad_head_dim<Fp16>(p, stream) : pad_head_dim<Bf16>(p, stream);
+  if (p.page_shift) return pad_head_dim<Native, true>(p, stream);
+  visit_operands("attention", p.dtype, [&]<class T>(T) { pad_head_dim<T>(p, stream); });
 }
 
 }  // namespace nybble::NYBBLE_TIER

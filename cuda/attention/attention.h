@@ -19,7 +19,7 @@ struct AttentionParams {
   float scale;  // not negative
   bool causal;  // query i then sees the first keys - queries + i + 1 keys, and gives zeros if there are none
 
-  // If not 0, k and v are the decode kernel's bf16 pages of 2^page_shift tokens, and their token stride is that of
+  // If not 0, k and v are the decode kernel's pages of 2^page_shift tokens, and their token stride is that of
   // pages.
   int page_shift;
 };

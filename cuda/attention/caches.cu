@@ -11,9 +11,11 @@ namespace nybble::NYBBLE_TIER {
 namespace {
 
 constexpr int kMostHeadThreads = 512;
+constexpr int kMostRounds = 12;  // for a warp among many: enough to pay for its setup
 
 struct RotaryLaunch : RotaryParams {
-  int shift;  // log2 of the lanes for a head
+  int shift;   // log2 of the lanes for a head
+  int rounds;  // for a warp, each with a head for every team
   Divisor by_page;
   float inverse_dim;
 };
@@ -41,12 +43,14 @@ class Rotation {
     }
   }
 
-  NYBBLE_DEVICE Eight operator()(Eight x) const {
-    const int lane = threadIdx.x % 32;
+  template <class T>
+  NYBBLE_DEVICE Words<4> turn(const Words<4>& pairs) const {
+    Eight x = Eight::of<T>(pairs);
     if (kRegular) {
-      const int other = lane + (column_ < half_ ? half_ : -half_) / 8 & 31;
-      const Eight partner = x.map([other](float own) { return __shfl_sync(kAllLanes, own, other); });
-      return column_ < 2 * half_ ? (x * cosine_).plus(partner * sine_) : x;
+      const int other = threadIdx.x + (column_ < half_ ? half_ : -half_) / 8 & 31;
+      auto from_other = [&](int i) { return __shfl_sync(kAllLanes, pairs.at[i], other); };
+      const Eight partner = Eight::of<T>({from_other(0), from_other(1), from_other(2), from_other(3)});
+      return column_ < 2 * half_ ? (x * cosine_).plus(partner * sine_).template pairs<T>() : pairs;
     }
     float* all = reinterpret_cast<float*>(ptx::dynamic_shared_memory()) + threadIdx.x * 8;
     __syncwarp();
@@ -56,7 +60,7 @@ class Rotation {
     for (int i = 0; i < 8; ++i)
       if (column_ + i < 2 * half_)
         x.at[i] = x.at[i] * cosine_.at[i] + all[column_ + i < half_ ? i + half_ : i - half_] * sine_.at[i];
-    return x;
+    return x.pairs<T>();
   }
 
  private:
@@ -64,59 +68,72 @@ class Rotation {
   Eight cosine_ = {}, sine_ = {};
 };
 
-// Heads count through the queries, the keys and the values. With kRegular all of them `have_pairs`.
-template <class T, bool kRegular>
+// With kRegular all sources `have_pairs`.
+template <class T, bool kRegular, int kBatch>
 __global__ void __launch_bounds__(kMostHeadThreads) rotary_kernel(const __grid_constant__ RotaryLaunch p) {
-  constexpr int kBatch = kRegular ? 4 : 1;  // loads in flight
-  const int token = blockIdx.x, lanes = 1 << p.shift, column = (threadIdx.x & (lanes - 1)) * 8,
-            teams = blockDim.x >> p.shift;
-  const int first_value = p.heads + p.kv_heads, heads = first_value + p.kv_heads;
-  auto row_of = [&](int head) {
-    const int part = (head >= p.heads) + (head >= first_value);
-    const int row = part ? (token - part + 1) * p.kv_heads + head - p.heads : token * p.heads + head;
-    return Row<kRegular>(p.sources[part], row, head < heads ? p.dim : 0);
+  const int token = blockIdx.x, lanes = 1 << p.shift, teams = 32 >> p.shift, team = threadIdx.x % 32 >> p.shift;
+  const int column = (threadIdx.x & (lanes - 1)) * 8, first_round = own_warp() * p.rounds;
+  // Calls visit(part, its heads, this team's first head, the warp's end) for the warp's share of q, k and v.
+  auto for_each_part = [&](auto visit) {
+#pragma unroll 1
+    for (int part = 0, first = first_round * teams; part < 3; ++part) {
+      const int heads = part ? p.kv_heads : p.heads, end = least(first + p.rounds * teams, heads);
+      if (greatest(first, 0) < end) visit(part, heads, greatest(first, 0) + team, end);
+      first -= (heads + teams - 1) & -teams;
+    }
   };
-  ptx::follow_previous_kernel();
-  auto load = [&](Words<4>(&pairs)[kBatch], int first) {
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) pairs[i] = row_of(first + i * teams).pairs(column);
-  };
-  Words<4> pairs[kBatch];
-  int head = threadIdx.x >> p.shift;
-  const int64_t raw_position = p.positions.raw(0, token), raw_slot = p.slots.raw(0, token);
-  load(pairs, head);
-  auto weight_of = [&](const Strided& norm) {
-    return norm.data ? Row(norm, 0, p.dim)[column].map([&](float w) { return p.offset + w; }) : Eight{};
-  };
-  const Eight q_weight = weight_of(p.q_weight), k_weight = weight_of(p.k_weight);
-  const int position = raw_position >= 0 && raw_position < p.positions.limit ? raw_position : -1;
-  const bool is_cached = position >= 0 && raw_slot >= 0 && raw_slot < p.slots.limit;
-  const int page = uint32_t(raw_slot) / p.by_page, within = raw_slot - page * p.page_size;
+  ptx::let_next_kernel_start();
+  for_each_part([&](int part, int heads, int head, int end) {
+    if (part < 2 && p.weights[part].data && p.rounds == 1) Row(p.weights[part], 0, p.dim).prefetch(column);
+    // A lane for each line.
+#pragma unroll 1
+    for (head += column % 64 / 8 * teams; head < end; head += 8 * teams)
+      Row<kRegular>(p.sources[part], token * heads + head, p.dim).prefetch(column / 64 * 64);
+  });
+  ptx::wait_for_previous_kernel();
+  const int position = p.positions(0, token), slot = p.slots(0, token);
+  const int page = uint32_t(slot) / p.by_page, within = slot - page * p.page_size;
   const Rotation<kRegular> rotate(p, position, column);
 
-  for (const int behind = threadIdx.x % 32 >> p.shift;; load(pairs, head)) {  // whole warps stay together
+  for_each_part([&](int part, int heads, int head, int end) {
+    if (part && (position < 0 || slot < 0)) return;
+    const bool is_normed = part < 2 && p.weights[part].data;
+    const Eight weight =
+        is_normed ? Row(p.weights[part], 0, p.dim)[column].map([&](float w) { return p.offset + w; }) : Eight{};
+    const Cache& cache = p.caches[part == 2];
+    const int64_t stride = part ? cache.head_stride : p.y.stride / 2;
+    uint16_t* to = column + (part ? cache(page, within, head)
+                                  : static_cast<uint16_t*>(p.y.data) + (token * heads + head) * stride);
+#pragma unroll 1
+    for (; head - team < end; head += kBatch * teams) {  // whole warps stay together
+      Words<4> pairs[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i, head += teams) {
-      if (head - behind >= heads) return;
-      const bool is_query = head < p.heads;
-      if (head - behind < first_value) {
-        Eight x = Eight::of<T>(pairs[i]);
-        if (p.q_weight.data || p.k_weight.data) {
-          const float scale = ptx::rsqrt(warp_sum_of(x.squares(), lanes) * p.inverse_dim + p.eps);
-          if (is_query && p.q_weight.data) x = Eight::of<T>((x * scale * q_weight).template pairs<T>());
-          if (!is_query && p.k_weight.data) x = Eight::of<T>((x * scale * k_weight).template pairs<T>());
-        }
-        x = rotate(x);
-        if (head < first_value) pairs[i] = position < 0 ? Words<4>{} : x.template pairs<T>();
+      for (int i = 0; i < kBatch; ++i) {
+        const int own = head + i * teams;
+        pairs[i] =
+            Row<kRegular>(p.sources[part], token * heads + own, own < end && position >= 0 ? p.dim : 0).pairs(column);
       }
-      uint16_t* to =
-          is_query
-              ? reinterpret_cast<uint16_t*>(static_cast<uint8_t*>(p.y.data) + (token * p.heads + head) * p.y.stride)
-          : head < first_value ? p.keys(page, within, head - p.heads)
-                               : p.values(page, within, head - first_value);
-      if (is_query || (is_cached && head < heads)) store_pairs(to + column, p.dim - column, pairs[i]);
+      if (is_normed) {
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          const Eight x = Eight::of<T>(pairs[i]);
+          const float scale = ptx::rsqrt(warp_sum_of(x.squares(), lanes) * p.inverse_dim + p.eps);
+          pairs[i] = (x * scale * weight).template pairs<T>();
+        }
+      }
+      if (part < 2) {
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) pairs[i] = rotate.template turn<T>(pairs[i]);
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i, to += teams * stride) {
+        if (head + i * teams >= end) continue;
+        if (position < 0) pairs[i] = {};
+        if (!kRegular) store_pairs(to, p.dim - column, pairs[i]);
+        if (kRegular && column < p.dim) *reinterpret_cast<Words<4>*>(to) = pairs[i];
+      }
     }
-  }
+  });
 }
 
 // Here adjacent pairs turn, among the last dimensions.
@@ -236,15 +253,23 @@ void launch_latents(const LatentParams& p, Stream stream) {
 
 void rotate_and_cache(const RotaryParams& p, Stream stream) {
   const int shift = std::bit_width<unsigned>(ceil_div(p.dim, 8) - 1);
-  const int most = p.tokens > 4 * multiprocessors(stream.device) ? 32 : kMostHeadThreads;
-  const int threads = least(round_up((p.heads + 2 * p.kv_heads) << shift, 32), most);
-  const bool is_regular =
-      p.rotated % 16 == 0 && std::ranges::all_of(p.sources, [&](auto& x) { return x.has_pairs(p.dim); });
+  const int rounds = ceil_div(p.heads, 32 >> shift) + 2 * ceil_div(p.kv_heads, 32 >> shift);
+  const int each = ceil_div(rounds, p.tokens > 4 * multiprocessors(stream.device)
+                                        ? least(ceil_div(rounds, kMostRounds), kMostHeadThreads / 32)
+                                        : kMostHeadThreads / 32);
+  const int threads = 32 * ceil_div(rounds, each);
+  auto is_aligned = [](const Cache& c) {
+    return (reinterpret_cast<uintptr_t>(c.data) | 2 * (c.sequence_stride | c.token_stride | c.head_stride)) % 16 == 0;
+  };
+  const bool is_regular = p.rotated % 16 == 0 && strided(p.y).has_pairs(p.dim) &&
+                          std::ranges::all_of(p.caches, is_aligned) &&
+                          std::ranges::all_of(p.sources, [&](auto& x) { return x.has_pairs(p.dim); });
   const Grid grid = {p.tokens, threads, /*shared_bytes=*/is_regular ? 0 : threads * 32, 1, false, Arch::kClusters};
-  const RotaryLaunch launch = {p, shift, Divisor(p.page_size), 1.0f / p.dim};
+  const RotaryLaunch launch = {p, shift, each, Divisor(p.page_size), 1.0f / p.dim};
   visit_half(p.y.dtype, [&]<class T>(T) {
-    if (is_regular) return launch_kernel<rotary_kernel<T, true>>("qk_norm_rope_cache", launch, grid, stream);
-    launch_kernel<rotary_kernel<T, false>>("qk_norm_rope_cache", launch, grid, stream);
+    if (!is_regular) return launch_kernel<rotary_kernel<T, false, 1>>("qk_norm_rope_cache", launch, grid, stream);
+    if (each > 1) return launch_kernel<rotary_kernel<T, true, 2>>("qk_norm_rope_cache", launch, grid, stream);
+    launch_kernel<rotary_kernel<T, true, 1>>("qk_norm_rope_cache", launch, grid, stream);
   });
 }
 

@@ -4,31 +4,39 @@
 // and with few tokens to a block little work falls above the diagonal.
 #pragma once
 
+#include <bit>
+
 #include "attention/attention.h"
 #include "attention/softmax.cuh"
 #include "ptx/cluster.cuh"
+#include "ptx/copy.cuh"
 
 namespace nybble::flash {
 
-// Shared memory is the limit, so a warp uses each tile of keys for as many rows as its registers hold.
+// With mma shared memory is the limit, so a warp uses each tile of keys for as many rows as its registers hold. With
+// wgmma there are two warpgroups, or four in two blocks, so that one's softmax runs beside another's product.
 template <class Number, int kHeadDim, bool kFromPages>
 struct Config {
   static constexpr bool kPaged = kFromPages;
   using T = Number;
-  static constexpr int kDim = kHeadDim, kBands = kDim <= 128 ? 2 : 1;
-  static constexpr bool kRoomy = Arch::kVersion >= 90;
-  static constexpr int kWarps = kDim == 256 && kRoomy ? 8 : 4, kThreads = 32 * kWarps, kRows = 16 * kBands * kWarps;
-  static constexpr int kKeys = kDim == 256 && !kRoomy ? 32 : 64;
+  static constexpr int kDim = kHeadDim, kBands = kDim <= 128 && !Arch::kVolta && !Arch::kWgmma ? 2 : 1;
+  static constexpr int kWarps = Arch::kWgmma ? 8 : 4, kThreads = 32 * kWarps, kRows = 16 * kBands * kWarps;
+  static constexpr int kResident = Arch::kWgmma && kDim == 64 ? 2 : 1;
+  static constexpr unsigned kMostKeys = Arch::kVolta ? 4096 / kDim : kDim != 128 ? 64 : Arch::kWgmma ? 128 : 32;
 
   // The queries, then two stages of keys and values.
-  static constexpr int kQueryBytes = kRows * kDim * 2, kKeyBytes = kKeys * kDim * 2;
+  static constexpr int kQueryBytes = kRows * kDim * 2;
+  static constexpr int kKeys =
+      least(std::bit_floor<unsigned>((Arch::kSharedBytes - kQueryBytes) / (8 * kDim)), kMostKeys);
+  static constexpr int kKeyBytes = kKeys * kDim * 2;
   static constexpr int kBytes = kQueryBytes + 4 * kKeyBytes;
 };
 
 template <class C>
 class Block {
   using T = typename C::T;
-  using Matrix = SharedMatrix<C::kDim, C::kPaged>;
+  using Queries = SharedMatrix<C::kDim, false, Arch::kWgmma * C::kRows>;
+  using Matrix = SharedMatrix<C::kDim, C::kPaged, Arch::kWgmma * C::kKeys>;
   static constexpr int kDimTiles = C::kDim / 16;
 
  public:
@@ -52,25 +60,38 @@ class Block {
 #pragma unroll 1
     for (int first = 0; first < end; first += C::kKeys) {
       ptx::wait_for_pieces<0>();
+      ptx::fence_shared_for_copies();  // wgmma reads through the other proxy
       __syncthreads();
-      request(first + C::kKeys, end);
-      if (first >= own_end) continue;
       typename Softmax<C>::Scores scores = {};
-      softmax_.score(scores, queries(), own_row_, staged(first, false));
+      if constexpr (Arch::kWgmma) {
+        // The second warpgroup makes its requests first, which sets the two apart for the rest of the turn.
+        if (own_row_ >= 64) request(first + C::kKeys, end);
+        softmax_.score_together(scores, queries(), own_row_ / 64 * 64, staged(first, false), [&] {
+          if (own_row_ < 64) request(first + C::kKeys, end);
+        });
+      } else {
+        request(first + C::kKeys, end);
+        if (first >= own_end) continue;
+        softmax_.score(scores, queries(), own_row_, staged(first, false), p_.head_dim);
+      }
       if (first + C::kKeys > unmasked) {
         softmax_.mask(scores, [&](int row) {
           return [limit = visible(own_row_ + row) - first - lane_ % 4 * 2](int key) { return key < limit; };
         });
       }
       softmax_.weigh(scores, p_.scale);
-      softmax_.gather(scores, staged(first, true));
+      if constexpr (Arch::kWgmma) {
+        softmax_.gather_together(scores, staged(first, true));
+      } else {
+        softmax_.gather(scores, staged(first, true), p_.head_dim);
+      }
     }
     ptx::wait_for_pieces<0>();
     write();
   }
 
  private:
-  NYBBLE_DEVICE SharedMatrix<C::kDim> queries() const { return {ptx::dynamic_shared_memory(), lane_}; }
+  NYBBLE_DEVICE Queries queries() const { return {ptx::dynamic_shared_memory(), lane_}; }
   NYBBLE_DEVICE Matrix staged(unsigned first, bool values) const {
     return {ptx::dynamic_shared_memory() + C::kQueryBytes + (first / C::kKeys % 2 * 2 + values) * C::kKeyBytes, lane_};
   }
@@ -86,6 +107,7 @@ class Block {
   }
 
   NYBBLE_DEVICE void request(int first, int end) const {
+    const unsigned thread = Arch::kWgmma ? threadIdx.x : ptx::own_thread();  // with two bands, no address can be kept
 #pragma unroll 1
     for (int values = 0; values < 2 && first < end; ++values) {
       const Heads<const uint16_t>& array = values ? p_.v : p_.k;
@@ -95,7 +117,7 @@ class Block {
         if constexpr (!C::kPaged) return start + row * stride + column;
         return start + (int(stride) * (row >> shift) + Dense::offset((first + row) & ((1 << shift) - 1), column, dim));
       };
-      staged(first, values).template request<C::kKeys, C::kThreads>(threadIdx.x, end - first, p_.head_dim, source);
+      staged(first, values).template request<C::kKeys, C::kThreads>(thread, end - first, p_.head_dim, source);
     }
     ptx::commit_pieces();
   }
@@ -134,7 +156,8 @@ class Block {
 namespace nybble::NYBBLE_TIER {
 
 template <class C>
-__global__ void __launch_bounds__(C::kThreads) attention_kernel(const __grid_constant__ AttentionParams p) {
+__global__ void __launch_bounds__(C::kThreads, C::kResident)
+    attention_kernel(const __grid_constant__ AttentionParams p) {
   ptx::let_next_kernel_start();
   flash::Block<C>(p).run();
 }

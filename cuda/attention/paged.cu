@@ -111,13 +111,13 @@ class Split {
       ptx::wait_for_pieces<1>();
       __syncwarp();
       typename flash::Softmax<C>::Scores scores = {};
-      softmax_.score(scores, queries(), 0, staged(first, false));
+      softmax_.score(scores, queries(), 0, staged(first, false), p_.dim);
       softmax_.mask(scores, [&](int row) {
         const int count = least(greatest(visible(row) - first, 0), 32);
         return [seen = (exists & uint32_t((1ull << count) - 1)) >> lane_ % 4 * 2](int key) { return seen >> key & 1; };
       });
       softmax_.weigh(scores, p_.scale);
-      softmax_.gather(scores, staged(first, true));
+      softmax_.gather(scores, staged(first, true), p_.dim);
       __syncwarp();
       exists = next_exists, next_exists = request(first + 2 * C::kKeys, page);
     }
@@ -206,7 +206,7 @@ void launch_splits(const PagedLaunch& p, Stream stream) {
 void paged_attention(const PagedParams& params, Stream stream) {
   const PagedLaunch p = {params, params.splits(), int(params.tiles(params.offsets.data)), Divisor(params.page_size),
                          Divisor(params.group)};
-  visit_half(p.y.dtype, [&]<class T>(T) {
+  visit_operands("paged_attention", p.y.dtype, [&]<class T>(T) {
     if (p.dim <= 64) return launch_splits<PagedConfig<T, 64>>(p, stream);
     if (p.dim <= 128) return launch_splits<PagedConfig<T, 128>>(p, stream);
     launch_splits<PagedConfig<T, 256>>(p, stream);

@@ -12,13 +12,13 @@ constexpr int kMaxLatentDim = 1024;
 using Cache = Heads<uint16_t>;
 
 struct RotaryParams {
-  Strided sources[3];          // q, k and v
-  Strided q_weight, k_weight;  // each may be null
-  Strided table;               // [cos | sin] for each position
+  Strided sources[3];  // q, k and v
+  Strided weights[2];  // of q and k; each may be null
+  Strided table;       // [cos | sin] for each position
   Indices positions, slots;
   int tokens, heads, kv_heads, dim, rotated, page_size;
   float eps, offset;
-  Cache keys, values;
+  Cache caches[2];  // of k and v
   Destination y;
 };
 

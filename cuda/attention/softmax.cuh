@@ -22,9 +22,14 @@ struct Softmax {
     for (auto& band : peaks) band[0] = band[1] = -INFINITY;
   }
 
-  NYBBLE_DEVICE void score(Scores& scores, const auto& queries, int first_row, const auto& keys) const {
+  // Volta's products are slow enough to skip the padding, and the branch keeps their shuffles from piling up in
+  // registers.
+  NYBBLE_DEVICE static bool skips(int column, int dim) { return Arch::kVolta && column >= dim; }
+
+  NYBBLE_DEVICE void score(Scores& scores, const auto& queries, int first_row, const auto& keys, int dim) const {
 #pragma unroll
     for (int column = 0; column < C::kDim; column += 16) {
+      if (skips(column, dim)) break;
       Operand q[C::kBands], k;
 #pragma unroll
       for (int band = 0; band < C::kBands; ++band) queries.load_a(q[band], first_row + 16 * band, column);
@@ -35,6 +40,19 @@ struct Softmax {
         for (int band = 0; band < C::kBands; ++band) multiply_tile<T>(scores[band][tile], q[band], k);
       }
     }
+  }
+
+  // The same for a warpgroup with a band to each warp. `meanwhile` runs beside the product.
+  NYBBLE_DEVICE void score_together(Scores& scores, const auto& queries, int first_row, const auto& keys,
+                                    auto meanwhile) const {
+    auto& sums = reinterpret_cast<float (&)[2 * kKeyTiles][4]>(scores);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int column = 0; column < C::kDim; column += 16)
+      ptx::wgmma_shared<T::kType>(sums, queries.along_rows(first_row, column), keys.along_rows(0, column), column > 0);
+    ptx::wgmma_commit();
+    meanwhile();
+    ptx::wgmma_wait<0>(), ptx::pin(sums);
   }
 
   // Calls visit(value, column) for the lane's part of one of its two rows in some tiles.
@@ -72,7 +90,7 @@ struct Softmax {
     }
   }
 
-  NYBBLE_DEVICE void gather(const Scores& weights, const auto& values) {
+  NYBBLE_DEVICE void gather(const Scores& weights, const auto& values, int dim) {
 #pragma unroll
     for (int tile = 0; tile < kKeyTiles; ++tile) {
       Operand w[C::kBands], v;
@@ -80,11 +98,24 @@ struct Softmax {
       for (int band = 0; band < C::kBands; ++band) round_tile<T>(w[band], weights[band][tile]);
 #pragma unroll
       for (int column = 0; column < kDimTiles; ++column) {
+        if (skips(16 * column, dim)) break;
         values.load_b_transposed(v, 16 * tile, 16 * column);
 #pragma unroll
         for (int band = 0; band < C::kBands; ++band) multiply_tile<T>(out[band][column], w[band], v);
       }
     }
+  }
+
+  NYBBLE_DEVICE void gather_together(const Scores& weights, const auto& values) {
+    auto& sums = reinterpret_cast<float (&)[2 * kDimTiles][4]>(out);
+    Operand w[kKeyTiles];
+#pragma unroll
+    for (int tile = 0; tile < kKeyTiles; ++tile) round_tile<T>(w[tile], weights[0][tile]);
+    ptx::pin(w), ptx::pin(sums), ptx::wgmma_fence();
+#pragma unroll
+    for (int tile = 0; tile < kKeyTiles; ++tile)
+      ptx::wgmma_transposed<T::kType>(sums, w[tile], values.down_columns(16 * tile));
+    ptx::wgmma_commit(), ptx::wgmma_wait<0>(), ptx::pin(sums);
   }
 };
 

@@ -11,6 +11,7 @@
 #include "arch.cuh"
 #include "collectives/collectives.h"
 #include "formats/codes.h"
+#include "ptx/address.cuh"
 #include "ptx/cluster.cuh"
 #include "ptx/memory.cuh"
 #include "runtime.cuh"
@@ -144,7 +145,8 @@ class Mailbox {
       const uint64_t now = ptx::global_time();
       start = start ? start : now;
       if ((is_lost_ = has_failed())) break;
-      if (now - start > peers_.timeout_ms * 1000'000ull) fail(Peers::kSilence, peer);
+      // A worker may be waiting for a peer that only waits for another, so block 0 gets to name the silent one first.
+      if (now - start > peers_.timeout_ms * (works() ? 1'125'000ull : 1'000'000ull)) fail(Peers::kSilence, peer);
     }
     Words<N> empty;
 #pragma unroll

@@ -42,7 +42,8 @@ struct CodedPayload {
     Words<kWords> packet = {};
 #pragma unroll
     for (int i = 0; i < 32; ++i) {
-      const uint32_t code = kLargest + int(rintf(fminf(fmaxf(x[i / 8].at[i % 8] * factor, -kLargest), kLargest)));
+      const float level = x[i / 8].at[i % 8] * factor;
+      const uint32_t code = kLargest + int(level == level ? rintf(fminf(fmaxf(level, -kLargest), kLargest)) : 0.0f);
       const int word = i * kBits / 32, shift = i * kBits % 32;
       packet.at[word] |= code << shift;
       if (shift + kBits > 32) packet.at[word + 1] |= code >> (32 - shift);

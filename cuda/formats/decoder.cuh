@@ -3,18 +3,19 @@
 
 #include <bit>
 
+#include "arch.cuh"
 #include "formats/layouts.h"
 #include "ptx/convert.cuh"
 #include "warp.cuh"
 
 namespace nybble {
 
-// A codebook in shared memory. An entry is repeated across the banks as often as 32 KB allow: at 128 bytes every lane
+// A codebook in shared memory. An entry is repeated across the banks as often as kRoom allows: at 128 bytes every lane
 // has a bank to itself. Large codebooks would get too few copies as pairs of T. Their values are made of at most eight
 // distinct bytes, so they hold the 16 bits with which a byte permutation picks a pair.
-template <class Table, class T>
+template <class Table, class T, int kRoom = Arch::kSharedBytes < (96 << 10) ? 8 << 10 : 32 << 10>
 class SharedTable {
-  static constexpr int kStride = least(128, (32 << 10) / greatest(Table::kEntries, 1));
+  static constexpr int kStride = least(128, greatest(kRoom / greatest(Table::kEntries, 1), 8));
   static constexpr int kStrideBits = std::countr_zero<unsigned>(kStride);
   static constexpr bool kPicks = requires { Table::palettes(); }, kFp16 = T::kType == Dtype::kFloat16;
 

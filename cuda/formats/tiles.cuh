@@ -2,9 +2,10 @@
 #pragma once
 
 #include "formats/dense.h"
-#include "formats/numbers.h"
+#include "formats/native.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/tensor_copy.cuh"
+#include "ptx/wgmma_shared.cuh"
 
 namespace nybble {
 
@@ -30,7 +31,8 @@ NYBBLE_DEVICE int column_in_tile(int lane, int i) { return lane % 4 * 2 + i / 2 
 
 // The 16-byte pieces of a row are swizzled, so that eight along a row or down a column meet in no bank. With kCores it
 // has the layout of formats/dense.h instead, since a copy is fast only where a line of its source stays together.
-template <int kColumns, bool kCores = false>
+// wgmma wants swizzled rows of 64 columns, so with kPanelRows the matrix lies in panels of that width and height.
+template <int kColumns, bool kCores = false, int kPanelRows = 0>
 struct SharedMatrix {
   static_assert(kColumns == 16 || kColumns % 64 == 0);
   uint8_t* data;
@@ -48,9 +50,18 @@ struct SharedMatrix {
     ptx::load_matrices_transposed(b, down(row, column));
   }
 
+  // For wgmma, from a corner on: with the summed dimension along the rows, or down the columns.
+  NYBBLE_DEVICE uint64_t along_rows(int row, int column) const {
+    return ptx::descriptor(data, kCores ? 128 : 16, kCores ? 16 * kColumns : 1024, !kCores) + corner(row, column) / 16;
+  }
+  NYBBLE_DEVICE uint64_t down_columns(int row) const {
+    return ptx::descriptor(data, kCores ? 16 * kColumns : 128 * kPanelRows, kCores ? 128 : 1024, !kCores) +
+           corner(row, 0) / 16;
+  }
+
   NYBBLE_DEVICE void store(const Sums& sums, int row, int column) const {
     Operand pairs;
-    round_tile<Bf16>(pairs, sums);
+    round_tile<Native>(pairs, sums);
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       *reinterpret_cast<uint32_t*>(within(row + i % 2 * 8, column + i / 2 * 8, lane / 4, lane % 4 * 2)) = pairs[i];
@@ -74,11 +85,20 @@ struct SharedMatrix {
   }
 
  private:
+  // In bytes, and before the swizzle.
+  NYBBLE_DEVICE static unsigned corner(unsigned row, unsigned column) {
+    return 2 * (kCores ? row * kColumns + column * 8 : (column / 64 * kPanelRows + row) * 64 + column % 64);
+  }
+
   // A lane's place from a corner whose row is a multiple of 8. Only the corner's column within 64 meets the swizzle.
   NYBBLE_DEVICE uint16_t* within(int row, unsigned column, unsigned own_row, unsigned own_column) const {
     if constexpr (kCores) {
       return reinterpret_cast<uint16_t*>(data) + (row * kColumns + column * 8) +
              Dense::offset<unsigned>(own_row, own_column, kColumns);
+    }
+    if constexpr (kPanelRows != 0) {
+      const unsigned own = corner(own_row, own_column) ^ own_row % 8 * 16;
+      return reinterpret_cast<uint16_t*>(data + corner(row, column / 64 * 64) + (own ^ column % 64 * 2));
     }
     const unsigned swizzle = kColumns == 16 ? own_row / 4 % 2 : own_row % 8;
     const unsigned own = own_row * 2 * kColumns + (own_column * 2 ^ swizzle * 16);

@@ -1,9 +1,13 @@
 // Reading a weight whose layout is known only at run time, with no shared memory to spare for codebooks.
 #pragma once
 
+#include "formats/native.cuh"
 #include "weights/blocks.h"
 
 namespace nybble {
+
+// The engine's dense matrices. As bf16 they have no factors.
+using NativeLayout = std::conditional_t<Arch::kBf16, layouts::bf16, layouts::fp16>;
 
 // Calls visitor(L{}) for a low-bit layout.
 NYBBLE_DEVICE void visit_low_bit(LayoutId id, auto visitor) {
@@ -17,19 +21,27 @@ NYBBLE_DEVICE void visit_low_bit(LayoutId id, auto visitor) {
   }
 }
 
-// One value of a matrix that is bf16 and has no factors, or low-bit.
+// One value of one of the engine's matrices.
 NYBBLE_DEVICE float weight_value(const WeightView& w, int row, int column) {
-  if (w.layout == LayoutId::bf16) {
-    const BlockRow<layouts::bf16> source(w, 0, row, column / layouts::bf16::kColumns);
-    return Bf16::value(source.get(column % layouts::bf16::kColumns));
+  if (w.layout == NativeLayout::kId) {
+    const BlockRow<NativeLayout> source(w, 0, row, column / NativeLayout::kColumns);
+    return Native::value(source.get(column % NativeLayout::kColumns)) *
+           (Arch::kBf16 ? 1.0f : w.factors[row].multiplier);
   }
   const float multiplier = w.factors[row].multiplier;
   float value;
   visit_low_bit(w.layout, [&]<class L>(L) {
-    using Reader = Dequantize<L, Bf16>;
+    using Reader = Dequantize<L, Native>;
     const BlockRow<L> source(w, 0, row, column / L::kColumns);
     const int lane = source.row * 4 + column / 2 % 4, pair = column % L::kColumns / 8;
-    const float code = Reader::code(L::Codes::load(source.block, lane), pair, column % 2, lane);
+    const auto registers = L::Codes::load(source.block, lane);
+    uint32_t bits = 0;
+#pragma unroll
+    for (int j = 0; j < L::kColumns / 8; ++j) {  // registers cannot be indexed at run time
+      const uint32_t each = Reader::pair(registers, j, lane);
+      bits |= j == pair ? each : 0;
+    }
+    const float code = Reader::code_in(bits, column % 2);
     value = Reader::scaled(code, source.scales().at(pair / L::kPairsPerGroup));
   });
   return value * multiplier;

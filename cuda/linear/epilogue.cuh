@@ -120,16 +120,11 @@ NYBBLE_DEVICE void write_peaks(const Launch& p, const Work<C>& work, int first_t
 
 // Where a warp's sums are whole, it writes them by itself, since the tensor cores wait meanwhile. They run along the
 // tokens and y along the rows, so it transposes four 8 x 8 matrices at a time, into 16 bytes of y for each lane.
-template <class C, int kTiles>
-NYBBLE_DEVICE void write_plain(const Launch& p, const Work<C>& work, int warp_tile,
-                               const float (&sums)[kTiles / 2][C::kTokens / 8][4], const float (&scales)[kTiles]) {
+// pair(tile, group) gives a lane's two outputs among 8 tokens.
+template <int kTiles, class C>
+NYBBLE_DEVICE void write_transposed(const Launch& p, const Work<C>& work, int warp_tile, auto pair) {
   constexpr int kStep = 32 / kTiles;  // tokens
   const int lane = threadIdx.x % 32, first_row = (work.first_tile + warp_tile) * kTileRows;
-  float bias[kTiles] = {};
-#pragma unroll
-  for (int i = 0; i < kTiles && p.bias; ++i)
-    bias[i] =
-        load_float(p.bias, p.bias_dtype, least(first_row + i * kTileRows + lane / 4, p.outputs - 1) * p.bias_stride);
 
   // Matrices start at different banks, so that the lanes of a token can read side by side.
   auto* slots = reinterpret_cast<Words<4>*>(ptx::dynamic_shared_memory() + C::kTransposeAt) + threadIdx.x / 32 * 32;
@@ -138,36 +133,53 @@ NYBBLE_DEVICE void write_plain(const Launch& p, const Work<C>& work, int warp_ti
   const int tokens_left = row < p.outputs ? p.tokens - work.first_token - token : 0;
   uint16_t* y = static_cast<uint16_t*>(p.y) + (work.first_token + token) * p.y_stride + row;
 
-  // Lane i loads the scale of token i of every 32, all before the first is needed.
-  float token_scales[C::kTokens / 32];
-#pragma unroll
-  for (int i = 0; i < C::kTokens / 32; ++i)
-    token_scales[i] = p.token_scales ? p.token_scales[least(work.first_token + 32 * i + lane, p.tokens - 1)] : 1;
-
 #pragma unroll
   for (int first = 0; first < C::kTokens; first += kStep, y += kStep * p.y_stride) {
     uint32_t matrices[4];
 #pragma unroll
-    for (int i = 0; i < 4; i += kTiles) {
-      const int group = first / 8 + i / kTiles;
-      float factors[2];
-#pragma unroll
-      for (int j = 0; j < 2; ++j)
-        factors[j] = __shfl_sync(kAllLanes, token_scales[group / 4], group % 4 * 8 + lane % 4 * 2 + j);
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) {
-        auto h = [&](int j) {
-          return sums[tile / 2][group][tile % 2 * 2 + j] * scales[tile] * factors[j] + bias[tile];
-        };
-        matrices[i + tile] = pack_outputs(p, h(0), h(1));
-      }
-    }
+    for (int i = 0; i < 4; ++i) matrices[i] = pair(i % kTiles, first / 8 + i / kTiles);
     __syncwarp();
     ptx::store_matrices_transposed(slot(lane / 8, lane % 8), matrices);
     __syncwarp();
     const Words<4> outputs = *slot(token / 8 * kTiles + lane % kTiles, token % 8);
     if (first < tokens_left) *reinterpret_cast<Words<4>*>(y) = outputs;
   }
+}
+
+template <class C, int kTiles>
+NYBBLE_DEVICE void write_plain(const Launch& p, const Work<C>& work, int warp_tile,
+                               const float (&sums)[kTiles / 2][C::kTokens / 8][4], const float (&scales)[kTiles]) {
+  const int lane = threadIdx.x % 32, row = (work.first_tile + warp_tile) * kTileRows + lane / 4;
+  float bias[kTiles] = {};
+  if (p.bias) {
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i)
+      bias[i] = load_float(p.bias, p.bias_dtype, least(row + i * kTileRows, p.outputs - 1) * p.bias_stride);
+  }
+  // Lane i loads the scale of token i of every 32, all before the first is needed.
+  float token_scales[C::kTokens / 32];
+#pragma unroll
+  for (int i = 0; i < C::kTokens / 32; ++i)
+    token_scales[i] = p.token_scales ? p.token_scales[least(work.first_token + 32 * i + lane, p.tokens - 1)] : 1;
+  float factors[2] = {1, 1};
+  write_transposed<kTiles>(p, work, warp_tile, [&](int tile, int group) {
+    if (tile == 0 && (C::kFp8 || p.token_scales)) {
+#pragma unroll
+      for (int j = 0; j < 2; ++j)
+        factors[j] = __shfl_sync(kAllLanes, token_scales[group / 4], group % 4 * 8 + lane % 4 * 2 + j);
+    }
+    auto h = [&](int j) { return sums[tile / 2][group][tile % 2 * 2 + j] * scales[tile] * factors[j] + bias[tile]; };
+    return pack_outputs(p, h(0), h(1));
+  });
+}
+
+template <class C>
+NYBBLE_DEVICE void write_gated(const Launch& p, const Work<C>& work, int warp_tile,
+                               const float (&sums)[C::kTokens / 8][4], const float (&scales)[2]) {
+  write_transposed<1>(p, work, warp_tile, [&](int, int group) {
+    auto h = [&](int j) { return silu(sums[group][j] * scales[0]) * (sums[group][2 + j] * scales[1]); };
+    return pack_outputs(p, h(0), h(1));
+  });
 }
 
 }  // namespace nybble::linear

@@ -15,10 +15,15 @@ namespace nybble::linear {
 template <class C>
 class Consumer {
   static constexpr int kTiles = 2 * C::kBands;
+  // A warp decodes its next batch while one runs, unless its tile leaves few registers and its codes take many.
+  static constexpr bool kIsCramped = C::kPersistent || C::kConsumers * C::kResident > 768;
+  static constexpr bool kIsWide =
+      C::L::kGroups > 1 && C::L::kBlockBytes > 800 && !kIsLight<typename C::L, typename C::T>;
+  static constexpr int kPending = !(kIsCramped && (kIsWide || (C::kPersistent && C::L::Codes::kWidth == 4)));
 
  public:
   NYBBLE_DEVICE Consumer(const Launch& p, int warp, int lane)
-      : p_(p), lane_(lane), turn_(warp / C::kRowWarps), first_tile_(warp % C::kRowWarps * kTiles) {}
+      : p_(p), lane_(lane), turn_(warp / C::kRowWarps), first_tile_(first_tile_of(warp)) {}
 
   NYBBLE_DEVICE void run() {
     Work<C> work(p_, blockIdx.x);
@@ -28,36 +33,54 @@ class Consumer {
     pipeline_.start(p_, work);
     load_factors(work);
 
-    for (unsigned next = blockIdx.x + gridDim.x;; next += gridDim.x) {
-      Multiplier<C> multiplier = {{ptx::dynamic_shared_memory() + C::kTableAt, lane_}, lane_};
+    for (unsigned job = blockIdx.x;; job += gridDim.x) {
+      MultiplierFor<C> multiplier = {{ptx::dynamic_shared_memory() + C::kTableAt, lane_}, lane_};
       float scales[kTiles];
 #pragma unroll
       for (int i = 0; i < kTiles; ++i) {
         multiplier.gains[i] = factors_[i].gain;
-        scales[i] = factors_[i].multiplier * (C::kFp8 ? 1.0f : inverse_of_gain(factors_[i].gain));
+        scales[i] = factors_[i].multiplier * (C::kFp4 ? 1.0f : inverse_of_gain(factors_[i].gain));
       }
       uint8_t* last_stage = multiply(work, multiplier);
+      // Or the epilogue's addresses would be worked out before the first job, and spilled.
+      if constexpr (C::kPersistent) lane_ = ptx::opaque(lane_), first_tile_ = ptx::opaque(first_tile_);
+      if constexpr (C::kFp8) {  // which has no gains, and no registers to keep the scales in
+        load_factors(work);
+#pragma unroll
+        for (int i = 0; i < kTiles; ++i) scales[i] = factors_[i].multiplier;
+      }
       if constexpr (!C::kPersistent) return write(work, multiplier, scales, ptx::dynamic_shared_memory());
 
       const Work<C> done = work;
-      if (next < p_.jobs()) work = {p_, next}, load_factors(work);
+      const bool is_last = job + gridDim.x >= p_.jobs();
+      if (!is_last) work = {p_, job + gridDim.x}, load_factors(work);
       if (p_.is_plain) {
         pipeline_.release();
-        if constexpr (C::kPersistent) write_plain(p_, done, first_tile_, multiplier.sums, scales);
+        if constexpr (C::kGatesAlone) {
+          if (gates_alone()) write_gated(p_, done, first_tile_, multiplier.sums[0], scales);
+        }
+        if constexpr (C::kPersistent) {
+          if (!gates_alone()) write_plain(p_, done, first_tile_, multiplier.sums, scales);
+        }
       } else {
         write(done, multiplier, scales, last_stage);
         ptx::fence_shared_for_copies();
         pipeline_.release();
       }
-      if (next >= p_.jobs()) return;
+      if (is_last) return;
     }
   }
 
  private:
   NYBBLE_DEVICE static void sync() { ptx::named_sync<1, C::kConsumers>(); }
 
+  // A warp that writes a SwiGLU by itself has a tile of gate rows and their up rows. Any other's follow each other.
+  NYBBLE_DEVICE bool gates_alone() const { return C::kGatesAlone && p_.is_plain && p_.up_offset; }
+  NYBBLE_DEVICE int first_tile_of(int warp) const { return warp % C::kRowWarps * kTiles >> gates_alone(); }
+  NYBBLE_DEVICE int tile_step(int i) const { return gates_alone() ? i * C::kRowWarps : i; }
+
   NYBBLE_DEVICE const RowFactors* factors_of(const Work<C>& work, int i) const {
-    return p_.w.factors + greatest(work.tile(p_, first_tile_ + i), 0) * kTileRows + lane_ / 4;
+    return p_.w.factors + greatest(work.tile(p_, first_tile_ + tile_step(i)), 0) * kTileRows + lane_ / 4;
   }
 
   NYBBLE_DEVICE void load_factors(const Work<C>& work) {
@@ -66,19 +89,20 @@ class Consumer {
   }
 
   // Returns the last stage, which it has not released.
-  NYBBLE_DEVICE uint8_t* multiply(const Work<C>& work, Multiplier<C>& multiplier) {
-    const int x_at = turn_ * C::kPiecesPerBlock * C::kPieceBytes;
+  NYBBLE_DEVICE uint8_t* multiply(const Work<C>& work, MultiplierFor<C>& multiplier) {
+    const int x_at = turn_ * C::kTurnBytes;
     const int blocks_at = C::kInputBytes + (first_tile_ * C::kDepth + turn_) * C::L::kBlockBytes;
 #pragma unroll 1
     for (int stage = 0;; pipeline_.release()) {
       uint8_t* memory = pipeline_.acquire(p_, work, stage);
-      multiplier.multiply(
-          memory + x_at, [&](int i) { return TileRow{memory + blocks_at + i * C::kDepth * C::L::kBlockBytes, lane_}; });
-      if (++stage == work.stages) return memory;
+      multiplier.template multiply<C::kTokens, kPending>(memory + x_at, [&](int i) {
+        return TileRow{memory + blocks_at + tile_step(i) * C::kDepth * C::L::kBlockBytes, lane_};
+      });
+      if (++stage == work.stages) return multiplier.finish(), memory;
     }
   }
 
-  NYBBLE_DEVICE void write(const Work<C>& work, const Multiplier<C>& multiplier, const float (&scales)[kTiles],
+  NYBBLE_DEVICE void write(const Work<C>& work, const MultiplierFor<C>& multiplier, const float (&scales)[kTiles],
                            uint8_t* buffer) const {
     constexpr int kRounds = C::kTokens / C::kRoundTokens, kGroups = C::kRoundTokens / 8;
     const bool is_split = !C::kPersistent && p_.splits > 1;

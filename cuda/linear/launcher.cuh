@@ -28,8 +28,11 @@ void launch_linear(const LinearParams& p, LinearChoice choice, Stream stream) {
       if constexpr (linear::has_fp8_kernel(L::kId) && linear::takes_fp8(linear::kTiles[kTile])) {
         if (p.x_is_fp8) return launch_config<linear::Config<L, linear::Fp8Input, kTile>>(p, choice.splits, stream);
       }
-      if (p.x_dtype == Dtype::kFloat16) return launch_config<linear::Config<L, Fp16, kTile>>(p, choice.splits, stream);
-      launch_config<linear::Config<L, Bf16, kTile>>(p, choice.splits, stream);
+      if constexpr (Arch::kFp4 && L::kId == LayoutId::e2m1_e4m3_16) {
+        if (p.x_is_fp4) return launch_config<linear::Config<L, linear::Fp4Input, kTile>>(p, choice.splits, stream);
+      }
+      visit_operands("linear", p.x_dtype,
+                     [&]<class T>(T) { launch_config<linear::Config<L, T, kTile>>(p, choice.splits, stream); });
     };
     (attempt.template operator()<kIndex>(), ...);
   };

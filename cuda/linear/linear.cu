@@ -26,7 +26,8 @@ int64_t cost(const LinearParams& p, const Tile& tile, int splits, int multiproce
   const int64_t rows = p.up_offset ? 2 * p.outputs : p.outputs, columns = p.x_pieces * (p.x_is_fp8 ? 128 : 64);
   const int64_t row_tiles = round_up<int64_t>(ceil_div<int64_t>(rows, tile.rows()), tile.sharers());
   const int64_t jobs = row_tiles * ceil_div(p.tokens, tile.tokens) * splits;
-  const int64_t ends = tile.persistent ? (p.up_offset ? 768 : 384) : (splits > 1 ? 1024 : 640);
+  const int64_t ends =
+      tile.persistent ? (p.up_offset && (p.bias || p.token_scales) ? 768 : 384) : (splits > 1 ? 1024 : 640);
   const int64_t each = (tile.persistent ? columns * 15 / 8 : columns / splits) + ends;
   return ceil_div<int64_t>(jobs, multiprocessors) * each;
 }

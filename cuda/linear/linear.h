@@ -33,13 +33,15 @@ struct LinearParams {
   Dtype y_dtype;
   int64_t y_stride;  // in elements
   LinearChoice choice;
+  bool x_is_fp4;  // Fp4Blocks, which then are the pieces; only for NVFP4 weights, where the tier `has_fp4`
   int peak_rows;  // 8 to 64, or 0. With it y is float32, and has only the largest of each so many outputs
 };
 
 // How stage_input writes each value.
 enum class Staging {
   kCopy,
-  kBf16,          // rounded to bf16
+  kNative,        // rounded to the tier's native type
+  kScaledToFp16,  // divided by the token's scale, a power of two that makes that exact
   kRoundedToFp8,  // divided by the token's scale, amax / 448, and rounded to E4M3, but still in 16 bits
   kFp8,           // the same as bytes, in the order in which the FP8 product wants them
 };

@@ -4,6 +4,7 @@
 // dimension be as small as 8 tokens.
 #pragma once
 
+#include "linear/fp4.cuh"
 #include "linear/tiles.cuh"
 #include "ptx/convert.cuh"
 #include "ptx/mma.cuh"
@@ -47,6 +48,8 @@ struct Multiplier {
         const int at = batch / 2 * C::kPieceBytes + batch % 2 * 64;
         if constexpr (Arch::kWgmma) {
           issue_wgmma<kTokens>(a, ptx::swizzled_descriptor(x) + at / 16);
+        } else if constexpr (Arch::kVolta) {
+          issue_quads<kTokens>(a, x, at);
         } else {
           issue_mma<kTokens>(a, x, at);
         }
@@ -56,7 +59,53 @@ struct Multiplier {
     }
   }
 
+  // Once, after the last block.
+  NYBBLE_DEVICE void finish() {
+    if constexpr (Arch::kVolta) {
+      const volta::Place place;
+#pragma unroll
+      for (int i = 0; i < C::kBands * C::kTokens / 16; ++i) {
+        float (&own)[8] = quad_sums(i % C::kBands, i / C::kBands);
+        float2 fetched[4];
+#pragma unroll
+        for (int j = 0; j < 4; ++j) fetched[j] = place.fetch_sums(own, j % 2, j / 2);
+#pragma unroll
+        for (int j = 0; j < 4; ++j) own[2 * j] = fetched[j].x, own[2 * j + 1] = fetched[j].y;
+      }
+    }
+  }
+
  private:
+  NYBBLE_DEVICE auto& quad_sums(int band, int group) { return reinterpret_cast<float (&)[8]>(sums[band][2 * group]); }
+
+  // Volta's four products are two halves of the rows by two eights of tokens. Each lane reads its own token, and the
+  // sums stay where the instruction has them until `finish`, so only the weights are shuffled.
+  template <int kTokens>
+  NYBBLE_DEVICE void issue_quads(const uint32_t (&a)[C::kBands][2][4], const uint8_t* x, int at) {
+    const volta::Place place;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      uint32_t rows[C::kBands][4][2];
+#pragma unroll
+      for (int i = 0; i < 4 * C::kBands; ++i) place.fetch_rows(rows[i / 4][i % 4], a[i / 4][half], i % 4);
+#pragma unroll
+      for (int group = 0; group < kTokens / 16; ++group) {
+        const uint8_t* token = x + (16 * group + 8 * place.second + place.row) * 128;
+        auto piece = [&](int i) {
+          return *reinterpret_cast<const Words<4>*>(token + ((at + 32 * half + 16 * i) ^ place.row * 16));
+        };
+        const Words<4> b[] = {piece(0), piece(1)};
+#pragma unroll
+        for (int i = 0; i < 4 * C::kBands; ++i) {
+          const int band = i % C::kBands, step = i / C::kBands;
+          auto quarter = [&](const Words<4>& w) { return place.lower ? w.at[step ^ 1] : w.at[step]; };
+          ptx::mma_quads(quad_sums(band, group), rows[band][step][0], rows[band][step][1], quarter(b[0]),
+                         quarter(b[1]));
+        }
+      }
+    }
+  }
+
   template <int kTokens>
   NYBBLE_DEVICE void issue_wgmma(uint32_t (&a)[C::kBands][2][4], uint64_t x) {
     constexpr auto kOperands = T::kType == Dtype::kFloat16 ? ptx::Operands::kFp16 : ptx::Operands::kBf16;
@@ -142,5 +191,8 @@ struct Multiplier {
     return scale;
   }
 };
+
+template <class C>
+using MultiplierFor = std::conditional_t<C::kFp4, Fp4Multiplier<C>, Multiplier<C>>;
 
 }  // namespace nybble::linear

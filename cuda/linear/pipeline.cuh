@@ -102,6 +102,8 @@ struct BulkPipeline : StageRing<C> {
 // Every thread copies 16 bytes at a time, into the same places.
 template <class C>
 class ThreadPipeline {
+  static constexpr int kUnroll = Arch::kAsyncCopy ? 2 : 4;  // through registers, these are the loads in flight
+
  public:
   NYBBLE_DEVICE void start(const Launch& p, const Work<C>& work) const {
 #pragma unroll 1
@@ -125,18 +127,30 @@ class ThreadPipeline {
   NYBBLE_DEVICE void request(const Launch& p, const Work<C>& work, int stage) const {
     if (stage < work.stages) {
       const int block = (work.first_stage + stage) * C::kDepth;
-      request_input(p, work, memory(stage), block * C::kPiecesPerBlock);
+      C::kFp4 ? request_blocks(p, work, memory(stage), block)
+              : request_input(p, work, memory(stage), block * C::kPiecesPerBlock);
       request_weight(p, work, memory(stage) + C::kInputBytes, block);
     }
     ptx::commit_pieces();
   }
 
   NYBBLE_DEVICE void request_input(const Launch& p, const Work<C>& work, uint8_t* to, int first_piece) const {
-#pragma unroll 2
+#pragma unroll kUnroll
     for (unsigned i = threadIdx.x; i < C::kInputBytes / 16; i += C::kThreads) {
       const int token = work.first_token + i / 8 % C::kTokens, piece = first_piece + i / 8 / C::kTokens;
       const bool valid = token < p.tokens && piece < p.x_pieces;
       const int64_t at = valid ? token * p.x_stride + piece * 128 + (i ^ i / 8) % 8 * 16 : 0;
+      ptx::copy_piece(to + i * 16, static_cast<const uint8_t*>(p.x) + at, valid);
+    }
+  }
+
+  NYBBLE_DEVICE void request_blocks(const Launch& p, const Work<C>& work, uint8_t* to, int first_block) const {
+    constexpr int kEach = sizeof(Fp4Block) / 16;
+#pragma unroll kUnroll
+    for (unsigned i = threadIdx.x; i < C::kInputBytes / 16; i += C::kThreads) {
+      const int token = work.first_token + i / kEach % C::kTokens, block = first_block + i / kEach / C::kTokens;
+      const bool valid = token < p.tokens && block < p.x_pieces;
+      const int64_t at = valid ? token * p.x_stride + (block * kEach + i % kEach) * 16 : 0;
       ptx::copy_piece(to + i * 16, static_cast<const uint8_t*>(p.x) + at, valid);
     }
   }
@@ -146,7 +160,7 @@ class ThreadPipeline {
     const int local = threadIdx.x / kPerTile, tile = work.tile(p, local);
     const int valid_bytes = tile < 0 ? 0 : least<int>(p.w.blocks - block, C::kDepth) * C::L::kBlockBytes;
     const uint8_t* from = p.w.data + (greatest(tile, 0) * p.w.blocks + block) * C::L::kBlockBytes;
-#pragma unroll 2
+#pragma unroll kUnroll
     for (int at = threadIdx.x % kPerTile * 16; at < kRun; at += kPerTile * 16)
       ptx::copy_piece(to + local * kRun + at, at < valid_bytes ? from + at : from, at < valid_bytes);
   }

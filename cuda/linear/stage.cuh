@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arch.cuh"
+#include "formats/native.cuh"
 #include "linear/linear.h"
 #include "ptx/address.cuh"
 #include "ptx/cluster.cuh"
@@ -56,8 +57,11 @@ __global__ void __launch_bounds__(kStageThreads) stage_kernel(const __grid_const
   ptx::let_next_kernel_start();
   ptx::wait_for_previous_kernel();
   float factor = 1;
-  if (p.staging == Staging::kRoundedToFp8 || p.staging == Staging::kFp8) {
-    const float peak = T::value(token_peak(p, row)), scale = peak < 0x1p-100f ? 1.0f : peak / 448;
+  if (p.staging >= Staging::kScaledToFp16) {
+    const float peak = T::value(token_peak(p, row));
+    const float scale = p.staging == Staging::kScaledToFp16 ? inverse_of_gain(gain_for_fp16(peak))
+                        : peak < 0x1p-100f                  ? 1.0f
+                                                            : peak / 448;
     if (threadIdx.x == 0) p.token_scales[blockIdx.x] = scale;
     factor = 1 / scale;
   }
@@ -80,9 +84,9 @@ __global__ void __launch_bounds__(kStageThreads) stage_kernel(const __grid_const
 #pragma unroll
       for (int i = 0; i < 8; ++i) pairs.at[i] = T::pack(rounded(2 * i), rounded(2 * i + 1));
     }
-    if (p.staging == Staging::kBf16) {
+    if (p.staging == Staging::kNative || (!Arch::kBf16 && p.staging == Staging::kScaledToFp16)) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) pairs.at[i] = Bf16::pack(scaled(2 * i), scaled(2 * i + 1));
+      for (int i = 0; i < 8; ++i) pairs.at[i] = Native::pack(scaled(2 * i), scaled(2 * i + 1));
     }
     static_cast<Words<8>*>(p.staged)[at] = pairs;
   }

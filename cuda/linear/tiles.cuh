@@ -6,6 +6,8 @@
 
 #include "arch.cuh"
 #include "formats/decoder.cuh"
+#include "formats/native.cuh"
+#include "rows/rows.h"
 
 namespace nybble::linear {
 
@@ -29,44 +31,59 @@ struct Tile {
 #if NYBBLE_TIER_VERSION == 90
 constexpr Tile kTiles[] = {{8, 4, 1, 4, 2},  {16, 4, 1, 3, 2},  {32, 4, 1, 2, 2},
                            {64, 4, 1, 2, 1}, {128, 8, 1, 1, 1}, {128, 8, 2, 1, 1, true}};
-constexpr int kSharedBytes = 227 << 10;
+#elif NYBBLE_TIER_VERSION == 70
+constexpr Tile kTiles[] = {{16, 4, 1, 2, 1}, {32, 4, 2, 1, 1}, {64, 4, 2, 1, 1}};
 #else
 constexpr Tile kTiles[] = {{8, 4, 1, 2, 1}, {32, 4, 1, 2, 1}, {64, 4, 2, 1, 1}};
-constexpr int kSharedBytes = 99 << 10;
 #endif
 constexpr int kTileCount = sizeof kTiles / sizeof(Tile);
 
-// The persistent tile is better turned on its side, which halves the decoding, if three stages of that fit.
+// The persistent tile is better turned on its side, which halves the decoding, if three stages of that fit. Any other
+// shrinks until two do.
 template <class L>
 constexpr Tile tile_for(int index, bool fp8_input) {
+  auto fits = [](Tile tile, int stages) {
+    const int stage = tile.depth * (tile.tokens * L::kColumns * 2 + tile.rows() / kTileRows * L::kBlockBytes);
+    const int sums = tile.persistent ? 0 : tile.depth * tile.tokens * (tile.rows() + 4) * 4;
+    const int others = SharedTable<typename L::Codes::Table, Bf16>::kBytes + (tile.persistent ? 7 << 10 : 128);
+    return greatest(stages * round_up(stage, 1024), sums) + others <= Arch::kSharedBytes;
+  };
   constexpr Tile kTurned = {256, 8, 1, 1, 1, true};
-  constexpr int kStageBytes = kTurned.tokens * L::kColumns * 2 + kTurned.rows() / kTileRows * L::kBlockBytes;
-  constexpr bool kFits = 3 * kStageBytes + SharedTable<typename L::Codes::Table, Bf16>::kBytes <= 220 << 10;
-  return kTiles[index].persistent && kFits && !fp8_input ? kTurned : kTiles[index];
+  Tile tile = kTiles[index];
+  if (tile.persistent && fp8_input && L::kBlockBytes < 1024) return kTiles[index - 1];  // no registers to decode in
+  if (tile.persistent) return fits(kTurned, 3) && !fp8_input ? kTurned : tile;
+  while (!fits(tile, 2)) (tile.depth > 1 ? tile.depth : tile.bands > 1 ? tile.bands : tile.tokens) /= 2;
+  return tile;
 }
 
-// Stands where a 16-bit type would, for an x of E4M3 bytes.
+// These stand where a 16-bit type would, for an x of E4M3 bytes and for one of Fp4Blocks.
 struct Fp8Input {};
+struct Fp4Input {};
 
 template <class LayoutTrait, class InputType, int kIndex>
 struct Config {
   using L = LayoutTrait;
-  static constexpr bool kFp8 = std::is_same_v<InputType, Fp8Input>;
-  using T = std::conditional_t<kFp8, Fp16, InputType>;
-  using Table = SharedTable<typename L::Codes::Table, T>;
+  static constexpr bool kFp8 = std::is_same_v<InputType, Fp8Input>, kFp4 = std::is_same_v<InputType, Fp4Input>;
+  using T = std::conditional_t<kFp8 || kFp4, Fp16, InputType>;
+  // With the fewest tokens, conflicts among the banks of a codebook are the limit, and there is room for more copies.
+  using Table = std::conditional_t<Arch::kWgmma && kIndex == 0, SharedTable<typename L::Codes::Table, T, 64 << 10>,
+                                   SharedTable<typename L::Codes::Table, T>>;
 
   static constexpr Tile kTile = tile_for<L>(kIndex, kFp8);
   static constexpr int kTokens = kTile.tokens, kRows = kTile.rows(), kRowWarps = kTile.row_warps, kBands = kTile.bands;
   static constexpr int kDepth = kTile.depth, kConsumers = kTile.consumers(), kResident = kTile.resident;
   static constexpr bool kPersistent = kTile.persistent;
+  static constexpr bool kGatesAlone = kPersistent && kBands == 1 && kIsLight<L, T>;  // a warp can finish a SwiGLU
   static constexpr int kSharers = kTile.sharers();
 
   // Persistent tiles need the producer's registers, and only a whole warpgroup can give them up.
   static constexpr int kThreads = kConsumers + (kPersistent ? 128 : Arch::kBulkCopy ? 32 : 0);
 
-  // A stage is x as [pieces][tokens][128 bytes, swizzled], then the weight as [tiles][kDepth][block].
+  // A stage is x as [pieces][tokens][128 bytes, swizzled] or [kDepth][tokens][Fp4Block], then the weight as
+  // [tiles][kDepth][block].
   static constexpr int kPiecesPerBlock = L::kColumns * (kFp8 ? 1 : 2) / 128, kPieceBytes = kTokens * 128;
-  static constexpr int kInputBytes = kDepth * kPiecesPerBlock * kPieceBytes;
+  static constexpr int kTurnBytes = kFp4 ? kTokens * sizeof(Fp4Block) : kPiecesPerBlock * kPieceBytes;
+  static constexpr int kInputBytes = kDepth * kTurnBytes;
   static constexpr int kWeightBytes = kRows / kTileRows * kDepth * L::kBlockBytes;
   static constexpr int kStageBytes = round_up(kInputBytes + kWeightBytes, 1024);
 
@@ -79,11 +96,11 @@ struct Config {
   // After the stages come the codebook, 512 bytes for each persistent warp to transpose in, and the barriers.
   static constexpr int kTransposeBytes = kPersistent ? kConsumers * 16 : 0;
   static constexpr int kOtherBytes = Table::kBytes + kTransposeBytes + 128;
-  static constexpr int kBudget = (kSharedBytes + 1024) / kResident - 1024;
-  static constexpr int kStages = least(greatest((kBudget - kOtherBytes) / kStageBytes, 2), 6);
+  static constexpr int kBudget = (Arch::kSharedBytes + 1024) / kResident - 1024;
+  static constexpr int kStages = least(greatest((kBudget - kOtherBytes) / kStageBytes, 2), Arch::kAsyncCopy ? 6 : 2);
   static constexpr int kTableAt = greatest(kStages * kStageBytes, kSumBytes), kTransposeAt = kTableAt + Table::kBytes;
   static constexpr int kBarriersAt = kTransposeAt + kTransposeBytes, kBytes = kTableAt + kOtherBytes;
-  static_assert(kBytes <= kSharedBytes);
+  static_assert(kBytes <= Arch::kSharedBytes);
 };
 
 }  // namespace nybble::linear

@@ -51,15 +51,15 @@ NYBBLE_DEVICE void feed_attention(RingWriter& ring, const Task& task, const Laun
   }
 }
 
-// One warp receives a head, normalizes and rotates it, and calls store(dimension, bf16 bits).
+// One warp receives a head, normalizes and rotates it, and calls store(dimension, 16 bits).
 NYBBLE_DEVICE void receive_head(const Consumer& self, const Task& task, int offset, const float* norm,
                                 int rotating_pairs, auto store) {
   const HeadRotation rotation(task.attention, norm, rotating_pairs, self.position(), self.lane);
   Parcel<1> in[2 * HeadRotation::kPairs];
 #pragma unroll
   for (int i = 0; i < 2 * HeadRotation::kPairs; ++i)
-    in[i] = self.exchange.expect<1>(task.input, offset + rotation.dimension(i), rotation.holds(i));
-  self.exchange.await(in);
+    in[i] = self.exchange().expect<1>(task.input, offset + rotation.dimension(i), rotation.holds(i));
+  self.exchange().await(in);
   rotation.apply([&](int i) { return in[i][0]; }, store);
 }
 
@@ -111,7 +111,7 @@ NYBBLE_DEVICE void score_tile(const Consumer& self, const Attention& p, const ui
   auto accumulate = [&](float (&sum)[4], int i) {
     uint32_t a[4];
     ptx::load_matrices(a, keys + i * 256);
-    ptx::mma<Dtype::kBfloat16>(sum, a, query[i * 8], query[i * 8 + 4]);
+    ptx::mma<Arch::kNative>(sum, a, query[i * 8], query[i * 8 + 4]);
   };
   const int steps = p.head_dim / 16;
 #pragma unroll 2
@@ -149,11 +149,11 @@ struct RunningSoftmax {
       const float p[4] = {ptx::exp2(low.x - peak), ptx::exp2(low.y - peak), ptx::exp2(high.x - peak),
                           ptx::exp2(high.y - peak)};
       total += (p[0] + p[1]) + (p[2] + p[3]);
-      const uint32_t a[4] = {ptx::pack_bf16(p[0], p[1]), 0, ptx::pack_bf16(p[2], p[3]), 0};
+      const uint32_t a[4] = {Native::pack(p[0], p[1]), 0, Native::pack(p[2], p[3]), 0};
       uint32_t b[4];
       ptx::load_matrices_transposed(b, values(t));
-      ptx::mma<Dtype::kBfloat16>(out[0], a, b[0], b[1]);
-      ptx::mma<Dtype::kBfloat16>(out[1], a, b[2], b[3]);
+      ptx::mma<Arch::kNative>(out[0], a, b[0], b[1]);
+      ptx::mma<Arch::kNative>(out[1], a, b[2], b[3]);
     }
   }
 };
@@ -193,9 +193,9 @@ NYBBLE_DEVICE void attend(Consumer& self, const Task& task, int item) {
     const int column = self.warp * 16 + self.lane % 4 * 2;
     const float total = warp_sum(softmax.total, 4);
     if (head < p.group) {
-      self.exchange.publish_copy(task.output, 0, at + column, softmax.out[0][0], softmax.out[0][1]);
-      self.exchange.publish_copy(task.output, 0, at + column + 8, softmax.out[1][0], softmax.out[1][1]);
-      if (column == 0) self.exchange.publish_copy(task.output, 0, at + p.head_dim, softmax.peak, total);
+      self.exchange().publish_copy(task.output, 0, at + column, softmax.out[0][0], softmax.out[0][1]);
+      self.exchange().publish_copy(task.output, 0, at + column + 8, softmax.out[1][0], softmax.out[1][1]);
+      if (column == 0) self.exchange().publish_copy(task.output, 0, at + p.head_dim, softmax.peak, total);
     }
   }
   // The producer copies this page again in the next step. The fence is slow, so it comes after the hand-off.

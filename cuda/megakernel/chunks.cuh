@@ -8,8 +8,11 @@
 #include "formats/visit.cuh"
 #include "megakernel/experts.cuh"
 #include "ptx/mma.cuh"
+#include "ptx/prefetch.cuh"
 
 namespace nybble::megakernel {
+
+NYBBLE_DEVICE bool is_dense(const Product& p) { return LayoutId{p.layout} == NativeLayout::kId; }
 
 // Chunks are numbered from the start of a batch of tiles.
 class Chunks {
@@ -30,12 +33,12 @@ class Chunks {
   }
 
  private:
-  NYBBLE_DEVICE int block_shift() const { return p_.layout == 0 ? 3 : 2; }
+  NYBBLE_DEVICE int block_shift() const { return is_dense(p_) ? 3 : 2; }
 
   const Product& p_;
 };
 
-static_assert(static_cast<int>(LayoutId::bf16) == 0 && kMaxSlotChunks == 4 && kBatchChunks + kMaxSlotChunks < 256);
+static_assert(kMaxSlotChunks == 4 && kBatchChunks + kMaxSlotChunks < 256);
 
 NYBBLE_DEVICE void feed_product(RingWriter& ring, const Task& task) {
   const Product& p = task.product;
@@ -46,50 +49,87 @@ NYBBLE_DEVICE void feed_product(RingWriter& ring, const Task& task) {
     if (p.epilogue == Epilogue::kPickedSwiglu) first = PickedTile(p.picked, first).in_stack(p.picked);
     const uint8_t* batch = p.weights + int64_t{first} * chunks.tile_bytes();
     const int total = least<int>(p.batch_tiles, task.share.count - done) * chunks.per_tile();
+    const int ahead = task.ahead * kSlotBytes, all = chunks.offset(total);
+    auto prefetch = [&](int at, int bytes) {
+      if (ahead && at < all) ptx::prefetch_run_to_l2(batch + at, least(bytes, all - at), ptx::evict_first());
+    };
+    if (threadIdx.x % (32 * kProducers) == 0) prefetch(0, ahead);
     ring.push(chunks.slot_of(total - 1) + 1, task.queue, [&](int slot) -> Source {
       const int start = chunks.offset(slot * p.slot_chunks);
+      prefetch(start + ahead, kSlotBytes);
       return {batch + start, chunks.offset(least((slot + 1) * p.slot_chunks, total)) - start};
     });
   }
 }
 
-// Each chunk is a copy and a slot of its own. An expert's last is filled up from the next tile, and meets zeros.
+// Each chunk is a copy of its own. An expert's last is filled up from the next tile, and meets zeros.
 NYBBLE_DEVICE void feed_picked_sum(RingWriter& ring, const Task& task) {
   const Product& p = task.product;
   const Chunks chunks(p);
 #pragma unroll 1
-  for (int tile = task.share.first; tile < task.share.first + task.share.count; ++tile) {
-    ring.push(chunks.per_tile(), task.queue, [&](int chunk) -> Source {
-      const int64_t first_block = int64_t{down_tile(p.picked, tile, chunk)} * p.picked.blocks;
-      return {p.weights + first_block * p.block_bytes + chunk * chunks.bytes(), chunks.bytes()};
+  for (int done = 0; done < task.share.count; done += p.batch_tiles) {
+    const int total = least<int>(p.batch_tiles, task.share.count - done) * chunks.per_tile();
+    ring.for_own(chunks.slot_of(total - 1) + 1, [&](int slot) {
+      const int first = slot * p.slot_chunks, end = least(first + p.slot_chunks, total);
+      ring.make_room(task.queue);
+#pragma unroll 1
+      for (int chunk = first; chunk < end; ++chunk) {
+        int place = chunks.place_in_tile(chunk);
+        const int64_t block =
+            int64_t{down_tile(p.picked, task.share.first + done + chunks.tile_of(chunk), place)} * p.picked.blocks;
+        ring.copy((chunk - first) * chunks.bytes(),
+                  {p.weights + block * p.block_bytes + place * chunks.bytes(), chunks.bytes()}, chunk + 1 == end);
+      }
     });
   }
 }
 
-// A chunk in a warp's registers, as bf16. That needs no input, so a phase's first chunks are decoded while theirs is
-// still on its way, and after the hand-off every format costs the same sixteen instructions.
+// No expert can be fetched before it is picked, and the ring takes its weights in order. So memory would idle through
+// the routing; instead it brings the first of the weights that follow the experts' as far as L2.
+NYBBLE_DEVICE void prefetch_past_experts(const Launch& launch, int picked_sum) {
+  constexpr int kMostBytes = 64 << 10;  // for a block; more would hold up the experts' own
+  const Share* shares = launch.shares + blockIdx.x * launch.phase_count;
+  const int next = shares[picked_sum].next;
+  if (launch.phases[next].kind != Kind::kProduct || launch.phases[next].product.epilogue >= Epilogue::kPickedSwiglu)
+    return;
+  const Product& p = launch.phases[next].product;
+  const int tile_bytes = Chunks(p).tile_bytes(),
+            bytes = least<int64_t>(int64_t{shares[next].count} * tile_bytes, kMostBytes);
+  if (bytes) ptx::prefetch_run_to_l2(p.weights + int64_t{shares[next].first} * tile_bytes, bytes, ptx::evict_first());
+}
+
+// A chunk in a warp's registers, in 16 bits. That needs no input, so a phase's first chunks are decoded while theirs is
+// still on its way, and after the hand-off every format costs the same sixteen instructions. Only Hopper's
+// consumers can borrow the registers for a whole chunk; the others take it in two parts.
 struct DecodedChunk {
-  uint32_t pairs[kChunkColumns / 32][4];
+  static constexpr int kParts = Arch::kWgmma ? 1 : 2, kColumns = kChunkColumns / kParts;
+  uint32_t pairs[kColumns / 32][4];
 
   // A row's last chunk may have fewer blocks. Its last one then repeats, and meets zeros in the input.
-  NYBBLE_DEVICE void decode(const Product& p, const uint8_t* chunk, int blocks, int lane) {
-    if (p.layout == 0) {
+  NYBBLE_DEVICE void decode(const Product& p, const uint8_t* chunk, int part, int blocks, int lane) {
+    if (is_dense(p)) {
 #pragma unroll
-      for (int i = 0; i < kChunkColumns / 32; ++i)
-        ptx::load_matrices(pairs[i], chunk + least(i / 2, blocks - 1) * 1024 + i % 2 * 512 + lane * 16);
+      for (int i = 0; i < kColumns / 32; ++i) {
+        const uint8_t* cores = chunk + least(part * kColumns / 64 + i / 2, blocks - 1) * 1024 + i % 2 * 512;
+        if constexpr (!Arch::kVolta) ptx::load_matrices(pairs[i], cores + lane * 16);
+#pragma unroll
+        for (int j = 0; j < 4 * Arch::kVolta; ++j)
+          pairs[i][j] = reinterpret_cast<const uint32_t*>(cores)[32 * j + lane];
+      }
       return;
     }
     const float gain = p.gain;
     visit_low_bit(LayoutId{p.layout}, [&]<class L>(L) {
       using Table = typename L::Codes::Table;
-      const GlobalTable<Table, Bf16> lookup = {lane};
+      const GlobalTable<Table, Native> lookup = {lane};
 #pragma unroll
-      for (int block = 0; block < kChunkColumns / L::kColumns; ++block) {
-        Decoder<L, Bf16> decoder;
-        decoder.load(chunk + least(block, blocks - 1) * L::kBlockBytes, lane, gain);
+      for (int block = 0; block < kColumns / L::kColumns; ++block) {
+        Decoder<L, Native> decoder;
+        decoder.load(chunk + least(part * kColumns / L::kColumns + block, blocks - 1) * L::kBlockBytes, lane, gain);
 #pragma unroll
         for (int j = 0; j < 16; ++j) pairs[4 * block + j / 4][j % 4] = decoder.operand(j, lookup);
-        if constexpr (Table::kEntries || L::kBlockBytes > 720) __syncwarp();  // loading further ahead would spill
+        if constexpr (Table::kEntries || L::kBlockBytes > 576 || L::kForm != Form::kScaled)
+          __syncwarp();  // loading further ahead would spill
       }
     });
   }
@@ -99,12 +139,23 @@ struct DecodedChunk {
   //
   // Returns the sum of row r in lane 4r.
   NYBBLE_DEVICE float multiply(const uint4* x, int lane) const {
+    if constexpr (Arch::kVolta) {
+      volta::Dots dots;
+#pragma unroll
+      for (int i = 0; i < kColumns / 32; ++i) {
+        const int group = i / 2 * 2, parity = i % 2;
+        const uint4 b = x[i * 4 + lane % 4];
+        dots.add(pairs[group][parity], pairs[group][parity + 2], b.x, b.y);
+        dots.add(pairs[group + 1][parity], pairs[group + 1][parity + 2], b.z, b.w);
+      }
+      return warp_sum(dots.get(lane), 4);
+    }
     float even[4] = {}, odd[4] = {};
 #pragma unroll
-    for (int i = 0; i < kChunkColumns / 64; ++i) {
+    for (int i = 0; i < kColumns / 64; ++i) {
       const uint4 b = x[i * 8 + lane % 8];
-      ptx::mma<Dtype::kBfloat16>(even, pairs[2 * i], b.x, b.y);
-      ptx::mma<Dtype::kBfloat16>(odd, pairs[2 * i + 1], b.z, b.w);
+      ptx::mma<Arch::kNative>(even, pairs[2 * i], b.x, b.y);
+      ptx::mma<Arch::kNative>(odd, pairs[2 * i + 1], b.z, b.w);
     }
     return (even[0] + even[3]) + (odd[0] + odd[3]);
   }
@@ -117,8 +168,8 @@ NYBBLE_DEVICE unsigned input_index(unsigned column) {
 }
 
 // Waits for one of a batch's `total` chunks, decodes it, and frees its part of the slot.
-NYBBLE_DEVICE void take_chunk(DecodedChunk& decoded, const RingReader& ring, const Product& p, int chunk, int total,
-                              int lane) {
+NYBBLE_DEVICE void take_chunk(DecodedChunk& decoded, const RingReader& ring, const Product& p, int chunk, int part,
+                              int total, int lane) {
   const Chunks chunks(p);
   const int index = chunks.slot_of(chunk), first = index * p.slot_chunks;
   const Slot slot = ring.peek_far(index);
@@ -127,7 +178,8 @@ NYBBLE_DEVICE void take_chunk(DecodedChunk& decoded, const RingReader& ring, con
   const int shares = ptx::opaque(chunk == first ? kMaxSlotChunks - others : 1);
   if (index >= ring.slots()) ring.wait_until_free(slot);
   ring.wait_until_full(slot);
-  decoded.decode(p, data, blocks, ptx::opaque(lane));
+  decoded.decode(p, data, part, blocks, ptx::opaque(lane));
+  if (part + 1 < DecodedChunk::kParts) return;
   ptx::fence_shared_for_copies();  // nothing has waited for the loads yet, and the next copy must not overtake them
   __syncwarp();
   if (lane == 0) ring.release(slot, shares);

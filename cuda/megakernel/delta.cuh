@@ -20,7 +20,7 @@ NYBBLE_DEVICE float dot(const Parcel<4>& a, const auto& b) {
 NYBBLE_DEVICE void run_delta(const Consumer& self, const Task& task) {
   constexpr float kLengthEps = 1e-6f;
   const Delta& p = task.delta;
-  const Exchange& exchange = self.exchange;
+  const Exchange exchange = self.exchange();
   const int keys = p.key_heads * p.key_dim, key = self.lane * 4;
   const bool live = key < p.key_dim;
 

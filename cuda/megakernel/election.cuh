@@ -27,9 +27,9 @@ NYBBLE_DEVICE void combine(Ballot& ballot, const Ballot& other) {
 class Election {
  public:
   // Combines the ballots of all threads of the grid. It is also a barrier for them.
-  NYBBLE_DEVICE Ballot vote(const Consumer& self, const Sample& p, Ballot ballot) {
-    const Exchange& exchange = self.exchange;
-    const Port port = exchange.round_of(p.ballots, ballot_rounds_++);
+  NYBBLE_DEVICE static Ballot vote(const Consumer& self, const Sample& p, Ballot ballot) {
+    const Exchange exchange = self.exchange();
+    const Port port = exchange.round_of(p.ballots, next_round(self, 0));
     ballot = block_combine(self, ballot);
     if (self.thread < kCopies * 4) {
       // A field crosses as two halves, since ties and thresholds need all 32 bits.
@@ -61,11 +61,11 @@ class Election {
 
   // A histogram of the grid. `fill(count)` calls count(bin) for each of a thread's items. Lane i gets bin i's total.
   template <class Fill>
-  NYBBLE_DEVICE uint32_t tally(const Consumer& self, const Sample& p, Fill fill) {
+  NYBBLE_DEVICE static uint32_t tally(const Consumer& self, const Sample& p, Fill fill) {
     static_assert(kBins == 32);
     constexpr int kDepth = 3, kWords = kDepth * kConsumers * 4;
-    const Exchange& exchange = self.exchange;
-    const Port port = exchange.round_of(p.counts, count_rounds_++);
+    const Exchange exchange = self.exchange();
+    const Port port = exchange.round_of(p.counts, next_round(self, 1));
     auto& counts = control().counts;
     self.sync();
     if (self.warp == 0) counts.own[self.lane] = counts.all[self.lane] = 0;
@@ -116,7 +116,12 @@ class Election {
     return warp_combine(control().ballots[self.lane % kWarps], kWarps);
   }
 
-  int ballot_rounds_ = 0, count_rounds_ = 0;
+  NYBBLE_DEVICE static int next_round(const Consumer& self, int port) {
+    const int round = control().rounds[self.warp][port];
+    __syncwarp();
+    if (self.lane == 0) control().rounds[self.warp][port] = round + 1;
+    return round;
+  }
 };
 
 }  // namespace nybble::megakernel

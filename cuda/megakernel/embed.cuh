@@ -13,7 +13,7 @@ NYBBLE_DEVICE void run_embed(const Consumer& self, const Task& task, int token) 
   for (int column = task.share.first * 8 + self.thread; column < end; column += kConsumers) {
     const float value =
         column < task.embed.columns ? weight_value(task.embed.view(), token, column) * task.embed.scale : 0.0f;
-    self.exchange.outlet(task.output, column).publish(value);
+    self.exchange().outlet(task.output, column).publish(value);
     self.launch.residual[column] = value;
   }
 }

@@ -71,10 +71,8 @@ struct Outlet {
 
 class Exchange {
  public:
-  NYBBLE_DEVICE explicit Exchange(const Launch& launch) : launch_(launch) {}
-
   // Every step runs the same plan, so the top bit of a tag tells this step from the last.
-  NYBBLE_DEVICE void begin_step(int step) { parity_ = step % 2 << 7; }
+  NYBBLE_DEVICE Exchange(const Launch& launch, unsigned step) : launch_(launch), parity_(step % 2 << 7) {}
 
   template <int N>
   NYBBLE_DEVICE Parcel<N> expect(const Port& port, int index, bool wanted = true) const {
@@ -131,7 +129,7 @@ class Exchange {
   }
 
   const Launch& launch_;
-  uint32_t parity_ = 0;
+  uint32_t parity_;
 };
 
 }  // namespace nybble::megakernel

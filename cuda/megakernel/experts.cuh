@@ -36,17 +36,17 @@ NYBBLE_DEVICE int down_tile(const Picked& picked, int tile, int& chunk) {
   return control().picks.ids[pick] * picked.tiles + tile;
 }
 
-NYBBLE_DEVICE void run_router(const Consumer& self, const Task& task) {
-  if (self.warp) return;
-  constexpr int kOwn = kMaxExperts / 32;
+// A lane has kOwn of the logits.
+template <int kOwn>
+NYBBLE_DEVICE void pick_experts(const Consumer& self, const Task& task) {
   const Router& p = task.router;
   auto expert = [&](int i) { return i / 4 * 128 + self.lane * 4 + i % 4; };
   Parcel<4> logits[kOwn / 4];
 #pragma unroll
   for (int i = 0; i < kOwn; i += 4)
-    logits[i / 4] = self.exchange.expect<4>(task.input, expert(i), expert(i) < p.experts);
-  auto gate = self.exchange.expect<1>(task.input, p.gate_offset, p.gate_offset);
-  self.exchange.await(logits, gate);
+    logits[i / 4] = self.exchange().expect<4>(task.input, expert(i), expert(i) < p.experts);
+  auto gate = self.exchange().expect<1>(task.input, p.gate_offset, p.gate_offset);
+  self.exchange().await(logits, gate);
   self.record(Moment::kFed);
 
   // A key is a logit over its expert's number, so no two are equal. Less the last pick's, the next is the largest.
@@ -59,7 +59,7 @@ NYBBLE_DEVICE void run_router(const Consumer& self, const Task& task) {
     uint32_t best[4] = {};
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) best[i % 4] = max(best[i % 4], keys[i] - last);
-    last += __reduce_max_sync(kAllLanes, max(max(best[0], best[1]), max(best[2], best[3])));
+    last += warp_max_integer(max(max(best[0], best[1]), max(best[2], best[3])));
     if (self.lane == j) own = last;
   }
   Picks& picks = control().picks;
@@ -82,6 +82,12 @@ NYBBLE_DEVICE void run_router(const Consumer& self, const Task& task) {
   total = warp_sum(total);
   if (self.lane < p.top_k) picks.weights[self.lane] = score * ptx::reciprocal(total);
   if (self.lane == 0) picks.shared_weight = sigmoid(gate[0]);
+}
+
+NYBBLE_DEVICE void run_router(const Consumer& self, const Task& task) {
+  if (self.warp) return;
+  task.router.experts <= kMaxExperts / 2 ? pick_experts<kMaxExperts / 64>(self, task)
+                                         : pick_experts<kMaxExperts / 32>(self, task);
 }
 
 }  // namespace nybble::megakernel

@@ -6,25 +6,24 @@
 #pragma once
 
 #include "activations.cuh"
-#include "megakernel/chunks.cuh"
-#include "megakernel/exchange.cuh"
+#include "megakernel/input.cuh"
 #include "warp.cuh"
 
 namespace nybble::megakernel {
 
 struct Finisher {
   const Launch& launch;
-  Exchange exchange;
   int thread, step = 0, phase = 0;
 
+  NYBBLE_DEVICE Exchange exchange() const { return {launch, unsigned(step)}; }
   NYBBLE_DEVICE void record(Moment moment) const {
     if (thread == 0) record_moment(launch, phase, moment);
   }
 };
 
-// RMSNorm's divisor, and the inverse of the gain.
+// RMSNorm's divisor, and the inverse of the gains.
 NYBBLE_DEVICE float product_scale(const Product& p, int lane) {
-  const float inverse = inverse_of_gain(p.gain);
+  const float inverse = inverse_of_gain(p.gain) * (Arch::kBf16 ? 1.0f : inverse_of_gain(input_gain(lane)));
   if (p.prologue != Prologue::kNorm) return inverse;
   float total = 0;
 #pragma unroll
@@ -112,7 +111,7 @@ NYBBLE_DEVICE void finish_product(const Finisher& self, const Task& task) {
     if (kAdds && live) past.x = __ldcg(self.launch.residual + row);
     if (filtered) past = __ldcg(history()), taps = __ldg(reinterpret_cast<const float4*>(p.taps) + row);
     const RowSum sum(batch, self.thread, live ? Chunks(p).per_tile() : 0);
-    const Outlet outlet = self.exchange.outlet(task.output, output);
+    const Outlet outlet = self.exchange().outlet(task.output, output);
     const float earlier = ptx::opaque(kAdds ? past.x : taps.x * past.x + taps.y * past.y + taps.z * past.z);
 
     await_batch(self, p, batch, scale);

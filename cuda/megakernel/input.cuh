@@ -16,11 +16,11 @@ NYBBLE_DEVICE void gather_input(const Consumer& self, const Task& task, uint16_t
   const unsigned columns = p.columns, padded = round_up<unsigned>(columns, kChunkColumns);
   auto* own = reinterpret_cast<uint32_t*>(input + input_index(self.lane * 4));
   const bool normed = kPrologue == Prologue::kNorm || (kPrologue == Prologue::kGated && p.norm);
-  float squares = 0;
+  float squares = 0, peak = 0;
   for (unsigned base = self.warp * 128; base < padded; base += kDepth * kConsumers * 4) {
     auto column = [&](int i) { return base + i * kConsumers * 4 + self.lane * 4; };
-    Parcel<4> in[kDepth], gates[kDepth];
-    float4 norm[kDepth] = {};
+    Parcel<4> in[kDepth];
+    float4 factors[kDepth];
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
       bool wanted = column(i) < columns;
@@ -28,36 +28,58 @@ NYBBLE_DEVICE void gather_input(const Consumer& self, const Task& task, uint16_t
         const int stride = p.picked.chunks * kChunkColumns;
         wanted &= column(i) - small_quotient(column(i), stride) * stride < p.picked.width;
       }
-      in[i] = self.exchange.expect<4>(task.input, column(i), wanted);
-      if (kPrologue == Prologue::kGated) gates[i] = self.exchange.expect<4>(task.side, column(i), wanted);
-      if (normed && wanted) norm[i] = __ldg(reinterpret_cast<const float4*>(p.norm + column(i)));
+      in[i] = self.exchange().expect<4>(task.input, column(i), wanted);
+      factors[i] = normed && wanted ? __ldg(reinterpret_cast<const float4*>(p.norm + column(i))) : float4{1, 1, 1, 1};
+      if constexpr (kPrologue == Prologue::kGated) {  // the gate comes first, and need not keep its registers
+        auto gate = self.exchange().expect<4>(task.side, column(i), wanted);
+        self.exchange().await(gate);
+        factors[i].x *= gate[0], factors[i].y *= gate[1], factors[i].z *= gate[2], factors[i].w *= gate[3];
+      }
     }
-    if constexpr (kPrologue == Prologue::kGated) {
-      self.exchange.await(in, gates);
-    } else {
-      self.exchange.await(in);
-    }
+    self.exchange().await(in);
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
       float x[4] = {in[i][0], in[i][1], in[i][2], in[i][3]}, scale = 1;
       if (normed) {
         const float sum = x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3];
-        x[0] *= norm[i].x, x[1] *= norm[i].y, x[2] *= norm[i].z, x[3] *= norm[i].w;
         squares += sum;
         if constexpr (kPrologue == Prologue::kGated)
           scale = ptx::rsqrt(warp_sum_of(sum, p.norm_width / 4) * ptx::reciprocal(p.norm_width) + p.eps);
       }
+      if (normed || kPrologue == Prologue::kGated)
+        x[0] *= factors[i].x, x[1] *= factors[i].y, x[2] *= factors[i].z, x[3] *= factors[i].w;
       if constexpr (kPrologue == Prologue::kGated) {
 #pragma unroll
-        for (int j = 0; j < 4; ++j) x[j] = column(i) < columns ? x[j] * scale * gates[i][j] : 0.0f;
+        for (int j = 0; j < 4; ++j) x[j] = column(i) < columns ? x[j] * scale : 0.0f;
       }
       if (column(i) < padded) {
         uint32_t* to = own + (base + i * kConsumers * 4) / 2;
         to[0] = ptx::pack_bf16(x[0], x[1]), to[4] = ptx::pack_bf16(x[2], x[3]);
+        peak = fmaxf(peak, fmaxf(fmaxf(fabsf(x[0]), fabsf(x[1])), fmaxf(fabsf(x[2]), fabsf(x[3]))));
       }
     }
   }
   if constexpr (kPrologue == Prologue::kNorm) control().squares[self.thread] = squares;
+  if constexpr (!Arch::kBf16) {
+    if (peak = warp_max(peak); self.lane == 0) control().peaks[self.warp] = peak;
+  }
+}
+
+// The power of two that a product's input carries.
+NYBBLE_DEVICE float input_gain(int lane) {
+  if constexpr (Arch::kBf16) return 1;
+  return gain_for_fp16(warp_max(control().peaks[lane % kWarps], kWarps));
+}
+
+// Activations outgrow fp16 in many models that were trained in bf16. So they land as bf16 on every tier, and where the
+// tensor cores lack that, they are scaled to fit once the largest is known.
+NYBBLE_DEVICE void fit_to_fp16(const Consumer& self, uint16_t* input, int columns) {
+  self.sync();
+  const float gain = input_gain(self.lane);
+  auto* pairs = reinterpret_cast<uint32_t*>(input);
+#pragma unroll 1
+  for (int i = self.thread; i < round_up(columns, kChunkColumns) / 2; i += kConsumers)
+    pairs[i] = Fp16::pack(Bf16::value(pairs[i] & 0xffff) * gain, Bf16::value(pairs[i] >> 16) * gain);
 }
 
 // For a weight with its own order of columns, the input lands in the second half of its memory first.
@@ -74,6 +96,7 @@ NYBBLE_DEVICE void receive_input(const Consumer& self, const Task& task) {
   } else {
     gather_input<Prologue::kPicks, 2>(self, task, landing);
   }
+  if constexpr (!Arch::kBf16) fit_to_fp16(self, landing, p.columns);
   if (landing == input) return;
   self.sync();
   const int stored = p.blocks * Codes::kColumns;

@@ -29,8 +29,8 @@ NYBBLE_DEVICE bool await_step(int step) {
 // Whether a step is the last is known as it begins, so the producer never starts a copy that nobody waits for.
 NYBBLE_DEVICE void produce(const Launch& launch) {
   const int warp = own_warp(), lane = threadIdx.x % 32;
-  TaskReader tasks(launch, warp, lane);
-  RingWriter ring(launch, warp % kProducers, lane);
+  TaskReader tasks(launch);
+  RingWriter ring(launch, warp % kProducers);
   int step = 0;
   do {
     for (bool more = true; more;) {
@@ -39,6 +39,8 @@ NYBBLE_DEVICE void produce(const Launch& launch) {
       if (lane >= ptx::kCopyLanes) continue;
       if (task.kind == Kind::kProduct) {
         const Epilogue epilogue = task.product.epilogue;
+        if (epilogue == Epilogue::kPickedSwiglu && threadIdx.x % (32 * kProducers) == 0)
+          prefetch_past_experts(launch, task.share.next);
         if (epilogue >= Epilogue::kPickedSwiglu) await_picks(launch, step, task.product.picked);
         if (epilogue == Epilogue::kPickedSum) {
           feed_picked_sum(ring, task);
@@ -55,10 +57,9 @@ NYBBLE_DEVICE void produce(const Launch& launch) {
 }
 
 // Every plan begins with the sample and the embedding.
-NYBBLE_DEVICE void begin_step(Consumer& self, TaskReader& tasks, Election& election) {
-  self.exchange.begin_step(self.step);
+NYBBLE_DEVICE void begin_step(Consumer& self, TaskReader& tasks) {
   self.phase = 0, self.forget_indices(), self.record(Moment::kBegun);
-  const Choice choice = run_sample(self, tasks.read(), election);
+  const Choice choice = run_sample(self, tasks.read());
   if (self.thread == 0) ptx::store_release_shared(&control().progress, 2 * (self.step + 1) + choice.is_last);
   self.record(Moment::kDone), self.phase = 1, self.record(Moment::kBegun);
   const Task& embed = tasks.read();
@@ -69,12 +70,10 @@ NYBBLE_DEVICE void begin_step(Consumer& self, TaskReader& tasks, Election& elect
 }
 
 NYBBLE_DEVICE void consume(const Launch& launch) {
-  const int warp = own_warp(), lane = threadIdx.x % 32;
-  TaskReader tasks(launch, warp, lane);
-  Consumer self(launch, warp, lane);
-  Election election;
+  TaskReader tasks(launch);
+  Consumer self(launch, own_warp(), threadIdx.x % 32);
   do {
-    begin_step(self, tasks, election);
+    begin_step(self, tasks);
     for (; self.phase; self.phase = tasks.current().share.next) {
       const Task& task = tasks.read();
       self.forget_indices(), self.record(Moment::kBegun);
@@ -98,11 +97,9 @@ NYBBLE_DEVICE void consume(const Launch& launch) {
 }
 
 NYBBLE_DEVICE void finish_products(const Launch& launch) {
-  const int warp = own_warp(), lane = threadIdx.x % 32;
-  TaskReader tasks(launch, warp, lane);
-  Finisher self = {launch, Exchange(launch), int(threadIdx.x) - kConsumers};
+  TaskReader tasks(launch);
+  Finisher self = {launch, int(threadIdx.x) - kConsumers};
   do {
-    self.exchange.begin_step(self.step);
     do {
       const Task& task = tasks.read();
       self.thread = ptx::opaque(self.thread) & (kFinishers - 1);
@@ -124,16 +121,17 @@ __global__ void __launch_bounds__(megakernel::kThreads, 1)
   if (threadIdx.x < kMaxSlots) {
     control().full[threadIdx.x].init(ptx::kCopyLanes);
     control().empty[threadIdx.x].init(kMaxSlotChunks);
+    if (threadIdx.x < kWarps) control().rounds[threadIdx.x][0] = control().rounds[threadIdx.x][1] = 0;
     if (threadIdx.x == 0) control().progress = control().picks.ticket = 0;
     ptx::fence_shared_for_copies();
   }
   __syncthreads();
   if (const int warp = own_warp(); warp >= kWarps) {
     // A decoded chunk alone takes 64 registers.
-    if constexpr (Arch::kWgmma) ptx::give_up_registers<32>();
+    if constexpr (Arch::kWgmma) ptx::give_up_registers<64>();
     warp < kWarps + kFinishers / 32 ? finish_products(launch) : produce(launch);
   } else {
-    if constexpr (Arch::kWgmma) ptx::take_registers<112>();
+    if constexpr (Arch::kWgmma) ptx::take_registers<104>();
     consume(launch);
   }
 }

@@ -13,7 +13,7 @@ namespace nybble::megakernel {
 NYBBLE_DEVICE void run_merge(const Consumer& self, const Task& task) {
   constexpr int kDepth = kMaxSplits / 32;
   const Attention& p = task.attention;
-  const Exchange& exchange = self.exchange;
+  const Exchange exchange = self.exchange();
   const int reached = min(p.splits, (self.position() >> p.page_shift) + 1);
   const bool gated = p.query_stride > p.head_dim;
 

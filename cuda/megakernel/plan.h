@@ -12,7 +12,7 @@ constexpr int kThreads = kConsumers + kFinishers + 32 * kProducers;
 
 constexpr int kSlotBytes = 8192;  // of the ring
 constexpr int kMaxSlots = 32;
-constexpr int kControlBytes = 15872;  // shared memory before the input vector and the ring
+constexpr int kControlBytes = 16256;  // shared memory before the input vector and the ring
 
 constexpr int kCopies = 4;  // of each exchanged vector, so that the polls of 132 blocks spread over L2
 
@@ -46,7 +46,7 @@ struct Port {
   uint32_t tag;     // 1 to 127
 };
 
-enum class Kind : int16_t { kSample, kEmbed, kProduct, kAttention, kMerge, kDelta, kRouter };
+enum class Kind : int8_t { kSample, kEmbed, kProduct, kAttention, kMerge, kDelta, kRouter };
 
 enum class Prologue : uint8_t {
   kPlain,
@@ -85,7 +85,7 @@ struct Product {
   const float* norm;          // [columns]
   const float* taps;          // [filtered_rows, kTaps]
   int32_t rows, columns;
-  float gain;  // the least of the rows' gains: bf16 has the range for all to share it
+  float gain;  // the least of the rows' gains: the rows are near enough in size to share it
   float eps;
   union {
     Filter filter;
@@ -147,7 +147,10 @@ struct Sample {
 
 struct Phase {
   Kind kind;
-  int16_t queue;  // slots of this phase that each producer may have in flight
+  // The phase before keeps only a few warps busy. The others may decode meanwhile, but their polls would slow the few.
+  int8_t follows_few;
+  int8_t queue;  // slots of this phase that each producer may have in flight
+  int8_t ahead;  // so many slots' worth after those are on their way to L2
   Port input, side, output;
   union {
     Product product;

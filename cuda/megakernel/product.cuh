@@ -22,20 +22,26 @@ NYBBLE_DEVICE void run_product(Consumer& self, const Task& task) {
     const int total = least<int>(p.batch_tiles, task.share.count - batch * p.batch_tiles) * chunks.per_tile();
     // One loop for all chunks, so that there is one copy of each layout's decoder.
 #pragma unroll 1
-    for (int chunk = own;;) {
+    for (int chunk = own, part = 0;;) {
       const bool reads = chunk < total && own < readers;
       DecodedChunk decoded;
       if (reads) {
-        take_chunk(decoded, self.ring, p, chunk, total, self.lane);
+        take_chunk(decoded, self.ring, p, chunk, part, total, self.lane);
       } else {
         decoded = {};  // or ptxas would keep these registers through every other phase
       }
-      const uint8_t* x = input_memory() + chunks.place_in_tile(chunk) * kChunkColumns * 2;
-      if (batch == 0 && chunk == own) receive_input(self, task), sync_with_finishers();
+      if (batch == 0 && chunk == own && part == 0) {
+        if (task.follows_few) self.sync();
+        self.forget_indices(), receive_input(self, task), sync_with_finishers();
+      }
       if (!reads) break;
+      const uint8_t* x =
+          input_memory() + 2 * (chunks.place_in_tile(chunk) * kChunkColumns + part * DecodedChunk::kColumns);
       const float sum = decoded.multiply(reinterpret_cast<const uint4*>(x), self.lane);
-      if (self.lane % 4 == 0) control().sums[batch % 2][chunk][self.lane / 4] = sum;
-      if ((chunk += readers) >= total) break;
+      float& so_far = control().sums[batch % 2][chunk][self.lane / 4];
+      if (self.lane % 4 == 0) so_far = part ? so_far + sum : sum;
+      if (++part < DecodedChunk::kParts) continue;
+      if (part = 0; (chunk += readers) >= total) break;
     }
     sync_with_finishers();
     self.ring.advance(chunks.slot_of(total - 1) + 1);

@@ -50,9 +50,9 @@ class RingReader : public Ring {
   using Ring::Ring;
 
   // The slot that comes `count` after the oldest unfinished one: within a lap, or anywhere.
-  NYBBLE_DEVICE Slot peek(int count) const { return after(head_, count); }
+  NYBBLE_DEVICE Slot peek(int count) const { return after(head(), count); }
   NYBBLE_DEVICE Slot peek_far(int count) const {
-    Slot slot = head_;
+    Slot slot = head();
 #pragma unroll 1
     for (slot.index += count; slot.index >= slots(); slot.index -= slots()) ++slot.lap;
     return slot;
@@ -63,35 +63,55 @@ class RingReader : public Ring {
     control().empty[slot.index].arrive(shares);
   }
 
-  NYBBLE_DEVICE void advance(int count) { head_ = peek_far(count); }
+  NYBBLE_DEVICE void advance(int count) {
+    const Slot slot = peek_far(count);
+    head_ = slot.index << 1 | (slot.lap & 1);
+  }
 
  private:
-  Slot head_;
+  NYBBLE_DEVICE Slot head() const {
+    const int both = ptx::opaque(head_);
+    return {both >> 1, both & 1};
+  }
+
+  int head_ = 0;  // the index over the lap's parity, to save a register
 };
 
 // A warp takes some 700 clocks to start a copy, in which memory delivers more than a slot. So producers take turns, and
 // since the number of slots is a multiple of theirs, each has its own.
 class RingWriter : Ring {
  public:
-  NYBBLE_DEVICE RingWriter(const Launch& launch, int producer, int lane)
-      : Ring(launch), lane_(lane), ahead_(producer), next_{producer}, oldest_{producer} {}
+  NYBBLE_DEVICE RingWriter(const Launch& launch, int producer)
+      : Ring(launch), ahead_(producer), next_{producer}, oldest_{producer} {}
 
   // Fills this producer's part of the next `count` slots. source(i) gives an address and a number of bytes.
   NYBBLE_DEVICE void push(int count, int queue, auto source) {
+    for_own(count, [&](int slot) {
+      const Source run = source(slot);
+      make_room(queue), copy(0, run, true);
+    });
+  }
+
+  // The same in parts: for each slot, visit(i) must call make_room once, and then copy.
+  NYBBLE_DEVICE void for_own(int count, auto visit) {
 #pragma unroll 1
-    for (; ahead_ < count; ahead_ += kProducers) {
-      const auto [from, bytes] = source(ahead_);
-#pragma unroll 1
-      for (; in_flight_ >= queue; --in_flight_, oldest_ = after(oldest_, kProducers)) wait_until_full(oldest_);
-      wait_until_free(next_);
-      ptx::copy_async(data(next_), from, bytes, control().full[next_.index], ptx::evict_first(), lane_);
-      ++in_flight_, next_ = after(next_, kProducers);
-    }
+    for (; ahead_ < count; ahead_ += kProducers) visit(ahead_), ++in_flight_, next_ = after(next_, kProducers);
     ahead_ -= count;
   }
 
+  NYBBLE_DEVICE void make_room(int queue) {
+#pragma unroll 1
+    for (; in_flight_ >= queue; --in_flight_, oldest_ = after(oldest_, kProducers)) wait_until_full(oldest_);
+    wait_until_free(next_);
+  }
+
+  NYBBLE_DEVICE void copy(int at, Source run, bool is_last) const {
+    ptx::copy_async(data(next_) + at, run.from, run.bytes, control().full[next_.index], ptx::evict_first(),
+                    threadIdx.x % 32, is_last);
+  }
+
  private:
-  int lane_, ahead_, in_flight_ = 0;
+  int ahead_, in_flight_ = 0;
   Slot next_, oldest_;
 };
 

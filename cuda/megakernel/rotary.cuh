@@ -2,9 +2,9 @@
 // shuffle.
 #pragma once
 
+#include "formats/native.cuh"
 #include "megakernel/plan.h"
 #include "ptx/approximate.cuh"
-#include "ptx/convert.cuh"
 #include "warp.cuh"
 
 namespace nybble::megakernel {
@@ -33,7 +33,7 @@ class HeadRotation {
   }
   NYBBLE_DEVICE bool holds(int i) const { return dimension(i) < p_.head_dim; }
 
-  // value(i) is that of dimension(i), or zero if the head has none. Calls store(dimension, bf16 bits).
+  // value(i) is that of dimension(i), or zero if the head has none. Calls store(dimension, 16 bits).
   NYBBLE_DEVICE void apply(auto value, auto store) const {
     float squares = 0;
 #pragma unroll
@@ -42,7 +42,7 @@ class HeadRotation {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       const float x = value(2 * i) * weight_[2 * i] * scale, y = value(2 * i + 1) * weight_[2 * i + 1] * scale;
-      const uint32_t bits = ptx::pack_bf16(x * cosine_[i] - y * sine_[i], y * cosine_[i] + x * sine_[i]);
+      const uint32_t bits = Native::pack(x * cosine_[i] - y * sine_[i], y * cosine_[i] + x * sine_[i]);
       if (holds(2 * i)) store(dimension(2 * i), bits & 0xffff), store(dimension(2 * i + 1), bits >> 16);
     }
   }

@@ -32,10 +32,10 @@ NYBBLE_DEVICE void for_each_logit(const Consumer& self, const Task& task, Visit 
 }
 
 // A rank that the top k logits and their ties reach, and no others.
-NYBBLE_DEVICE uint32_t top_k_floor(const Consumer& self, const Task& task, Election& election, uint32_t k) {
+NYBBLE_DEVICE uint32_t top_k_floor(const Consumer& self, const Task& task, uint32_t k) {
   uint32_t floor = 0;
   for (int shift = 27;; shift = max(shift - 5, 0)) {
-    uint32_t reaching = election.tally(self, task.sample, [&](auto count) {
+    uint32_t reaching = Election::tally(self, task.sample, [&](auto count) {
       for_each_logit(self, task, [&](int, float logit) {
         if (ordered_bits(logit) >= floor) count(min((ordered_bits(logit) - floor) >> shift, kBins - 1u));
       });
@@ -52,11 +52,11 @@ NYBBLE_DEVICE uint32_t top_k_floor(const Consumer& self, const Task& task, Elect
 }
 
 // Returns the winner's ballot. Within a prompt it only carries `halt` to all blocks.
-NYBBLE_DEVICE Ballot draw(const Consumer& self, const Task& task, Election& election, int32_t halt) {
+NYBBLE_DEVICE Ballot draw(const Consumer& self, const Task& task, int32_t halt) {
   const Sampling& s = self.launch.sampling;
   const bool sampled = !self.launch.prompt, greedy = s.temperature == 0.0f;
   const uint64_t key = splitmix(s.seed, self.position());
-  const uint32_t floor = sampled && !greedy && s.top_k ? top_k_floor(self, task, election, s.top_k) : 0;
+  const uint32_t floor = sampled && !greedy && s.top_k ? top_k_floor(self, task, s.top_k) : 0;
 
   Ballot winner = blank_ballot();
   for (bool first = true;; first = false) {
@@ -75,22 +75,22 @@ NYBBLE_DEVICE Ballot draw(const Consumer& self, const Task& task, Election& elec
       });
     }
     ballot.halt = halt;
-    ballot = election.vote(self, task.sample, ballot);
+    ballot = Election::vote(self, task.sample, ballot);
     if (!first && (ballot.id == kNobody || !(ballot.above >= s.top_p * ballot.total))) return winner;
     winner = ballot;
     if (!sampled || greedy || s.top_p == 1.0f || winner.peak == INFINITY || winner.halt & kFailed) return winner;
   }
 }
 
-NYBBLE_DEVICE Choice run_sample(const Consumer& self, const Task& task, Election& election) {
+NYBBLE_DEVICE Choice run_sample(Consumer& self, const Task& task) {
   const Launch& launch = self.launch;
-  const bool reports = blockIdx.x == 0 && self.thread == 0;
-  int32_t halt = self.thread == 32 && self.exchange.given_up() ? kFailed : 0;
-  if (reports && ptx::load_from_host(&launch.mailbox->cancel)) halt = kCancelled;
+  auto reports = [&] { return blockIdx.x == 0 && self.thread == 0; };
+  int32_t halt = self.thread == 32 && self.exchange().given_up() ? kFailed : 0;
+  if (reports() && ptx::load_from_host(&launch.mailbox->cancel)) halt = kCancelled;
   sync_with_finishers();  // for the head's logits
 
-  const Ballot winner = draw(self, task, election, halt);
-  self.record(Moment::kFed);
+  const Ballot winner = draw(self, task, halt);
+  self.forget_indices(), self.record(Moment::kFed);
   const bool finite = winner.peak != INFINITY, valid = finite && !(winner.halt & kFailed);
   // Without a valid token the step runs all the same, since its weights are already on their way.
   const int token =
@@ -102,7 +102,7 @@ NYBBLE_DEVICE Choice run_sample(const Consumer& self, const Task& task, Election
     if (self.thread == 0 && static_cast<uint32_t>(token / 8 - task.share.first) < task.share.count)
       launch.seen[token] = 1;
   }
-  if (reports) {
+  if (reports()) {
     if (!finite) ptx::store_to_host(&launch.mailbox->status, static_cast<int32_t>(Status::kNonFinite));
     if (valid) ptx::store_to_host(launch.appended + self.step, token);
   }

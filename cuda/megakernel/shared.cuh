@@ -33,6 +33,8 @@ struct Control {
   ptx::Mbarrier full[kMaxSlots], empty[kMaxSlots];
   int32_t progress;  // twice the steps begun, plus 1 if the latest is the last
   Picks picks;
+  int32_t rounds[kWarps][2];       // of the election, as each warp has counted them
+  float peaks[kWarps];             // of each warp's part of a product's input, where that becomes fp16
   float sums[2][kBatchChunks][8];  // batches take turns, so that one is finished while the next is multiplied
   union alignas(16) {
     float squares[kConsumers];
@@ -65,19 +67,16 @@ NYBBLE_DEVICE void record_moment(const Launch& launch, int phase, Moment moment)
 // next one in a register, so that no phase starts with a trip to L2.
 class TaskReader {
  public:
-  NYBBLE_DEVICE TaskReader(const Launch& launch, int warp, int lane)
-      : launch_(launch), task_(control().tasks[ptx::opaque(warp)]), lane_(lane) {
-    fetch(0);
-  }
+  NYBBLE_DEVICE explicit TaskReader(const Launch& launch) : launch_(launch) { fetch(0); }
 
-  NYBBLE_DEVICE const Task& current() const { return task_; }
+  NYBBLE_DEVICE const Task& current() const { return control().tasks[ptx::opaque(threadIdx.x) / 32]; }
 
   NYBBLE_DEVICE const Task& read() {
     __syncwarp();
     reinterpret_cast<uint32_t*>(control().tasks)[ptx::opaque(threadIdx.x)] = word_;
     __syncwarp();
-    fetch(task_.share.next);
-    return task_;
+    fetch(current().share.next);
+    return current();
   }
 
  private:
@@ -87,12 +86,11 @@ class TaskReader {
   NYBBLE_DEVICE void fetch(int index) {
     const auto* phase = reinterpret_cast<const uint32_t*>(launch_.phases + index);
     const auto* share = reinterpret_cast<const uint32_t*>(launch_.shares + blockIdx.x * launch_.phase_count + index);
-    word_ = __ldg(lane_ < kPhaseWords ? phase + lane_ : share + (lane_ - kPhaseWords));
+    const int lane = ptx::opaque(threadIdx.x) % 32;
+    word_ = __ldg(lane < kPhaseWords ? phase + lane : share + (lane - kPhaseWords));
   }
 
   const Launch& launch_;
-  Task& task_;
-  int lane_;
   uint32_t word_;
 };
 

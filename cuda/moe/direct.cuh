@@ -117,7 +117,7 @@ namespace nybble::NYBBLE_TIER {
 // The second product starts only once the first has seen its own inputs complete. So it may read the ids, and ask for
 // its weights, before it waits for the first.
 template <class L, class T>
-__global__ void __launch_bounds__(moe::kDirectWarps * 32, kIsLight<L, T> ? 2 : 1)
+__global__ void __launch_bounds__(moe::kDirectWarps * 32, kIsLight<L, T>&& Arch::kBf16&& L::kScaleBytes < 16 ? 2 : 1)
     direct_kernel(const __grid_constant__ moe::DirectLaunch p) {
   using namespace moe;
   const unsigned band = blockIdx.x / p.by_rows, row = blockIdx.x - band * p.rows;

@@ -107,7 +107,7 @@ class Epilogue {
     if (p_.y_scales) return write_fp8(Eight::of(low, y.dtype), Eight::of(high, y.dtype), row, column);
     if (y.rounding == Rounding::kNvfp4) {
       const float scale = y.scales(job_.expert);
-      const Nvfp4Eight part = Nvfp4Eight::of(Eight::of(low, y.dtype) * (1 / scale));
+      const Nvfp4Eight part = Nvfp4Eight::of(Eight::of(low, y.dtype), 1 / scale);
       if (row < 0 || column >= y.columns) return;
       if (column == 0) y.row_scales[row] = scale;
       if (Arch::kFp4 && y.packs) return part.pack(y, row, column);

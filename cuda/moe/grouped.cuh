@@ -8,14 +8,13 @@
 
 #include "linear/multiply.cuh"
 #include "moe/epilogue.cuh"
-#include "moe/fp4.cuh"
 #include "ptx/cluster.cuh"
 
 namespace nybble::moe {
 
 template <class C>
 class Consumer {
-  using Multiplier = std::conditional_t<C::kFp4, Fp4Multiplier<C>, linear::Multiplier<C>>;
+  using Multiplier = linear::MultiplierFor<C>;
   static constexpr bool kIsFast = kIsLight<typename C::L, typename C::T>, kHasFourWidths = Arch::kWgmma && kIsFast;
 
  public:
@@ -46,6 +45,7 @@ class Consumer {
       } else {
         multiply<C::kTokens>(multiplier);
       }
+      multiplier.finish();
       epilogue.write(multiplier.sums[0], scales);
     }
   }

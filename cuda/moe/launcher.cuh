@@ -20,9 +20,9 @@ void launch_grouped(const ExpertProduct& p, Stream stream) {
 template <class L>
 void launch_experts(const ExpertProduct& p, Stream stream) {
   if constexpr (Arch::kFp4 && L::kId == LayoutId::e2m1_e4m3_16) {
-    if (p.x.is_fp4) return launch_grouped<moe::Config<L, moe::Fp4Input>>(p, stream);
+    if (p.x.is_fp4) return launch_grouped<moe::Config<L, linear::Fp4Input>>(p, stream);
   }
-  visit_half(p.x.dtype, [&]<class T>(T) {
+  visit_operands("moe", p.x.dtype, [&]<class T>(T) {
     if (p.assignment.offsets) return launch_grouped<moe::Config<L, T>>(p, stream);
     moe::DirectLaunch launch = {p};
     const Grid grid = plan_direct(launch, stream.device);

@@ -72,11 +72,11 @@ __global__ void __launch_bounds__(kSortThreads) sort_kernel(const __grid_constan
     for (const unsigned id : ids) lower += id < expert, equal += id == expert;
   }
   auto* counts = reinterpret_cast<unsigned (*)[2]>(ptx::dynamic_shared_memory());
-  lower = __reduce_add_sync(kAllLanes, lower), equal = __reduce_add_sync(kAllLanes, equal);
+  lower = warp_sum_integer(lower), equal = warp_sum_integer(equal);
   if (lane == 0) counts[warp][0] = lower, counts[warp][1] = equal;
   __syncthreads();
-  const unsigned offset = __reduce_add_sync(kAllLanes, lane < warps ? counts[lane][0] : 0);
-  unsigned row = offset + __reduce_add_sync(kAllLanes, lane < warp ? counts[lane][1] : 0);
+  const unsigned offset = warp_sum_integer(lane < warps ? counts[lane][0] : 0);
+  unsigned row = offset + warp_sum_integer(lane < warp ? counts[lane][1] : 0);
   if (threadIdx.x == 0) p.offsets[expert] = offset;
 
   for (int first = warp * span; first < end && equal; first += 32 * kBatch) {

@@ -31,17 +31,14 @@ struct alignas(16) Job {
   int expert, row_tile, first, tokens;
 };
 
-// Stands where a 16-bit type would, for an x of Fp4Blocks.
-struct Fp4Input {};
-
 template <class LayoutTrait, class InputType>
 struct Config {
   using L = LayoutTrait;
-  static constexpr bool kFp4 = std::is_same_v<InputType, Fp4Input>, kFp8 = false;
+  static constexpr bool kFp4 = std::is_same_v<InputType, linear::Fp4Input>, kFp8 = false;
   using T = std::conditional_t<kFp4, Bf16, InputType>;
   using Table = SharedTable<typename L::Codes::Table, T>;
 
-  static constexpr int kTokens = Arch::kWgmma ? kMostTokens : 64, kBands = 1;
+  static constexpr int kTokens = Arch::kWgmma ? kMostTokens : Arch::kSharedBytes < (96 << 10) ? 32 : 64, kBands = 1;
   static constexpr int kPieceBytes = kTokens * 128, kBandBytes = kBandTiles * L::kBlockBytes;
   static constexpr int kRowBytes = kFp4 ? sizeof(Fp4Block) : 2 * L::kColumns, kInputBytes = kTokens * kRowBytes;
   static constexpr int kOutputBytes = sizeof(Outputs), kControlBytes = 256;
@@ -51,14 +48,15 @@ struct Config {
     return round_up<int>(kInputBytes + teams * (2 * kBandBytes + kTeamRows * sizeof(RowFactors)), 1024);
   }
   static constexpr int stages(int teams) {
-    return (linear::kSharedBytes - teams * kOutputBytes - Table::kBytes - kControlBytes) / stage_bytes(teams);
+    return (Arch::kSharedBytes - teams * kOutputBytes - Table::kBytes - kControlBytes) / stage_bytes(teams);
   }
-  static constexpr int kTeams = stages(2) >= 2 ? 2 : 1, kStages = least(stages(kTeams), 6);
+  // Two teams have the registers to decode only where the producers can give them theirs.
+  static constexpr int kTeams = Arch::kWgmma || kFp4 ? 2 : 1, kStages = least(stages(kTeams), 6);
   static constexpr int kConsumers = kTeams * kTeamThreads, kThreads = kConsumers + kProducerThreads;
   static constexpr int kStageBytes = stage_bytes(kTeams), kFactorsAt = kInputBytes + kTeams * 2 * kBandBytes;
   static constexpr int kOutputsAt = kStages * kStageBytes, kTableAt = kOutputsAt + kTeams * kOutputBytes;
   static constexpr int kControlAt = kTableAt + Table::kBytes, kBytes = kControlAt + kControlBytes;
-  static_assert(kStages >= 2 && (kTeams == 2 || !(Arch::kWgmma || kFp4)));
+  static_assert(kStages >= (Arch::kAsyncCopy ? 2 : 1));
 
   NYBBLE_DEVICE static int first_tile(const Projection& p, const Job& job, int team, int band) {
     const int index = job.row_tile * kTeams + team;

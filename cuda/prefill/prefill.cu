@@ -58,6 +58,7 @@ class Pass {
     LinearParams l = {};
     l.w = {
         LayoutId{p.layout}, const_cast<uint8_t*>(p.weights), const_cast<RowFactors*>(p.factors), 1, p.rows, p.blocks};
+    l.x_dtype = Arch::kNative;
     l.x = x.data, l.x_stride = 2 * x.stride, l.x_pieces = ceil_div(p.columns, 64), l.tokens = call_.tokens;
     l.y = route.output.data, l.y_dtype = route.output.dtype, l.y_stride = route.output.stride, l.outputs = p.rows;
     if (p.epilogue == Epilogue::kSwiglu) l.outputs = l.up_offset = p.rows / 2, l.interleaved = true;
@@ -65,19 +66,23 @@ class Pass {
       l.y = call_.logits, l.y_dtype = Dtype::kFloat32, l.y_stride = p.rows;
       if (!call_.all_logits) l.x = x.data + (call_.tokens - 1) * x.stride, l.tokens = 1;
     }
-    if (p.order) {
-      const int width = p.blocks * Codes::kColumns;
+    if (const bool is_scaled = x.dtype != Arch::kNative; p.order || is_scaled) {
+      const int width = p.order ? p.blocks * Codes::kColumns : x.stride;
+      float* scales = is_scaled ? reinterpret_cast<float*>(call_.spare + int64_t{2} * width * l.tokens) : nullptr;
       stage_input({.x = static_cast<const uint16_t*>(l.x),
+                   .dtype = x.dtype,
                    .tokens = l.tokens,
                    .columns = p.columns,
                    .token_dims = 1,
                    .token_strides = {x.stride},
                    .column_stride = 1,
                    .order = p.order,
+                   .staging = is_scaled ? Staging::kScaledToFp16 : Staging::kCopy,
                    .width = width,
-                   .staged = call_.spare},
+                   .staged = call_.spare,
+                   .token_scales = scales},
                   stream_);
-      l.x = call_.spare, l.x_stride = 2 * width, l.x_pieces = width / 64;
+      l.x = call_.spare, l.x_stride = 2 * width, l.x_pieces = width / 64, l.token_scales = scales;
     }
     if (p.filter.filtered_rows) filter_ = &p;
     run_linear(l, stream_);
@@ -134,6 +139,7 @@ class Pass {
                .v = {keys + half_page, 0, 2 * half_page, cache_bytes / 2},
                .gate = {p.query_stride > p.head_dim ? qkv.data + p.head_dim : nullptr, 0, qkv.stride, p.query_stride},
                .y = {output.data, 0, output.stride, p.head_dim},
+               .dtype = Arch::kNative,
                .sequences = 1,
                .queries = call_.tokens,
                .keys = call_.position + call_.tokens,
@@ -151,6 +157,7 @@ class Pass {
     const int keys = p.key_heads * p.key_dim;
     causal_conv({.x = {in.data, 0, in.stride},
                  .y = {qkv.data, 0, qkv.stride},
+                 .dtype = Arch::kNative,
                  .sequences = 1,
                  .tokens = call_.tokens,
                  .channels = filter_->filter.filtered_rows,
@@ -167,8 +174,11 @@ class Pass {
                 .v = {qkv.data + 2 * keys, 0, qkv.stride, p.value_dim},
                 .log_decay = {in.data + p.a_offset, 0, in.stride, 1},
                 .beta = {in.data + p.b_offset, 0, in.stride, 1},
+                .log_decay_dtype = Arch::kNative,
+                .beta_dtype = Arch::kNative,
                 .decay = p.decay,
                 .y = {route.output.data, 0, route.output.stride, p.value_dim},
+                .y_dtype = Arch::kNative,
                 .state = call_.state + p.state,
                 .sequences = 1,
                 .tokens = call_.tokens,

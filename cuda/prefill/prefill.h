@@ -5,11 +5,13 @@
 
 namespace nybble::megakernel {
 
-// What a Port is to one token: bf16, with a row for each. Rows are aligned, and padded with zeros to 128 columns.
+// What a Port is to one token, with a row for each. Rows are aligned, and padded with zeros to 128 columns.
 struct Rows {
   uint16_t* data;
   int64_t stride;  // in values
-  Dtype dtype;     // a router's logits are float32
+  // The tier's native type. What may outgrow fp16 is bf16 on all tiers: an MLP's hidden vector, and what joins the
+  // residual stream. A router's logits are float32.
+  Dtype dtype;
 };
 
 struct Route {
@@ -33,7 +35,7 @@ struct Prefill {
   int32_t tokens, all_logits;
   const int32_t* prompt;
   float* residual;  // [tokens, hidden size rounded up to 8]
-  uint8_t* spare;   // for the delta rule, for experts, and for an input in a weight's own order of columns
+  uint8_t* spare;   // for the delta rule, for experts, and for a product's staged input
   int64_t spare_bytes;
 };
 

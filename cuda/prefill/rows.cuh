@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(kRowThreads) norm_kernel(const __grid_constant
     const Eight norm = Eight::of(p.norm + column);
 #pragma unroll
     for (int i = 0; i < 8; ++i) x.at[i] = column + i < p.columns ? x.at[i] * scale * norm.at[i] : 0.0f;
-    x.store(p.output.data + token * p.output.stride + column);
+    x.store<Native>(p.output.data + token * p.output.stride + column);
   }
 }
 
@@ -85,13 +85,14 @@ __global__ void __launch_bounds__(kRowThreads) gate_kernel(const __grid_constant
   const int64_t token = blockIdx.x / across, column = (blockIdx.x % across * kRowThreads + threadIdx.x) * 8;
   const bool live = column < p.columns;
   Eight x = {}, side = {}, norm = {};
-  if (live) x = Eight::of(p.input.data + token * p.input.stride + column);
-  if (live) side = Eight::of(p.side.data + token * p.side.stride + column);
+  if (live) x = Eight::of<Native>(p.input.data + token * p.input.stride + column);
+  if (live) side = Eight::of<Native>(p.side.data + token * p.side.stride + column);
   if (live && p.norm) norm = Eight::of(p.norm + column);
   const float scale = p.norm ? rsqrtf(warp_sum_of(x.squares(), p.norm_width / 8) / p.norm_width + p.eps) : 0.0f;
 #pragma unroll
   for (int i = 0; i < 8; ++i) x.at[i] *= (p.norm ? scale * norm.at[i] : 1.0f) * silu(side.at[i]);
-  if (live) x.store(p.output.data + token * p.output.stride + column);
+  uint16_t* to = p.output.data + token * p.output.stride + column;
+  if (live) Arch::kBf16 || p.output.dtype == Dtype::kBfloat16 ? x.store(to) : x.store<Fp16>(to);
 }
 
 // Rotates the queries where they are, and appends the keys and values to their caches. A warp has one head.
@@ -127,7 +128,7 @@ __global__ void __launch_bounds__(kRowThreads) rotate_kernel(const __grid_consta
   float x[2 * HeadRotation::kPairs];
 #pragma unroll
   for (int i = 0; i < 2 * HeadRotation::kPairs; ++i)
-    x[i] = rotation.holds(i) ? Bf16::value(from[rotation.dimension(i)]) : 0;
+    x[i] = rotation.holds(i) ? Native::value(from[rotation.dimension(i)]) : 0;
   rotation.apply(
       [&](int i) { return x[i]; },
       [&](int dimension, uint16_t bits) { to[(dimension & ~7) * (is_query ? 1 : 8) + (dimension & 7)] = bits; });

@@ -21,6 +21,13 @@ NYBBLE_DEVICE T opaque(T x) {
   return x;
 }
 
+// threadIdx.x, read here and now, so that neither it nor what follows from it holds a register until then.
+NYBBLE_DEVICE unsigned own_thread() {
+  unsigned thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
 NYBBLE_DEVICE uint8_t* dynamic_shared_memory() {
   extern __shared__ __align__(1024) uint8_t memory[];
   return memory;

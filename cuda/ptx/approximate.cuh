@@ -1,7 +1,7 @@
 // One instruction each, good to a few units in the last place. CUDA's own spend three more on subnormal numbers.
 #pragma once
 
-#include "portable.h"
+#include "arch.cuh"
 
 namespace nybble::ptx {
 
@@ -27,8 +27,12 @@ NYBBLE_DEVICE float rsqrt(float x) {
 
 // Exact. fmaxf would drop a NaN.
 NYBBLE_DEVICE float max_or_nan(float a, float b) {
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
+  if constexpr (Arch::kVersion < 80) {
+    return a > b || a != a ? a : b;
+  } else {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+  }
 }
 
 }  // namespace nybble::ptx

@@ -12,7 +12,7 @@ NYBBLE_DEVICE void named_sync() {
   asm volatile("bar.sync %0, %1;" ::"n"(kId), "n"(kThreads) : "memory");
 }
 
-struct alignas(8) Mbarrier {
+struct alignas(8) HardwareBarrier {
   uint64_t state;
 
   NYBBLE_DEVICE void init(int arrivals) {
@@ -56,5 +56,35 @@ struct alignas(8) Mbarrier {
     }
   }
 };
+
+// The same by atomics. The last arrival carries the count over into the phase.
+struct alignas(8) CountingBarrier {
+  uint32_t count, expected;
+
+  NYBBLE_DEVICE void init(int arrivals) { count = 0, expected = arrivals; }
+
+  NYBBLE_DEVICE void arrive(int times = 1) {
+    if ((add(times) + times) % kPhase == expected) add(kPhase - expected);
+  }
+
+  NYBBLE_DEVICE void wait(int parity) {
+    uint32_t now;
+    do {
+      asm volatile("ld.acquire.cta.shared.u32 %0, [%1];" : "=r"(now) : "r"(shared_address(this)) : "memory");
+    } while (now / kPhase % 2 == parity);
+  }
+
+  void arrive_at_rank(int rank);  // there are no clusters
+
+ private:
+  static constexpr uint32_t kPhase = 1 << 16;
+
+  NYBBLE_DEVICE uint32_t add(uint32_t value) {
+    asm volatile("atom.acq_rel.cta.shared.add.u32 %0, [%1], %0;" : "+r"(value) : "r"(shared_address(this)) : "memory");
+    return value;
+  }
+};
+
+using Mbarrier = std::conditional_t<Arch::kAsyncCopy, HardwareBarrier, CountingBarrier>;
 
 }  // namespace nybble::ptx

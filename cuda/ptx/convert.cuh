@@ -1,19 +1,32 @@
 // Conversions between number types. All round to nearest even.
 #pragma once
 
-#include "portable.h"
+#include "arch.cuh"
 
 namespace nybble::ptx {
 
 NYBBLE_DEVICE uint32_t pack_bf16(float low, float high) {
   uint32_t pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  if constexpr (Arch::kBf16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    auto round = [](float x) {
+      return x != x ? ~0u >> 1 : __float_as_uint(x) + 0x7fff + (__float_as_uint(x) >> 16 & 1);
+    };
+    pair = __byte_perm(round(low), round(high), 0x7632);
+  }
   return pair;
 }
 
 NYBBLE_DEVICE uint32_t pack_fp16(float low, float high) {
   uint32_t pair;
-  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  if constexpr (Arch::kVersion >= 80) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("{ .reg .b16 low, high; cvt.rn.f16.f32 low, %2; cvt.rn.f16.f32 high, %1; mov.b32 %0, {low, high}; }"
+        : "=r"(pair)
+        : "f"(high), "f"(low));
+  }
   return pair;
 }
 

@@ -1,7 +1,7 @@
 // Arithmetic on two 16-bit floats in one register, and the bit operations that make them.
 #pragma once
 
-#include "portable.h"
+#include "ptx/convert.cuh"
 
 namespace nybble::ptx {
 
@@ -10,8 +10,12 @@ NYBBLE_DEVICE uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
   uint32_t d;
   if constexpr (kType == Dtype::kFloat16) {
     asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
-  } else {
+  } else if constexpr (Arch::kBf16) {
     asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  } else {
+    auto half = [&](auto widen) { return fmaf(widen(a), widen(b), widen(c)); };
+    d = pack_bf16(half([](uint32_t x) { return __uint_as_float(x << 16); }),
+                  half([](uint32_t x) { return __uint_as_float(x & 0xffff0000); }));
   }
   return d;
 }

@@ -56,25 +56,39 @@ NYBBLE_DEVICE void prefetch_box(const TensorMap& map, const int (&at)[3]) {
                : "memory");
 }
 
-// Writes zeros instead, and reads nothing, unless `valid`. `from` may then lie outside the array.
+// Writes zeros instead, and reads nothing, unless `valid`. `from` may then lie outside the array. Before Ampere the
+// piece passes through registers, and there is nothing to wait for afterwards.
 NYBBLE_DEVICE void copy_piece(void* to, const void* from, bool valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0)
-               : "memory");
+  if constexpr (Arch::kAsyncCopy) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(valid ? 16 : 0)
+                 : "memory");
+  } else {
+    *static_cast<uint4*>(to) = valid ? __ldcg(static_cast<const uint4*>(from)) : uint4{};
+  }
 }
 
 // One of the barrier's arrivals, once this thread's pieces have landed.
 NYBBLE_DEVICE void arrive_after_pieces(Mbarrier& landed) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&landed)) : "memory");
+  if constexpr (Arch::kAsyncCopy) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&landed)) : "memory");
+  } else {
+    landed.arrive();
+  }
 }
 
-NYBBLE_DEVICE void wait_for_all_pieces() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+NYBBLE_DEVICE void wait_for_all_pieces() {
+  if constexpr (Arch::kAsyncCopy) asm volatile("cp.async.wait_all;" ::: "memory");
+}
 
-NYBBLE_DEVICE void commit_pieces() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+NYBBLE_DEVICE void commit_pieces() {
+  if constexpr (Arch::kAsyncCopy) asm volatile("cp.async.commit_group;" ::: "memory");
+}
 
 // Waits until at most kPending of this thread's committed groups are on their way.
 template <int kPending>
 NYBBLE_DEVICE void wait_for_pieces() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+  if constexpr (Arch::kAsyncCopy) asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 }  // namespace nybble::ptx

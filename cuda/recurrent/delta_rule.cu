@@ -4,10 +4,11 @@
 
 namespace nybble::NYBBLE_TIER {
 
-static_assert(Arch::kVersion >= 90 || sizeof(delta::ScanMemory) <= 99 << 10);
+static_assert(greatest(sizeof(delta::PrepareMemory), sizeof(delta::ScanMemory)) <= Arch::kSharedBytes);
 
 void delta_rule(const DeltaRuleParams& p, Stream stream) {
   using namespace delta;
+  visit_operands("delta_rule", p.y_dtype, [](auto) {});
   const int64_t heads = int64_t{p.sequences} * p.value_heads;
   if (!heads || !p.tokens || !p.value_dim) return;
   Grid grid = {.blocks = heads * p.chunks(),

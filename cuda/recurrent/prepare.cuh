@@ -49,7 +49,7 @@ NYBBLE_DEVICE float inverse_length(const Keys& matrix, int row) {
     const auto pairs = *reinterpret_cast<const Words<4>*>(matrix.at(row, column));
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const float x = Bf16::value(pairs.at[i / 2] >> i % 2 * 16 & 0xffff);
+      const float x = Native::value(pairs.at[i / 2] >> i % 2 * 16 & 0xffff);
       squares += x * x;
     }
   }
@@ -64,7 +64,7 @@ NYBBLE_DEVICE void overlap_tile(PrepareMemory& memory, Prepared& prepared, int d
   for (int column = 0; column < kMaxDeltaKeyDim; column += 16) {
     Operand k, q, earlier;
     keys.load_a(k, 16 * down, column), queries.load_a(q, 16 * down, column), keys.load_b(earlier, 16 * across, column);
-    multiply_tile<Bf16>(lower, k, earlier), multiply_tile<Bf16>(reads, q, earlier);
+    multiply_tile<Native>(lower, k, earlier), multiply_tile<Native>(reads, q, earlier);
   }
 #pragma unroll
   for (int n = 0; n < 8; ++n) {
@@ -74,7 +74,7 @@ NYBBLE_DEVICE void overlap_tile(PrepareMemory& memory, Prepared& prepared, int d
     reads[n / 4][n % 4] = j <= i ? reads[n / 4][n % 4] * factor * memory.scales[1][i] : 0.0f;
   }
   Words<4> rounded;
-  round_tile<Bf16>(rounded.at, reads);
+  round_tile<Native>(rounded.at, reads);
   prepared.reads(down, across, lane) = rounded;
 }
 
@@ -96,14 +96,14 @@ NYBBLE_DEVICE void invert(const PrepareMemory& memory, const SharedMatrix<kDelta
     }
   }
 #pragma unroll
-  for (int i = 0; i < kDeltaChunk; ++i) *inverse.at(i, column) = Bf16::pack(x[i], 0.0f);
+  for (int i = 0; i < kDeltaChunk; ++i) *inverse.at(i, column) = Native::pack(x[i], 0.0f);
 }
 
 }  // namespace nybble::delta
 
 namespace nybble::NYBBLE_TIER {
 
-__global__ void __launch_bounds__(delta::kWarpThreads, 4)
+__global__ void __launch_bounds__(delta::kWarpThreads, Arch::kAsyncCopy ? 4 : 1)
     delta_prepare_kernel(const __grid_constant__ DeltaRuleParams p) {
   using namespace delta;
   auto& memory = *reinterpret_cast<PrepareMemory*>(ptx::dynamic_shared_memory());

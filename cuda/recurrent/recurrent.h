@@ -30,7 +30,8 @@ constexpr int kDeltaChunkBytes = 20 * 512 + kDeltaChunk * 16;  // of scratch, fo
 
 // For each token: S = exp(log_decay) S;  S += beta (v - S k) k^T;  y = scale * S q.
 //
-// q, k and v are bf16. Their rows are aligned to 16 bytes, and are zeros from their end up to a multiple of 8 elements.
+// q, k and v have the tier's native type. Their rows are aligned to 16 bytes, and are zeros from their end up to a
+// multiple of 8 elements.
 struct DeltaRuleParams {
   Heads<const uint16_t> q, k, v;
   Heads<const void> log_decay, beta;  // one number for each value head

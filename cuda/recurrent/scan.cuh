@@ -10,7 +10,7 @@
 
 namespace nybble::delta {
 
-constexpr int kScanRows = 16, kScanStages = Arch::kVersion >= 90 ? 4 : 2;
+constexpr int kScanRows = 16, kScanStages = Arch::kVersion == 90 ? 4 : Arch::kAsyncCopy ? 2 : 1;
 constexpr int kValueBytes = kDeltaChunk * kScanRows * 2;
 
 using Values = SharedMatrix<kScanRows>;
@@ -32,7 +32,9 @@ NYBBLE_DEVICE void fetch_chunks(const Head& head, int first_row, ScanMemory& mem
   const int chunks = p.chunks();
 #pragma unroll 1
   for (int chunk = 0; chunk < chunks + kScanStages - 1; ++chunk) {
-    if (chunk >= kScanStages - 1) ptx::wait_for_pieces<kScanStages - 2>(), __syncthreads();
+    if constexpr (kScanStages > 1) {
+      if (chunk >= kScanStages - 1) ptx::wait_for_pieces<kScanStages - 2>(), __syncthreads();
+    }
     if (chunk < chunks) {
       Stage& stage = memory.stages[chunk % kScanStages];
       const int first = chunk * kDeltaChunk;
@@ -47,6 +49,7 @@ NYBBLE_DEVICE void fetch_chunks(const Head& head, int first_row, ScanMemory& mem
           ptx::copy_piece(reinterpret_cast<uint8_t*>(&stage.prepared) + thread * 16 + at, from + at, true);
     }
     ptx::commit_pieces();
+    if constexpr (kScanStages == 1) ptx::wait_for_pieces<0>(), __syncthreads(), __syncthreads();  // full, and then free
   }
 }
 
@@ -75,6 +78,7 @@ class Scanner {
       sync();
       update(stage, factors[0].kept);
       multiply_triangle(y, stage.prepared.reads, memory_.writes);
+      if constexpr (kScanStages == 1) __syncthreads();
       write(chunk, y);
     }
     each_of_state([](float own, float* stored) { *stored = own; });
@@ -105,11 +109,11 @@ class Scanner {
       Operand k, q, state;
       Keys{memory_.state, lane_}.load_b(state, 0, column);
       Keys{stage.keys, lane_}.load_a(k, 16 * warp_, column), Keys{stage.queries, lane_}.load_a(q, 16 * warp_, column);
-      multiply_tile<Bf16>(wrong, k, state), multiply_tile<Bf16>(y, q, state);
+      multiply_tile<Native>(wrong, k, state), multiply_tile<Native>(y, q, state);
     }
 #pragma unroll
     for (int n = 0; n < 8; ++n) {
-      const float value = Bf16::value(v[n / 2] >> n % 2 * 16 & 0xffff);
+      const float value = Native::value(v[n / 2] >> n % 2 * 16 & 0xffff);
       wrong[n / 4][n % 4] = value - wrong[n / 4][n % 4] * factors[n / 2 % 2].key;
       y[n / 4][n % 4] *= factors[n / 2 % 2].query;
     }
@@ -124,7 +128,7 @@ class Scanner {
       if (i <= warp_) a[i] = triangle(warp_, i, lane_), Values{matrix, lane_}.load_b_transposed(b[i], 16 * i, 0);
 #pragma unroll
     for (int i = 0; i < kTiles; ++i)
-      if (i <= warp_) multiply_tile<Bf16>(sums, a[i].at, b[i]);
+      if (i <= warp_) multiply_tile<Native>(sums, a[i].at, b[i]);
   }
 
   NYBBLE_DEVICE void solve(Stage& stage, const TokenFactors (&factors)[2]) const {
@@ -146,7 +150,7 @@ class Scanner {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         Keys{stage.keys, lane_}.load_b_transposed(k, token, 32 * warp_ + 16 * i);
-        multiply_tile<Bf16>(state_[i], writes, k);
+        multiply_tile<Native>(state_[i], writes, k);
       }
     }
   }

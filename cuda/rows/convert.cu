@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kMostRowThreads) convert_kernel(const __grid_c
     if (rounding == Rounding::kFp8) y = e4m3_values(e4m3_codes(y * factor));
     if (rounding == Rounding::kMxfp8) y = Mxfp8Eight::of(y).values();
     if (rounding == Rounding::kNvfp4) {
-      const Nvfp4Eight part = Nvfp4Eight::of(y * factor);
+      const Nvfp4Eight part = Nvfp4Eight::of(y, factor);
       if (p.y.packs && live) return part.pack(p.y, team.row, column);
       y = part.values();
     }

@@ -33,7 +33,10 @@ struct Eight {
   NYBBLE_DEVICE static Eight of(Words<4> pairs, Dtype dtype) {
     return dtype == Dtype::kFloat16 ? of<Fp16>(pairs) : of<Bf16>(pairs);
   }
-  NYBBLE_DEVICE static Eight of(const uint16_t* from) { return of(*reinterpret_cast<const Words<4>*>(from)); }
+  template <class T = Bf16>
+  NYBBLE_DEVICE static Eight of(const uint16_t* from) {
+    return of<T>(*reinterpret_cast<const Words<4>*>(from));
+  }
   NYBBLE_DEVICE static Eight of(const float* from) { return bit_cast<Eight>(*reinterpret_cast<const Words<8>*>(from)); }
 
   template <class T = Bf16>
@@ -48,7 +51,10 @@ struct Eight {
   }
 
   NYBBLE_DEVICE void store(float* to) const { *reinterpret_cast<Words<8>*>(to) = bit_cast<Words<8>>(*this); }
-  NYBBLE_DEVICE void store(uint16_t* to) const { *reinterpret_cast<Words<4>*>(to) = pairs(); }
+  template <class T = Bf16>
+  NYBBLE_DEVICE void store(uint16_t* to) const {
+    *reinterpret_cast<Words<4>*>(to) = pairs<T>();
+  }
 
   // As far as y has columns.
   NYBBLE_DEVICE void store(const Destination& y, int64_t row, int column) const {

@@ -3,8 +3,20 @@
 namespace nybble::NYBBLE_TIER {
 namespace {
 
+struct NormLaunch : NormParams {
+  Strided stored_sum;
+};
+
+NYBBLE_DEVICE Eight weighted(const NormParams& p, const Eight& y, const Eight& weight) {
+  return y.map([&](float y, float w) { return y * (p.offset + w); }, weight);
+}
+
+NYBBLE_DEVICE Eight gated(const NormParams& p, const Eight& y, const Eight& gate) {
+  return y.map([&](float y, float g) { return y * sigmoid(g) * (p.sigmoid_gate ? 1.0f : g); }, gate);
+}
+
 template <bool kPairs>
-__global__ void __launch_bounds__(kMostRowThreads) rms_norm_kernel(const __grid_constant__ Teamed<NormParams> p) {
+__global__ void __launch_bounds__(kMostRowThreads) rms_norm_kernel(const __grid_constant__ Teamed<NormLaunch> p) {
   const Team team(p.teams, p.rows, p.columns);
   const Row<kPairs> x(p.x, team.row, p.columns);
   auto row_of = [&](const Strided& matrix) { return Row(matrix, team.row, p.columns); };
@@ -41,19 +53,38 @@ __global__ void __launch_bounds__(kMostRowThreads) rms_norm_kernel(const __grid_
   team.for_each([&](int column, bool live) {
     if (!live) return;
     Eight y = (column == first ? kept : p.residual.data ? summed[column] : x[column]) * scale;
-    if (p.weight.data) y = y.map([&](float y, float w) { return y * (p.offset + w); }, weight[column]);
-    if (p.gate.data)
-      y = y.map([&](float y, float g) { return y * sigmoid(g) * (p.sigmoid_gate ? 1.0f : g); }, gate[column]);
+    if (p.weight.data) y = weighted(p, y, weight[column]);
+    if (p.gate.data) y = gated(p, y, gate[column]);
     y.store(p.y, team.row, column);
   });
+}
+
+// With few rows the time is that of a thread's own instructions and trips to memory. So where each has one piece, all
+// in 16 bits, this makes one trip with a fraction of the code.
+__global__ void __launch_bounds__(kMostRowThreads) short_norm_kernel(const __grid_constant__ Teamed<NormLaunch> p) {
+  const Team team(p.teams, p.rows, p.columns);
+  auto row_of = [&](const Strided& matrix) { return Row<true>(matrix, team.row, matrix.data ? p.columns : 0); };
+  const Row<true> x = row_of(p.x), weight = row_of(p.weight), gate = row_of(p.gate);
+  const int column = team.rank * 8;
+  x.prefetch(column), weight.prefetch(column), gate.prefetch(column);
+  ptx::follow_previous_kernel();
+  const Words<4> pairs[] = {x.pairs(column), weight.pairs(column), gate.pairs(column)};
+  Eight y = Eight::of(pairs[0], p.x.dtype);
+  y = y * rsqrtf(team.sum(y.squares()) * ptx::reciprocal(p.columns) + p.eps);
+  if (p.weight.data) y = weighted(p, y, Eight::of(pairs[1], p.weight.dtype));
+  if (p.gate.data) y = gated(p, y, Eight::of(pairs[2], p.gate.dtype));
+  if (team.is_real) y.store(p.y, team.row, column);
 }
 
 }  // namespace
 
 void rms_norm(const NormParams& params, Stream stream) {
-  NormParams p = params;
-  p.stored_sum = strided(p.sum);
+  const NormLaunch p = {params, strided(params.sum)};
   const RowWork work = {.columns = p.columns, .reduces = true, .pieces = p.gate.data || p.residual.data ? 2 : 4};
+  auto has_pairs = [&](const Strided& x) { return !x.data || x.has_pairs(p.columns); };
+  const bool is_short = p.columns <= 8 * kMostRowThreads && !are_many(p.rows, p.columns, stream) && !p.residual.data;
+  if (is_short && has_pairs(p.x) && has_pairs(p.weight) && has_pairs(p.gate))
+    return launch_teams<short_norm_kernel>("rms_norm", p, work, stream);
   if (p.x.has_pairs(p.columns)) return launch_teams<rms_norm_kernel<true>>("rms_norm", p, work, stream);
   launch_teams<rms_norm_kernel<false>>("rms_norm", p, work, stream);
 }

@@ -14,7 +14,8 @@ class QuantizedRow {
       first_ = int64_t{row} * groups_;
       return;
     }
-    const int64_t matrix = row / p.matrix_rows, within = row % p.matrix_rows, padded = round_up(groups_, 4);
+    const int64_t matrix = row / p.source.by_matrix, within = row - matrix * p.matrix_rows,
+                  padded = round_up(groups_, 4);
     if (p.layout == ScaleLayout::kTiles)
       first_ = matrix * round_up(p.matrix_rows, 128) * padded + tiled_scale_at(within, 0, 128 * padded);
     if (p.layout == ScaleLayout::kColumns) first_ = matrix * p.matrix_rows * groups_ + within;
@@ -118,17 +119,22 @@ NYBBLE_DEVICE void quantize_nvfp4(const QuantizeRowsParams& p, const Team& team,
   const float scale = p.given.given ? p.given(0) : scale_for(x.peak(team), kLargestE4M3 * kLargestE2M1),
               factor = 1 / scale;
   if (team.leads() && (!p.given.given || team.row == 0)) p.global_scales[team.row] = scale;
-  team.for_each([&](unsigned column, bool live) {
-    const Nvfp4Eight part = Nvfp4Eight::of(x[column] * factor);
-    if (live) y.put_codes(column / 2, Words<1>{part.codes});
-    if (live && column % 16 == 0) y.put_scale(column / 16, part.scale);
-  });
+  // Instructions are the limit, so a thread takes a whole group and works out its scale once.
+#pragma unroll 1
+  for (int column = team.first + team.rank * 16; column < team.end && team.is_real; column += team.size * 16) {
+    const Eight low = x[column], high = x[column + 8];
+    const uint32_t step = Nvfp4Eight::scale_of(larger_magnitude(low.peak(), high.peak()) * factor);
+    y.put_codes(column / 2,
+                Words<2>{Nvfp4Eight::of(low, factor, step).codes, Nvfp4Eight::of(high, factor, step).codes});
+    y.put_scale(column / 16, step);
+  }
 }
 
 template <Rounding kFormat, bool kPairs>
 __global__ void __launch_bounds__(kMostRowThreads)
     quantize_rows_kernel(const __grid_constant__ Teamed<QuantizeRowsParams> p) {
   const Team team(p.teams, p.rows, p.source.columns);
+  if (p.given.given && threadIdx.x == 0) ptx::prefetch_to_l2(p.given.data);
   SourceRow<kPairs> x(p.source, team.row, team);
   if constexpr (kFormat == Rounding::kNvfp4) {
     quantize_nvfp4(p, team, x);
@@ -154,7 +160,9 @@ void quantize_rows(const QuantizeRowsParams& p, Stream stream) {
   using enum Rounding;
   const bool reduces = !p.given.given && (!p.group_size || p.format == kNvfp4);
   RowWork work = work_on(p.source, p.source.columns, reduces, greatest(p.group_size / 8, 4));
-  if (p.format == kNvfp4 && !p.source.up.data) work.pieces *= 2;  // instructions are its limit, and not memory
+  // Instructions are the limit of these, and not memory, so more pieces share a thread's setup.
+  if (p.source.counts.data || (p.format == kNvfp4 && !work.keeps)) work.pieces *= 2;
+  if (p.format == kNvfp4) work.least_pieces = 2;
   auto attempt = [&]<Rounding kFormat>() {
     if (p.format != kFormat) return;
     if (has_pairs(p.source))

@@ -13,6 +13,12 @@ constexpr float kLargestE4M3 = 448, kLargestE2M1 = 6;
 // The scale that puts `peak` at `largest`.
 NYBBLE_DEVICE float scale_for(float peak, float largest) { return peak < 0x1p-100f ? 1.0f : peak / largest; }
 
+// a / b for finite numbers, in three instructions. An exact quotient, such as a tie, comes out exact.
+NYBBLE_DEVICE float quotient(float a, float b, float inverse) {
+  const float guess = a * inverse;
+  return fmaf(fmaf(-guess, b, a), inverse, guess);
+}
+
 // These two keep a NaN, and the first saturates.
 NYBBLE_DEVICE uint32_t e4m3_code(float x) {
   if constexpr (Arch::kVersion >= 89) return ptx::pack_e4m3(x, 0, 0, 0);
@@ -58,20 +64,28 @@ NYBBLE_DEVICE int64_t tiled_scale_at(int64_t row, int group, int64_t stride) {
 
 // Half of a group of NVFP4.
 struct Nvfp4Eight {
+  static constexpr float kBeyond = 4096;  // the largest code times the largest scale
   uint32_t codes, scale;
 
-  // A code is the least of three lines through the quotient, and adding 2^23 rounds each to an integer.
-  NYBBLE_DEVICE static Nvfp4Eight of(const Eight& x) {
+  // Of x * factor.
+  NYBBLE_DEVICE static Nvfp4Eight of(const Eight& x, float factor) {
+    return of(x, factor, scale_of(x.peak(2) * factor));
+  }
+
+  NYBBLE_DEVICE static uint32_t scale_of(float peak) {
+    return e4m3_code(quotient(peak > kBeyond ? kBeyond : peak, kLargestE2M1, 1 / kLargestE2M1));
+  }
+
+  // A code is the sum of three ramps, each rounded to an integer by adding it to 2^23. That keeps the work on the
+  // multipliers, which saturate for free and are twice as many as the units that take minima.
+  NYBBLE_DEVICE static Nvfp4Eight of(const Eight& x, float factor, uint32_t scale) {
     constexpr float kMagic = 0x1p23f;
-    const uint32_t scale = e4m3_code(x.peak(2) / kLargestE2M1);
-    const float s = E4M3::value(scale), inverse = ptx::reciprocal(s);
+    const float step = E4M3::value(scale) * (2 / kBeyond), inverse = ptx::reciprocal(step);
     uint32_t codes = 0;
 #pragma unroll
     for (int i = 7; i >= 0; --i) {
-      const float a = fabsf(x.at[i]), guess = a * inverse,
-                  q = fmaf(fmaf(-guess, s, a), inverse, guess);  // ties are exact
-      const float code =
-          fminf(fminf(fmaf(q, 2, kMagic), q + (kMagic + 2)), fminf(fmaf(q, 0.5f, kMagic + 4), kMagic + 7));
+      const float q = quotient(__saturatef(fabsf(x.at[i]) * (factor / kBeyond)), step, inverse);
+      const float code = fmaf(__saturatef(q - 1), 2, fmaf(__saturatef(q), 4, kMagic)) + __saturatef(q - 2);
       codes = __funnelshift_l(bit_cast<uint32_t>(x.at[i]), codes, 1) * 8 + bit_cast<uint32_t>(code);
     }
     return {scale ? codes - bit_cast<uint32_t>(kMagic) * 0x11 : 0, scale};  // the other six have been shifted out

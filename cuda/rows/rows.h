@@ -117,8 +117,9 @@ struct RowSource {
   float limit;
   Dtype dtype;
   int columns;
-  bool interleaved;  // x has twice the columns, gate and up in turn
-  Indices counts;    // if so, the rows are matrices of `counts.limit`, and those past a count are zeros
+  bool interleaved;   // x has twice the columns, gate and up in turn
+  Indices counts;     // if so, the rows are matrices of `counts.limit`, and those past a count are zeros
+  Divisor by_matrix;  // the rows of one
 };
 
 // Row r of y is row r / repeats of the source, or of `packed`, padded with zeros.
@@ -154,7 +155,6 @@ struct NormParams {
   float eps, offset;
   bool sigmoid_gate;
   Destination sum, y;  // the sum is r, if there is a residual
-  Strided stored_sum;  // the launcher fills it in
 };
 
 }  // namespace nybble

@@ -25,21 +25,26 @@ struct Teamed : Params {
 
 struct RowWork {
   int columns;
-  bool reduces;        // along the row, which one team must then have whole
-  int least_size = 4;  // of a team
-  int pieces = 4;      // of 8 columns, for a thread of one among many rows: enough to pay for its setup
-  bool keeps = false;  // a team of a whole block has room in shared memory for its row, in 16 bits
+  bool reduces;          // along the row, which one team must then have whole
+  int least_size = 4;    // of a team
+  int pieces = 4;        // of 8 columns, for a thread of one among many rows: enough to pay for its setup
+  bool keeps = false;    // a team of a whole block has room in shared memory for its row, in 16 bits
+  int least_pieces = 1;  // for a thread of one among few rows
 };
 
 constexpr int kMostKeptColumns = 23 << 10;
+
+inline bool are_many(int64_t rows, int columns, Stream stream) {
+  return rows * ceil_div(columns, 8) > 4096 * multiprocessors(stream.device);
+}
 
 // Few rows get a thread for each 8 columns.
 template <auto kKernel, class Params>
 void launch_teams(const char* name, const Params& p, RowWork work, Stream stream) {
   if (!p.rows || !work.columns) return;
   const int pieces = ceil_div(work.columns, 8);
-  const bool are_many = int64_t{p.rows} * pieces > 4096 * multiprocessors(stream.device);
-  const int wanted = greatest(ceil_div(pieces, are_many ? work.pieces : 1), work.least_size);
+  const bool are_many = nybble::are_many(p.rows, work.columns, stream);
+  const int wanted = greatest(ceil_div(pieces, are_many ? work.pieces : work.least_pieces), work.least_size);
   const int parts = work.reduces ? 1 : ceil_div(wanted, are_many ? 256 : 128);
   const int most = are_many ? 512 : kMostRowThreads;
   const int size = wanted > 32 ? least(round_up(ceil_div(wanted, parts), 32), most) : std::bit_ceil<unsigned>(wanted);
@@ -101,6 +106,7 @@ class SourceRow {
 
   NYBBLE_DEVICE Eight operator[](int column) const {
     if (is_kept_) return Eight::of(kept(column), p_.dtype);
+    if (is_masked_) return {};
     Eight gate, up;
     if (!kPairs && p_.interleaved) {
       const Eight low = x_[2 * column], high = x_[2 * column + 8];
@@ -124,11 +130,14 @@ class SourceRow {
     float peak = 0;
     if (kPairs && !p_.up.data) {
       uint32_t pair = 0;  // magnitudes are in the order of their bits
-      team.for_each([&](int column, bool) {
-        const Words<4> pairs = x_.pairs(column);
+#pragma unroll 1
+      for (int column = team.rank * 8; column < team.end; column += 4 * team.size * 8) {
+        Words<4> batch[4];
 #pragma unroll
-        for (const uint32_t other : pairs.at) pair = __vmaxu2(pair, other & 0x7fff7fff);
-      });
+        for (int i = 0; i < 4; ++i) batch[i] = x_.pairs(column + i * team.size * 8);
+#pragma unroll
+        for (int i = 0; i < 16; ++i) pair = __vmaxu2(pair, batch[i / 4].at[i % 4] & 0x7fff7fff);
+      }
       peak = Eight::of({greatest(pair >> 16, pair & 0xffff)}, p_.x.dtype).at[0];
     } else {
       team.for_each([&](int column, bool) {
@@ -143,7 +152,7 @@ class SourceRow {
 
  private:
   NYBBLE_DEVICE SourceRow(const RowSource& p, int row, const Team& team, int length)
-      : p_(p), x_(p.x, row, length << p.interleaved), up_(p.up, row, length) {
+      : p_(p), x_(p.x, row, length << p.interleaved), up_(p.up, row, length), is_masked_(!length) {
     ptx::let_next_kernel_start();
     if (!p.interleaved) team.prefetch(x_);
     if (p.up.data) team.prefetch(up_);
@@ -154,7 +163,8 @@ class SourceRow {
   NYBBLE_DEVICE static int length(const RowSource& p, unsigned row) {
     if (!p.counts.data) return p.columns;
     ptx::wait_for_previous_kernel();
-    return row % p.counts.limit < p.counts.clamped(row / p.counts.limit) ? p.columns : 0;
+    const unsigned matrix = row / p.by_matrix;
+    return row - matrix * p.counts.limit < p.counts.clamped(matrix) ? p.columns : 0;
   }
 
   NYBBLE_DEVICE static Words<4>& kept(int column) {
@@ -163,6 +173,7 @@ class SourceRow {
 
   const RowSource& p_;
   Row<kPairs> x_, up_;
+  bool is_masked_;
   float weight_;
   bool is_kept_ = false;
 };

@@ -87,8 +87,8 @@ __global__ void __launch_bounds__(kMaxTail) tail_kernel(const __grid_constant__ 
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const unsigned of_warp = lane < warps ? shared.counts[half][lane] : 0;
-      places[half] += length + __reduce_add_sync(kAllLanes, lane < thread / 32 ? of_warp : 0);
-      length += __reduce_add_sync(kAllLanes, of_warp);
+      places[half] += length + warp_sum_integer(lane < thread / 32 ? of_warp : 0);
+      length += warp_sum_integer(of_warp);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half)

@@ -4,6 +4,7 @@
 // once, or one tile of 8, whose rows lie together in memory.
 #include "arch.cuh"
 #include "ptx/cluster.cuh"
+#include "rows/eight.cuh"
 #include "runtime.cuh"
 #include "warp.cuh"
 #include "weights/blocks.h"
@@ -14,24 +15,35 @@ namespace {
 constexpr int kMostIndexedThreads = 512;
 
 // A lane's part of the product of one block.
-template <class L>
+template <class L, class T>
 NYBBLE_DEVICE float partial_logit(const IndexedParams& p, int token, int row, int block) {
   using Reader = Dequantize<L, Bf16>;
   const BlockRow<L> source(p.w, 0, row, block);
+  if constexpr (L::kForm == Form::kBare && L::kBlockBytes == 1024) {
+    // Dense rows lie in pieces of 16 bytes, so a lane takes two of those whole.
+    const Row<true> x(p.x, token, p.columns);
+    Words<4> w[2], pairs[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int core = threadIdx.x % 4 + 4 * i;
+      w[i] = bit_cast<Words<4>>(__ldcg(reinterpret_cast<const uint4*>(source.block) + core * 8 + source.row));
+      pairs[i] = x.pairs(block * L::kColumns + core * 8);
+    }
+    using W = std::conditional_t<L::kId == LayoutId::bf16, Bf16, Fp16>;
+    return Eight::of<W>(w[0]).dot(Eight::of<T>(pairs[0])) + Eight::of<W>(w[1]).dot(Eight::of<T>(pairs[1]));
+  }
   const int lane = source.row * 4 + threadIdx.x % 4, first = block * L::kColumns + lane % 4 * 2;
   const auto registers = L::Codes::load(source.block, lane);
   const auto* x = static_cast<const uint32_t*>(p.x.data) + (token * p.x.row_stride + first) / 2;
+  uint32_t pairs[L::kColumns / 8];
+#pragma unroll
+  for (int j = 0; j < L::kColumns / 8; ++j) pairs[j] = first + j / 8 * 64 < p.columns ? x[4 * j] : 0;
   float sum = 0;
 #pragma unroll
   for (int j = 0; j < L::kColumns / 8; ++j) {
-    const uint32_t pair = first + 8 * j < p.columns ? x[4 * j] : 0;
     const Affine affine = source.scales().at(j / L::kPairsPerGroup);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const uint32_t bits = pair >> 16 * half & 0xffff;
-      sum += Reader::scaled(Reader::code(registers, j, half, lane), affine) *
-             (p.x.dtype == Dtype::kFloat16 ? Fp16::value(bits) : Bf16::value(bits));
-    }
+    auto weight = [&](int half) { return Reader::scaled(Reader::code(registers, j, half, lane), affine); };
+    sum += weight(0) * T::value(pairs[j] & 0xffff) + weight(1) * T::value(pairs[j] >> 16);
   }
   return sum;
 }
@@ -40,18 +52,19 @@ template <class L>
 __global__ void __launch_bounds__(kMostIndexedThreads) indexed_kernel(const __grid_constant__ IndexedParams p) {
   const int tiles = greatest(p.group_rows / kTileRows, 1), across = p.ids.columns * tiles;
   const int token = blockIdx.x / across, index = blockIdx.x % across, lane = threadIdx.x % 32;
+  const int sharers = p.group_rows ? 32 : 4;
+  auto* sums = reinterpret_cast<float*>(ptx::dynamic_shared_memory());
   ptx::follow_previous_kernel();
   const int64_t id = p.ids.raw(token, index / tiles);
   const int64_t row = p.group_rows ? id * p.group_rows + index % tiles * kTileRows + lane / 4 : id - p.first_id;
   const bool exists = row >= 0 && row < p.rows;
-  const int sharers = p.group_rows ? 32 : 4;
   const float multiplier = exists ? p.w.factors[row].multiplier : 0.0f;
   float sum = 0;
 #pragma unroll 1
   for (int block = threadIdx.x / sharers; block < p.w.blocks && exists; block += blockDim.x / sharers)
-    sum += partial_logit<L>(p, token, row, block);
+    sum += p.x.dtype == Dtype::kFloat16 ? partial_logit<L, Fp16>(p, token, row, block)
+                                        : partial_logit<L, Bf16>(p, token, row, block);
 
-  auto* sums = reinterpret_cast<float*>(ptx::dynamic_shared_memory());
   sum = warp_sum(sum, p.group_rows ? 4 : 32);
   if (lane % 4 == 0) sums[threadIdx.x / 4] = sum;
   __syncthreads();
@@ -65,8 +78,11 @@ __global__ void __launch_bounds__(kMostIndexedThreads) indexed_kernel(const __gr
 }  // namespace
 
 void indexed_logits(const IndexedParams& p, Stream stream) {
-  const int threads = least<int64_t>(round_up<int64_t>(p.w.blocks * (p.group_rows ? 16 : 4), 32), kMostIndexedThreads);
   const int64_t blocks = int64_t{p.tokens} * p.ids.columns * greatest(p.group_rows / kTileRows, 1);
+  const int lanes = !p.group_rows                                 ? 4
+                    : blocks > 2 * multiprocessors(stream.device) ? 16
+                                                                  : 32;  // for a block of columns
+  const int threads = least<int64_t>(round_up<int64_t>(p.w.blocks * lanes, 32), kMostIndexedThreads);
   const Grid grid = {.blocks = blocks, .threads = threads, .shared_bytes = threads, .overlaps = Arch::kClusters};
   visit_layout(p.w.layout, [&]<class L>(L) { launch_kernel<indexed_kernel<L>>("indexed_logits", p, grid, stream); });
 }

@@ -105,31 +105,37 @@ __global__ void __launch_bounds__(kMostRankers) top_k_kernel(const __grid_consta
   const int group = threadIdx.x / p.group_lanes;
   int above = 0;
   for (int i = threadIdx.x % p.group_lanes; i < groups; i += p.group_lanes)
-    above += list[i] > best || (list[i] == best && i < group);
+    above += (list[i] > best) | (list[i] == best) & (i < group);
   for (int distance = p.group_lanes / 2; distance; distance /= 2) above += __shfl_xor_sync(kAllLanes, above, distance);
   if (above == p.k - 1 && best && threadIdx.x % p.group_lanes == 0) shared.floor = best;
   __syncthreads();
+  const Key floor = shared.floor;
+  uint32_t at = 0;
 #pragma unroll
-  for (int i = 0; i < kOwnKeys; ++i) {
-    if (keys[i] < shared.floor) continue;
-    const uint32_t at = atomicAdd(&shared.count, 1u);
-    list[at] = keys[i], columns[at] = threadIdx.x + i * blockDim.x;
-  }
+  for (const Key key : keys) at += key >= floor;
+  if (at) at = atomicAdd(&shared.count, at);
+#pragma unroll
+  for (int i = 0; i < kOwnKeys; ++i)
+    if (keys[i] >= floor) list[at] = keys[i], columns[at++] = threadIdx.x + i * blockDim.x;
   __syncthreads();
 
-  const int count = shared.count;
-  for (int own = threadIdx.x; own < greatest(count, p.k); own += blockDim.x) {
+  // Likewise, a group finds the place of one of those.
+  const int count = shared.count, member = threadIdx.x % p.group_lanes;
+  for (int own = group; own - int(threadIdx.x % 32) / p.group_lanes < greatest(count, p.k); own += groups) {
     const Key key = own < count ? list[own] : 0;
     const int column = own < count ? columns[own] : 0;
-    int rank = key ? 0 : own;
-#pragma unroll 4
-    for (int i = 0; i < count && key; ++i) rank += list[i] > key || (list[i] == key && columns[i] < column);
-    if (rank >= p.k) continue;
+    int rank = 0;
+#pragma unroll 2
+    for (int i = member; i < count; i += p.group_lanes)
+      rank += (list[i] > key) | (list[i] == key) & (columns[i] < column);
+    for (int distance = p.group_lanes / 2; distance; distance /= 2) rank += __shfl_xor_sync(kAllLanes, rank, distance);
+    if (!key) rank = own;
+    if (rank >= p.k || member) continue;
     const uint32_t order = key >> 32;
-    const int64_t at = int64_t{blockIdx.x} * p.k + rank;
-    p.best.values[at] = order <= 1 && p.is_final ? -INFINITY : from_ordered_bits(order);
-    p.best.ids[at] = ~uint32_t(key);
-    if (p.best.places) p.best.places[at] = key ? p.place(row, first + column) : -1;
+    const int64_t to = int64_t{blockIdx.x} * p.k + rank;
+    p.best.values[to] = order <= 1 && p.is_final ? -INFINITY : from_ordered_bits(order);
+    p.best.ids[to] = ~uint32_t(key);
+    if (p.best.places) p.best.places[to] = key ? p.place(row, first + column) : -1;
   }
 }
 
@@ -144,7 +150,7 @@ void top_k(const TopKParams& params, Stream stream) {
     p.best = {reinterpret_cast<float*>(winners), winners + size, params.best.places ? winners + 2 * size : nullptr};
 
   const Candidates& c = p.candidates;
-  const int own = least(c.count + p.more.count, kRankedChunk), enough = least(own, greatest(256, 4 * p.k));
+  const int own = least(c.count + p.more.count, kRankedChunk), enough = least(4 * own, greatest(256, 4 * p.k));
   const int threads = least(round_up(greatest(greatest(ceil_div(own, kOwnKeys), enough), 1), 32), kMostRankers);
   p.capacity = greatest(own, threads);
   p.group_lanes = std::bit_floor<unsigned>(least(greatest(threads / (2 * p.k), 1), 32));

@@ -118,14 +118,21 @@ struct Dequantize : DequantizeParams {
     if constexpr (L::kForm == Form::kBare) {
       return Codes::value(registers, j, half);
     } else {
-      const uint32_t pair = Codes::template pair<T>(registers, j, [lane](auto bits, int at) {
-        using Table = typename Codes::Table;
-        return table_pair<Table, T>(bits >> at & (Table::kEntries - 1), lane);
-      });
-      // In fp64, where a bf16 subnormal is an ordinary number.
-      const float x = double{T::value(pair >> 16 * half & 0xffff)} * power_of_two(Codes::template kShortfall<T>);
-      return x - Codes::template kOffset<T>;
+      return code_in(pair(registers, j, lane), half);
     }
+  }
+
+  NYBBLE_HOST_DEVICE static uint32_t pair(const typename Codes::Registers& registers, int j, int lane) {
+    return Codes::template pair<T>(registers, j, [lane](auto bits, int at) {
+      using Table = typename Codes::Table;
+      return table_pair<Table, T>(bits >> at & (Table::kEntries - 1), lane);
+    });
+  }
+
+  NYBBLE_HOST_DEVICE static float code_in(uint32_t pair, int half) {
+    // In fp64, where a bf16 subnormal is an ordinary number.
+    const float x = double{T::value(pair >> 16 * half & 0xffff)} * power_of_two(Codes::template kShortfall<T>);
+    return x - Codes::template kOffset<T>;
   }
 
   NYBBLE_HOST_DEVICE static float scaled(float code, Affine affine) {

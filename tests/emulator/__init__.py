@@ -60,6 +60,7 @@ class EmulatedDevice:
             decode=partial(_stream.submit, kernels.decode),
             prefill=lambda *arguments: _stream.submit(kernels.prefill, *arguments).result(),
             linear_tiles=kernels.linear_tiles,
+            has_bf16=kernels.has_bf16,
         )
 
     def allocate(self, nbytes, purpose=None):

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "arch.cuh"
 #include "launch.h"
 
 #define CUDART_VERSION 0
@@ -24,6 +25,7 @@ inline void encode_tensor_map(void* map, const TensorShape& t) {
 
 template <auto kKernel>
 void launch_kernel(const char*, const auto& params, Grid grid, Stream) {
+  if (grid.shared_bytes > Arch::kSharedBytes && !grid.cooperative) std::abort();
   const int together = grid.cooperative ? grid.blocks : grid.cluster;
   emulator::launch(grid.blocks, together, grid.threads, grid.shared_bytes, [&] { kKernel(params); });
 }

@@ -9,7 +9,7 @@ from nybble import _core
 from nybble.ops.attention import arguments as attention_arguments
 from nybble.ops.declared import OPS
 from nybble.ops.dispatch import call
-from nybble.ops.linear import arguments
+from nybble.ops.linear import arguments, packed_arguments
 from nybble.ops.moe import grouped_arguments, moe_arguments
 from nybble.ops.recurrent import causal_conv_arguments, delta_rule_arguments
 from nybble.ops.routing import route_arguments
@@ -38,6 +38,11 @@ def nvfp4_fields(stored):
 def linear():
     x, bias, (w, values) = normal(5, K), normal(N, seed=1), random_weight("gptq-act-order", N, K)
     return Case(*arguments(x, w, bias, None, None, 2), product(x, values) + bias.astype(np.float64), tolerance=5e-3)
+
+
+def packed_linear():
+    (x, x_values), (w, values) = experts.random_packed("nvfp4", 5, K, "128x4"), random_weight("nvfp4", N, K)
+    return Case(*packed_arguments(x, w, None, None, None, "float32", None), x_values @ values.T, tolerance=5e-3)
 
 
 def dequantize():
@@ -127,7 +132,7 @@ CASES = {
     case.__name__: case
     for case in (
         *(linear, dequantize, row_peaks, quantize, pack, unpack, attention, delta_rule, causal_conv),
-        *(route, moe_sort, moe_combine, sigmoid_gate, grouped_linear, moe),
+        *(packed_linear, route, moe_sort, moe_combine, sigmoid_gate, grouped_linear, moe),
     )
 }
 for family in (cases_rows, cases_paged, cases_pools, cases_hyper, cases_sampling, cases_ngram):

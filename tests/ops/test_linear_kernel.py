@@ -10,10 +10,12 @@ import torch
 
 import nybble
 from nybble.ops.choices import with_choice
-from nybble.ops.linear import arguments
+from nybble.ops.linear import arguments, packed_arguments
 from support import kernels
+from support.experts import expected_rounding, random_packed
 from support.frameworks import BF16, error, normal, product, swiglu
-from support.kernels import both_dtypes, run_kernels
+from support.kernels import HOST, both_dtypes, run_kernels
+from support.tiers import REAL
 from support.weights import E4M3, FORMATS, k_multiple, random_weight
 
 TOLERANCE = 5e-3
@@ -24,7 +26,7 @@ check_rows = partial(kernels.check_rows, tolerance=TOLERANCE)
 EMULATED = ["bf16", "nvfp4", "mxfp4", "fp8-block", "gptq-act-order", "Q8_0", "Q2_K", "Q6_K", "IQ4_XS", "IQ3_S", "IQ1_M"]
 TIERS_AND_FORMATS = [
     *combinations(["emulated-90", "emulated-80"], EMULATED),
-    *(pytest.param(*pair, marks=pytest.mark.gpu) for pair in combinations(["sm_90a", "sm_80"], FORMATS)),
+    *(pytest.param(*pair, marks=pytest.mark.gpu) for pair in combinations(REAL, FORMATS)),
 ]
 
 
@@ -132,6 +134,32 @@ def test_fp8_input(tier, name, dtype):
         check_rows(linear(tier, x[:m], w, bias, input_format="fp8", choice=(tile, 0), gap=gap), h[:m])
 
 
+@both_dtypes
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
+@pytest.mark.parametrize("names", [["nvfp4"], ["nvfp4", "gptq-act-order"], ["fp8-block"]], ids="+".join)
+def test_block_scaled_input(fp4_tier, names, format, dtype):
+    weights, values = zip(*(random_weight(name, 72, 400) for name in names), strict=True)
+    x, bias = normal(70, 400).astype(np.float32).astype(dtype), normal(72 * len(names), seed=1)
+    h = expected_rounding(x, format) @ np.concatenate(values).T + bias.astype(float)
+    assert error(h, product(x, np.concatenate(values)) + bias.astype(float)) > 2 * TOLERANCE
+    for device, tile in [(HOST, 0), *((fp4_tier, tile) for tile in tiles(fp4_tier))]:
+        check_rows(linear(device, x, list(weights), bias, input_format=format, choice=(tile, 0)), h)
+    check_rows(linear(fp4_tier, x[:3], list(weights), bias, input_format=format, activation="swiglu"), swiglu(h[:3]))
+
+
+@pytest.mark.parametrize(
+    ("format", "layout"),
+    [("nvfp4", "rows"), ("nvfp4", "128x4"), ("mxfp8", "rows"), ("mxfp8", "128x4"), ("fp8", "rows")],
+)
+@pytest.mark.parametrize("name", ["nvfp4", "gptq-act-order"])
+def test_packed_input(fp4_tier, name, format, layout):
+    (w, values), bias = random_weight(name, 40, 400), normal(40, seed=1)
+    for device, m in combinations([HOST, fp4_tier], [1, 131]):
+        x, x_values = random_packed(format, m, 400, layout)
+        (y,) = run_kernels(device, "packed_linear", *packed_arguments(x, w, bias, None, None, "float32", None))
+        check_rows(y, x_values @ values.T + bias.astype(float))
+
+
 def test_gate_and_up_of_different_formats(tier):
     (gate, gate_values), (up, up_values) = random_weight("Q6_K", 45, 256), random_weight("IQ1_M", 45, 256, seed=1)
     x = normal(12, 256, dtype=np.float16)
@@ -173,7 +201,8 @@ def test_nan_stays_in_its_row(tier):
 def test_offsets_beyond_32_bits(gpu, m, n, k):
     if gpu.memory()[0] < 14e9:
         pytest.skip("needs 14 GB of free GPU memory")
-    x, matrix = (torch.randn(rows, k, dtype=torch.bfloat16, device="cuda") for rows in (m, n))
+    dtype = torch.bfloat16 if gpu.kernels.has_bf16 else torch.float16
+    x, matrix = (torch.randn(rows, k, dtype=dtype, device="cuda") for rows in (m, n))
     w = nybble.quantize(matrix, "fp8")
     corner = nybble.linear(x, w)[-40:, -40:].double().cpu()
     values = matrix[-40:].double()

@@ -33,6 +33,7 @@ from support.experts import (
 )
 from support.frameworks import BF16, Torch, error, normal
 from support.kernels import both_dtypes, on_real_tiers, run_kernels
+from support.tiers import REAL, native
 from support.weights import E4M3, FORMATS, k_multiple
 
 DIRECT, SORTED = PATHS = 1, 2
@@ -45,7 +46,7 @@ check_rows = partial(kernels.check_rows, tolerance=TOLERANCE)
 EMULATED = ["bf16", "nvfp4", "fp8-block", "gptq-act-order", "Q6_K", "IQ3_S"]
 TIERS_AND_FORMATS = [
     *combinations(["emulated-90", "emulated-80"], EMULATED),
-    *(pytest.param(*pair, marks=pytest.mark.gpu) for pair in combinations(["sm_90a", "sm_80"], FORMATS)),
+    *(pytest.param(*pair, marks=pytest.mark.gpu) for pair in combinations(REAL, FORMATS)),
 ]
 
 
@@ -58,7 +59,7 @@ def grouped_linear(device, x, w, offsets, *, gap=0, **options):
 
 
 def check_moe(device, layer, paths=PATHS, *, gap=0, chunk=0, out_dtype=None, **options):
-    check = layer.checker(**options)
+    check = layer.on(device).checker(**options)
     for path in paths:
         check(moe(device, layer, path=path, gap=gap, chunk=chunk, out_dtype=out_dtype, **options))
 
@@ -304,7 +305,7 @@ def test_nan_reaches_its_token_and_no_other(fp4_tier, format, kind):
     layer = random_layer(5, 112, 48, experts=2)
     options = {"input_format": format, "input_scales": given_scales(format, kind, 2), "limit": 3}
     others = np.arange(5) != 1
-    check = layer.tokens(others).checker(**options)
+    check = layer.tokens(others).on(fp4_tier).checker(**options)
     layer.x[1, 111] = np.nan
     for path in PATHS:
         y = moe(fp4_tier, layer, path=path, **options)
@@ -447,7 +448,7 @@ def on_gpu(layer):
 
 @pytest.mark.parametrize("tokens", [1, 300])
 def test_a_graph_is_replayed_with_new_routing(gpu, tokens):
-    cuda, layer = Torch("cuda"), random_layer(tokens, 528, 272, experts=16, top_k=4)
+    cuda, layer = Torch("cuda"), random_layer(tokens, 528, 272, experts=16, top_k=4, dtype=native(gpu))
     arguments, (stream, _) = on_gpu(layer), cuda.new_stream()
     out = nybble.moe(*arguments)
     replay = cuda.capture(stream, lambda: nybble.moe(*arguments, out=out))
@@ -456,7 +457,7 @@ def test_a_graph_is_replayed_with_new_routing(gpu, tokens):
         ids, weights = random_routing(tokens, 16, 4, seed)
         ids %= used
         ids[0, seed - 1] = -1
-        layer = layer._replace(x=normal(tokens, 528, seed=seed), ids=ids, weights=weights)
+        layer = layer._replace(x=normal(tokens, 528, seed=seed, dtype=native(gpu)), ids=ids, weights=weights)
         for tensor, array in zip(arguments[:3], layer.arguments, strict=False):
             tensor.copy_(cuda.put(array))
         out.fill_(torch.nan)
@@ -468,7 +469,7 @@ def test_a_graph_is_replayed_with_new_routing(gpu, tokens):
 def test_weights_beyond_32_bits(gpu):
     if gpu.memory()[0] < 10e9:
         pytest.skip("needs 10 GB of free GPU memory")
-    layer, experts = random_layer(40, 2048, 1024, experts=2), 2048
+    layer, experts = random_layer(40, 2048, 1024, experts=2, dtype=native(gpu)), 2048
     x, ids, weights, *stacks = on_gpu(layer)
     sources = (torch.arange(experts, device=x.device) == experts - 1).long()  # only the last is like expert 1
     gate_up, down = tree_map_only(torch.Tensor, lambda array: array.index_select(0, sources), stacks)

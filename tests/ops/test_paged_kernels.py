@@ -5,7 +5,7 @@ import pytest
 
 from support.experts import F16, F32, scattered
 from support.frameworks import BF16, normal
-from support.kernels import both_dtypes
+from support.kernels import both_dtypes, on_real_tiers
 from support.paged import (
     attention_inputs,
     check_attention,
@@ -220,3 +220,10 @@ def test_nothing_to_do(tier):
     check_attention(tier, attention_inputs([0, 0], spare=0))
     check_attention(tier, attention_inputs([], []) | {"q": normal(2, 6, 32)})
     check_attention(tier, changed(attention_inputs([5]), lambda x: x[:0], "key_cache", "value_cache"))
+
+
+@on_real_tiers
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(8, 2, 256), (7, 3, 64), (72, 72, 256)])
+def test_rope_of_many_tokens(tier, heads, kv_heads, dim):
+    """A warp then has several heads, and with the most a block has all the warps that it may."""
+    check_rope(tier, rope_inputs(600, dim, 64, heads=heads, kv_heads=kv_heads))

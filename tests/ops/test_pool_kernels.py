@@ -12,11 +12,12 @@ from support.frameworks import BF16
 from support.kernels import both_dtypes, on_real_tiers, run_kernels
 from support.pools import F16, F32, SCENARIOS, TOLERANCES, Call, assert_near, expected_steps, random_call, speculate
 from support.sequences import LAYOUTS
+from support.tiers import REAL
 
 each_mode = pytest.mark.parametrize("replay", [False, True], ids=["snapshots", "replay"])
 # The tiers share this kernel, so its longer tests are emulated on one.
 emulated_once = pytest.mark.parametrize(
-    "tier", ["emulated-90", *(pytest.param(name, marks=pytest.mark.gpu) for name in ("sm_90a", "sm_80"))], indirect=True
+    "tier", ["emulated-90", *(pytest.param(name, marks=pytest.mark.gpu) for name in REAL)], indirect=True
 )
 
 

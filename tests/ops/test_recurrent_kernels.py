@@ -108,8 +108,9 @@ def test_delta_a_reset_in_the_middle_of_a_chunk(tier):
 
 
 def test_delta_a_state_of_a_million(tier):
+    """The tiers without bf16 hold states up to 65,504."""
     *inputs, state = delta_inputs(70, 128, 16, key_heads=1)
-    check_delta_rule(tier, *inputs, state * 4e6, normalize=True)
+    check_delta_rule(tier, *inputs, state * (4e6 if tier.kernels.has_bf16 else 4e3), normalize=True)
 
 
 def test_delta_normalizes_keys_of_any_length(tier):

@@ -13,6 +13,7 @@ from support.experts import F16, F32, scattered
 from support.frameworks import BF16, normal
 from support.kernels import both_dtypes, on_real_tiers, run_kernels
 from support.sampling import LINEAR, check_head, check_indexed, check_sample, check_topk
+from support.tiers import REAL
 from support.weights import FORMATS, k_multiple, random_weight
 
 # The emulator has a product for each of these. Its two tiers take a dtype each.
@@ -20,7 +21,7 @@ EMULATED = ["bf16", "nvfp4", "mxfp4", "fp8-block", "gptq-act-order", "Q8_0", "Q2
 TIERS_AND_FORMATS = [
     *combinations(["emulated-90"], EMULATED, [BF16]),
     *combinations(["emulated-80"], EMULATED, [F16]),
-    *(pytest.param(*case, marks=pytest.mark.gpu) for case in combinations(["sm_90a", "sm_80"], FORMATS, [BF16, F16])),
+    *(pytest.param(*case, marks=pytest.mark.gpu) for case in combinations(REAL, FORMATS, [BF16, F16])),
 ]
 
 

@@ -199,10 +199,18 @@ class Layer(NamedTuple):
     gate_up_values: np.ndarray
     down_values: np.ndarray
     x_values: np.ndarray | None = None
+    packed_dtype: np.dtype = BF16  # of what lies between the products, if x is packed
 
     @property
     def arguments(self):
         return self[:5]
+
+    def on(self, device):
+        """In float16, if the device has nothing else."""
+        if device.kernels.has_bf16:
+            return self
+        x = self.x if self.x_values is not None else self.x.astype(F32).astype(np.float16)
+        return self._replace(x=x, packed_dtype=np.dtype(np.float16))
 
     def tokens(self, rows):
         return self._replace(x=self.x[rows], ids=self.ids[rows], weights=self.weights[rows])
@@ -224,7 +232,7 @@ class Layer(NamedTuple):
         """The products' results are rounded only where a low-bit format follows. `nudges` move them first, by these
         fractions of their rows' sizes."""
         is_packed = self.x_values is not None
-        dtype, input_format = (BF16, self.x.format) if is_packed else (self.x.dtype, input_format)
+        dtype, input_format = (self.packed_dtype, self.x.format) if is_packed else (self.x.dtype, input_format)
 
         def result(values, nudge):
             values = values + nudge * np.sqrt(np.mean(values**2, axis=1, keepdims=True))

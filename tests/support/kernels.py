@@ -13,12 +13,24 @@ from nybble.frameworks.numpy import dtype_named
 from nybble.ops.declared import OPS
 from nybble.ops.dispatch import call
 from support.frameworks import BF16, error
+from support.tiers import REAL
 
+PRODUCTS = {
+    "linear",
+    "grouped_linear",
+    "moe",
+    "attention",
+    "paged_attention",
+    "delta_rule",
+    "head_topk",
+    "hyper_mix",
+    "hyper_gates",
+}
 _POISONS = {"int32": -99, "int8": -128, "uint8": 0xFF}
 
 both_dtypes = pytest.mark.parametrize("dtype", [BF16, np.dtype(np.float16)], ids=str)
 on_real_tiers = pytest.mark.parametrize(
-    "tier", [pytest.param(name, marks=pytest.mark.gpu) for name in ("sm_90a", "sm_80")], indirect=True
+    "tier", [pytest.param(name, marks=pytest.mark.gpu) for name in REAL], indirect=True
 )
 
 
@@ -33,6 +45,8 @@ def run_kernels(device, name, arrays, integers, *, gap=0):
     that interleave share one, and their gaps must not change. The outputs and the scratch start as NaN, or as no valid
     index, and an output's rows lie `gap` elements apart.
     """
+    if name in PRODUCTS and device is not HOST and not device.kernels.has_bf16 and arrays[0].dtype == BF16:
+        return _run_in_fp16(device, name, arrays, integers, gap)
     op, buffers = OPS[name], []
     inputs, states = arrays[: len(arrays) - op.states], arrays[len(arrays) - op.states :]
     if device is HOST:
@@ -87,6 +101,25 @@ def run_kernels(device, name, arrays, integers, *, gap=0):
             assert gaps.tobytes() == wide[..., shape[-1] :].tobytes()
         outputs.append(output)
     return *outputs, *(state for _, get in kept for state in get())
+
+
+def _run_in_fp16(device, name, arrays, integers, gap):
+    """Does what the tiers without bf16 tell their users to, and keeps each array's strides and alignment."""
+
+    def cast(array):
+        low, high = _bounds([array])
+        memory = np.zeros(high - low + 32, np.uint8)
+        start = (low - memory.ctypes.data) % 16
+        twin = np.ndarray(array.shape, np.float16, memory, start + array.ctypes.data - low, array.strides)
+        twin[...] = array.astype(np.float32)
+        return twin
+
+    results = run_kernels(device, name, [cast(x) if x.dtype == BF16 else x for x in arrays], integers, gap=gap)
+    planned = OPS[name].plan(
+        [_core.View.from_address(0, x.shape, x.dtype.name, 0, x.strides) for x in arrays], integers
+    )
+    was_bf16 = [dtype == "bfloat16" for _, dtype in planned[: OPS[name].outputs]] + [False] * OPS[name].states
+    return tuple(y.astype(np.float32).astype(BF16) if back else y for y, back in zip(results, was_bf16, strict=True))
 
 
 def _bounds(arrays):

@@ -10,10 +10,11 @@ from nybble import Weight, frameworks
 from support import conversions
 from support.errors import refused
 from support.exports import assert_values, stored_bytes
+from support.tiers import REAL
 from support.weights import BF16, FORMATS, QUANTIZED, hard_matrix, k_multiple, random_weight
 
 pytestmark = pytest.mark.gpu
-on_each_tier = pytest.mark.parametrize("gpu", ["sm_90a", "sm_80"], indirect=True)
+on_each_tier = pytest.mark.parametrize("gpu", REAL, indirect=True)
 HOST = np.empty(0)
 
 

@@ -1,6 +1,9 @@
 """`nybble bench`."""
 
+import json
 import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -8,6 +11,7 @@ from typer import Option
 
 from nybble.cli import options
 from nybble.engine import arguments, speed
+from nybble.engine.model import Model
 
 
 def bench(
@@ -21,11 +25,16 @@ def bench(
     temperature: options.Temperature = 0.0,
     top_k: options.TopK = None,
     top_p: options.TopP = 1.0,
+    trace: Annotated[
+        Path | None, Option(dir_okay=False, help="Write one step's timeline to this file, for Perfetto. Needs a GPU.")
+    ] = None,
 ) -> None:
     """Measure how fast a model decodes, and how near that is to the GPU's limit."""
     arguments.sampling(1, temperature, top_k, top_p, 1.0, 0)  # refuses bad values before the download
     model = options.load_model(source, device, blocks, quantize, keep)
     architecture, on_gpu = model._architecture, model.device != "cpu"
+    if trace and not on_gpu:
+        raise ValueError("--trace records the decode kernel, which needs a GPU; leave it out on the CPU")
     if prompt_tokens + tokens > architecture.max_positions:
         raise ValueError(f"--prompt-tokens and --tokens add up to more than the model's {architecture.max_positions}")
     sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": 0}
@@ -39,6 +48,9 @@ def bench(
     if not on_gpu:
         return
 
+    if trace:
+        _write_trace(trace, model, lambda: context.copy().decode(min(tokens + 1, 8), stop_tokens=(), **sampling))
+
     from nybble.runtime import driver, meters
 
     gpu = driver.Device.get(int(model.device.removeprefix("cuda:")))
@@ -47,3 +59,16 @@ def bench(
     print(f"Memory   {read / 1e9:,.0f} GB/s, {read / limit:.0%} of the {limit / 1e9:,.0f} GB/s that {gpu.name} reads")
     efficiency = speed.tokens_per_joule(context, tokens, lambda: meters.joules(gpu), **sampling)
     print(f"Energy   {efficiency:.2f} tokens/J" if efficiency else "Energy   unknown: NVML does not report it")
+
+
+def _write_trace(path: Path, model: Model, decode: Callable[[], object]) -> None:
+    from nybble.engine.cuda.backend import CudaBackend
+    from nybble.engine.cuda.timeline import Timeline
+
+    assert isinstance(model._backend, CudaBackend)
+    timeline = Timeline.record(model._backend, decode)
+    path.write_text(json.dumps({"traceEvents": list(timeline.events()), "displayTimeUnit": "ns"}))
+    print(f"\n{'Phase':<34} count  us in all  of them working")
+    for name, count, elapsed, working in timeline.totals():
+        print(f"{name:<34} {count:>5} {elapsed:>10.1f} {working:>16.1f}")
+    print()

@@ -11,7 +11,7 @@ TUNED: dict[Problem, Choice] = {}
 
 
 def problem(tokens: int, integers: Sequence[int]) -> Problem:
-    """What a choice for `linear` depends on: the rows of x up to a power of two, swiglu, fp8, and the weights."""
+    """What a choice for `linear` depends on: the rows of x up to a power of two, swiglu, its format, the weights."""
     return 1 << (tokens - 1).bit_length(), *integers[1:3], *integers[6:]
 
 

@@ -14,12 +14,11 @@ from nybble.ops.activations import NO_LIMIT, ORDERS, limit_bits
 from nybble.ops.declared import TRAITS, Shape, Traits
 from nybble.ops.dispatch import call
 from nybble.ops.options import DTYPES, checked, choice, dtype_code, float_from, given
-from nybble.ops.packed import FORMATS, SCALE_LAYOUTS, Activations, native_arrays
+from nybble.ops.packed import FORMATS, INPUT_FORMATS, Activations, native_input
 from nybble.reference import moe as reference
 from nybble.reference import rounding
 from nybble.weights import Weight
 
-_INPUT_FORMATS = (None, *FORMATS[:3])
 # So many integers come before those of the weights, of which each has four.
 _MOE_OPTIONS, _GROUPED_OPTIONS, _PER_WEIGHT = 10, 5, 4
 
@@ -96,21 +95,16 @@ def moe_arguments(
 ) -> tuple[list[Array], tuple[int, ...]]:
     """The arrays and integers of the native op. `path` 1 forces the direct kernels and 2 the sorted ones, and `chunk`
     the number of tokens in a pass."""
-    format = choice("moe: input_format", input_format, _INPUT_FORMATS)
+    format = choice("moe: input_format", input_format, INPUT_FORMATS)
     for_x, for_h = _input_scales(input_scales)
     packing = 0
     packed: list[Array] = []
     if isinstance(x, Activations):
-        choice("moe: x.format", x.format, _INPUT_FORMATS[1:])
-        choice("moe: x.scale_layout", x.scale_layout, SCALE_LAYOUTS[:2])
-        if format and input_format != x.format:
-            raise ValueError(f"moe: input_format is {show(input_format)}, but x is {x.format!r}; leave it out")
+        (codes, *packed), format, packing = native_input("moe", x, input_format)
         if for_x:
             raise ValueError("moe: input_scales[0] is given, but Activations carry their own scales; make it None")
-        format, packing = _INPUT_FORMATS.index(x.format), 1 + SCALE_LAYOUTS.index(x.scale_layout)
-        for_x = given("moe", **{"x.global_scale": x.global_scale})
-        x, *packed = native_arrays("moe", x)
-    if (for_x or for_h) and (name := _INPUT_FORMATS[format]) not in ("fp8", "nvfp4"):
+        x, packed, for_x = codes, packed[:1], packed[1:]
+    if (for_x or for_h) and (name := INPUT_FORMATS[format]) not in ("fp8", "nvfp4"):
         raise ValueError(f"moe: input_scales is given, but needs the input_format 'fp8' or 'nvfp4', not {name!r}")
     arrays = [*checked("moe", x=x, topk_ids=topk_ids, topk_weights=topk_weights), *packed, *for_x, *for_h]
     first = _gated("moe: gate_up", gate_up)
@@ -240,11 +234,11 @@ def _moe(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[A
     *gate_up, down = _stacks(rest, integers[_MOE_OPTIONS:])
     if scales is None:
         dtype, x = dtype_name(x), x.astype(np.float32)
-    elif FORMATS[format - 1] == "fp8":
-        dtype, x = "bfloat16", rounding.decoded(x, "float8_e4m3fn")
     else:
-        dtype, x = "bfloat16", rounding.unpack(FORMATS[format - 1], x, scales, tiled=packing == 2)
-        scales = np.ones(1, np.float32) if for_x is None else rounding.usable(for_x)
+        dtype, (x, scales) = (
+            "bfloat16",
+            rounding.unpack_input(FORMATS[format - 1], x, scales, for_x, tiled=packing == 2),
+        )
     y = reference.moe(
         x,
         ids,
@@ -254,7 +248,7 @@ def _moe(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[A
         dtype=dtype,
         order=ORDERS[order],
         limit=float_from(limit),
-        input_format=_INPUT_FORMATS[format],
+        input_format=INPUT_FORMATS[format],
         input_scales=(for_x, for_h),
         packed_scales=scales,
         expert_fp8=bool(expert_fp8),

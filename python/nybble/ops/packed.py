@@ -5,11 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from nybble import frameworks
+from nybble._checks import show
 from nybble.frameworks import Array
 from nybble.ops.dispatch import route_of
-from nybble.ops.options import choice
+from nybble.ops.options import choice, given
 
 FORMATS = ("fp8", "mxfp8", "nvfp4", "int8", "q8_1")
+INPUT_FORMATS = (None, *FORMATS[:3])  # of products
 SCALE_LAYOUTS = ("rows", "128x4", "columns", "exponents")
 # The frameworks' own names for the bytes of a format's codes and of its scales.
 _MINIFLOATS = {
@@ -23,8 +25,8 @@ _MINIFLOATS = {
 class Activations:
     """``[..., K]`` activations that are quantized, in G groups a row. It holds the arrays as they are.
 
-    `nybble.quantize_activations` makes them, and `nybble.moe` takes ``[M, K]`` ones in "nvfp4", in "mxfp8", and in
-    "fp8" without groups. Minifloats may come as their bytes.
+    `nybble.quantize_activations` makes them, and `nybble.linear` and `nybble.moe` take ``[M, K]`` ones in "nvfp4",
+    in "mxfp8", and in "fp8" without groups. Minifloats may come as their bytes.
 
     Attributes:
         format: "fp8", "int8", "q8_1", "mxfp8" or "nvfp4".
@@ -73,12 +75,17 @@ def codes_of(op: str, format: object, scale_layout: object) -> tuple[int, int]:
     return codes
 
 
-def native_arrays(op: str, x: Activations) -> tuple[Array, Array]:
-    """The codes and the scales, with minifloats as bytes."""
+def native_input(op: str, x: Activations, input_format: object) -> tuple[list[Array], int, int]:
+    """The codes, the scales and any global scale, with minifloats as bytes; the place in INPUT_FORMATS; the packing."""
+    choice(f"{op}: x.format", x.format, INPUT_FORMATS[1:])
+    packing = 1 + choice(f"{op}: x.scale_layout", x.scale_layout, SCALE_LAYOUTS[:2])
+    if input_format is not None and input_format != x.format:
+        raise ValueError(f"{op}: input_format is {show(input_format)}, but x is {x.format!r}; leave it out")
     if x.global_scale is not None and x.format != "nvfp4":
         raise ValueError(f"{op}: x has a global_scale, but {x.format!r} takes none; leave it out")
     codes, scales = _MINIFLOATS[x.format]
-    return _as_bytes(f"{op}: x.codes", x.codes, codes), _as_bytes(f"{op}: x.scales", x.scales, scales)
+    arrays = [_as_bytes(f"{op}: x.codes", x.codes, codes), _as_bytes(f"{op}: x.scales", x.scales, scales)]
+    return arrays + given(op, **{"x.global_scale": x.global_scale}), INPUT_FORMATS.index(x.format), packing
 
 
 def _as_bytes(name: str, x: Array, minifloat: str | None) -> Array:

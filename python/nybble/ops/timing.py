@@ -29,7 +29,8 @@ def fastest(device: Device, shape: tuple[int, int], weights: list[Array], intege
         return _core.View.from_address(buffers[-1].address, shape, dtype, device.index)
 
     streams.synchronize_all(device.index)
-    x, eviction = allocate(shape, "bfloat16"), allocate((_EVICTION_BYTES,), "uint8")
+    x = allocate(shape, "bfloat16" if device.kernels.has_bf16 else "float16")
+    eviction = allocate((_EVICTION_BYTES,), "uint8")
     # Tensor cores run faster on zeros than on real data.
     device.upload(x.address, np.random.default_rng(0).standard_normal(shape, np.float32).astype(dtype_named(x.dtype)))
     views = [x, *(view_of("tune", array, device.stream_handle) for array in weights)]

@@ -55,6 +55,15 @@ def round_output(y: Floats) -> Floats:
     return joined(values * scales, y)
 
 
+def unpack_input(
+    format: str, codes: NDArray[np.uint8], scales: NDArray[Any], global_scale: Floats | None, *, tiled: bool
+) -> tuple[Floats, Floats]:
+    """The values of a packed input, and the scales of its rows or of all."""
+    if format == "fp8":
+        return decoded(codes, "float8_e4m3fn"), scales
+    return unpack(format, codes, scales, tiled=tiled), _ONE[None] if global_scale is None else usable(global_scale)
+
+
 def unpack(format: str, codes: NDArray[np.uint8], scales: NDArray[np.uint8], *, tiled: bool) -> Floats:
     """The values of "nvfp4", short of its global scale, or of "mxfp8"."""
     if format == "nvfp4":

@@ -11,11 +11,13 @@ constexpr int kCopyLanes = 1;
 inline uint64_t evict_first() { return 0; }
 
 // Reads as early and writes as late as a real copy might, and spoils the target in between.
-inline void copy_async(void* to, const void* from, int bytes, Mbarrier& landed, uint64_t, int) {
+inline void copy_async(void* to, const void* from, int bytes, Mbarrier& landed, uint64_t, int, bool is_last = true) {
   std::memset(to, 0xff, bytes);
+  landed.pieces += bytes / 16;
+  if (is_last) landed.arrive();
   emulator::defer([to, &landed, data = std::string(static_cast<const char*>(from), bytes)] {
     std::memcpy(to, data.data(), data.size());
-    landed.arrive();
+    landed.receive(data.size());
   });
 }
 

@@ -3,12 +3,15 @@
 
 #include <array>
 
+#include "arch.cuh"
 #include "formats/numbers.h"
+#include "volta.cuh"
 
 namespace nybble::ptx {
 
 inline void load_fragments(uint32_t (&m)[4], const void* row, bool transposed) {
   if (reinterpret_cast<uintptr_t>(row) % 16) std::abort();
+  if (Arch::kVolta) return transposed ? volta::load_matrices<true>(m, row) : volta::load_matrices<false>(m, row);
   const auto rows = emulator::gather(static_cast<const uint16_t*>(row));
   const int g = emulator::lane() / 4, c = emulator::lane() % 4;
   for (int i = 0; i < 4; ++i) {
@@ -28,6 +31,7 @@ inline void store_matrices_transposed(void* row, const uint32_t (&m)[4]) {
 
 template <Dtype kType>
 [[gnu::noinline]] void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  if (Arch::kVolta) return volta::mma(d, a, b0, b1);
   const auto registers = emulator::gather(std::array{a[0], a[1], a[2], a[3], b0, b1});
   const int g = emulator::lane() / 4, c = emulator::lane() % 4;
   using T = std::conditional_t<kType == Dtype::kFloat16, Fp16, Bf16>;

@@ -43,6 +43,14 @@ def test_extreme_decays(device, a_log, length):
     extreme.check(extreme.model().context(length).prefill(extreme.tokens, all_logits=True))
 
 
+def test_a_ring_of_two_slots(device):
+    device.shared_memory = 40 * 1024
+    for name in ("pages-of-16", "qwen3_5_moe"):
+        model, tokens = case(name).model(), case(name).tokens[: 5 if emulated(device) else 70]
+        assert model._backend.plan.slots == 2
+        case(name).check(model.context(100).prefill(tokens, all_logits=True))
+
+
 @pytest.mark.parametrize("name", [HYBRID, "llama", "qwen3_5_moe"])
 def test_any_grid(device, name):
     if emulated(device):

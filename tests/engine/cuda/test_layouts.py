@@ -14,6 +14,7 @@ from support.engine import HYBRID, emulated
 from support.experts import random_stack
 from support.gguf_models import randomize, write_gguf
 from support.models import MOE, TINY, arrays_of, random_model, random_tokens
+from support.tiers import REAL
 from support.weights import FORMATS, GGUF_FORMATS, QUANTIZED, k_multiple, random_weight
 
 # Every K is a multiple of 256. The down projection's ends in half a chunk, and 4 heads fill no tile.
@@ -76,7 +77,7 @@ def check_both_paths(device, case, model):
     ("device", "name"),
     [
         *(("emulated", name) for name in EMULATED),
-        *(pytest.param(tier, n, marks=pytest.mark.gpu) for n in [*FORMATS, *MIXTURES] for tier in ("sm_90a", "sm_80")),
+        *(pytest.param(tier, n, marks=pytest.mark.gpu) for n in [*FORMATS, *MIXTURES] for tier in REAL),
     ],
     indirect=["device"],
 )

@@ -218,12 +218,14 @@ def test_records_list_every_field(dtype):
     assert dtype.itemsize - end < 8 - 4 * (dtype.itemsize % 8 > 0)
 
 
-@pytest.mark.parametrize(("shared_memory", "widest"), [(SHARED_MEMORY, 65536), (99 * 1024, 26112)])
+@pytest.mark.parametrize(
+    ("shared_memory", "widest"), [(SHARED_MEMORY, 65536), (99 << 10, 34304), (96 << 10, 32768), (64 << 10, 16384)]
+)
 def test_the_documented_widths(shared_memory, widest):
     def plan(width):
         config = {**TINY["llama"], "intermediate_size": width}
         return plan_of(describe(config), 132, shared_memory=shared_memory)
 
-    assert plan(widest).slots >= 4
+    assert plan(widest).slots >= 2
     with pytest.raises(ValueError, match="too wide"):
         plan(widest + 1)

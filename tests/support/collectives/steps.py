@@ -79,6 +79,20 @@ def all_reduce(ranks, shape, dtype, *, addend=False, codec=None):
     return Step("all_reduce", arguments, [{"codec": codec}] * ranks, [[np.empty(shape, dtype)]] * ranks, check)
 
 
+def extremes(ranks, codec):
+    """An infinity spoils its own block and keeps its sign, if any. Zeros beside a subnormal peak stay zeros."""
+    x = np.zeros(96, F32)
+    x[0], x[32], x[64] = np.inf, 1e-40, 1
+
+    def check(rank, results, is_ours):
+        (y,) = results
+        assert not y[0] < np.inf
+        assert not y[33:64].any()
+        assert abs(y[64] - ranks) < 1e-5
+
+    return Step("all_reduce", [(x,)] * ranks, [{"codec": codec}] * ranks, [[np.empty_like(x)]] * ranks, check)
+
+
 def normed(x, weight, offset, eps):
     x = x.astype(float)
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * (1 if weight is None else offset + weight.astype(float))
@@ -177,7 +191,7 @@ def one_of_each(ranks):
 
 
 def small(ranks):
-    steps = one_of_each(ranks)
+    steps = [*one_of_each(ranks), extremes(ranks, "int6")]
     for dtype in FLOATS:
         steps += [all_reduce(ranks, shape, dtype, addend=shape == (77,)) for shape in [(), (0, 4), (77,), (2, 1024)]]
         steps += [all_reduce(ranks, (1001,), dtype, addend=bits == 6, codec=f"int{bits}") for bits in (8, 6, 4)]

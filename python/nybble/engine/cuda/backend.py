@@ -1,6 +1,7 @@
 """A model's weights and plan on a GPU."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -45,8 +46,9 @@ class CudaBackend:
         self.can_prefill = can_prefill(architecture)
 
         uploader = Uploader(arrays, device, advance)
-        self.plan = plan = Plan(architecture, self.blocks, device.shared_memory, uploader.matrices(architecture))
-        phases = plan.phases(uploader.tables(plan.tables()).__getitem__)
+        matrices = uploader.matrices(architecture)
+        self.plan = plan = Plan(architecture, self.blocks, device.shared_memory, matrices, device.kernels.has_bf16)
+        self.phases = phases = plan.phases(uploader.tables(plan.tables()).__getitem__)
         self._weights = uploader.buffers
         self.prefill = cache(partial(Prefill, plan, phases, architecture.hidden_size, device))  # made at its first use
         self._phases, self._shares = self._place(phases), self._place(plan.shares())
@@ -78,6 +80,14 @@ class CudaBackend:
             self.gpu.zero(self._exchange)
             self.gpu.kernels.decode(launch.tobytes(), self.plan.blocks, self.gpu.stream)
             return self.gpu.record()
+
+    @contextmanager
+    def recording(self, timeline: Buffer) -> Iterator[None]:
+        self._launch["timeline"] = timeline.address
+        try:
+            yield
+        finally:
+            self._launch["timeline"] = 0
 
     def _place(self, records: NDArray[Any]) -> Buffer:
         buffer = self.gpu.allocate(records.nbytes, "the plan")

@@ -31,12 +31,13 @@ class Storage:
     order: bytes = field(default=b"", repr=False)  # int32: the true column of each stored one, if they are not in order
 
     @classmethod
-    def dense(cls, tensor: Tensor) -> "Storage":
-        return cls(0, -(-tensor.shape[-1] // kernel.COLUMN_MULTIPLE))
+    def dense(cls, tensor: Tensor, has_bf16: bool = True) -> "Storage":
+        return cls(0 if has_bf16 else 1, -(-tensor.shape[-1] // kernel.COLUMN_MULTIPLE))
 
     @property
-    def is_dense(self) -> bool:
-        return self.layout == 0
+    def has_factors(self) -> bool:
+        """All but bf16 do. In fp16 they undo the powers of two that make the rows fit."""
+        return self.layout != 0
 
     @property
     def block_bytes(self) -> int:

@@ -20,14 +20,15 @@ from nybble.models.description import Architecture, Attention, DeltaNet, Experts
 Kind, Prologue, Epilogue = kernel.Kind, kernel.Prologue, kernel.Epilogue
 Shares = NDArray[np.void]
 
-_DTYPES = {2: 0, 4: 2}  # Dtype of cuda/portable.h, by its size
+_BF16, _FP16, _FP32 = range(3)  # Dtype of cuda/portable.h
 _LINE_WORDS = 32  # buffers start on their own 128-byte lines
-_MIN_SLOTS = 4
+_MIN_SLOTS = 2  # a page of keys and one of values
 _ROW_COLUMNS = 128  # the prefill's rows are padded to a whole block of any layout
 
 # Slots in flight for each producer. Polls queue behind them, so only what everyone waits for goes deep: the head, and
 # experts, which cannot be fetched ahead.
 _QUEUE, _DEEP_QUEUE = 2, 4
+_AHEAD = 3  # slots of a producer's queue and of its prefetch to L2, together; polls do not wait behind the latter
 _LIGHT_BYTES = 32 << 10  # with less for a block in the mean product, hand-offs are the limit and one slot is enough
 
 
@@ -36,10 +37,15 @@ class _Vector:
     """One use of a buffer: a port of the decode kernel's exchange, and a matrix in the prefill's scratch."""
 
     port: Fields
-    start: int = 0  # the 16-bit columns of all earlier matrices
+    start: int = 0  # the 16-bit columns of all earlier matrices of its kind
+    is_passing: bool = False  # it lasts for half a layer, and others then take its place
     width: int = 0
     first: int = 0  # the column at which this use begins
-    size: int = 2  # of a value in the matrix: bf16, or float32
+    dtype: int = _BF16  # of the matrix
+
+    @property
+    def size(self) -> int:
+        return 4 if self.dtype == _FP32 else 2
 
     def from_column(self, column: int) -> "_Vector":
         port = {**self.port, "offset": self.port["offset"] + column} if self.port else {}
@@ -59,13 +65,17 @@ class _Input:
 
 
 class Plan:
-    def __init__(self, architecture: Architecture, blocks: int, shared_memory: int, matrices: Matrices) -> None:
+    def __init__(
+        self, architecture: Architecture, blocks: int, shared_memory: int, matrices: Matrices, has_bf16: bool = True
+    ) -> None:
         self.blocks = blocks
+        self._native = _BF16 if has_bf16 else _FP16
         self.exchange_words = _LINE_WORDS  # the first line holds the flag that ends all waits
         self.state_floats = 0
         self.caches = 0
         self.page_tokens = self.page_bytes = 1
-        self.route_columns = self.spare_bytes = 0  # of the prefill's scratch, for each token
+        self.spare_bytes = 0  # of the prefill's scratch, for each token
+        self._lasting_columns = self._passing_columns = 0
         self._matrices = matrices
         self._phases: list[Fields] = []
         self._routes: list[dict[str, _Vector]] = []
@@ -94,6 +104,11 @@ class Plan:
         self._product_queue = 1 if np.mean(body) < _LIGHT_BYTES * blocks else _QUEUE
         self._add_model(architecture)
 
+    @property
+    def route_columns(self) -> int:
+        """Of 16 bits, which a token takes in the prefill's matrices."""
+        return self._lasting_columns + self._passing_columns
+
     def tables(self) -> list[Table]:
         """Everything that `phases` needs an address for."""
         found: dict[Table, int] = {}
@@ -119,8 +134,8 @@ class Plan:
         records = np.zeros(len(self._routes), ROUTE)
         for record, vectors in zip(records, self._routes, strict=True):
             for name, x in vectors.items():
-                first = address + 2 * x.start * tokens + x.size * x.first
-                record[name] = first if x.width else 0, x.width, _DTYPES[x.size]
+                first = address + 2 * (x.start + x.is_passing * self._lasting_columns) * tokens + x.size * x.first
+                record[name] = first if x.width else 0, x.width, x.dtype
         return records
 
     def _add_model(self, architecture: Architecture) -> None:
@@ -133,16 +148,18 @@ class Plan:
         # A block owns the same rows of the residual stream in every phase.
         self._hidden = architecture.hidden_size
         self._stream_shares = self._share(-(-self._hidden // kernel.TILE_ROWS))
-        x = self._vector("layer input", self._hidden)
+        x = self._vector("layer input", self._hidden, _BF16)
         # The stream is kept in units of the branches' scale, which only the norms' epsilon notices.
         unit = architecture.branch_scale
         embed = {**_located(embedding), "scale": architecture.embedding_scale / unit}
         self._add(Kind.EMBED, self._stream_shares, {"output": x}, embed=embed)
 
         for layer in architecture.layers:
+            self._forget_passing_matrices()
             mixer, mlp, normed = layer.mixer, layer.mlp, _normed(x, layer.mixer_norm, unit)
             mixed = self._attention(mixer, normed) if isinstance(mixer, Attention) else self._delta_net(mixer, normed)
             normed = _normed(self._residual(mixer.output, mixed, "mlp input"), layer.mlp_norm, unit)
+            self._forget_passing_matrices()
             if isinstance(mlp, Experts):
                 x = self._experts(mlp, normed)
             else:
@@ -154,7 +171,7 @@ class Plan:
         group, rows = input_group(mlp), tiled_rows(mlp.gate)
         matrix = self._matrices[group][0]
         if matrix.interleaved:
-            hidden = _Input(self._vector("mlp hidden", rows), {"prologue": Prologue.PLAIN})
+            hidden = _Input(self._vector("mlp hidden", rows, _BF16), {"prologue": Prologue.PLAIN})
             shares = self._share(matrix.tiles, matrix.storage.tile_bytes, among, together=2)
             self._product(matrix, x, hidden.vector, Epilogue.SWIGLU, shares)
         else:  # gate and up are in different blocks, and meet in the next prologue
@@ -166,7 +183,7 @@ class Plan:
         """Any shared expert fills the waits: for the logits, and then for the weights of the experts that they pick."""
         (gate_up,), (down,) = self._matrices[input_group(mlp)], self._matrices[Group((mlp.down,))]
         routers = min(sum(each.tiles for each in self._matrices[router_group(mlp)]), -(-self.blocks // 2))
-        logits = self._publish(router_group(mlp), x, "router logits", size=4, blocks=routers)
+        logits = self._publish(router_group(mlp), x, "router logits", dtype=_FP32, blocks=routers)
         shared = mlp.shared and self._gated(mlp.shared, x, slice(routers % self.blocks, None))
 
         width, tiles = down.columns, mlp.top_k * gate_up.tiles
@@ -183,7 +200,7 @@ class Plan:
         }
         self._add(Kind.ROUTER, routing, {"input": logits}, router=router)
         if mlp.shared and shared:
-            (matrix,), output = self._matrices[Group((mlp.shared.down,))], self._matrix("shared", self._hidden)
+            (matrix,), output = self._matrices[Group((mlp.shared.down,))], self._matrix("shared", self._hidden, _BF16)
             self._product(matrix, shared, output, Epilogue.SHARED_EXPERT, self._stream_shares)
 
         def of(matrix: Matrix) -> Fields:
@@ -199,8 +216,8 @@ class Plan:
         blocks = columns * down.storage.blocks // down.storage.columns
         joined = replace(down, storage=replace(down.storage, blocks=blocks))
         batch = min(_batch_tiles(joined), kernel.PICKED_CHUNKS * kernel.CHUNK_COLUMNS // columns)
-        extras = {"picked": of(down), "columns": columns, "slot_chunks": 1, "batch_tiles": batch}
-        output = self._vector("layer input", self._hidden)
+        extras = {"picked": of(down), "columns": columns, "batch_tiles": batch}
+        output = self._vector("layer input", self._hidden, _BF16)
         self._product(joined, hidden, output, Epilogue.PICKED_SUM, self._stream_shares, **extras)
         # As in cuda/moe/scratch.h, a route has two rows and three numbers. The rest covers the offsets and alignment.
         route_bytes = 2 * (round_up(width, _ROW_COLUMNS) + round_up(self._hidden, _ROW_COLUMNS)) + 12
@@ -232,7 +249,7 @@ class Plan:
             "first_cache": self.caches,
             "splits": splits,
             "page_shift": page_shift,
-            "round_pages": min(kernel.ROUND_TOKENS >> page_shift, self.slots // 4),  # the ring holds two rounds
+            "round_pages": min(kernel.ROUND_TOKENS >> page_shift, max(self.slots // 4, 1)),  # the ring holds two rounds
             "scale": mixer.scale * math.log2(math.e),
         }
         self.caches += caches
@@ -284,14 +301,14 @@ class Plan:
         x: _Input,
         role: str,
         activated_rows: int = 0,
-        size: int = 2,
+        dtype: int | None = None,
         blocks: int = 0,
         taps: Table | None = None,
         **filter: int,
     ) -> _Vector:
         """Each matrix of the group gets blocks of its own, so that none has to gather the input twice."""
         matrices, row = self._matrices[group], 0
-        output = self._vector(role, sum(map(tiled_rows, group.parts)), size)
+        output = self._vector(role, sum(map(tiled_rows, group.parts)), dtype, is_padded=False)
         for matrix, among in zip(
             matrices, _allot(blocks or self.blocks, [each.tiles for each in matrices]), strict=True
         ):
@@ -302,7 +319,7 @@ class Plan:
         return output
 
     def _residual(self, tensor: Tensor, x: _Input, role: str) -> _Vector:
-        (matrix,), output = self._matrices[Group((tensor,))], self._vector(role, self._hidden)
+        (matrix,), output = self._matrices[Group((tensor,))], self._vector(role, self._hidden, _BF16)
         self._load += self._stream_shares["count"] * np.int64(matrix.storage.tile_bytes)
         self._product(matrix, x, output, Epilogue.RESIDUAL, self._stream_shares)
         return output
@@ -327,18 +344,23 @@ class Plan:
             **extras,
         }
         route = {"input": x.vector, "side": x.side, "output": output}
-        if x.prologue["prologue"] in (Prologue.NORM, Prologue.GATED):  # experts read the normed input late
-            route["between"] = self._matrix(
-                "shared hidden" if epilogue == Epilogue.SHARED_EXPERT else "between", matrix.columns
-            )
-        if storage.order:
-            self.spare_bytes = max(self.spare_bytes, 2 * storage.columns)
+        if "norm" in x.prologue:
+            route["between"] = self._matrix("normed", matrix.columns)
+        elif x.prologue["prologue"] == Prologue.GATED:
+            route["between"] = self._matrix("gated", matrix.columns, _BF16)
+        if storage.order or self._native == _FP16:  # a staged input, and its scale
+            self.spare_bytes = max(self.spare_bytes, 2 * round_up(storage.columns, _ROW_COLUMNS) + 4)
         queue = _DEEP_QUEUE if epilogue == Epilogue.LOGITS or matrix.experts else self._product_queue
         self._add(Kind.PRODUCT, shares, route, queue, product=fields)
 
     def _add(self, kind: int, shares: Shares, route: dict[str, _Vector], queue: int = _QUEUE, **fields: Fields) -> None:
         ports = {name: vector.port for name, vector in route.items() if vector.port}
-        self._phases.append({"kind": kind, "queue": min(queue, self.slots // kernel.PRODUCERS), **ports, **fields})
+        depths = {
+            "queue": min(queue, self.slots // kernel.PRODUCERS),
+            "ahead": 0 if queue == _DEEP_QUEUE else _AHEAD - queue,
+        }
+        follows_few = bool(self._phases) and self._phases[-1]["kind"] in (Kind.DELTA, Kind.MERGE)
+        self._phases.append({"kind": kind, "follows_few": follows_few, **depths, **ports, **fields})
         self._routes.append(route)
         self._shares.append(shares)
 
@@ -355,15 +377,27 @@ class Plan:
         self._load += shares["count"] * np.int64(item_bytes)
         return shares
 
-    def _vector(self, role: str, columns: int, size: int = 2) -> _Vector:
-        return replace(self._matrix(role, columns, size), port=self._port(role, columns))
+    def _vector(self, role: str, columns: int, dtype: int | None = None, is_padded: bool = True) -> _Vector:
+        return replace(self._matrix(role, columns, dtype, is_padded), port=self._port(role, columns))
 
-    def _matrix(self, role: str, columns: int, size: int = 2) -> _Vector:
-        """A buffer of the prefill alone."""
+    def _matrix(self, role: str, columns: int, dtype: int | None = None, is_padded: bool = True) -> _Vector:
+        """A buffer of the prefill alone, by default of the tensor cores' type.
+
+        A product reads its input's padding, which must stay zeros, so such a matrix keeps its place for good.
+        """
         if (role, columns) not in self._rows:
-            self._rows[role, columns] = _Vector({}, self.route_columns, round_up(columns, _ROW_COLUMNS), size=size)
-            self.route_columns += round_up(columns, _ROW_COLUMNS) * size // 2
+            width, dtype = round_up(columns, _ROW_COLUMNS), self._native if dtype is None else dtype
+            is_passing = role not in ("layer input", "mlp input") and (width == columns or not is_padded)
+            start = sum(x.width * x.size // 2 for x in self._rows.values() if x.is_passing == is_passing)
+            self._rows[role, columns] = matrix = _Vector({}, start, is_passing, width, dtype=dtype)
+            if is_passing:
+                self._passing_columns = max(self._passing_columns, start + width * matrix.size // 2)
+            else:
+                self._lasting_columns = start + width * matrix.size // 2
         return self._rows[role, columns]
+
+    def _forget_passing_matrices(self) -> None:
+        self._rows = {key: matrix for key, matrix in self._rows.items() if not matrix.is_passing}
 
     def _port(self, role: str, words: int, *, copied: bool = True, rounds: int = 1) -> Fields:
         """The next use of a buffer of the exchange. All layers use the same few, which therefore stay in L2."""

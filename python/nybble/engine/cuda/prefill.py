@@ -7,8 +7,8 @@ from nybble.engine.cuda.plan import Plan
 from nybble.engine.cuda.records import PREFILL, Fields, fill, kernel, round_up
 from nybble.runtime.driver import Device, Event
 
-# Products are efficient from here on, and between them the activations of a small model mostly stay in L2.
-_MOST_TOKENS = 2048
+# With fewer, a small model's attention has too few blocks to even out their lengths. More gain little.
+_MOST_TOKENS = 4096
 _SCRATCH_BYTES = 200 << 20
 _TOKEN_MULTIPLE = 256  # the widest tile of `linear`
 

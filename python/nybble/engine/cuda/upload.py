@@ -70,7 +70,8 @@ class Uploader:
         return [memory.address + start if size else 0 for start, size in zip(ends[:-1], sizes, strict=True)]
 
     def _layer(self, groups: list[Group], values: dict[Tensor, Value]) -> dict[Group, list[Matrix]]:
-        placed = {group: split(group, lambda part: _storage(part, values[part])) for group in groups}
+        has_bf16 = self._device.kernels.has_bf16
+        placed = {group: split(group, lambda part: _storage(part, values[part], has_bf16)) for group in groups}
         matrices = [matrix for run in placed.values() for matrix in run]
         addresses = self._allocate([size for matrix in matrices for size in _sizes(matrix)])
         for i, matrix in enumerate(matrices):
@@ -88,7 +89,7 @@ class Uploader:
                 gains.append(float(factors[..., 1].min()))
                 self._advance(value.nbytes)
             else:
-                self._pack(value, runs, matrix.data, matrix.storage.tile_bytes, step)
+                self._pack(value, runs, matrix, step)
         matrix.gain = min(gains, default=1.0)
         if matrix.order:
             self._device.upload(matrix.order, np.frombuffer(matrix.storage.order, np.int32))
@@ -103,14 +104,14 @@ class Uploader:
             address += tiles * tile_bytes
         self._device.synchronize()  # while the source still holds its memory
 
-    def _pack(self, array: Array, runs: list[_Run], target: int, tile_bytes: int, step: int) -> None:
+    def _pack(self, array: Array, runs: list[_Run], matrix: Matrix, step: int) -> None:
         """Rounds and rearranges floats on the GPU."""
         device = self._device
         if frameworks.cuda_device(array) != device.index:
             stack = frameworks.to_numpy(array)
             for run in runs:
                 rows = (stack[run.expert] if stack.ndim == 3 else stack)[run.first_row :][: run.rows]
-                self._pack_from_host(rows, target + run.tile * tile_bytes, tile_bytes, step)
+                self._pack_from_host(rows, matrix, run.tile, step)
             return
         view = self._view(array)
         size = dtype_named(view.dtype).itemsize
@@ -118,27 +119,31 @@ class Uploader:
         for run in runs:
             address = view.address + run.expert * strides[0] + run.first_row * strides[-2]
             rows = _core.View.from_address(address, (run.rows, view.shape[-1]), view.dtype, device.index, strides[-2:])
-            device.kernels.pack(rows, target + run.tile * tile_bytes, step, device.stream)
+            self._pack_view(rows, matrix, run.tile, step)
         device.synchronize()
         self._advance(prod(view.shape) * size)
 
-    def _pack_from_host(self, array: NDArray[Any], target: int, tile_bytes: int, step: int) -> None:
+    def _pack_from_host(self, array: NDArray[Any], matrix: Matrix, first_tile: int, step: int) -> None:
         device, tiles = self._device, _STAGING_BYTES // (kernel.TILE_ROWS * array[0].nbytes)
         for tile in range(0, -(-len(array) // kernel.TILE_ROWS), tiles):
             piece = array[tile * kernel.TILE_ROWS : (tile + tiles) * kernel.TILE_ROWS]
             device.upload(self._staging.address, piece)
             view = _core.View.from_address(self._staging.address, piece.shape, piece.dtype.name, device.index)
-            device.kernels.pack(view, target + tile * step * tile_bytes, step, device.stream)
+            self._pack_view(view, matrix, first_tile + tile * step, step)
             self._advance(piece.nbytes)
+
+    def _pack_view(self, rows: _core.View, matrix: Matrix, tile: int, step: int) -> None:
+        target, factors = matrix.data + tile * matrix.storage.tile_bytes, matrix.factors + tile * _TILE_FACTOR_BYTES
+        self._device.kernels.pack(rows, target, factors, step, self._device.stream)
 
     def _view(self, array: Array) -> _core.View:
         """Naming our stream makes it wait for the framework's. torch exports nothing that is part of a graph."""
         return dlpack.view(array.detach() if hasattr(array, "detach") else array, self._device.stream_handle)
 
 
-def _storage(tensor: Tensor, value: Value) -> Storage:
+def _storage(tensor: Tensor, value: Value, has_bf16: bool) -> Storage:
     if not isinstance(value, Weight):
-        return Storage.dense(tensor)
+        return Storage.dense(tensor, has_bf16)
     order = frameworks.to_numpy(value._arrays[2]).tobytes() if value._meta.ordered else b""
     return Storage(value._meta.layout, frameworks.shape(value._arrays[0])[-2], order)
 
@@ -155,6 +160,6 @@ def _runs(matrix: Matrix) -> Iterator[list[_Run]]:
 def _sizes(matrix: Matrix) -> tuple[int, int, int]:
     """Of its data, its factors and its order."""
     storage, tiles = matrix.storage, matrix.tiles * (matrix.experts or 1)
-    factors = 0 if storage.is_dense else tiles * _TILE_FACTOR_BYTES
+    factors = tiles * _TILE_FACTOR_BYTES if storage.has_factors else 0
     margin = kernel.SLOT_BYTES if matrix.experts else 0  # a down projection is read in whole chunks
     return tiles * storage.tile_bytes + margin, factors, len(storage.order)

@@ -1,7 +1,7 @@
 // One warp's product of one block of NVFP4 weights with NVFP4 tokens, on Blackwell's block-scaled tensor cores.
 #pragma once
 
-#include "moe/stages.cuh"
+#include "linear/tiles.cuh"
 #include "ptx/convert.cuh"
 #include "ptx/mma.cuh"
 
@@ -11,7 +11,7 @@
 #include "ptx/mma_fp4.cuh"
 #endif
 
-namespace nybble::moe {
+namespace nybble::linear {
 
 // The weights lie ready for 16-bit products: a word is four pairs, 8 columns apart, with their bits woven. This gives
 // lane c of a row the eight plain codes from column 8c on.
@@ -35,19 +35,24 @@ struct Fp4Multiplier {
 
   typename C::Table table;
   int lane;
-  float gains[2];  // unused: the scales go to the tensor cores as they are
-  float sums[1][C::kTokens / 8][4] = {};
+  float gains[2 * C::kBands];  // unused: the scales go to the tensor cores as they are
+  float sums[C::kBands][C::kTokens / 8][4] = {};
 
-  template <int kTokens, int>
+  template <int kTokens = C::kTokens, int = 0>
   NYBBLE_DEVICE void multiply(const uint8_t* x, auto tile) {
-    uint32_t a[2][4];
+    uint32_t a[C::kBands][2][4];
+    Words<2> scales[C::kBands];
 #pragma unroll
-    for (int lower = 0; lower < 2; ++lower) {
-      const auto codes = L::Codes::load(tile(lower).block, tile(lower).lane);
+    for (int i = 0; i < 2 * C::kBands; ++i) {
+      const auto codes = L::Codes::load(tile(i).block, tile(i).lane);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) a[i / 2][i % 2 * 2 + lower] = plain_codes(codes.word(4 * i), lane);
+      for (int j = 0; j < 4; ++j) a[i / 2][j / 2][j % 2 * 2 + i % 2] = plain_codes(codes.word(4 * j), lane);
     }
-    const auto scales = reinterpret_cast<const Words<2>&>(L::scales(tile(lane % 2).block, tile(lane % 2).lane / 4));
+#pragma unroll
+    for (int band = 0; band < C::kBands; ++band) {
+      const auto own = tile(2 * band + lane % 2);
+      scales[band] = reinterpret_cast<const Words<2>&>(L::scales(own.block, own.lane / 4));
+    }
 #pragma unroll
     for (int group = 0; group < kTokens / 8; ++group) {
       const auto* tokens = reinterpret_cast<const Fp4Block*>(x) + group * 8;
@@ -55,10 +60,15 @@ struct Fp4Multiplier {
       ptx::load_matrices(b, tokens[lane % 8].codes + lane / 8 * 4);
       const auto token_scales = reinterpret_cast<const Words<2>&>(tokens[lane / 4].scales);
 #pragma unroll
-      for (int step = 0; step < 2; ++step)
-        ptx::mma_nvfp4(sums[0][group], a[step], b[2 * step], b[2 * step + 1], scales.at[step], token_scales.at[step]);
+      for (int i = 0; i < 2 * C::kBands; ++i) {
+        const int band = i % C::kBands, step = i / C::kBands;
+        ptx::mma_nvfp4(sums[band][group], a[band][step], b[2 * step], b[2 * step + 1], scales[band].at[step],
+                       token_scales.at[step]);
+      }
     }
   }
+
+  NYBBLE_DEVICE void finish() const {}
 };
 
-}  // namespace nybble::moe
+}  // namespace nybble::linear

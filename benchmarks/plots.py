@@ -1,0 +1,62 @@
+"""The plots of benchmarks/summary.py."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+OURS, PEER, REST, LOSS = "#1f6feb", "#8b949e", "#e6e9ed", "#cf222e"
+
+
+class Figure(NamedTuple):
+    """In tokens a second for "decode" and "prefill", and in microseconds for "linear" and "moe"."""
+
+    task: str
+    label: str
+    ours: float
+    limit: float
+    peer_name: str = ""
+    peer: float | None = None
+
+    def share(self, value: float) -> float:
+        """Of the limit's speed, in percent."""
+        return 100 * (value / self.limit if self.task in ("decode", "prefill") else self.limit / value)
+
+
+def _panel(axes: Any, title: str, figures: list[Figure]) -> None:
+    def bar(place: float, height: float, figure: Figure, value: float, color: str, note: str = "") -> None:
+        axes.barh(place, figure.share(value), height, color=color)
+        text = f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
+        axes.text(figure.share(value) + 1, place, text + note, va="center", fontsize=8)
+
+    axes.barh(range(len(figures)), 100, 0.8, color=REST)
+    for place, figure in enumerate(figures):
+        if figure.peer is None:
+            bar(place, 0.8, figure, figure.ours, OURS)
+            continue
+        ratio = figure.share(figure.ours) / figure.share(figure.peer)
+        bar(place - 0.2, 0.4, figure, figure.ours, OURS if ratio >= 1 else LOSS, f"  ({ratio:.2f} x the peer's speed)")
+        bar(place + 0.2, 0.4, figure, figure.peer, PEER, f"  {figure.peer_name}")
+    axes.set_yticks(range(len(figures)), [figure.label for figure in figures])
+    axes.set_xticks(range(0, 101, 25))
+    axes.set(xlim=(0, 140), ylim=(len(figures) - 0.5, -0.5))
+    axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
+    axes.spines[:].set_visible(False)
+    axes.tick_params(left=False, labelsize=9)
+
+
+def draw(card: str, figures: list[Figure], folder: Path) -> None:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure as Canvas
+
+    pages = {
+        "models": {"decode": "Decode, tokens/s", "prefill": "Prefill, tokens/s"},
+        "products": {"linear": "linear in NVFP4, us", "moe": "moe in NVFP4, us; the peer's is its two products alone"},
+    }
+    for name, titles in pages.items():
+        groups = [[figure for figure in figures if figure.task == task] for task in titles]
+        canvas = Canvas((8.5, 1.3 + 0.4 * sum(map(len, groups))), layout="constrained")
+        panels = canvas.subplots(len(groups), sharex=True, height_ratios=[len(group) for group in groups])
+        for axes, title, group in zip(panels, titles.values(), groups, strict=True):
+            _panel(axes, title, group)
+        panels[-1].set_xlabel(f"% of the limit of an {card}, with random weights", fontsize=9)
+        with rc_context({"svg.fonttype": "none", "svg.hashsalt": name}):
+            canvas.savefig(folder / f"{name}.svg", metadata={"Date": None, "Creator": None})
