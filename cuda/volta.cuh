@@ -83,7 +83,9 @@ struct Dots {
 template <bool kTransposed>
 NYBBLE_DEVICE void load_matrices(uint32_t (&m)[4], const void* row) {
   const uint8_t* memory = ptx::dynamic_shared_memory();
-  const int g = threadIdx.x % 32 / 4, c = threadIdx.x % 4, own = static_cast<const uint8_t*>(row) - memory;
+  // From a shuffle, or ptxas would work out a dozen source lanes at the kernel's start and hold them in registers.
+  const int lane = __shfl_sync(kAllLanes, threadIdx.x % 32, threadIdx.x % 32);
+  const int g = lane / 4, c = lane % 4, own = static_cast<const uint8_t*>(row) - memory;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     auto start = [&](int row) { return memory + __shfl_sync(kAllLanes, own, 8 * i + row); };

@@ -19,7 +19,7 @@ template <class Number, int kHeadDim, bool kFromPages>
 struct Config {
   static constexpr bool kPaged = kFromPages;
   using T = Number;
-  static constexpr int kDim = kHeadDim, kBands = kDim <= 128 && !Arch::kVolta && !Arch::kWgmma ? 2 : 1;
+  static constexpr int kDim = kHeadDim, kBands = kDim <= 128 && Arch::kAsyncCopy && !Arch::kWgmma ? 2 : 1;
   static constexpr int kWarps = Arch::kWgmma ? 8 : 4, kThreads = 32 * kWarps, kRows = 16 * kBands * kWarps;
   static constexpr int kResident = Arch::kWgmma && kDim == 64 ? 2 : 1;
   static constexpr unsigned kMostKeys = Arch::kVolta ? 4096 / kDim : kDim != 128 ? 64 : Arch::kWgmma ? 128 : 32;

@@ -31,6 +31,8 @@ struct Tile {
 #if NYBBLE_TIER_VERSION == 90
 constexpr Tile kTiles[] = {{8, 4, 1, 4, 2},  {16, 4, 1, 3, 2},  {32, 4, 1, 2, 2},
                            {64, 4, 1, 2, 1}, {128, 8, 1, 1, 1}, {128, 8, 2, 1, 1, true}};
+#elif NYBBLE_TIER_VERSION == 120
+constexpr Tile kTiles[] = {{8, 4, 1, 2, 1}, {32, 4, 1, 2, 1}, {64, 8, 1, 1, 1}};
 #elif NYBBLE_TIER_VERSION == 70
 constexpr Tile kTiles[] = {{16, 4, 1, 2, 1}, {32, 4, 2, 1, 1}, {64, 4, 2, 1, 1}};
 #else

@@ -160,6 +160,7 @@ struct RunningSoftmax {
 
 NYBBLE_DEVICE void attend(Consumer& self, const Task& task, int item) {
   const Attention& p = task.attention;
+  if constexpr (Arch::kVolta) self.forget_indices();  // its products have many addresses to work out
   const Split split(self.launch, p, item, self.position());
   if (split.pages == 0) return;
   const bool appends = split.newest == self.position() >> p.page_shift, has_output = self.warp * 16 < p.head_dim;
@@ -167,6 +168,7 @@ NYBBLE_DEVICE void attend(Consumer& self, const Task& task, int item) {
   self.sync();
   self.record(Moment::kFed);
 
+  if constexpr (Arch::kVolta) self.forget_indices();
   RunningSoftmax softmax;
   const int tile_shift = p.page_shift - 4;
   auto first_token = [&](int tile) { return (tile & ((1 << tile_shift) - 1)) * 16; };

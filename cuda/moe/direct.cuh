@@ -15,6 +15,10 @@ namespace nybble::moe {
 constexpr int kDirectWarps = 16;
 constexpr int kDirectAhead = 6;  // blocks that a warp has on their way to L2
 
+// On a multiprocessor. Two have 64 registers a thread, which is enough for the lightest layouts on some tiers.
+template <class L, class T>
+constexpr int kDirectBlocks = kIsLight<L, T> && L::kScaleBytes < 16 && Arch::kBf16 && !Arch::kFp4 ? 2 : 1;
+
 struct DirectLaunch : ExpertProduct {
   int rows, terms;  // of y, and the routes that each adds up
   int parts, span;  // warps that share a route's columns, and the blocks of columns that each has
@@ -117,7 +121,7 @@ namespace nybble::NYBBLE_TIER {
 // The second product starts only once the first has seen its own inputs complete. So it may read the ids, and ask for
 // its weights, before it waits for the first.
 template <class L, class T>
-__global__ void __launch_bounds__(moe::kDirectWarps * 32, kIsLight<L, T>&& Arch::kBf16&& L::kScaleBytes < 16 ? 2 : 1)
+__global__ void __launch_bounds__(moe::kDirectWarps * 32, moe::kDirectBlocks<L, T>)
     direct_kernel(const __grid_constant__ moe::DirectLaunch p) {
   using namespace moe;
   const unsigned band = blockIdx.x / p.by_rows, row = blockIdx.x - band * p.rows;
