@@ -68,9 +68,10 @@ class Rotation {
   Eight cosine_ = {}, sine_ = {};
 };
 
-// With kRegular all sources `have_pairs`.
+// With kRegular all sources `have_pairs`. Left to choose, ptxas spills to fit two blocks, on all tiers but Hopper's.
 template <class T, bool kRegular, int kBatch>
-__global__ void __launch_bounds__(kMostHeadThreads) rotary_kernel(const __grid_constant__ RotaryLaunch p) {
+__global__ void __launch_bounds__(kMostHeadThreads, Arch::kWgmma ? 0 : 1)
+    rotary_kernel(const __grid_constant__ RotaryLaunch p) {
   const int token = blockIdx.x, lanes = 1 << p.shift, teams = 32 >> p.shift, team = threadIdx.x % 32 >> p.shift;
   const int column = (threadIdx.x & (lanes - 1)) * 8, first_round = own_warp() * p.rounds;
   // Calls visit(part, its heads, this team's first head, the warp's end) for the warp's share of q, k and v.

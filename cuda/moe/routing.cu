@@ -9,7 +9,7 @@ namespace {
 constexpr int kRouteWarps = 4, kSortThreads = 1024, kSumThreads = 128;
 
 // A warp for each token. Lane j ends up with choice j.
-__global__ void __launch_bounds__(kRouteWarps * 32) route_kernel(const __grid_constant__ RouteParams p) {
+__global__ void __launch_bounds__(kRouteWarps * 32, 1) route_kernel(const __grid_constant__ RouteParams p) {
   ptx::follow_previous_kernel();
   const int token = blockIdx.x * kRouteWarps + own_warp(), lane = threadIdx.x % 32;
   if (token >= p.tokens) return;

@@ -8,7 +8,8 @@
 namespace nybble::NYBBLE_TIER {
 namespace {
 
-constexpr int kMostStepWarps = 32, kWarpRows = 4;
+constexpr int kMostStepWarps = Arch::kWgmma ? 32 : 16;  // only Hopper's code fits the 64 registers that 32 leave
+constexpr int kWarpRows = 4;
 
 struct alignas(16) Entry {
   float q[kMaxDeltaKeyDim], k[kMaxDeltaKeyDim], decay[kMaxDeltaKeyDim], v[kMostStepWarps * kWarpRows];
