@@ -94,7 +94,7 @@ def test_weights_and_activations_beyond_the_range_of_fp16(device, exponent):
 
 @on_old_devices
 def test_gate_times_up_of_different_formats_beyond_the_range_of_fp16(device):
-    config = ONE_LAYER | {"hidden_size": 64}
+    config = ONE_LAYER | {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
     model, (gate, values) = random_model(config), random_weight("nvfp4", config["intermediate_size"], 64)
     layer = model.model.layers[0]
     layer.mlp.gate_proj.weight.copy_(torch.from_numpy(values))

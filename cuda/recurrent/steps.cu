@@ -12,7 +12,7 @@ constexpr int kMostStepWarps = Arch::kWgmma ? 32 : 16;  // only Hopper's code fi
 constexpr int kWarpRows = 4;
 
 struct alignas(16) Entry {
-  float q[kMaxDeltaKeyDim], k[kMaxDeltaKeyDim], decay[kMaxDeltaKeyDim], v[kMostStepWarps * kWarpRows];
+  float q[kMaxDeltaKeyDim], k[kMaxDeltaKeyDim], decay[kMaxDeltaKeyDim], v[32 * 4];  // four for each lane
   float beta;
   int snapshot;
 };

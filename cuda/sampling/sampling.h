@@ -6,7 +6,7 @@
 
 namespace nybble {
 
-constexpr int kMaxRanked = 512, kRankedChunk = 8192;
+constexpr int kMaxRanked = 512, kRankedChunk = 8192, kLeastRankedChunk = 4096;
 constexpr int kMaxTail = 1024;
 
 // Some columns of each row.
@@ -32,11 +32,11 @@ struct TopKParams {
   Ranking best;
   uint8_t* scratch;
 
-  // Chunks are ranked on their own, and then their winners.
-  int chunks() const { return greatest(ceil_div(candidates.count + more.count, kRankedChunk), 1); }
+  // Chunks are ranked on their own, and then their winners. The scratch is enough for every tier's size of chunk.
+  int chunks(int size) const { return greatest(ceil_div(candidates.count + more.count, size), 1); }
   int64_t scratch_bytes() const {
     int64_t bytes = 0;
-    for (int64_t parts = chunks(); parts > 1; parts = ceil_div<int64_t>(parts * k, kRankedChunk))
+    for (int64_t parts = chunks(kLeastRankedChunk); parts > 1; parts = ceil_div<int64_t>(parts * k, kLeastRankedChunk))
       bytes += 12 * parts * rows * k;
     return bytes;
   }

@@ -12,7 +12,12 @@
 namespace nybble::NYBBLE_TIER {
 namespace {
 
-constexpr int kOwnKeys = 8, kMostRankers = kRankedChunk / kOwnKeys;
+// If all candidates are equal, all reach the floor, and each takes a key and a column in shared memory.
+constexpr int shared_bytes(int candidates) { return 16 + 10 * candidates; }
+constexpr int kChunk = shared_bytes(kRankedChunk) <= Arch::kSharedBytes ? kRankedChunk : kLeastRankedChunk;
+static_assert(shared_bytes(kChunk) <= Arch::kSharedBytes);
+
+constexpr int kOwnKeys = 8, kMostRankers = kChunk / kOwnKeys;
 
 // The value's order over the id's complement. 0 is no candidate.
 using Key = uint64_t;
@@ -88,8 +93,7 @@ __global__ void __launch_bounds__(kMostRankers) top_k_kernel(const __grid_consta
   }& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared_memory());
   Key* list = reinterpret_cast<Key*>(&shared + 1);
   auto* columns = reinterpret_cast<uint16_t*>(list + p.capacity);
-  const int row = blockIdx.x / p.parts, first = blockIdx.x % p.parts * kRankedChunk,
-            groups = blockDim.x / p.group_lanes;
+  const int row = blockIdx.x / p.parts, first = blockIdx.x % p.parts * kChunk, groups = blockDim.x / p.group_lanes;
   if (threadIdx.x == 0) shared = {1, 0};
   ptx::follow_previous_kernel();
   Key keys[kOwnKeys], best = 0;
@@ -142,7 +146,7 @@ __global__ void __launch_bounds__(kMostRankers) top_k_kernel(const __grid_consta
 }  // namespace
 
 void top_k(const TopKParams& params, Stream stream) {
-  TopKLaunch p = {params, params.chunks()};
+  TopKLaunch p = {params, params.chunks(kChunk)};
   const int64_t size = int64_t{p.rows} * p.parts * p.k;
   auto* winners = reinterpret_cast<int32_t*>(p.scratch);
   p.is_final = p.parts == 1;
@@ -150,11 +154,11 @@ void top_k(const TopKParams& params, Stream stream) {
     p.best = {reinterpret_cast<float*>(winners), winners + size, params.best.places ? winners + 2 * size : nullptr};
 
   const Candidates& c = p.candidates;
-  const int own = least(c.count + p.more.count, kRankedChunk), enough = least(4 * own, greatest(256, 4 * p.k));
+  const int own = least(c.count + p.more.count, kChunk), enough = least(4 * own, greatest(256, 4 * p.k));
   const int threads = least(round_up(greatest(greatest(ceil_div(own, kOwnKeys), enough), 1), 32), kMostRankers);
   p.capacity = greatest(own, threads);
   p.group_lanes = std::bit_floor<unsigned>(least(greatest(threads / (2 * p.k), 1), 32));
-  const Grid grid = {int64_t{p.rows} * p.parts, threads, 16 + 10 * p.capacity, 1, false, Arch::kClusters};
+  const Grid grid = {int64_t{p.rows} * p.parts, threads, shared_bytes(p.capacity), 1, false, Arch::kClusters};
   if (!c.count || p.more.count || c.map.data || c.ids.is_wide) {
     launch_kernel<top_k_kernel<Source::kAny>>("topk", p, grid, stream);
   } else if (c.values.dtype == Dtype::kFloat32) {

@@ -79,7 +79,8 @@ def test_real_shapes_in_nvfp4(gpu):
 
 def test_a_real_layer_of_experts_on_its_real_inputs(gpu):
     layer = real_layer()
-    x = torch.tensor(layer.x.astype(np.float32), device="cuda").bfloat16()
+    x = torch.tensor(layer.x.astype(np.float32), device="cuda")
+    x = x.bfloat16() if gpu.kernels.has_bf16 else x.half()
     router, gate_up, down = (
         nybble.Weight.from_dense(w.astype(BF16)).to(x) for w in (layer.router, layer.gate_up, layer.down)
     )

@@ -333,8 +333,10 @@ def test_packed_input_with_one_scale_or_none(fp4_tier):
     values = fp8.x_values / fp8.x.scales[:, None] * fp8.x.scales[0]
     check_moe(fp4_tier, fp8._replace(x=replace(fp8.x, scales=np.array(fp8.x.scales[0])), x_values=values), [0])
     check_moe(fp4_tier, fp8._replace(x=replace(fp8.x, scales=fp8.x.scales[:, None])), [0])
+    # Five off the exponent of each block's scale, or gate x up would be beyond fp16.
+    small, values = replace(fp4.x, scales=fp4.x.scales - (5 << 3)), fp4.x_values / fp4.x.global_scale / 2**5
     for scale in (None, np.zeros(1, F32), np.array(np.inf, F32)):
-        unscaled = fp4._replace(x=replace(fp4.x, global_scale=scale), x_values=fp4.x_values / fp4.x.global_scale)
+        unscaled = fp4._replace(x=replace(small, global_scale=scale), x_values=values)
         check_moe(fp4_tier, unscaled, [SORTED])
 
 

@@ -46,20 +46,22 @@ def test_extreme_decays(device, a_log, length):
 def test_a_ring_of_two_slots(device):
     device.shared_memory = 40 * 1024
     for name in ("pages-of-16", "qwen3_5_moe"):
-        model, tokens = case(name).model(), case(name).tokens[: 5 if emulated(device) else 70]
+        whole, tokens = whole_case(name, device)
+        model, tokens = whole.model(), tokens[:5] if emulated(device) else tokens
         assert model._backend.plan.slots == 2
-        case(name).check(model.context(100).prefill(tokens, all_logits=True))
+        whole.check(model.context(len(tokens) + 30).prefill(tokens, all_logits=True))
 
 
 @pytest.mark.parametrize("name", [HYBRID, "llama", "qwen3_5_moe"])
 def test_any_grid(device, name):
     if emulated(device):
         device.multiprocessors, device.shared_memory = 13, 55 * 1024
-    tokens = case(name).tokens[: 6 if emulated(device) else 70]
+    whole, tokens = whole_case(name, device)
+    tokens = tokens[:6] if emulated(device) else tokens
     for blocks in (1, 7, device.multiprocessors - 1):
-        model = case(name).model(blocks=blocks)
+        model = whole.model(blocks=blocks)
         assert (model.blocks, model.max_blocks) == (blocks, device.multiprocessors)
-        case(name).check(model.context(100).prefill(tokens, all_logits=True))
+        whole.check(model.context(len(tokens) + 30).prefill(tokens, all_logits=True))
 
 
 def test_a_grid_that_cannot_be_resident_is_refused(device):

@@ -35,7 +35,7 @@ def test_pieces_of_any_size(device, name, launches):
     ends = [0, 1, 6, 7, 9, 73, 74, 78, 143, len(long.tokens) - 2, len(long.tokens)]
     context = long.model().context(len(long.tokens))
     long.check(np.concatenate([context.prefill(long.tokens[a:b], all_logits=True) for a, b in pairwise(ends)]))
-    assert launches == [5, 64, 4, 65, *([65] if emulated(device) else [2048, 107])]
+    assert launches == [5, 64, 4, 65, 65 if emulated(device) else 2155]
 
 
 def test_a_long_prompt_goes_in_chunks(device, monkeypatch, launches):
