@@ -51,6 +51,7 @@ def draw(card: str, figures: list[Figure], folder: Path) -> None:
         "models": {"decode": "Decode, tokens/s", "prefill": "Prefill, tokens/s"},
         "products": {"linear": "linear in NVFP4, us", "moe": "moe in NVFP4, us; the peer's is its two products alone"},
     }
+    figures = sorted(figures, key=lambda figure: figure.label if figure.task == "decode" else "")
     for name, titles in pages.items():
         groups = [[figure for figure in figures if figure.task == task] for task in titles]
         canvas = Canvas((8.5, 1.3 + 0.4 * sum(map(len, groups))), layout="constrained")

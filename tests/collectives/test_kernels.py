@@ -4,6 +4,7 @@ import ctypes
 
 import pytest
 
+from support import tiers
 from support.collectives.launch import expect_to_pass
 
 MESSAGES = ["small_messages", "large_messages", "the_limit"]
@@ -18,7 +19,7 @@ ON_A_GPU = {
     ("sm_90a", "streams", 3): MESSAGES,
     ("sm_90a", "streams", 4): ALL,
     ("sm_90a", "streams", 8): ALL,
-    ("sm_80", "streams", 4): [*MESSAGES, "graph_replay"],
+    **{(tier, "streams", 4): [*MESSAGES, "graph_replay"] for tier in tiers.REAL if tier != "sm_90a"},
     # Processes take turns on a GPU, so each call takes milliseconds.
     ("sm_90a", "processes", 2): ["no_peer_access", *MESSAGES, "graph_replay", "back_to_back", *FAULTS],
 }
