@@ -11,6 +11,8 @@ namespace nybble::NYBBLE_TIER {
 namespace {
 
 constexpr int kMostHeadThreads = 512;
+// 0 leaves ptxas to choose. On all tiers but Hopper's it would spill to fit one more block.
+constexpr int kLeastBlocks = Arch::kWgmma ? 0 : 1;
 constexpr int kMostRounds = 12;  // for a warp among many: enough to pay for its setup
 
 struct RotaryLaunch : RotaryParams {
@@ -68,9 +70,9 @@ class Rotation {
   Eight cosine_ = {}, sine_ = {};
 };
 
-// With kRegular all sources `have_pairs`. Left to choose, ptxas spills to fit two blocks, on all tiers but Hopper's.
+// With kRegular all sources `have_pairs`.
 template <class T, bool kRegular, int kBatch>
-__global__ void __launch_bounds__(kMostHeadThreads, Arch::kWgmma ? 0 : 1)
+__global__ void __launch_bounds__(kMostHeadThreads, kLeastBlocks)
     rotary_kernel(const __grid_constant__ RotaryLaunch p) {
   const int token = blockIdx.x, lanes = 1 << p.shift, teams = 32 >> p.shift, team = threadIdx.x % 32 >> p.shift;
   const int column = (threadIdx.x & (lanes - 1)) * 8, first_round = own_warp() * p.rounds;
@@ -200,7 +202,8 @@ constexpr int kLatentWarps = 4, kLatentLoads = 8;
 // A warp has the token's latent, or some of its heads, for which it reads the angles once. A lane has up to kPieces
 // eights of each.
 template <class T, int kPieces, bool kPairs>
-__global__ void __launch_bounds__(kLatentWarps * 32) latent_kernel(const __grid_constant__ LatentParams p) {
+__global__ void __launch_bounds__(kLatentWarps * 32, kLeastBlocks)
+    latent_kernel(const __grid_constant__ LatentParams p) {
   constexpr int kHeads = kLatentLoads / kPieces;
   ptx::follow_previous_kernel();
   const int units = ceil_div(p.padded_heads, kHeads) + 1, lane = threadIdx.x % 32;
