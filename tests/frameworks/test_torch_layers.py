@@ -143,7 +143,7 @@ def test_bad_layers():
         Linear(w, normal(N))
     with refused(r"bias has shape \[3\]"):
         Linear(w, torch.zeros(3))
-    with refused("input_format 'int3' is unknown"):
+    with refused("input_format is 'int3', but must be"):
         Linear(w, input_format="int3")
 
 

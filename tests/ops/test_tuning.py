@@ -27,7 +27,7 @@ class ScriptedDevice:
     """A product takes a second, unless `seconds` has its choice. `launches` has the rows and choice of each."""
 
     index, name, tier, stream, stream_handle, lock = 0, "a scripted GPU", "sm_90a", None, 0, nullcontext()
-    kernels = SimpleNamespace(linear_tiles=TILES, read=lambda *_: None)
+    kernels = SimpleNamespace(linear_tiles=TILES, has_bf16=True, read=lambda *_: None)
 
     def __init__(self):
         self.seconds, self.launches, self.clock = {(2, 4): 0.5, (3, 1): 0.7}, [], 0
