@@ -104,7 +104,8 @@ class Torch(Framework):
 
     def capture(self, stream, work):
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=stream):
+        # By default a capture also forbids other threads to wait for a stream, which JAX's may still be doing.
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             work()
 
         def replay():
