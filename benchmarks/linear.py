@@ -37,6 +37,16 @@ def microseconds(products: Sequence[Product], x: torch.Tensor, y: torch.Tensor) 
     return replay_microseconds([partial(product, x, y) for product in products] * repeats)
 
 
+def after_a_norm(products: Sequence[Product], x: torch.Tensor, y: torch.Tensor) -> float:
+    """Of both together. A kernel may start before the one before it has ended, so which that is matters."""
+    scales, normed = torch.ones_like(x[0]), torch.empty_like(x)
+
+    def both(product: Product) -> Product:
+        return lambda x, y: product(nybble.rms_norm(x, scales, out=normed), y)
+
+    return microseconds([both(product) for product in products], x, y)
+
+
 def copies(value: Any, nbytes: int) -> list[Any]:
     return [tree_map_only(torch.Tensor, torch.clone, value) for _ in range(int(COPIES_BYTES // nbytes) + 1)]
 
@@ -79,14 +89,15 @@ def report_formats(n: int, k: int, with_humming: bool) -> None:
     matrix = torch.randn(n, k, device="cuda", dtype=torch.bfloat16) * k**-0.5
     x = torch.randn(max(TOKENS), k, device="cuda", dtype=torch.bfloat16)
     y, expected = x.new_empty(len(x), n), x.float() @ matrix.float().T
-    print(f"\n{f'{n} x {k}, us':<24}", *(f"{f'M = {m}':>9}" for m in TOKENS), " TFLOP/s  error")
+    print(f"\n{f'{n} x {k}, us':<24}", *(f"{f'M = {m}':>9}" for m in TOKENS), " TFLOP/s  error  norm and M = 1")
     for label, products in kernels(matrix, with_humming):
         times, errors = [], []
         for m in TOKENS:
             times.append(microseconds(products, x[:m], y[:m].fill_(torch.nan)))
             errors.append((y[:m] - expected[:m]).norm() / expected[:m].norm())
         rate, error = 2 * TOKENS[-1] * n * k / times[-1] / 1e6, torch.stack(errors).max()
-        print(f"{label:<24}", *(f"{time:>9.1f}" for time in times), f"{rate:>8.0f} {error:>6.3f}", flush=True)
+        rest = f"{rate:>8.0f} {error:>6.3f} {after_a_norm(products, x[:1], y[:1]):>15.1f}"
+        print(f"{label:<24}", *(f"{time:>9.1f}" for time in times), rest, flush=True)
 
 
 def gguf_weight(n: int, k: int, name: str) -> tuple[nybble.Weight, int]:

@@ -39,16 +39,38 @@ int choose_splits(const LinearParams& p, const Tile& tile, int multiprocessors) 
   return best;
 }
 
+int64_t best_cost(const LinearParams& p, int number, int multiprocessors) {
+  const Tile tile = tile_of(p, number);
+  return cost(p, tile, choose_splits(p, tile, multiprocessors), multiprocessors);
+}
+
 // The narrowest tile that holds all tokens, unless the persistent one, which is last, is faster.
 int choose_tile(const LinearParams& p, int multiprocessors) {
   const int widest = kTileCount - kTiles[kTileCount - 1].persistent;
   for (int number = 1; number < widest; ++number)
     if (can_take(p, number) && p.tokens <= kTiles[number - 1].tokens) return number;
-  auto time = [&](int number) {
-    const Tile tile = tile_of(p, number);
-    return cost(p, tile, choose_splits(p, tile, multiprocessors), multiprocessors);
-  };
-  return time(kTileCount) < time(widest) ? kTileCount : widest;
+  return best_cost(p, kTileCount, multiprocessors) < best_cost(p, widest, multiprocessors) ? kTileCount : widest;
+}
+
+LinearParams some_tokens(LinearParams p, int first, int count) {
+  p.x = static_cast<const uint8_t*>(p.x) + first * p.x_stride, p.tokens = count;
+  p.y = static_cast<uint8_t*>(p.y) + first * p.y_stride * (p.y_dtype == Dtype::kFloat32 ? 4 : 2);
+  if (p.token_scales) p.token_scales += first;
+  if (p.gate) p.gate += int64_t{first} * p.outputs;
+  return p;
+}
+
+// A few tokens past the last whole tile can cost a whole wave of blocks, where reading the weight again is cheaper.
+// Returns how many should have a launch of their own.
+int stragglers(const LinearParams& p, int multiprocessors) {
+  constexpr int kWhole = 128, kMost = 32, kLaunch = 1040, kBytesPerColumn = 200;  // the last two in units of `cost`
+  const int rest = p.tokens % kWhole;
+  if (!Arch::kWgmma || p.x_is_fp8 || p.tokens < kWhole || rest == 0 || rest > kMost) return 0;
+  auto time = [&](const LinearParams& q) { return best_cost(q, choose_tile(q, multiprocessors), multiprocessors); };
+  const int64_t block_bytes = visit_layout(p.w.layout, []<class L>(L) { return greatest(L::kBlockBytes, 1024); });
+  const int64_t bytes = (p.up_offset ? 2 : 1) * ceil_div(p.outputs, kTileRows) * p.w.blocks * block_bytes;
+  const int64_t again = kLaunch + bytes / (kBytesPerColumn * multiprocessors);
+  return time(some_tokens(p, 0, p.tokens - rest)) + again < time(p) ? rest : 0;
 }
 
 }  // namespace
@@ -77,10 +99,10 @@ Grid plan_grid(const Launch& p, const Tile& tile, int threads, int shared_bytes,
                .cluster = p.splits * tile.sharers(),
                .overlaps = Arch::kClusters};
   if (tile.persistent) grid.blocks = least(jobs, count / tile.sharers() * tile.sharers());
-  // The next kernel starts early, and would put two blocks on a multiprocessor that this one leaves idle, which costs
-  // it a fifth of its time. So the few spare ones repeat a job, from L2. Clusters are spread more evenly, too.
-  if (tile.resident > 1 && p.splits == 1 && jobs < count && 10 * jobs >= 9 * count && count % 2 == 0)
-    grid.blocks = count, grid.cluster = 2;
+  // A kernel that starts early finds some multiprocessors taken, and would put two of its blocks on others while those
+  // then idle. That costs up to half as much time again, so where one each is enough, a block takes the room of two.
+  if (tile.resident > 1 && jobs <= count && p.splits <= 2)
+    grid.shared_bytes = greatest(shared_bytes, Arch::kSharedBytes / 2 + 1024);
   return grid;
 }
 
@@ -91,7 +113,13 @@ int linear_tiles() { return kTileCount; }
 void run_linear(const LinearParams& p, Stream stream) {
   LinearChoice choice = p.choice;
   const int count = multiprocessors(stream.device);
-  if (!can_take(p, choice.tile)) choice = {choose_tile(p, count), 0};
+  if (!can_take(p, choice.tile)) {
+    if (const int rest = stragglers(p, count)) {
+      run_linear(some_tokens(p, 0, p.tokens - rest), stream);
+      return run_linear(some_tokens(p, p.tokens - rest, rest), stream);
+    }
+    choice = {choose_tile(p, count), 0};
+  }
   const Tile tile = tile_of(p, choice.tile);
   choice.splits = choice.splits < 1 ? choose_splits(p, tile, count) : least(choice.splits, most_splits(p, tile));
   visit_layout(p.w.layout, [&]<class L>(L) { launch_linear<L>(p, choice, stream); });

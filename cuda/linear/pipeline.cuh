@@ -49,7 +49,7 @@ struct Producer : StageRing<C> {
 
   NYBBLE_DEVICE void run(const Launch& p) {
     ptx::wait_for_previous_kernel();
-    for (unsigned job = blockIdx.x; job == blockIdx.x || job < p.jobs(); job += gridDim.x) {
+    for (unsigned job = blockIdx.x; job < p.jobs(); job += gridDim.x) {
       const Work<C> work(p, job);
 #pragma unroll 1
       for (int stage = 0; stage < work.stages; ++stage) request(p, work, (work.first_stage + stage) * C::kDepth);

@@ -42,7 +42,6 @@ struct Work {
   int first_stage, stages;
 
   NYBBLE_DEVICE Work(const Launch& p, unsigned job) {
-    if (!C::kPersistent && job >= p.jobs()) job -= p.jobs();
     const unsigned whole = C::kPersistent ? job : job / p.by_splits, index = whole / C::kSharers;
     const unsigned first = index / p.by_patch * kPatch<C>, within = index - first * (p.row_tiles / C::kSharers);
     const unsigned width = least(kPatch<C>, p.token_tiles - first);

@@ -90,9 +90,34 @@ def test_every_epilogue(tier, name, n, options):
         check_rows(y, (swiglu(h) if "activation" in options else h)[:m])
 
 
-def test_spare_multiprocessors_repeat_a_job(any_gpu):
-    (w, values), x = random_weight("int4", 64 * (any_gpu.multiprocessors - 3), 512), normal(3, 512)
+@pytest.mark.parametrize("spare", [3, -3])
+def test_about_one_block_for_each_multiprocessor(any_gpu, spare):
+    (w, values), x = random_weight("int4", 64 * (any_gpu.multiprocessors - spare), 512), normal(3, 512)
     check_rows(linear(any_gpu, x, w, choice=(1, 1)), product(x, values))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"gap": 8}, {"out_dtype": np.float32}, {"activation": "swiglu"}],
+    ids=lambda value: str(value).replace(" ", ""),
+)
+@pytest.mark.parametrize("name", ["nvfp4", "gptq-act-order"])
+def test_a_few_tokens_past_whole_waves(any_gpu, name, options):
+    """On Hopper they get a launch of their own, for which every array of tokens starts further on."""
+    n, k = 32 * any_gpu.multiprocessors, 2048
+    (w, values), x, bias = random_weight(name, n, k), normal(1024 + 7, k), normal(n, dtype=np.float32, seed=1)
+    h = product(x, values) + bias
+    check_rows(linear(any_gpu, x, w, bias, **options), swiglu(h) if "activation" in options else h)
+
+
+def test_a_few_tokens_past_whole_waves_keep_their_gates_and_scales(any_gpu):
+    n, k, m = 32 * any_gpu.multiprocessors, 2048, 1024 + 7
+    (gate, gate_values), (up, up_values) = random_weight("nvfp4", n, k), random_weight("Q4_K", n, k)
+    unscaled = (100 * normal(m, k, dtype=np.float32)).clip(-448, 448).astype(E4M3).astype(np.float32)
+    unscaled[:, 5], scales = 448, 2.0 ** np.random.default_rng(0).integers(-8, -4, (m, 1))
+    h = product(unscaled, np.concatenate([gate_values, up_values])) * scales
+    y = linear(any_gpu, (unscaled * scales).astype(BF16), [gate, up], activation="swiglu", input_format="fp8")
+    check_rows(y, swiglu(h))
 
 
 @pytest.mark.parametrize("gap", [0, 1])
