@@ -78,3 +78,6 @@ function(nybble_add_tier tier)
   target_compile_options(nybble_${tier} PRIVATE -arch=compute_${virtual} -code=${code} -Xfatbin=-compress-all
                          -Wno-deprecated-gpu-targets)
 endfunction()
+
+# The decode kernel switches over all layouts for each chunk, and a tree of comparisons takes 200 clocks.
+set_source_files_properties(cuda/megakernel/launch.cu PROPERTIES COMPILE_OPTIONS --jump-table-density=50)

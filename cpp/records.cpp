@@ -57,13 +57,14 @@ class Record {
 
 void bind_records(nb::module_& plan) {
   // clang-format off
-  RECORD(Port, FIELD(offset) FIELD(stride) FIELD(tag))
+  RECORD(Port, FIELD(offset) FIELD(lines) FIELD(tag))
   RECORD(Filter, FIELD(filtered_rows) FIELD(activated_rows) FIELD(history))
   RECORD(Picked, FIELD(phase) FIELD(tiles) FIELD(blocks) FIELD(width) FIELD(chunks))
-  RECORD(Product, FIELD(weights) FIELD(factors) FIELD(order) FIELD(norm) FIELD(taps) FIELD(rows) FIELD(columns)
-                  FIELD(gain) FIELD(eps) FIELD(filter) FIELD(picked) FIELD(blocks)
-                  FIELD(block_bytes) FIELD(tiles_per_chunk) FIELD(layout) FIELD(slot_chunks) FIELD(batch_tiles)
-                  FIELD(norm_width) FIELD(prologue) FIELD(epilogue))
+  RECORD(Cuts, FIELD(tiles_per_chunk) FIELD(slots_per_chunk) FIELD(chunk_bytes) FIELD(shortfall) FIELD(tile_chunks)
+               FIELD(slot_chunks) FIELD(batch_tiles) FIELD(last_blocks))
+  RECORD(Product, FIELD(cuts) FIELD(blocks) FIELD(block_bytes) FIELD(weights) FIELD(factors) FIELD(order) FIELD(norm)
+                  FIELD(taps) FIELD(rows) FIELD(columns) FIELD(gain) FIELD(eps) FIELD(filter) FIELD(picked)
+                  FIELD(layout) FIELD(norm_width) FIELD(prologue) FIELD(epilogue))
   RECORD(Embed, FIELD(weights) FIELD(factors) FIELD(layout) FIELD(columns) FIELD(blocks) FIELD(scale))
   RECORD(Attention, FIELD(query_norm) FIELD(key_norm) FIELD(turns) FIELD(head_dim) FIELD(rotating_pairs) FIELD(group)
                     FIELD(caches_per_kv_head) FIELD(query_stride) FIELD(key_offset) FIELD(value_offset)
@@ -72,15 +73,16 @@ void bind_records(nb::module_& plan) {
                 FIELD(b_offset) FIELD(tiled) FIELD(state))
   RECORD(Router, FIELD(experts) FIELD(top_k) FIELD(renormalize) FIELD(gate_offset))
   RECORD(Sample, FIELD(ballots) FIELD(counts))
-  RECORD(Phase, FIELD(kind) FIELD(follows_few) FIELD(queue) FIELD(ahead) FIELD(input) FIELD(side) FIELD(output)
-                FIELD(product) FIELD(embed) FIELD(attention) FIELD(delta) FIELD(router) FIELD(sample))
+  RECORD(Phase, FIELD(kind) FIELD(follows_few) FIELD(queue) FIELD(ahead) FIELD(index) FIELD(input) FIELD(side)
+                FIELD(output) FIELD(product) FIELD(embed) FIELD(attention) FIELD(delta) FIELD(router) FIELD(sample))
   RECORD(Share, FIELD(first) FIELD(count) FIELD(next))
   RECORD(Mailbox, FIELD(cancel) FIELD(status))
   RECORD(Sampling, FIELD(seed) FIELD(temperature) FIELD(top_p) FIELD(repetition_penalty) FIELD(top_k))
   RECORD(Launch, FIELD(phases) FIELD(shares) FIELD(exchange) FIELD(residual) FIELD(phase_count) FIELD(vocabulary)
-                 FIELD(input_bytes) FIELD(slots) FIELD(patience) FIELD(position) FIELD(caches) FIELD(cache_bytes)
-                 FIELD(state) FIELD(logits) FIELD(steps) FIELD(stop_count) FIELD(prompt) FIELD(all_logits)
-                 FIELD(sampling) FIELD(stop_tokens) FIELD(seen) FIELD(appended) FIELD(mailbox) FIELD(timeline))
+                 FIELD(input_bytes) FIELD(slots) FIELD(laps_per_slot) FIELD(patience) FIELD(position) FIELD(caches)
+                 FIELD(cache_bytes) FIELD(state) FIELD(logits) FIELD(steps) FIELD(stop_count) FIELD(prompt)
+                 FIELD(all_logits) FIELD(sampling) FIELD(stop_tokens) FIELD(seen) FIELD(appended) FIELD(mailbox)
+                 FIELD(timeline))
   RECORD(Rows, FIELD(data) FIELD(stride) FIELD(dtype))
   RECORD(Route, FIELD(input) FIELD(side) FIELD(output) FIELD(between))
   RECORD(Prefill, FIELD(phases) FIELD(routes) FIELD(phase_count) FIELD(position) FIELD(caches) FIELD(cache_bytes)
@@ -128,6 +130,7 @@ void bind_plan(nb::module_ plan) {
       {"SLOT_BYTES", kSlotBytes},
       {"MAX_SLOTS", kMaxSlots},
       {"CONTROL_BYTES", kControlBytes},
+      {"LINE_WORDS", kLineWords},
       {"COPIES", kCopies},
       {"CHUNK_COLUMNS", kChunkColumns},
       {"MAX_SLOT_CHUNKS", kMaxSlotChunks},

@@ -75,6 +75,14 @@ def test_no_hot_kernel_spills(built):
     assert [name for name in hot if stack_bytes()[name]] == []
 
 
+@pytest.mark.parametrize("built", ["sm_90a"], indirect=True)
+def test_the_decode_kernel_is_known_not_to_diverge(built):
+    """Where ptxas cannot prove that, it puts a BRA.DIV before each shuffle, and there are hundreds."""
+    listing = cuobjdump("--dump-sass", "--function", ",".join(kernels(built, "decode_kernel")))
+    assert listing.count("SHFL") > 100
+    assert listing.count("BRA.DIV") < 10
+
+
 def test_products_use_the_tensor_cores_of_their_tier(built):
     """One of each family: all layouts and types share the code that multiplies."""
     samples = {min(name for name in kernels(built, each) if "Input" not in name): each for each in PRODUCTS}

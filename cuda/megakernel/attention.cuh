@@ -166,7 +166,7 @@ NYBBLE_DEVICE void attend(Consumer& self, const Task& task, int item) {
   const bool appends = split.newest == self.position() >> p.page_shift, has_output = self.warp * 16 < p.head_dim;
   receive_token(self, task, split, appends);
   self.sync();
-  self.record(Moment::kFed);
+  self.record(task, Moment::kFed);
 
   if constexpr (Arch::kVolta) self.forget_indices();
   RunningSoftmax softmax;

@@ -17,47 +17,44 @@ NYBBLE_DEVICE bool is_dense(const Product& p) { return LayoutId{p.layout} == Nat
 // Chunks are numbered from the start of a batch of tiles.
 class Chunks {
  public:
-  NYBBLE_DEVICE explicit Chunks(const Product& p) : p_(p) {}
+  NYBBLE_DEVICE explicit Chunks(const Product& p) : cuts_(p.cuts) {}
 
-  NYBBLE_DEVICE int per_tile() const { return (p_.blocks + (1 << block_shift()) - 1) >> block_shift(); }
-  NYBBLE_DEVICE int bytes() const { return p_.block_bytes << block_shift(); }
-  NYBBLE_DEVICE int tile_of(int chunk) const { return chunk * p_.tiles_per_chunk >> 15; }
-  NYBBLE_DEVICE int tile_bytes() const { return p_.blocks * p_.block_bytes; }
+  NYBBLE_DEVICE int per_tile() const { return cuts_.tile_chunks; }
+  NYBBLE_DEVICE int per_slot() const { return cuts_.slot_chunks; }
+  NYBBLE_DEVICE int bytes() const { return cuts_.chunk_bytes; }
+  NYBBLE_DEVICE int tile_bytes() const { return per_tile() * bytes() - cuts_.shortfall; }
+  NYBBLE_DEVICE int tile_of(int chunk) const { return chunk * cuts_.tiles_per_chunk >> 15; }
+  NYBBLE_DEVICE int slot_of(int chunk) const { return chunk * cuts_.slots_per_chunk >> 15; }
   NYBBLE_DEVICE int place_in_tile(int chunk) const { return chunk - tile_of(chunk) * per_tile(); }
-  NYBBLE_DEVICE int blocks_from(int chunk) const { return p_.blocks - (place_in_tile(chunk) << block_shift()); }
-  NYBBLE_DEVICE int offset(int chunk) const {
-    return (tile_of(chunk) * p_.blocks + (place_in_tile(chunk) << block_shift())) * p_.block_bytes;
-  }
-  NYBBLE_DEVICE int slot_of(int chunk) const {
-    return p_.slot_chunks == 3 ? chunk * 171 >> 9 : chunk >> p_.slot_chunks / 2;
+  NYBBLE_DEVICE int offset(int chunk) const { return chunk * bytes() - tile_of(chunk) * cuts_.shortfall; }
+
+  // At least the index of its last block.
+  NYBBLE_DEVICE int last_block(int chunk) const {
+    return place_in_tile(chunk + 1) ? kChunkColumns : cuts_.last_blocks - 1;
   }
 
  private:
-  NYBBLE_DEVICE int block_shift() const { return is_dense(p_) ? 3 : 2; }
-
-  const Product& p_;
+  const Cuts cuts_;
 };
-
-static_assert(kMaxSlotChunks == 4 && kBatchChunks + kMaxSlotChunks < 256);
 
 NYBBLE_DEVICE void feed_product(RingWriter& ring, const Task& task) {
   const Product& p = task.product;
   const Chunks chunks(p);
 #pragma unroll 1
-  for (int done = 0; done < task.share.count; done += p.batch_tiles) {
+  for (int done = 0; done < task.share.count; done += p.cuts.batch_tiles) {
     int first = task.share.first + done;
     if (p.epilogue == Epilogue::kPickedSwiglu) first = PickedTile(p.picked, first).in_stack(p.picked);
     const uint8_t* batch = p.weights + int64_t{first} * chunks.tile_bytes();
-    const int total = least<int>(p.batch_tiles, task.share.count - done) * chunks.per_tile();
+    const int total = least<int>(p.cuts.batch_tiles, task.share.count - done) * chunks.per_tile();
     const int ahead = task.ahead * kSlotBytes, all = chunks.offset(total);
     auto prefetch = [&](int at, int bytes) {
       if (ahead && at < all) ptx::prefetch_run_to_l2(batch + at, least(bytes, all - at), ptx::evict_first());
     };
     if (threadIdx.x % (32 * kProducers) == 0) prefetch(0, ahead);
     ring.push(chunks.slot_of(total - 1) + 1, task.queue, [&](int slot) -> Source {
-      const int start = chunks.offset(slot * p.slot_chunks);
+      const int start = chunks.offset(slot * chunks.per_slot());
       prefetch(start + ahead, kSlotBytes);
-      return {batch + start, chunks.offset(least((slot + 1) * p.slot_chunks, total)) - start};
+      return {batch + start, chunks.offset(least((slot + 1) * chunks.per_slot(), total)) - start};
     });
   }
 }
@@ -67,10 +64,10 @@ NYBBLE_DEVICE void feed_picked_sum(RingWriter& ring, const Task& task) {
   const Product& p = task.product;
   const Chunks chunks(p);
 #pragma unroll 1
-  for (int done = 0; done < task.share.count; done += p.batch_tiles) {
-    const int total = least<int>(p.batch_tiles, task.share.count - done) * chunks.per_tile();
+  for (int done = 0; done < task.share.count; done += p.cuts.batch_tiles) {
+    const int total = least<int>(p.cuts.batch_tiles, task.share.count - done) * chunks.per_tile();
     ring.for_own(chunks.slot_of(total - 1) + 1, [&](int slot) {
-      const int first = slot * p.slot_chunks, end = least(first + p.slot_chunks, total);
+      const int first = slot * chunks.per_slot(), end = least(first + chunks.per_slot(), total);
       ring.make_room(task.queue);
 #pragma unroll 1
       for (int chunk = first; chunk < end; ++chunk) {
@@ -105,12 +102,17 @@ struct DecodedChunk {
   static constexpr int kParts = Arch::kWgmma ? 1 : 2, kColumns = kChunkColumns / kParts;
   uint32_t pairs[kColumns / 32][4];
 
+  NYBBLE_DEVICE void clear() {
+#pragma unroll
+    for (int i = 0; i < kColumns / 8; ++i) pairs[i / 4][i % 4] = ptx::opaque(0);
+  }
+
   // A row's last chunk may have fewer blocks. Its last one then repeats, and meets zeros in the input.
-  NYBBLE_DEVICE void decode(const Product& p, const uint8_t* chunk, int part, int blocks, int lane) {
+  NYBBLE_DEVICE void decode(const Product& p, const uint8_t* chunk, int part, int last, int lane) {
     if (is_dense(p)) {
 #pragma unroll
       for (int i = 0; i < kColumns / 32; ++i) {
-        const uint8_t* cores = chunk + least(part * kColumns / 64 + i / 2, blocks - 1) * 1024 + i % 2 * 512;
+        const uint8_t* cores = chunk + least(part * kColumns / 64 + i / 2, last) * 1024 + i % 2 * 512;
         if constexpr (!Arch::kVolta) ptx::load_matrices(pairs[i], cores + lane * 16);
 #pragma unroll
         for (int j = 0; j < 4 * Arch::kVolta; ++j)
@@ -125,7 +127,7 @@ struct DecodedChunk {
 #pragma unroll
       for (int block = 0; block < kColumns / L::kColumns; ++block) {
         Decoder<L, Native> decoder;
-        decoder.load(chunk + least(part * kColumns / L::kColumns + block, blocks - 1) * L::kBlockBytes, lane, gain);
+        decoder.load(chunk + least(part * kColumns / L::kColumns + block, last) * L::kBlockBytes, lane, gain);
 #pragma unroll
         for (int j = 0; j < 16; ++j) pairs[4 * block + j / 4][j % 4] = decoder.operand(j, lookup);
         if constexpr (Table::kEntries || L::kBlockBytes > 576 || L::kForm != Form::kScaled)
@@ -150,14 +152,15 @@ struct DecodedChunk {
       }
       return warp_sum(dots.get(lane), 4);
     }
-    float even[4] = {}, odd[4] = {};
+    float sums[4][4] = {};  // in four chains, since each mma waits 30 clocks for the one before
 #pragma unroll
     for (int i = 0; i < kColumns / 64; ++i) {
       const uint4 b = x[i * 8 + lane % 8];
-      ptx::mma<Arch::kNative>(even, pairs[2 * i], b.x, b.y);
-      ptx::mma<Arch::kNative>(odd, pairs[2 * i + 1], b.z, b.w);
+      ptx::mma<Arch::kNative>(sums[i % 2 * 2], pairs[2 * i], b.x, b.y);
+      ptx::mma<Arch::kNative>(sums[i % 2 * 2 + 1], pairs[2 * i + 1], b.z, b.w);
     }
-    return (even[0] + even[3]) + (odd[0] + odd[3]);
+    auto row = [&](int i) { return sums[i][0] + sums[i][3]; };
+    return (row(0) + row(1)) + (row(2) + row(3));
   }
 };
 
@@ -168,17 +171,16 @@ NYBBLE_DEVICE unsigned input_index(unsigned column) {
 }
 
 // Waits for one of a batch's `total` chunks, decodes it, and frees its part of the slot.
-NYBBLE_DEVICE void take_chunk(DecodedChunk& decoded, const RingReader& ring, const Product& p, int chunk, int part,
-                              int total, int lane) {
-  const Chunks chunks(p);
-  const int index = chunks.slot_of(chunk), first = index * p.slot_chunks;
-  const Slot slot = ring.peek_far(index);
+NYBBLE_DEVICE void take_chunk(DecodedChunk& decoded, const RingReader& ring, const Product& p, const Chunks& chunks,
+                              int chunk, int part, int total, int lane) {
+  const int index = chunks.slot_of(chunk), first = index * chunks.per_slot();
+  const Slot slot = ring.peek(index);
   const uint8_t* data = ring.data(slot) + (chunks.offset(chunk) - chunks.offset(first));
-  const int others = least<int>(p.slot_chunks, total - first) - 1, blocks = chunks.blocks_from(chunk);
+  const int others = least(chunks.per_slot(), total - first) - 1, last = chunks.last_block(chunk);
   const int shares = ptx::opaque(chunk == first ? kMaxSlotChunks - others : 1);
   if (index >= ring.slots()) ring.wait_until_free(slot);
   ring.wait_until_full(slot);
-  decoded.decode(p, data, part, blocks, ptx::opaque(lane));
+  decoded.decode(p, data, part, last, ptx::opaque(lane) & 31);
   if (part + 1 < DecodedChunk::kParts) return;
   ptx::fence_shared_for_copies();  // nothing has waited for the loads yet, and the next copy must not overtake them
   __syncwarp();

@@ -14,7 +14,7 @@ struct Consumer {
   const Launch& launch;
   RingReader ring;
   int thread, warp, lane;
-  int step = 0, phase = 0;
+  int step = 0;
 
   NYBBLE_DEVICE Consumer(const Launch& launch, int warp, int lane)
       : launch(launch), ring(launch), thread(threadIdx.x), warp(warp), lane(lane) {}
@@ -30,9 +30,7 @@ struct Consumer {
 
   NYBBLE_DEVICE void sync() const { ptx::named_sync<1, kConsumers>(); }
 
-  NYBBLE_DEVICE void record(Moment moment) const {
-    if (thread == 0) record_moment(launch, phase, moment);
-  }
+  NYBBLE_DEVICE void record(const Task& task, Moment moment) const { record_moment(launch, task, moment, thread); }
 };
 
 }  // namespace nybble::megakernel

@@ -41,10 +41,12 @@ NYBBLE_DEVICE void run_delta(const Consumer& self, const Task& task) {
     auto v = exchange.expect<1>(task.input, 2 * keys + row + self.lane / 8);
     auto a = exchange.expect<1>(task.input, p.a_offset + head);
     auto b = exchange.expect<1>(task.input, p.b_offset + head);
+    const Outlet outlet = exchange.outlet(task.output, row + self.lane / 8);
+    const float width = ptx::opaque<float>(p.key_dim);
     exchange.await(q, k, v, a, b);
-    self.record(Moment::kFed);
+    self.record(task, Moment::kFed);
 
-    const float q_scale = ptx::rsqrt((warp_sum(dot(q, q)) + kLengthEps) * p.key_dim);
+    const float q_scale = ptx::rsqrt((warp_sum(dot(q, q)) + kLengthEps) * width);
     const float k_scale = ptx::rsqrt(warp_sum(dot(k, k)) + kLengthEps);
     const float overlap = warp_sum(dot(q, k));
     auto with_state = [&](const Parcel<4>& x) {
@@ -55,12 +57,15 @@ NYBBLE_DEVICE void run_delta(const Consumer& self, const Task& task) {
     const float kept = fast_exp(decay.x * softplus(a[0] + decay.y));
     const float d = sigmoid(b[0]) * (v[0] - kept * k_scale * with_state(k)) * k_scale;
     const float o = (kept * with_state(q) + d * overlap) * q_scale;
-    if (self.lane % 8 < kCopies) exchange.publish_copy(task.output, self.lane % 8, row + self.lane / 8, o);
+    if (self.lane % 8 == 0) outlet.publish(o);
 
+    float written[kUnit];
+#pragma unroll
+    for (int r = 0; r < kUnit; ++r) written[r] = __shfl_sync(kAllLanes, d, 8 * r);
 #pragma unroll
     for (int r = 0; r < kUnit; ++r) {
-      auto next = [&, written = __shfl_sync(kAllLanes, d, 8 * r)](int i) { return kept * s[r][i] + written * k[i]; };
-      if (live) *reinterpret_cast<float4*>(state + r * p.key_dim) = {next(0), next(1), next(2), next(3)};
+      auto next = [&](int i) { return kept * s[r][i] + written[r] * k[i]; };
+      if (live) __stcg(reinterpret_cast<float4*>(state + r * p.key_dim), {next(0), next(1), next(2), next(3)});
     }
   }
 }

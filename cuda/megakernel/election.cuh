@@ -8,7 +8,7 @@
 namespace nybble::megakernel {
 
 constexpr int32_t kNobody = INT32_MAX;
-constexpr int32_t kCancelled = 1, kFailed = 2;  // bits of Ballot::halt
+constexpr int32_t kCancelled = 1, kFailed = 2;  // for Ballot::halt, where the larger wins
 
 NYBBLE_DEVICE Ballot blank_ballot() { return {-INFINITY, kNobody, 0.0f, -INFINITY, 0.0f, 0.0f, 0}; }
 
@@ -21,7 +21,7 @@ NYBBLE_DEVICE void combine(Ballot& ballot, const Ballot& other) {
   nominate(ballot, other.score, other.id, other.logit);
   ballot.peak = fmaxf(ballot.peak, other.peak);
   ballot.above += other.above, ballot.total += other.total;
-  ballot.halt |= other.halt;
+  ballot.halt = max(ballot.halt, other.halt);
 }
 
 class Election {
@@ -44,16 +44,17 @@ class Election {
                             y & 0xffff);
     }
     ballot = blank_ballot();
-    for (int block = self.thread; block < gridDim.x; block += kConsumers) {
+    for (int first = self.warp * 32; first < gridDim.x; first += kConsumers) {
+      const int block = first + self.lane;
       Parcel<4> parts[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) parts[i] = exchange.expect<4>(port, block * kBallotWords + i * 4);
+      for (int i = 0; i < 4; ++i) parts[i] = exchange.expect<4>(port, block * kBallotWords + i * 4, block < gridDim.x);
       exchange.await(parts);
       auto integer = [&](int i) -> int32_t {
         return parts[i / 2].integer(i % 2 * 2) << 16 | parts[i / 2].integer(i % 2 * 2 + 1);
       };
       auto real = [&](int i) { return __uint_as_float(integer(i)); };
-      combine(ballot, {real(0), integer(1), real(2), real(3), real(4), real(5), integer(6)});
+      if (block < gridDim.x) combine(ballot, {real(0), integer(1), real(2), real(3), real(4), real(5), integer(6)});
       if (missing(parts)) ballot.halt = kFailed;
     }
     return block_combine(self, ballot);
@@ -76,11 +77,11 @@ class Election {
       exchange.publish_copy(port, self.warp, blockIdx.x * kBins + self.lane, counts.own[self.lane]);
 
     uint32_t sums[4] = {};
-    for (int base = self.thread * 4; base < gridDim.x * kBins; base += kWords) {
+    for (int base = self.warp * 128; base < gridDim.x * kBins; base += kWords) {
       Parcel<4> parts[kDepth];
 #pragma unroll
       for (int i = 0; i < kDepth; ++i) {
-        const int at = base + i * kConsumers * 4;
+        const int at = base + self.lane * 4 + i * kConsumers * 4;
         parts[i] = exchange.expect<4>(port, at, at < gridDim.x * kBins);
       }
       exchange.await(parts);
@@ -98,14 +99,16 @@ class Election {
   }
 
  private:
-  NYBBLE_DEVICE static Ballot warp_combine(Ballot b, int lanes) {
-#pragma unroll 1
-    for (int distance = lanes / 2; distance; distance /= 2) {
-      auto other = [distance](auto x) { return __shfl_xor_sync(kAllLanes, x, distance); };
-      combine(b, {other(b.score), other(b.id), other(b.logit), other(b.peak), other(b.above), other(b.total),
-                  other(b.halt)});
-    }
-    return b;
+  // The lanes repeat after `lanes`.
+  NYBBLE_DEVICE static Ballot warp_combine(const Ballot& b, int lanes) {
+    const uint64_t key = uint64_t{ordered_bits(b.score)} << 32 | ~uint32_t(b.id), best = warp_max_key(key);
+    return {from_ordered_bits(best >> 32),
+            ~int32_t(best),
+            __uint_as_float(warp_max_integer(key == best ? __float_as_uint(b.logit) : 0)),
+            from_ordered_bits(warp_max_integer(ordered_bits(b.peak))),
+            warp_sum(b.above, lanes),
+            warp_sum(b.total, lanes),
+            int32_t(warp_max_integer(b.halt))};
   }
 
   NYBBLE_DEVICE static Ballot block_combine(const Consumer& self, Ballot ballot) {

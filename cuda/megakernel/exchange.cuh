@@ -8,10 +8,15 @@
 #include "megakernel/plan.h"
 #include "ptx/address.cuh"
 #include "ptx/memory.cuh"
+#include "warp.cuh"
 
 namespace nybble::megakernel {
 
 constexpr uint32_t kTagMask = 0xff;
+
+// Loops end on a vote, and a warp finds its task through a shuffle, so that ptxas can prove that warps stay together.
+// It then keeps their bookkeeping in uniform registers, and guards no shuffle or barrier against divergence.
+NYBBLE_DEVICE bool in_any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
 
 // The float that survives the exchange: 16 significant bits. Cutting, unlike rounding, keeps a NaN a NaN.
 NYBBLE_DEVICE float exchangeable(float x) { return __uint_as_float(__float_as_uint(x) & ~kTagMask); }
@@ -76,20 +81,20 @@ class Exchange {
 
   template <int N>
   NYBBLE_DEVICE Parcel<N> expect(const Port& port, int index, bool wanted = true) const {
-    Parcel<N> parcel{launch_.exchange + (port.offset + blockIdx.x % kCopies * port.stride + index), tag(port)};
+    Parcel<N> parcel{launch_.exchange + (port.offset + blockIdx.x % kCopies * port.stride() + index), tag(port)};
 #pragma unroll
     for (uint32_t& word : parcel.words) word = wanted ? 0 : parcel.tag;
     return parcel;
   }
 
-  // Polls parcels, or arrays of them, until all have come. Once any block has run out of patience every wait ends
-  // early, and the kernel computes nonsense until it leaves at the end of the next step.
+  // A whole warp polls parcels, or arrays of them, until all have come. Once any block has run out of patience every
+  // wait ends early, and the kernel computes nonsense until it leaves at the end of the next step.
   template <class... Parcels>
   NYBBLE_DEVICE void await(Parcels&... parcels) const {
     for (uint32_t polls = 1;; ++polls) {
       (poll(parcels), ...);
-      if (!(missing(parcels) | ...)) return;
-      if (polls % 256 == 0 && give_up(polls)) return;
+      if (!in_any_lane((missing(parcels) | ...))) return;
+      if (polls % 256 == 0 && in_any_lane(give_up(polls))) return;
     }
   }
 
@@ -103,16 +108,16 @@ class Exchange {
   template <class... Values>
   NYBBLE_DEVICE void publish_copy(const Port& port, int copy, int index, Values... values) const {
     const uint32_t words[] = {payload(values) | tag(port)...};
-    ptx::store_relaxed(launch_.exchange + (port.offset + copy * port.stride + index), words);
+    ptx::store_relaxed(launch_.exchange + (port.offset + copy * port.stride() + index), words);
   }
 
   NYBBLE_DEVICE Outlet outlet(const Port& port, int index) const {
-    return {ptx::opaque(launch_.exchange + (port.offset + index)), ptx::opaque(port.stride), ptx::opaque(tag(port))};
+    return {ptx::opaque(launch_.exchange + (port.offset + index)), ptx::opaque(port.stride()), ptx::opaque(tag(port))};
   }
 
   // For buffers that are used a varying number of times in a step: consecutive rounds alternate between two halves.
   NYBBLE_DEVICE Port round_of(const Port& port, int round) const {
-    return {port.offset + round % 2 * kCopies * port.stride, port.stride, (1 + round / 2 % 2) ^ parity_};
+    return {port.offset + round % 2 * kCopies * port.stride(), port.lines, uint16_t((1 + round / 2 % 2) ^ parity_)};
   }
 
  private:

@@ -47,7 +47,7 @@ NYBBLE_DEVICE void pick_experts(const Consumer& self, const Task& task) {
     logits[i / 4] = self.exchange().expect<4>(task.input, expert(i), expert(i) < p.experts);
   auto gate = self.exchange().expect<1>(task.input, p.gate_offset, p.gate_offset);
   self.exchange().await(logits, gate);
-  self.record(Moment::kFed);
+  self.record(task, Moment::kFed);
 
   // A key is a logit over its expert's number, so no two are equal. Less the last pick's, the next is the largest.
   uint32_t keys[kOwn], last = 0, own = 0;
@@ -65,7 +65,7 @@ NYBBLE_DEVICE void pick_experts(const Consumer& self, const Task& task) {
   Picks& picks = control().picks;
   if (self.lane < p.top_k) picks.ids[self.lane] = ~own % kMaxExperts;
   __syncwarp();
-  if (self.lane == 0) ptx::store_release_shared(&picks.ticket, routing_ticket(self.launch, self.step, self.phase));
+  if (self.lane == 0) ptx::store_release_shared(&picks.ticket, routing_ticket(self.launch, self.step, task.index));
 
   // The finishers read the rest only after their next barrier.
   auto logit_of = [](uint32_t key) {

@@ -13,12 +13,10 @@ namespace nybble::megakernel {
 
 struct Finisher {
   const Launch& launch;
-  int thread, step = 0, phase = 0;
+  int thread, step = 0;
 
   NYBBLE_DEVICE Exchange exchange() const { return {launch, unsigned(step)}; }
-  NYBBLE_DEVICE void record(Moment moment) const {
-    if (thread == 0) record_moment(launch, phase, moment);
-  }
+  NYBBLE_DEVICE void record(const Task& task, Moment moment) const { record_moment(launch, task, moment, thread); }
 };
 
 // RMSNorm's divisor, and the inverse of the gains.
@@ -61,11 +59,11 @@ class RowSum {
 };
 
 // Waits for the block's input, the first time, and then for a batch's sums.
-NYBBLE_DEVICE void await_batch(const Finisher& self, const Product& p, int batch, float& scale) {
+NYBBLE_DEVICE void await_batch(const Finisher& self, const Task& task, int batch, float& scale) {
   if (batch == 0) {
     sync_with_finishers();
-    scale = ptx::opaque(product_scale(p, self.thread % 32));
-    self.record(Moment::kFed);
+    scale = ptx::opaque(product_scale(task.product, self.thread % 32));
+    self.record(task, Moment::kFed);
   }
   sync_with_finishers();
 }
@@ -92,9 +90,9 @@ NYBBLE_DEVICE void finish_product(const Finisher& self, const Task& task) {
   if constexpr (kEpilogue >= kPickedSwiglu) await_picks(self.launch, self.step, p.picked);
   float scale = 0;
 #pragma unroll 1
-  for (int batch = 0; batch * p.batch_tiles < task.share.count; ++batch) {
-    const int done = batch * p.batch_tiles, row = (task.share.first + done) * 8 + self.thread;
-    const int tiles = least<int>(p.batch_tiles, task.share.count - done);
+  for (int batch = 0; batch * p.cuts.batch_tiles < task.share.count; ++batch) {
+    const int done = batch * p.cuts.batch_tiles, row = (task.share.first + done) * 8 + self.thread;
+    const int tiles = least<int>(p.cuts.batch_tiles, task.share.count - done);
     const bool live = self.thread < tiles * 8, filtered = kEpilogue == kPublish && live && row < p.filter.filtered_rows;
     const bool activated = row < p.filter.activated_rows;
     auto history = [&] { return reinterpret_cast<float4*>(self.launch.state + p.filter.history) + row; };
@@ -114,7 +112,7 @@ NYBBLE_DEVICE void finish_product(const Finisher& self, const Task& task) {
     const Outlet outlet = self.exchange().outlet(task.output, output);
     const float earlier = ptx::opaque(kAdds ? past.x : taps.x * past.x + taps.y * past.y + taps.z * past.z);
 
-    await_batch(self, p, batch, scale);
+    await_batch(self, task, batch, scale);
     const float y = sum.get<kEpilogue == kPickedSum>() * scale * multiplier;
     if constexpr (kGates) {
       const float up = __shfl_xor_sync(kAllLanes, y, 8) * (kEpilogue == kSwiglu ? 1.0f : control().picks.weights[pick]);
@@ -139,16 +137,16 @@ NYBBLE_DEVICE void finish_logits(const Finisher& self, const Task& task) {
   const Launch& launch = self.launch;
   float scale = 0;
 #pragma unroll 1
-  for (int batch = 0; batch * p.batch_tiles < task.share.count; ++batch) {
-    const int done = batch * p.batch_tiles, first = (task.share.first + done) * 8;
-    const int rows = least(least<int>(p.batch_tiles, task.share.count - done) * 8, p.rows - first);
+  for (int batch = 0; batch * p.cuts.batch_tiles < task.share.count; ++batch) {
+    const int done = batch * p.cuts.batch_tiles, first = (task.share.first + done) * 8;
+    const int rows = least(least<int>(p.cuts.batch_tiles, task.share.count - done) * 8, p.rows - first);
     auto multiplier = [&](int i) {
       const int row = self.thread + i * kFinishers;
       return row < rows && p.factors ? __ldg(&p.factors[first + row].multiplier) : 1.0f;
     };
     static_assert(kLogitRows == 4 * kFinishers);
     float4 multipliers = {multiplier(0), multiplier(1), multiplier(2), multiplier(3)};
-    await_batch(self, p, batch, scale);
+    await_batch(self, task, batch, scale);
 #pragma unroll 1
     for (int row = self.thread; row < rows; row += kFinishers) {
       const float y = RowSum(batch, row, Chunks(p).per_tile()).get() * scale * multipliers.x;

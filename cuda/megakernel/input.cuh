@@ -82,11 +82,15 @@ NYBBLE_DEVICE void fit_to_fp16(const Consumer& self, uint16_t* input, int column
     pairs[i] = Fp16::pack(Bf16::value(pairs[i] & 0xffff) * gain, Bf16::value(pairs[i] >> 16) * gain);
 }
 
-// For a weight with its own order of columns, the input lands in the second half of its memory first.
+// A weight with its own order of columns gets a second copy of the input, in the second half of its memory.
+NYBBLE_DEVICE uint8_t* ordered_input(const Consumer& self, const Product& p) {
+  return input_memory() + (p.order ? self.launch.input_bytes >> 1 : 0);
+}
+
 NYBBLE_DEVICE void receive_input(const Consumer& self, const Task& task) {
   const Product& p = task.product;
-  auto* input = reinterpret_cast<uint16_t*>(input_memory());
-  uint16_t* landing = p.order ? input + self.launch.input_bytes / 4 : input;
+  const bool is_in_order = !p.order;
+  auto* landing = reinterpret_cast<uint16_t*>(input_memory());
   if (p.prologue == Prologue::kNorm) {
     gather_input<Prologue::kNorm, 1>(self, task, landing);
   } else if (p.prologue == Prologue::kPlain) {
@@ -97,8 +101,9 @@ NYBBLE_DEVICE void receive_input(const Consumer& self, const Task& task) {
     gather_input<Prologue::kPicks, 2>(self, task, landing);
   }
   if constexpr (!Arch::kBf16) fit_to_fp16(self, landing, p.columns);
-  if (landing == input) return;
+  if (is_in_order) return;
   self.sync();
+  auto* input = reinterpret_cast<uint16_t*>(ordered_input(self, p));
   const int stored = p.blocks * Codes::kColumns;
 #pragma unroll 1
   for (int i = self.thread; i < round_up(stored, kChunkColumns); i += kConsumers) {

@@ -27,9 +27,9 @@ NYBBLE_DEVICE bool await_step(int step) {
 }
 
 // Whether a step is the last is known as it begins, so the producer never starts a copy that nobody waits for.
-NYBBLE_DEVICE void produce(const Launch& launch) {
-  const int warp = own_warp(), lane = threadIdx.x % 32;
-  TaskReader tasks(launch);
+NYBBLE_DEVICE void produce(const Launch& launch, int warp) {
+  const int lane = threadIdx.x % 32;
+  TaskReader tasks(launch, warp);
   RingWriter ring(launch, warp % kProducers);
   int step = 0;
   do {
@@ -58,55 +58,55 @@ NYBBLE_DEVICE void produce(const Launch& launch) {
 
 // Every plan begins with the sample and the embedding.
 NYBBLE_DEVICE void begin_step(Consumer& self, TaskReader& tasks) {
-  self.phase = 0, self.forget_indices(), self.record(Moment::kBegun);
-  const Choice choice = run_sample(self, tasks.read());
+  const Task& sample = tasks.read();
+  self.forget_indices(), self.record(sample, Moment::kBegun);
+  const Choice choice = run_sample(self, sample);
   if (self.thread == 0) ptx::store_release_shared(&control().progress, 2 * (self.step + 1) + choice.is_last);
-  self.record(Moment::kDone), self.phase = 1, self.record(Moment::kBegun);
+  self.record(sample, Moment::kDone);
   const Task& embed = tasks.read();
+  self.record(embed, Moment::kBegun);
   run_embed(self, embed, choice.token);
-  self.record(Moment::kDone);
+  self.record(embed, Moment::kDone);
   sync_with_finishers();  // for the residual stream
-  self.phase = embed.share.next;
 }
 
-NYBBLE_DEVICE void consume(const Launch& launch) {
-  TaskReader tasks(launch);
-  Consumer self(launch, own_warp(), threadIdx.x % 32);
+NYBBLE_DEVICE void consume(const Launch& launch, int warp) {
+  TaskReader tasks(launch, warp);
+  Consumer self(launch, warp, threadIdx.x % 32);
   do {
-    begin_step(self, tasks);
-    for (; self.phase; self.phase = tasks.current().share.next) {
+    for (begin_step(self, tasks); tasks.has_more();) {
       const Task& task = tasks.read();
-      self.forget_indices(), self.record(Moment::kBegun);
-      if (task.kind == Kind::kProduct) {
-        if (!runs_only_last(task.product, launch) || is_last_step()) run_product(self, task);
-        continue;
-      }
-      if (task.kind == Kind::kDelta) {
-        run_delta(self, task);
-      } else if (task.kind == Kind::kAttention) {
-        run_attention(self, task);
-      } else if (task.kind == Kind::kMerge) {
-        run_merge(self, task);
+      self.forget_indices();
+      if (task.kind == Kind::kProduct) [[likely]] {
+        if (!is_skipped(task.product, launch)) run_product(self, task);
       } else {
-        run_router(self, task);
+        if (task.kind == Kind::kDelta) {
+          run_delta(self, task);
+        } else if (task.kind == Kind::kAttention) {
+          run_attention(self, task);
+        } else if (task.kind == Kind::kMerge) {
+          run_merge(self, task);
+        } else {
+          run_router(self, task);
+        }
+        self.record(task, Moment::kDone);
       }
-      self.record(Moment::kDone);
     }
     ++self.step;
   } while (!is_last_step());
 }
 
-NYBBLE_DEVICE void finish_products(const Launch& launch) {
-  TaskReader tasks(launch);
+NYBBLE_DEVICE void finish_products(const Launch& launch, int warp) {
+  TaskReader tasks(launch, warp);
   Finisher self = {launch, int(threadIdx.x) - kConsumers};
   do {
     do {
       const Task& task = tasks.read();
       self.thread = ptx::opaque(self.thread) & (kFinishers - 1);
       if (task.kind == Kind::kSample || task.kind == Kind::kEmbed) sync_with_finishers();
-      if (task.kind == Kind::kProduct && (!runs_only_last(task.product, launch) || is_last_step()))
-        finish(self, task), self.record(Moment::kDone);
-    } while ((self.phase = tasks.current().share.next));
+      if (task.kind == Kind::kProduct && !is_skipped(task.product, launch))
+        finish(self, task), self.record(task, Moment::kDone);
+    } while (tasks.has_more());
     ++self.step;
   } while (!is_last_step());
 }
@@ -129,10 +129,10 @@ __global__ void __launch_bounds__(megakernel::kThreads, 1)
   if (const int warp = own_warp(); warp >= kWarps) {
     // A decoded chunk alone takes 64 registers.
     if constexpr (Arch::kWgmma) ptx::give_up_registers<64>();
-    warp < kWarps + kFinishers / 32 ? finish_products(launch) : produce(launch);
+    warp < kWarps + kFinishers / 32 ? finish_products(launch, warp) : produce(launch, warp);
   } else {
     if constexpr (Arch::kWgmma) ptx::take_registers<104>();
-    consume(launch);
+    consume(launch, warp);
   }
 }
 

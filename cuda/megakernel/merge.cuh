@@ -31,7 +31,7 @@ NYBBLE_DEVICE void run_merge(const Consumer& self, const Task& task) {
       stats[i] = exchange.expect<2>(task.input, at + p.head_dim, split < reached);
     }
     exchange.await(parts, stats, gate);
-    self.record(Moment::kFed);
+    self.record(task, Moment::kFed);
 
     float peaks[kDepth], peak = -INFINITY;
 #pragma unroll

@@ -14,6 +14,7 @@ constexpr int kSlotBytes = 8192;  // of the ring
 constexpr int kMaxSlots = 32;
 constexpr int kControlBytes = 16256;  // shared memory before the input vector and the ring
 
+constexpr int kLineWords = 32;
 constexpr int kCopies = 4;  // of each exchanged vector, so that the polls of 132 blocks spread over L2
 
 constexpr int kChunkColumns = 512;  // of one tile of 8 rows, which a warp takes at a time
@@ -42,8 +43,10 @@ constexpr int kBins = 32;
 // A vector in the exchange, as one phase writes it.
 struct Port {
   uint32_t offset;  // in words
-  uint32_t stride;  // between copies
-  uint32_t tag;     // 1 to 127
+  uint16_t lines;   // from one copy to the next
+  uint16_t tag;     // 1 to 127
+
+  NYBBLE_HOST_DEVICE uint32_t stride() const { return lines * kLineWords; }
 };
 
 enum class Kind : int8_t { kSample, kEmbed, kProduct, kAttention, kMerge, kDelta, kRouter };
@@ -77,8 +80,18 @@ struct Picked {
   uint16_t width, chunks;  // of an expert's intermediate vector
 };
 
+// How a matrix is cut up. Whatever can be is worked out beforehand, since every hand-off waits for this arithmetic.
+struct Cuts {
+  uint16_t tiles_per_chunk, slots_per_chunk;  // times 2^15 and rounded up, to stand in for divisions
+  uint16_t chunk_bytes, shortfall;            // a tile's last chunk has so many bytes fewer
+  uint8_t tile_chunks, slot_chunks, batch_tiles;
+  uint8_t last_blocks;  // in a tile's last chunk
+};
+
 // Shares count tiles of 8 rows.
 struct Product {
+  Cuts cuts;
+  uint16_t blocks, block_bytes;  // of the layout, in a tile
   const uint8_t* weights;
   const RowFactors* factors;  // null for bf16
   const int32_t* order;       // the true column of each stored one, or -1; null if they are in order
@@ -91,9 +104,7 @@ struct Product {
     Filter filter;
     Picked picked;
   };
-  uint16_t blocks, block_bytes;  // of the layout, in a tile
-  uint16_t tiles_per_chunk;      // 2^15 / (chunks per tile), rounded up: a multiplier that stands in for a division
-  uint8_t layout, slot_chunks, batch_tiles, norm_width;
+  uint8_t layout, norm_width;
   Prologue prologue;
   Epilogue epilogue;
 };
@@ -151,6 +162,7 @@ struct Phase {
   int8_t follows_few;
   int8_t queue;  // slots of this phase that each producer may have in flight
   int8_t ahead;  // so many slots' worth after those are on their way to L2
+  int32_t index;
   Port input, side, output;
   union {
     Product product;
@@ -191,6 +203,7 @@ struct Launch {
   float* residual;
   int32_t phase_count, vocabulary;
   int32_t input_bytes, slots;  // of shared memory
+  int32_t laps_per_slot;       // times 2^16 and rounded up
   uint32_t patience;           // polls before a wait gives up
 
   // The sequence.

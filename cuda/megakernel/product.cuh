@@ -11,40 +11,51 @@ NYBBLE_DEVICE bool runs_only_last(const Product& p, const Launch& launch) {
   return p.epilogue == Epilogue::kLogits && launch.prompt && !launch.all_logits;
 }
 
+NYBBLE_DEVICE bool is_skipped(const Product& p, const Launch& launch) {
+  if (p.epilogue != Epilogue::kLogits) [[likely]]
+    return false;
+  return runs_only_last(p, launch) && !is_last_step();
+}
+
 NYBBLE_DEVICE void run_product(Consumer& self, const Task& task) {
   const Product& p = task.product;
-  const Chunks chunks(p);
   // The last warps take the first chunks, since the first warps have the most to do in other phases. There are no more
   // readers than slots, so that none waits a whole lap ahead of the producer.
-  const int own = kWarps - 1 - self.warp, readers = min(kWarps, self.ring.slots());
+  const int readers = min(kWarps, self.ring.slots());
+  const int own = kWarps - 1 - self.warp < readers ? kWarps - 1 - self.warp : kBatchChunks;
+  bool has_input = false;
 #pragma unroll 1
-  for (int batch = 0; batch * p.batch_tiles < task.share.count; ++batch) {
-    const int total = least<int>(p.batch_tiles, task.share.count - batch * p.batch_tiles) * chunks.per_tile();
+  for (int left = task.share.count, turn = 0; left > 0; turn ^= 1) {
+    const Chunks chunks(p);
+    const int total = least<int>(p.cuts.batch_tiles, left) * chunks.per_tile();
+    left -= p.cuts.batch_tiles;
+    const int slots = chunks.slot_of(total - 1) + 1;
     // One loop for all chunks, so that there is one copy of each layout's decoder.
 #pragma unroll 1
     for (int chunk = own, part = 0;;) {
-      const bool reads = chunk < total && own < readers;
+      const bool reads = chunk < total;
+      const uint8_t* x =
+          ordered_input(self, p) + 2 * (chunks.place_in_tile(chunk) * kChunkColumns + part * DecodedChunk::kColumns);
       DecodedChunk decoded;
       if (reads) {
-        take_chunk(decoded, self.ring, p, chunk, part, total, self.lane);
+        take_chunk(decoded, self.ring, p, chunks, chunk, part, total, self.lane);
       } else {
-        decoded = {};  // or ptxas would keep these registers through every other phase
+        decoded.clear();  // or ptxas would keep these registers through every other phase
       }
-      if (batch == 0 && chunk == own && part == 0) {
+      if (!has_input) {
         if (task.follows_few) self.sync();
         self.forget_indices(), receive_input(self, task), sync_with_finishers();
+        has_input = true;
       }
       if (!reads) break;
-      const uint8_t* x =
-          input_memory() + 2 * (chunks.place_in_tile(chunk) * kChunkColumns + part * DecodedChunk::kColumns);
       const float sum = decoded.multiply(reinterpret_cast<const uint4*>(x), self.lane);
-      float& so_far = control().sums[batch % 2][chunk][self.lane / 4];
+      float& so_far = control().sums[turn][chunk][self.lane >> 2];
       if (self.lane % 4 == 0) so_far = part ? so_far + sum : sum;
       if (++part < DecodedChunk::kParts) continue;
       if (part = 0; (chunk += readers) >= total) break;
     }
     sync_with_finishers();
-    self.ring.advance(chunks.slot_of(total - 1) + 1);
+    self.ring.advance(slots);
   }
 }
 

@@ -41,7 +41,7 @@ class Ring {
   // Parity cannot tell this lap from the one before last: the slot's previous chunk must be known to have landed.
   NYBBLE_DEVICE void wait_until_full(Slot slot) const { control().full[slot.index].wait(slot.lap & 1); }
 
- private:
+ protected:
   const Launch& launch_;
 };
 
@@ -49,13 +49,10 @@ class RingReader : public Ring {
  public:
   using Ring::Ring;
 
-  // The slot that comes `count` after the oldest unfinished one: within a lap, or anywhere.
-  NYBBLE_DEVICE Slot peek(int count) const { return after(head(), count); }
-  NYBBLE_DEVICE Slot peek_far(int count) const {
-    Slot slot = head();
-#pragma unroll 1
-    for (slot.index += count; slot.index >= slots(); slot.index -= slots()) ++slot.lap;
-    return slot;
+  // The slot that comes `count` after the oldest unfinished one.
+  NYBBLE_DEVICE Slot peek(int count) const {
+    const int place = ptx::opaque(head_) + count, lap = place * launch_.laps_per_slot >> 16;
+    return {place - lap * slots(), lap};
   }
 
   // A slot is free once kMaxSlotChunks shares of it have been released.
@@ -64,17 +61,12 @@ class RingReader : public Ring {
   }
 
   NYBBLE_DEVICE void advance(int count) {
-    const Slot slot = peek_far(count);
-    head_ = slot.index << 1 | (slot.lap & 1);
+    const Slot slot = peek(count);
+    head_ = slot.index + (slot.lap & 1) * slots();
   }
 
  private:
-  NYBBLE_DEVICE Slot head() const {
-    const int both = ptx::opaque(head_);
-    return {both >> 1, both & 1};
-  }
-
-  int head_ = 0;  // the index over the lap's parity, to save a register
+  int head_ = 0;  // within two laps
 };
 
 // A warp takes some 700 clocks to start a copy, in which memory delivers more than a slot. So producers take turns, and

@@ -76,9 +76,10 @@ NYBBLE_DEVICE Ballot draw(const Consumer& self, const Task& task, int32_t halt) 
     }
     ballot.halt = halt;
     ballot = Election::vote(self, task.sample, ballot);
-    if (!first && (ballot.id == kNobody || !(ballot.above >= s.top_p * ballot.total))) return winner;
+    if (!first && in_any_lane(ballot.id == kNobody || !(ballot.above >= s.top_p * ballot.total))) return winner;
     winner = ballot;
-    if (!sampled || greedy || s.top_p == 1.0f || winner.peak == INFINITY || winner.halt & kFailed) return winner;
+    if (!sampled || greedy || s.top_p == 1.0f || in_any_lane(winner.peak == INFINITY || winner.halt == kFailed))
+      return winner;
   }
 }
 
@@ -86,12 +87,13 @@ NYBBLE_DEVICE Choice run_sample(Consumer& self, const Task& task) {
   const Launch& launch = self.launch;
   auto reports = [&] { return blockIdx.x == 0 && self.thread == 0; };
   int32_t halt = self.thread == 32 && self.exchange().given_up() ? kFailed : 0;
-  if (reports() && ptx::load_from_host(&launch.mailbox->cancel)) halt = kCancelled;
+  static_assert(kCancelled == 1, "the host's word is used as it is, so nothing waits for it before the vote");
+  if (reports()) halt = ptx::load_from_host(&launch.mailbox->cancel);
   sync_with_finishers();  // for the head's logits
 
   const Ballot winner = draw(self, task, halt);
-  self.forget_indices(), self.record(Moment::kFed);
-  const bool finite = winner.peak != INFINITY, valid = finite && !(winner.halt & kFailed);
+  self.forget_indices(), self.record(task, Moment::kFed);
+  const bool finite = winner.peak != INFINITY, valid = finite && winner.halt != kFailed;
   // Without a valid token the step runs all the same, since its weights are already on their way.
   const int token =
       launch.prompt ? launch.prompt[self.step] : min(static_cast<uint32_t>(winner.id), launch.vocabulary - 1u);

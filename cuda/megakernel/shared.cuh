@@ -1,9 +1,12 @@
 // The block's shared memory: Control, then the input vector, then the ring.
 #pragma once
 
+#include <cstddef>
+
 #include "megakernel/plan.h"
 #include "ptx/barrier.cuh"
 #include "ptx/memory.cuh"
+#include "warp.cuh"
 
 namespace nybble::megakernel {
 
@@ -58,40 +61,49 @@ NYBBLE_DEVICE bool is_last_step() { return control().progress % 2; }
 
 enum class Moment { kBegun, kFed, kDone };
 
-NYBBLE_DEVICE void record_moment(const Launch& launch, int phase, Moment moment) {
-  if (launch.timeline)
-    launch.timeline[(blockIdx.x * launch.phase_count + phase) * 3 + static_cast<int>(moment)] = ptx::global_time();
+// A block begins a phase when it is done with the one before, so only the first two record that.
+NYBBLE_DEVICE void record_moment(const Launch& launch, const Task& task, Moment moment, int thread) {
+  if (!launch.timeline) [[likely]]
+    return;
+  const int at = (blockIdx.x * launch.phase_count + task.index) * 3 + static_cast<int>(moment);
+  if (ptx::opaque(thread) == 0) launch.timeline[at] = ptx::global_time();
 }
 
 // Walks a block's tasks round and round. Each warp has its own copy of the current one in shared memory, and the
 // next one in a register, so that no phase starts with a trip to L2.
 class TaskReader {
  public:
-  NYBBLE_DEVICE explicit TaskReader(const Launch& launch) : launch_(launch) { fetch(0); }
+  NYBBLE_DEVICE TaskReader(const Launch& launch, int warp) : warp_(warp) {
+    const unsigned at = threadIdx.x % 32 * 4;
+    const auto* phases = reinterpret_cast<const uint8_t*>(launch.phases);
+    const auto* shares = reinterpret_cast<const uint8_t*>(launch.shares + blockIdx.x * launch.phase_count);
+    first_ = ptx::opaque((at < sizeof(Phase) ? phases : shares - sizeof(Phase)) + at);
+    stride_ = ptx::opaque<uint32_t>(at < sizeof(Phase) ? sizeof(Phase) : sizeof(Share));
+    fetch(0);
+  }
 
-  NYBBLE_DEVICE const Task& current() const { return control().tasks[ptx::opaque(threadIdx.x) / 32]; }
+  NYBBLE_DEVICE bool has_more() const { return next_; }  // in this step
 
   NYBBLE_DEVICE const Task& read() {
+    Task& task = control().tasks[ptx::opaque(warp_)];
+    next_ = __shfl_sync(kAllLanes, word_, 31) >> 16;
     __syncwarp();
     reinterpret_cast<uint32_t*>(control().tasks)[ptx::opaque(threadIdx.x)] = word_;
     __syncwarp();
-    fetch(current().share.next);
-    return current();
+    fetch(next_);
+    return task;
   }
 
  private:
-  static constexpr int kPhaseWords = sizeof(Phase) / 4;
-  static_assert(sizeof(Task) == 32 * 4, "a lane carries one word");
+  static_assert(sizeof(Task) == 32 * 4 && offsetof(Share, next) == 6, "a lane carries one word");
 
-  NYBBLE_DEVICE void fetch(int index) {
-    const auto* phase = reinterpret_cast<const uint32_t*>(launch_.phases + index);
-    const auto* share = reinterpret_cast<const uint32_t*>(launch_.shares + blockIdx.x * launch_.phase_count + index);
-    const int lane = ptx::opaque(threadIdx.x) % 32;
-    word_ = __ldg(lane < kPhaseWords ? phase + lane : share + (lane - kPhaseWords));
+  NYBBLE_DEVICE void fetch(unsigned index) {
+    word_ = __ldg(reinterpret_cast<const uint32_t*>(first_ + uint64_t{index} * stride_));
   }
 
-  const Launch& launch_;
-  uint32_t word_;
+  const uint8_t* first_;  // this lane's word of the first task
+  uint32_t stride_, word_;
+  int warp_, next_ = 0;
 };
 
 }  // namespace nybble::megakernel

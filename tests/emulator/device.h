@@ -111,9 +111,15 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
   return mask;
 }
 
+inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote); }
+
 auto __ldg(const auto* from) { return *from; }
 auto __ldcs(const auto* from) { return *from; }
 auto __ldcg(const auto* from) { return *from; }
+template <class T>
+void __stcg(T* to, T value) {
+  *to = value;
+}
 inline uint32_t atomicAdd(uint32_t* to, uint32_t value) { return (*to += value) - value; }
 inline uint32_t atomicExch(uint32_t* to, uint32_t value) { return std::exchange(*to, value); }
 

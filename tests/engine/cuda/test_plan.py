@@ -62,10 +62,10 @@ def accesses(phase, first, count, position):
         if p["prologue"] == Prologue.GATED:
             yield "side", 0, p["columns"]
         if p["epilogue"] == Epilogue.PICKED_SWIGLU:
-            for tile in range(first, end, p["batch_tiles"]):
+            for tile in range(first, end, p["cuts"]["batch_tiles"]):
                 pick, within = divmod(tile, p["picked"]["tiles"])
-                assert within + p["batch_tiles"] <= p["picked"]["tiles"], "a batch spans two experts"
-                yield "output", pick * stride + 4 * within, pick * stride + 4 * (within + p["batch_tiles"])
+                assert within + p["cuts"]["batch_tiles"] <= p["picked"]["tiles"], "a batch spans two experts"
+                yield "output", pick * stride + 4 * within, pick * stride + 4 * (within + p["cuts"]["batch_tiles"])
         elif p["epilogue"] not in (Epilogue.LOGITS, Epilogue.SHARED_EXPERT):
             width = 4 if p["epilogue"] == Epilogue.SWIGLU else 8
             yield "output", width * first, width * end
@@ -148,9 +148,10 @@ def check(plan, vocabulary, position, records=None):
         ]
         for task, name, start, stop in sorted(spans, key=lambda span: span[1] == "output"):
             port = phase[name]
+            stride = int(port["lines"]) * kernel.LINE_WORDS
             words = slice(port["offset"] + start, port["offset"] + stop)
-            assert words.stop + (kernel.COPIES - 1) * port["stride"] <= plan.exchange_words
-            assert not port["stride"] or stop <= port["stride"], "copies overlap"
+            assert words.stop + (kernel.COPIES - 1) * stride <= plan.exchange_words
+            assert not stride or stop <= stride, "copies overlap"
             precedes.setdefault(task, 1 << task)
             earlier = set(writers[words].tolist())
             if name == "output":
@@ -204,8 +205,9 @@ def test_the_multiplier_divides_exactly():
     chunks = np.arange(kernel.BATCH_CHUNKS + 1)
     for per_tile in range(1, kernel.BATCH_CHUNKS + 1):
         config = {**TINY["llama"], "num_hidden_layers": 1, "intermediate_size": per_tile * kernel.CHUNK_COLUMNS}
-        down = plan_of(describe(config), 1).phases(lambda _: 0)[7]["product"]
+        down = plan_of(describe(config), 1).phases(lambda _: 0)[7]["product"]["cuts"]
         np.testing.assert_array_equal(chunks * int(down["tiles_per_chunk"]) >> 15, chunks // per_tile)
+        np.testing.assert_array_equal(chunks * int(down["slots_per_chunk"]) >> 15, chunks // down["slot_chunks"])
 
 
 @pytest.mark.parametrize("dtype", [LAUNCH, PREFILL, *(PHASE[name] for name in PHASE.names if PHASE[name].names)])

@@ -65,6 +65,7 @@ class CudaBackend:
             "vocabulary": self.vocab_size,
             "input_bytes": plan.input_bytes,
             "slots": plan.slots,
+            "laps_per_slot": -(-(1 << 16) // plan.slots),
             "patience": _PATIENCE,
         }
         fill(self._launch[0], fields)

@@ -21,7 +21,7 @@ Kind, Prologue, Epilogue = kernel.Kind, kernel.Prologue, kernel.Epilogue
 Shares = NDArray[np.void]
 
 _BF16, _FP16, _FP32 = range(3)  # Dtype of cuda/portable.h
-_LINE_WORDS = 32  # buffers start on their own 128-byte lines
+_LINE_WORDS = kernel.LINE_WORDS  # buffers start on their own 128-byte lines
 _MIN_SLOTS = 2  # a page of keys and one of values
 _ROW_COLUMNS = 128  # the prefill's rows are padded to a whole block of any layout
 
@@ -209,16 +209,16 @@ class Plan:
         columns = mlp.top_k * round_up(width, kernel.CHUNK_COLUMNS)
         prologue = Prologue.PICKS if width % kernel.CHUNK_COLUMNS else Prologue.PLAIN
         hidden = _Input(_Vector(self._port(f"picks of {width}", columns)), {"prologue": prologue})
-        extras = {"picked": of(gate_up), "rows": tiles * kernel.TILE_ROWS, "batch_tiles": batch}
-        self._product(gate_up, x, hidden.vector, Epilogue.PICKED_SWIGLU, shares, **extras)
+        extras = {"picked": of(gate_up), "rows": tiles * kernel.TILE_ROWS}
+        self._product(gate_up, x, hidden.vector, Epilogue.PICKED_SWIGLU, shares, batch, **extras)
 
         # To its consumers the down projection is one matrix, with the picks side by side.
         blocks = columns * down.storage.blocks // down.storage.columns
         joined = replace(down, storage=replace(down.storage, blocks=blocks))
         batch = min(_batch_tiles(joined), kernel.PICKED_CHUNKS * kernel.CHUNK_COLUMNS // columns)
-        extras = {"picked": of(down), "columns": columns, "batch_tiles": batch}
+        extras = {"picked": of(down), "columns": columns}
         output = self._vector("layer input", self._hidden, _BF16)
-        self._product(joined, hidden, output, Epilogue.PICKED_SUM, self._stream_shares, **extras)
+        self._product(joined, hidden, output, Epilogue.PICKED_SUM, self._stream_shares, batch, **extras)
         # As in cuda/moe/scratch.h, a route has two rows and three numbers. The rest covers the offsets and alignment.
         route_bytes = 2 * (round_up(width, _ROW_COLUMNS) + round_up(self._hidden, _ROW_COLUMNS)) + 12
         self.spare_bytes = max(self.spare_bytes, mlp.top_k * route_bytes + 32)
@@ -309,9 +309,8 @@ class Plan:
         """Each matrix of the group gets blocks of its own, so that none has to gather the input twice."""
         matrices, row = self._matrices[group], 0
         output = self._vector(role, sum(map(tiled_rows, group.parts)), dtype, is_padded=False)
-        for matrix, among in zip(
-            matrices, _allot(blocks or self.blocks, [each.tiles for each in matrices]), strict=True
-        ):
+        sizes = [each.tiles * each.storage.tile_bytes for each in matrices]
+        for matrix, among in zip(matrices, _allot(blocks or self.blocks, sizes), strict=True):
             shares = self._share(matrix.tiles, matrix.storage.tile_bytes, among)
             extras = {"taps": taps or 0, "filter": {"activated_rows": activated_rows - row, **({} if row else filter)}}
             self._product(matrix, x, output.from_column(row), Epilogue.PUBLISH, shares, **extras)
@@ -325,20 +324,17 @@ class Plan:
         return output
 
     def _product(
-        self, matrix: Matrix, x: _Input, output: _Vector, epilogue: int, shares: Shares, **extras: Any
+        self, matrix: Matrix, x: _Input, output: _Vector, epilogue: int, shares: Shares, batch: int = 0, **extras: Any
     ) -> None:
         storage = matrix.storage
-        chunks_per_tile = -(-storage.columns // kernel.CHUNK_COLUMNS)
-        chunk_bytes = storage.tile_bytes * kernel.CHUNK_COLUMNS // storage.columns
+        batch = batch or _batch_tiles(matrix, kernel.LOGIT_ROWS if epilogue == Epilogue.LOGITS else kernel.FINISHERS)
         fields = {
             **_located(matrix),
             "order": matrix.order,
             "gain": matrix.gain,
             "rows": matrix.tiles * kernel.TILE_ROWS,
             "block_bytes": storage.block_bytes,
-            "tiles_per_chunk": -(-(1 << 15) // chunks_per_tile),
-            "slot_chunks": min(kernel.SLOT_BYTES // chunk_bytes, kernel.MAX_SLOT_CHUNKS),
-            "batch_tiles": _batch_tiles(matrix, kernel.LOGIT_ROWS if epilogue == Epilogue.LOGITS else kernel.FINISHERS),
+            "cuts": _cuts(matrix, batch),
             "epilogue": epilogue,
             **x.prologue,
             **extras,
@@ -360,7 +356,9 @@ class Plan:
             "ahead": 0 if queue == _DEEP_QUEUE else _AHEAD - queue,
         }
         follows_few = bool(self._phases) and self._phases[-1]["kind"] in (Kind.DELTA, Kind.MERGE)
-        self._phases.append({"kind": kind, "follows_few": follows_few, **depths, **ports, **fields})
+        self._phases.append(
+            {"kind": kind, "index": len(self._phases), "follows_few": follows_few} | depths | ports | fields
+        )
         self._routes.append(route)
         self._shares.append(shares)
 
@@ -406,7 +404,7 @@ class Plan:
         if not uses:
             self.exchange_words += stride * (kernel.COPIES if copied else 1) * rounds
         self._buffers[role, words] = offset, uses + 1
-        return {"offset": offset, "stride": stride if copied else 0, "tag": 1 + uses % 127}
+        return {"offset": offset, "lines": stride // _LINE_WORDS if copied else 0, "tag": 1 + uses % 127}
 
     def _state(self, floats: int) -> int:
         offset = self.state_floats
@@ -423,6 +421,23 @@ def _scales(norm: Norm, repeats: int = 1, factor: float = 1) -> Table:
 
 def _normed(x: _Vector, norm: Norm, unit: float, factor: float = 1) -> _Input:
     return _Input(x, {"prologue": Prologue.NORM, "norm": _scales(norm, factor=factor), "eps": norm.eps / unit**2})
+
+
+def _cuts(matrix: Matrix, batch_tiles: int) -> Fields:
+    storage = matrix.storage
+    chunk_blocks = storage.blocks * kernel.CHUNK_COLUMNS // storage.columns
+    tile_chunks, chunk_bytes = -(-storage.blocks // chunk_blocks), chunk_blocks * storage.block_bytes
+    slot_chunks = min(kernel.SLOT_BYTES // chunk_bytes, kernel.MAX_SLOT_CHUNKS)
+    return {
+        "tiles_per_chunk": -(-(1 << 15) // tile_chunks),
+        "slots_per_chunk": -(-(1 << 15) // slot_chunks),
+        "chunk_bytes": chunk_bytes,
+        "shortfall": tile_chunks * chunk_bytes - storage.tile_bytes,
+        "tile_chunks": tile_chunks,
+        "slot_chunks": slot_chunks,
+        "batch_tiles": batch_tiles,
+        "last_blocks": storage.blocks - (tile_chunks - 1) * chunk_blocks,
+    }
 
 
 def _batch_tiles(matrix: Matrix, rows: int = kernel.FINISHERS) -> int:
