@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import nybble
-from nybble.ngram.server import Server
+from nybble.ngram.server import NgramServer
 from nybble.runtime import driver
 
 TOKENS, HEADS, WIDTH, REQUESTS = 5, 16, 160, 1000
@@ -38,7 +38,9 @@ def evict(path: Path) -> None:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def from_host(server: Server, requests: Iterable[np.ndarray], before: Callable[[], None] = lambda: None) -> list[float]:
+def from_host(
+    server: NgramServer, requests: Iterable[np.ndarray], before: Callable[[], None] = lambda: None
+) -> list[float]:
     times = []
     for tokens in requests:
         before()
@@ -50,7 +52,7 @@ def from_host(server: Server, requests: Iterable[np.ndarray], before: Callable[[
     return times
 
 
-def from_graph(server: Server, requests: np.ndarray) -> list[float]:
+def from_graph(server: NgramServer, requests: np.ndarray) -> list[float]:
     """Each time is the mean of 50 requests in one graph, with the copies of their tokens out and their rows back."""
     import cupy
 

@@ -15,7 +15,7 @@ HIDDEN, SHARE = 256, 256
 INNER = SHARE * mesh.size
 
 keys = jax.random.split(jax.random.key(0), 4)
-x = jax.random.normal(keys[0], (4, HIDDEN), jnp.bfloat16)
+x = jax.random.normal(keys[0], (4, HIDDEN), jnp.float16)
 gate, up, down = (
     nybble.quantize(jax.random.normal(key, (rows, columns)) / columns**0.5, "nvfp4")
     for key, (rows, columns) in zip(keys[1:], ((INNER, HIDDEN), (INNER, HIDDEN), (HIDDEN, INNER)), strict=True)

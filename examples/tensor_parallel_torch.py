@@ -25,7 +25,7 @@ gate, up, down = (
     nybble.quantize(torch.randn(rows, columns) / columns**0.5, "nvfp4")
     for rows, columns in ((INNER, HIDDEN), (INNER, HIDDEN), (HIDDEN, INNER))
 )
-x, norm_weight = (torch.randn(shape).to(device, torch.bfloat16) for shape in ((4, HIDDEN), (HIDDEN,)))
+x, norm_weight = (torch.randn(shape).to(device, torch.float16) for shape in ((4, HIDDEN), (HIDDEN,)))
 residual = torch.randn(4, HIDDEN).to(device)
 
 with nybble.Communicator(dist.group.WORLD, device=device) as communicator:

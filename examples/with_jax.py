@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import nybble
 
 keys = jax.random.split(jax.random.key(0), 3)
-x = jax.random.normal(keys[0], (4, 256), jnp.bfloat16)
+x = jax.random.normal(keys[0], (4, 256), jnp.float16)
 matrices = {
     "gate_up": jax.random.normal(keys[1], (1024, 256)) / 16,
     "down": jax.random.normal(keys[2], (256, 512)) / 16,

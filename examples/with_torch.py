@@ -5,7 +5,7 @@ import torch
 import nybble.torch
 
 torch.manual_seed(0)
-place = {"device": "cuda" if torch.cuda.is_available() else "cpu", "dtype": torch.bfloat16}
+place = {"device": "cuda" if torch.cuda.is_available() else "cpu", "dtype": torch.float16}
 model = torch.nn.Sequential(torch.nn.Linear(256, 512), torch.nn.GELU(), torch.nn.Linear(512, 64)).to(**place)
 x = torch.randn(32, 256, **place)
 exact = model(x).detach()

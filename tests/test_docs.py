@@ -17,7 +17,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = sorted(ROOT.glob("docs/*.md"))
 EVERY_PAGE = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *PAGES]
 ENGINE = {"load", "Model", "Context", "Reply", "Stream", "open_checkpoint"}
-NO_OPS = {*ENGINE, "Weight", "Activations", "tune", "device_info", "DeviceInfo", "pinned_array", "device_view"}
+VALUES = {"Weight", "Activations", "NgramServer"}
+NO_OPS = {*ENGINE, *VALUES, "tune", "device_info", "DeviceInfo", "pinned_array", "device_view"}
 
 
 def prose(page):

@@ -29,7 +29,7 @@ def test_public_names():
     ops |= {"moe", "Activations", "route", "moe_sort", "grouped_linear", "moe_combine", "sigmoid_gate"}
     ops |= {"rms_norm", "swiglu", "quantize_activations", "qk_norm_rope_cache", "paged_attention", "mla_cache_insert"}
     ops |= {"hyper_mix", "mhc", "topk", "head_topk", "indexed_logits", "sample", "DraftVocabulary"}
-    ops |= {"ngram_ids", "NgramTable", "pinned_array", "device_view", "Communicator"}
+    ops |= {"ngram_ids", "NgramTable", "NgramServer", "pinned_array", "device_view", "Communicator"}
     assert set(nybble.__all__) == {*engine, *weights, *ops, "tune", "device_info", "DeviceInfo", "__version__"}
     assert all(hasattr(nybble, name) for name in nybble.__all__)
     assert set(import_module("nybble.torch").__all__) == {"Linear", "swap_linears"}

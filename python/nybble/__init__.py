@@ -7,7 +7,7 @@ from nybble.engine.loading import load
 from nybble.engine.model import Model
 from nybble.engine.stream import Reply, Stream
 from nybble.frameworks.pinned import device_view, pinned_array
-from nybble.ngram import NgramTable, ngram_ids
+from nybble.ngram import NgramServer, NgramTable, ngram_ids
 from nybble.ops.activations import Activations, quantize_activations, swiglu
 from nybble.ops.attention import attention
 from nybble.ops.device_info import DeviceInfo, device_info
@@ -30,6 +30,7 @@ __all__ = [
     "DeviceInfo",
     "DraftVocabulary",
     "Model",
+    "NgramServer",
     "NgramTable",
     "Reply",
     "Stream",

@@ -85,7 +85,7 @@ if not os.fork():
             os._exit(3)
         except RuntimeError as error:
             assert "parent process" in str(error)
-    server.stop()
+    server.close()
     del dropped
     check(serve(table, 1))
     sys.exit()

@@ -152,8 +152,8 @@ def test_a_truncated_shard_ends_the_server_and_stop_reports_that_once(stored):
     server.submit()
     eventually(lambda: server.flags[STATUS])
     with refused("shard700.bin was truncated"):
-        server.stop()
-    server.stop()
+        server.close()
+    server.close()
     assert not server.rows.any()
 
 
@@ -173,7 +173,7 @@ def test_a_stop_while_a_request_waits(slow_server):
     with ThreadPoolExecutor(3) as pool:
         waiting = pool.submit(slow_server.wait)
         eventually(slow_server.rows[:4].any)
-        for stopping in [pool.submit(slow_server.stop) for _ in range(2)]:
+        for stopping in [pool.submit(slow_server.close) for _ in range(2)]:
             stopping.result()
         with refused("has been stopped", RuntimeError):
             waiting.result()
@@ -256,7 +256,7 @@ def client(framework, stored):
 
     def release():
         with suppress(ValueError):
-            server.stop()
+            server.close()
         server.flags[:3] = 1
 
     timer = threading.Timer(60, release)
@@ -286,7 +286,7 @@ def test_a_graph_goes_on_once_the_server_has_ended(framework, client, status):
     client.run(client.step, (tokens, offsets, history))
     replay = framework.capture(client.stream, client.step)
     if status == 1:
-        client.server.stop()
+        client.server.close()
     for _ in range(3):
         client.run(replay, (tokens, -offsets, history))
     assert (client.server.flags[READY], client.server.flags[STATUS]) == (0, status)

@@ -26,7 +26,7 @@ X, NONE = normal(3, 64), np.full(TAIL, -1, np.int32)
 
 
 def new_vocabulary(head=W):
-    return DraftVocabulary(head, BASE, tail=TAIL, first_id=SHARD.start)
+    return DraftVocabulary(head, BASE, tail_size=TAIL, first_id=SHARD.start)
 
 
 def visits_of(step):
@@ -66,7 +66,7 @@ def test_merge(case):
 
 
 def test_observed_ids_come_before_candidates():
-    vocabulary = DraftVocabulary(W, [3, 1], tail=4)
+    vocabulary = DraftVocabulary(W, [3, 1], tail_size=4)
     assert vocabulary.update(np.int32([7, 3, 5, -1]), np.int64([200, 9, 7])) is vocabulary
     assert vocabulary.tail.tolist() == [5, 9, 7, -1]
     assert vocabulary.update(np.int32([2, 4])).tail.tolist() == [9, 7, 2, 4]
@@ -81,14 +81,14 @@ def test_the_base_is_an_exact_copy(name):
 
 
 def test_ties_go_to_the_lower_id_and_missing_places_are_marked():
-    vocabulary = DraftVocabulary(nybble.Weight.from_dense(np.ones((9, 4), np.float32)), [8, 2, 5], tail=3)
+    vocabulary = DraftVocabulary(nybble.Weight.from_dense(np.ones((9, 4), np.float32)), [8, 2, 5], tail_size=3)
     values, ids, noise_index = vocabulary.update(np.int32([6, 0])).topk(np.ones((1, 4), np.float32), 6)
     assert (ids.tolist(), noise_index.tolist()) == ([[0, 2, 5, 6, 8, -1]], [[4, 0, 1, 3, 2, -1]])
     assert values.tolist() == [[4, 4, 4, 4, 4, -np.inf]]
 
 
 def test_shards_draw_what_the_whole_would():
-    shards = [DraftVocabulary(W.slice(0, i, i + 100), range(i, i + 100, 9), first_id=i, tail=9) for i in (0, 100)]
+    shards = [DraftVocabulary(W.slice(0, i, i + 100), range(i, i + 100, 9), first_id=i, tail_size=9) for i in (0, 100)]
     visits, noise = np.int32([150, 4, 199, 9, 5, 101]), exponential(3, 2 * (12 + 9))
     results = [shard.update(visits).topk(X, K) for shard in shards]
     assert [shard.tail[:4].tolist() for shard in shards] == [[4, 5, -1, -1], [150, 101, -1, -1]]
@@ -171,8 +171,8 @@ def test_a_copy_has_a_tail_of_its_own(framework, duplicate):
         ),
         ({"base_ids": np.int32([5, 9]), "first_id": 6}, ValueError, "base_ids holds 5"),
         ({"base_ids": [4, 1, 4, 4]}, ValueError, r"base_ids repeats \[4\]"),
-        ({"tail": 0}, ValueError, "tail is 0, but must be from 1 to 1024"),
-        ({"tail": 1025}, ValueError, "tail is 1025"),
+        ({"tail_size": 0}, ValueError, "tail_size is 0, but must be from 1 to 1024"),
+        ({"tail_size": 1025}, ValueError, "tail_size is 1025"),
         ({"first_id": -1}, ValueError, "first_id is -1"),
     ],
 )

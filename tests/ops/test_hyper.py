@@ -95,7 +95,7 @@ def connection_of(model, name, layer, iterations):
 
 @pytest.mark.parametrize("iterations", [1, 2, 20])
 def test_mhc_equals_deepseek_of_transformers(iterations):
-    layer = Mhc(5, dtype=F32, block=False, iterations=iterations, eps=0.01, rms_eps=0.2, norm_eps=0.3)
+    layer = Mhc(5, dtype=F32, block=False, iterations=iterations, sinkhorn_eps=0.01, rms_eps=0.2, norm_eps=0.3)
     module, norm = connection_of("deepseek_v4", "DeepseekV4HyperConnection", layer, iterations)
     post, comb, mixed = module(torch.from_numpy(layer.arrays[0])[None])
     for result, expected in zip(check(NumPy(), layer)[1], [norm(mixed), post, comb], strict=False):
@@ -111,7 +111,7 @@ def test_mhc_equals_a_decoder_layer_of_transformers():
 
     y = post = comb = None
     for block in [np.sin, np.cos, np.asarray]:
-        options = {"y": y, "post": post, "comb": comb, "eps": 0.01, "rms_eps": 0.2, "norm_eps": 0.3}
+        options = {"y": y, "post": post, "comb": comb, "sinkhorn_eps": 0.01, "rms_eps": 0.2, "norm_eps": 0.3}
         x, post, comb, residual = nybble.mhc(residual, *parameters, **options)
         y = block(x)
     assert error(residual, expected[0]) < 1e-5

@@ -97,7 +97,7 @@ def test_mhc_sizes(tier, streams, width):
 
 @pytest.mark.parametrize("iterations", [1, 2])
 def test_mhc_options(tier, iterations):
-    check(tier, Mhc(2, iterations=iterations, eps=0.05, rms_eps=0.7, norm_eps=3.0, post_scale=1.5))
+    check(tier, Mhc(2, iterations=iterations, sinkhorn_eps=0.05, rms_eps=0.7, norm_eps=3.0, post_scale=1.5))
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)

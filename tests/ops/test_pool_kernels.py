@@ -15,7 +15,7 @@ from support.sequences import LAYOUTS
 from support.tiers import REAL
 
 each_mode = pytest.mark.parametrize("replay", [False, True], ids=["snapshots", "replay"])
-# The tiers share this kernel, so its longer tests are emulated on one.
+# The tiers differ here only in their number of warps, so the longer tests are emulated on one.
 emulated_once = pytest.mark.parametrize(
     "tier", ["emulated-90", *(pytest.param(name, marks=pytest.mark.gpu) for name in REAL)], indirect=True
 )

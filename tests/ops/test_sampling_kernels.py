@@ -54,6 +54,12 @@ def test_topk_of_long_rows_that_rise_fall_or_stay(run, k):
     check_topk(run, 0 * ramp[None], k, np.full(70001, 3))
 
 
+@pytest.mark.parametrize("tier", ["emulated-75"], indirect=True)
+def test_topk_in_the_shorter_chunks_of_turing(run):
+    check_topk(run, np.zeros((1, 5000), F32), 20)
+    check_topk(run, normal(1, 33000, dtype=F32), 512)  # three levels
+
+
 @pytest.mark.parametrize(("tier", "name", "dtype"), TIERS_AND_FORMATS, indirect=["tier"], ids=str)
 def test_every_format(tier, run, name, dtype):
     emulated = tier.tier == "emulated"

@@ -87,9 +87,10 @@ class Mhc:
 
     def expected(self):
         """x, post, comb and the residual."""
-        options = {"iterations": 20, "eps": 1e-6, "rms_eps": 1e-6, "norm_eps": 1e-6, "post_scale": 2} | self.options
+        options = {"iterations": 20, "sinkhorn_eps": 1e-6, "rms_eps": 1e-6, "norm_eps": 1e-6, "post_scale": 2}
+        options |= self.options
         residual, weight, base, scale, norm_weight = map(exact, self.arrays)
-        (tokens, n, width), eps = residual.shape, options["eps"]
+        (tokens, n, width), eps = residual.shape, options["sinkhorn_eps"]
         if "y" in options:
             y, post, comb = (exact(options[name]) for name in ("y", "post", "comb"))
             residual = torch.einsum("mj,md->mjd", post, y) + torch.einsum("mij,mid->mjd", comb, residual)

@@ -47,7 +47,7 @@ class Stats(NamedTuple):
     seconds: float
 
 
-class Server:
+class NgramServer:
     """A thread that answers one request at a time, until it is stopped, fails or is garbage.
 
     Each method acts at once on the host. Given a `stream`, it queues the same there, which a CUDA graph can capture.
@@ -116,7 +116,7 @@ class Server:
     def stats(self) -> Stats:
         return Stats(*self._native.stats())
 
-    def stop(self) -> None:
+    def close(self) -> None:
         """End the thread, and release whatever waits for it. Raises its fault, if no other call has."""
         if self._native.stop() and not self._reported:
             self._check_serving()
@@ -126,7 +126,7 @@ class Server:
 
     def __exit__(self, kind: object, *_: object) -> None:
         self._reported |= kind is not None
-        self.stop()
+        self.close()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a server has a thread and cannot be pickled or copied; serve again")

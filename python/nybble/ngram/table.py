@@ -12,7 +12,7 @@ from nybble.frameworks import Array, pinned
 from nybble.frameworks.numpy import view
 from nybble.ngram import shards
 from nybble.ngram.ids import Integers, hash_of
-from nybble.ngram.server import Server
+from nybble.ngram.server import NgramServer
 from nybble.ops.options import flag
 
 File = str | os.PathLike[str]
@@ -89,7 +89,7 @@ class NgramTable:
         max_sequences: int = 1,
         dequantize: bool = False,
         device: str = "auto",
-    ) -> Server:
+    ) -> NgramServer:
         """Start a thread that does `ngram_ids` and `gather` for requests in pinned memory.
 
         Args:
@@ -102,7 +102,7 @@ class NgramTable:
         tokens = integer("serve: max_tokens", max_tokens, 1, 2**24)
         sequences = integer("serve: max_sequences", max_sequences, 1, 2**24)
         row = self._row("serve", dequantize)
-        return Server(self._native, hash, tokens, sequences, row, pinned.gpu_named("serve", device))
+        return NgramServer(self._native, hash, tokens, sequences, row, pinned.gpu_named("serve", device))
 
     def __repr__(self) -> str:
         return f"<NgramTable {self._format}{list(self._shape)}>"

@@ -29,19 +29,21 @@ class DraftVocabulary:
     Args:
         head: A ``[V, K]`` weight of any format. The base's rows are copied exactly, and the tail's are read in place.
         base_ids: Distinct token ids in any order, as a list or an int32 or int64 array.
-        tail: How many recent tokens to keep, from 1 to 1024.
+        tail_size: How many recent tokens to keep, from 1 to 1024.
         first_id: The id of the head's first row, if it is a shard. All ids are those of the whole vocabulary.
 
     Attributes:
-        tail: int32 ``[tail]``: the recent tokens, oldest first, and then -1.
+        tail: int32 ``[tail_size]``: the recent tokens, oldest first, and then -1.
     """
 
     __slots__ = ("__weakref__", "_base", "_base_ids", "_first_id", "_head", "_mask", "tail")
 
-    def __init__(self, head: Weight, base_ids: Array | Sequence[int], *, tail: int = 512, first_id: int = 0) -> None:
+    def __init__(
+        self, head: Weight, base_ids: Array | Sequence[int], *, tail_size: int = 512, first_id: int = 0
+    ) -> None:
         rows = head_rows("DraftVocabulary: head", head)
         self._first_id = shard_start("DraftVocabulary", first_id, rows)
-        empty = np.full(integer("DraftVocabulary: tail", tail, 1, _LONGEST_TAIL), -1, np.int32)
+        empty = np.full(integer("DraftVocabulary: tail_size", tail_size, 1, _LONGEST_TAIL), -1, np.int32)
         ids = _sorted_ids(base_ids, self._first_id, rows)
         mask = np.zeros(rows, np.uint8)
         mask[ids - self._first_id] = 1

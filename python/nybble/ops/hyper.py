@@ -79,7 +79,7 @@ def mhc(
     post: Array | None = None,
     comb: Array | None = None,
     iterations: int = 20,
-    eps: float = 1e-6,
+    sinkhorn_eps: float = 1e-6,
     rms_eps: float = 1e-6,
     norm_eps: float = 1e-6,
     post_scale: float = 2.0,
@@ -89,7 +89,7 @@ def mhc(
     """Mix manifold-constrained streams into the input of a block, and return ``(x, post, comb, residual)``.
 
     ``weight @ rms(all streams)`` has three parts, each times its ``scale`` and plus its ``base``. They give
-    ``pre = sigmoid(.) + eps``, float32 ``post [M, n] = post_scale * sigmoid(.)``, and float32
+    ``pre = sigmoid(.) + sinkhorn_eps``, float32 ``post [M, n] = post_scale * sigmoid(.)``, and float32
     ``comb [M, n, n] = sinkhorn(.)``. Then ``x [M, D]`` is ``rms(sum of pre[i] * residual[i]) * norm_weight``.
 
     Args:
@@ -100,7 +100,7 @@ def mhc(
             ``post[j] * y + sum of comb[i, j] * residual[i]``, and the returned residual is a new array. Otherwise it is
             the argument.
         iterations: Of Sinkhorn's normalization, from 1 to 1000.
-        eps: Added to ``pre``, and in Sinkhorn's normalization to the softmax and to each sum.
+        sinkhorn_eps: Added to ``pre``, and in Sinkhorn's normalization to the softmax and to each sum.
         rms_eps, norm_eps: Added to the mean square of all streams, and to that of their mixture.
         out, stream: As for `linear`. ``out`` receives ``x``.
     """
@@ -110,7 +110,7 @@ def mhc(
         post=post,
         comb=comb,
         iterations=iterations,
-        eps=eps,
+        sinkhorn_eps=sinkhorn_eps,
         rms_eps=rms_eps,
         norm_eps=norm_eps,
         post_scale=post_scale,
@@ -161,7 +161,7 @@ def mhc_arguments(
     post: Array | None = None,
     comb: Array | None = None,
     iterations: object = 20,
-    eps: object = 1e-6,
+    sinkhorn_eps: object = 1e-6,
     rms_eps: object = 1e-6,
     norm_eps: object = 1e-6,
     post_scale: object = 2.0,
@@ -171,7 +171,7 @@ def mhc_arguments(
     return arrays + _together("mhc", y=y, post=post, comb=comb), (
         0 if y is None else 1,
         integer("mhc: iterations", iterations, 1, _MOST_ITERATIONS),
-        *_bits("mhc", eps=eps, rms_eps=rms_eps, norm_eps=norm_eps, post_scale=post_scale),
+        *_bits("mhc", sinkhorn_eps=sinkhorn_eps, rms_eps=rms_eps, norm_eps=norm_eps, post_scale=post_scale),
     )
 
 

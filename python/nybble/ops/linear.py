@@ -43,8 +43,8 @@ def linear(
         bias: ``[N]``.
         activation: ``"swiglu"`` gives ``silu(first half) * second half``, and so ``N / 2`` columns. It takes one
             weight, or a ``(gate, up)`` pair.
-        input_format: "fp8", "mxfp8" or "nvfp4" first rounds ``x`` as `quantize_activations` does, with a scale for
-            each row.
+        input_format: "fp8", "mxfp8" or "nvfp4" first rounds ``x``, with a scale for each row: for "fp8" its peak /
+            448, and for the others as `quantize_activations` does.
         out_dtype: bfloat16, float16 or float32, by name or as a dtype. By default that of ``out``, or else of ``x``.
         out: ``[..., N]`` destination, which may have gaps between its rows. By default a new array like ``x``.
         stream: The CUDA stream to run on, with ``out``. By default the current one of the framework of ``x``.
