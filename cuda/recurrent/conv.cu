@@ -22,32 +22,41 @@ __global__ void __launch_bounds__(kConvThreads) conv_kernel(const __grid_constan
   ptx::wait_for_previous_kernel();
   if (channel >= p.channels) return;
 
-  auto load = [&](int token) -> uint32_t {
-    return token >= 0 && token < p.tokens ? *reinterpret_cast<const Word*>(p.x(sequence, token, 0) + channel) : 0;
-  };
+  // Pointers step from token to token, since an address of 64 bits takes twenty instructions from scratch.
+  const uint16_t* x = p.x(sequence, first - kPast, 0) + channel;
+  uint16_t* out = p.y(sequence, first, 0) + channel;
+  auto load = [](const uint16_t* from) -> uint32_t { return *reinterpret_cast<const Word*>(from); };
   auto value = [](uint32_t word, int i) { return T::value(word >> 16 * i & 0xffff); };
   uint32_t words[kPast + kConvRun];
 #pragma unroll
-  for (int i = 0; i < kPast + kConvRun; ++i) words[i] = load(first + i - kPast);
+  for (int i = 0; i < kPast + kConvRun; ++i, x += p.x.token_stride)
+    words[i] = (first || i >= kPast) && i - kPast < p.tokens - first ? load(x) : 0;
 
-  float taps[kWidth][kMaxConvTaps] = {}, past[kWidth][kPast] = {};
+  auto history = [&](int i) {
+    return p.history + (int64_t{sequence} * p.channels + channel + i) * p.history_stride - unused;
+  };
+  float taps[kWidth][kMaxConvTaps] = {}, past[kWidth][kPast] = {}, next[kWidth][kPast] = {};
 #pragma unroll
   for (int i = 0; i < kWidth; ++i) {
-    float* history = p.history + (int64_t{sequence} * p.channels + channel + i) * p.history_stride - unused;
 #pragma unroll
     for (int j = 0; j < kMaxConvTaps; ++j) {
       if (j < unused) continue;
       taps[i][j] = load_float(p.weight, p.weight_dtype,
                               (channel + i) * p.weight_strides[0] + (j - unused) * p.weight_strides[1]);
-      if (j < kPast) past[i][j] = first ? value(words[j], i) : history[j];
+      if (j == kPast) continue;
+      past[i][j] = first ? value(words[j], i) : history(i)[j];
+      if (const int token = p.tokens + j - kPast; !first)
+        next[i][j] = token < 0 ? history(i)[token + kPast] : value(load(p.x(sequence, token, 0) + channel), i);
     }
-    // The thread that has read the history replaces it, since no other could know when that is safe.
-    for (int j = unused; j < kPast && !first; ++j)
-      history[j] = p.tokens + j < kPast ? history[p.tokens + j] : value(load(p.tokens + j - kPast), i);
   }
+  // The thread that has read the history replaces it, since no other could know when that is safe. A store among the
+  // loads would make each wait for the one before.
+#pragma unroll
+  for (int n = 0; n < kWidth * kPast; ++n)
+    if (!first && n % kPast >= unused) history(n / kPast)[n % kPast] = next[n / kPast][n % kPast];
 
 #pragma unroll
-  for (int t = 0; t < kConvRun; ++t) {
+  for (int t = 0; t < kConvRun; ++t, out += p.y.token_stride) {
     float y[2] = {};
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
@@ -56,7 +65,7 @@ __global__ void __launch_bounds__(kConvThreads) conv_kernel(const __grid_constan
         if (j >= unused) y[i] += taps[i][j] * (t + j < kPast ? past[i][(t + j) % kPast] : value(words[t + j], i));
       if (p.silu) y[i] = silu(y[i]);
     }
-    if (first + t < p.tokens) *reinterpret_cast<Word*>(p.y(sequence, first + t, 0) + channel) = T::pack(y[0], y[1]);
+    if (t < p.tokens - first) *reinterpret_cast<Word*>(out) = T::pack(y[0], y[1]);
   }
 }
 
