@@ -17,6 +17,8 @@ struct alignas(16) Entry {
   int snapshot;
 };
 
+enum Fields { kQuery = 1, kKey = 2, kValue = 4, kDecay = 8 };  // of an entry; beta and snapshot go with the value
+
 struct StepsLaunch : DeltaStepsParams {
   int parts;  // blocks for a head
 
@@ -28,11 +30,12 @@ struct StepsLaunch : DeltaStepsParams {
 // Up to four neighboring values, and zeros. They are widened only when read, so that loading waits for nothing.
 class Four {
  public:
-  NYBBLE_DEVICE Four(const Strided& x, int row, int column, int count) : dtype_(x.dtype) {
-    const int64_t first = x.offset(row) + column * x.column_stride;
-    auto load = [&](const auto* data) {
+  NYBBLE_DEVICE Four(bool is_wanted, const Strided& x, int row, int column, int count) : dtype_(x.dtype) {
+    if (!is_wanted) return;
+    auto load = [&](const auto* at) {
+      at += x.offset(row) + column * x.column_stride;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) bits_[i] = i < count ? data[first + i * x.column_stride] : 0;
+      for (int i = 0; i < 4; ++i, at += x.column_stride) bits_[i] = i < count ? *at : 0;
     };
     dtype_ == Dtype::kFloat32 ? load(static_cast<const uint32_t*>(x.data)) : load(static_cast<const uint16_t*>(x.data));
   }
@@ -44,7 +47,7 @@ class Four {
 
  private:
   Dtype dtype_;
-  uint32_t bits_[4];
+  uint32_t bits_[4] = {};
 };
 
 class Head {
@@ -94,10 +97,7 @@ class Head {
     }
     const int64_t marked = p_.checkpoints.data ? p_.checkpoints.raw(sequence_, 0) : -1;
     for (int token = 0; token < count_; ++token) {
-      if (token % kMaxDrafts == 0)
-        stage([&] {
-          if (warp_ < least(count_ - token, kMaxDrafts)) prepare(token + warp_);
-        });
+      if (token % kMaxDrafts == 0) prepare_from(token);
       step(entry(token));
       write(token, recall(entry(token).q));
       move_state<true>(entry(token).snapshot);
@@ -151,31 +151,45 @@ class Head {
     return fast_exp(p_.lower_bound ? p_.lower_bound * sigmoid(rate * biased) : -rate * softplus(biased));
   }
 
+  // One warp takes microseconds over an entry, and all others wait. So where warps are spare, four share it.
+  NYBBLE_DEVICE void prepare_from(int token) const {
+    const int count = least(count_ - token, kMaxDrafts);
+    const bool is_shared = 4 * count <= kMaxDrafts;
+    const int own = is_shared ? warp_ / 4 : warp_;
+    stage([&] {
+      if (own < count) prepare(token + own, is_shared ? 1 << warp_ % 4 : kQuery | kKey | kValue | kDecay);
+    });
+    if (p_.drafts && !token && warp_ < least(count, p_.draft_count)) move_draft<true>();
+  }
+
   // All loads come first, so that they are in flight together.
-  NYBBLE_DEVICE void prepare(int token) const {
+  NYBBLE_DEVICE void prepare(int token, int fields) const {
     const int row = (first_ + token) * p_.value_heads + head_, key_row = row / (p_.value_heads / p_.key_heads);
-    const int column = least(lane_ * 4, p_.key_dim - 1), keys = p_.key_dim - lane_ * 4;
-    const Four q(p_.q, key_row, column, keys), k(p_.k, key_row, column, keys), raw(p_.log_decay, row, column, keys);
-    const Four v(p_.v, row, least(row_ + lane_ * 4, p_.value_dim - 1), p_.value_dim - row_ - lane_ * 4),
-        beta(p_.beta, row, 0, 1);
-    const Four a_log(p_.a_log, 0, head_, p_.a_log.data != nullptr),
-        bias(p_.dt_bias, head_, column, p_.a_log.data ? keys : 0);
-    const int snapshot = p_.snapshots && token < p_.slots.columns ? p_.slots(sequence_, token) : -1;
+    const int column = least(lane_ * 4, p_.key_dim - 1), keys = p_.key_dim - lane_ * 4, first = row_ + lane_ * 4;
+    const bool has_value = fields & kValue, has_gates = fields & kDecay && p_.a_log.data;
+    const Four q(fields & kQuery, p_.q, key_row, column, keys), k(fields & kKey, p_.k, key_row, column, keys);
+    const Four v(has_value, p_.v, row, least(first, p_.value_dim - 1), p_.value_dim - first);
+    const Four beta(has_value, p_.beta, row, 0, 1), raw(fields & kDecay, p_.log_decay, row, column, keys);
+    const Four a_log(has_gates, p_.a_log, 0, head_, 1), bias(has_gates, p_.dt_bias, head_, column, keys);
+    const int snapshot = has_value && p_.snapshots && token < p_.slots.columns ? p_.slots(sequence_, token) : -1;
 
     auto inverse_length = [&](const Four& x) {
       return p_.normalize ? ptx::rsqrt(warp_sum(x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3]) + 1e-6f) : 1.0f;
     };
-    const float q_scale = p_.scale * inverse_length(q), k_scale = inverse_length(k);
+    auto put = [&](float* to, const Four& x, float scale) {
+      reinterpret_cast<float4*>(to)[lane_] = {x[0] * scale, x[1] * scale, x[2] * scale, x[3] * scale};
+    };
     Entry& own = entry(token);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int at = 4 * lane_ + i;
-      own.q[at] = q[i] * q_scale, own.k[at] = k[i] * k_scale, own.v[at] = v[i];
-      own.decay[at] = decay(raw[i], a_log[0], bias[i]);
+    if (fields & kQuery) put(own.q, q, p_.scale * inverse_length(q));
+    if (fields & kKey) put(own.k, k, inverse_length(k));
+    if (has_value) {
+      put(own.v, v, 1);
+      if (lane_ == 0) own.beta = p_.a_log.data ? sigmoid(beta[0]) : beta[0], own.snapshot = snapshot;
     }
-    if (lane_ == 0) own.beta = p_.a_log.data ? sigmoid(beta[0]) : beta[0], own.snapshot = snapshot;
-    __syncwarp();
-    if (p_.drafts && token < p_.draft_count) move_draft<true>();
+    if (fields & kDecay) {
+      auto kept = [&](int i) { return decay(raw[i], a_log[0], bias[i]); };
+      reinterpret_cast<float4*>(own.decay)[lane_] = {kept(0), kept(1), kept(2), kept(3)};
+    }
   }
 
   // S x, where lanes 8r to 8r + 7 get row r.
@@ -267,11 +281,14 @@ void delta_steps(const DeltaStepsParams& p, Stream stream) {
   const bool is_whole = p.drafts && (!Arch::kClusters || parts > 8);
   const int warps = is_whole ? least(parts * kMaxDrafts, kMostStepWarps) : kMaxDrafts;
   const StepsLaunch launch = {p, is_whole ? 1 : parts};
-  const Grid grid = {.blocks = (int64_t{p.sequences} * p.value_heads + 1) * launch.parts,
-                     .threads = 32 * warps,
-                     .shared_bytes = kMaxDrafts * sizeof(Entry),
-                     .cluster = p.drafts ? launch.parts : 1,
-                     .overlaps = Arch::kClusters};
+  Grid grid = {.blocks = (int64_t{p.sequences} * p.value_heads + 1) * launch.parts,
+               .threads = 32 * warps,
+               .shared_bytes = kMaxDrafts * sizeof(Entry),
+               .cluster = p.drafts ? launch.parts : 1,
+               .overlaps = Arch::kClusters};
+  // Blocks that start early crowd onto the multiprocessors that are free first, so a small grid lets each hold three.
+  if (grid.overlaps && 2 * grid.blocks <= 3 * multiprocessors(stream.device))
+    grid.shared_bytes = greatest(grid.shared_bytes, Arch::kSharedBytes / 4 + 1024);
   launch_kernel<steps_kernel>("delta_rule", launch, grid, stream);
 }
 
