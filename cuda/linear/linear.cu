@@ -67,6 +67,7 @@ int stragglers(const LinearParams& p, int multiprocessors) {
   const int rest = p.tokens % kWhole;
   if (!Arch::kWgmma || p.x_is_fp8 || p.tokens < kWhole || rest == 0 || rest > kMost) return 0;
   auto time = [&](const LinearParams& q) { return best_cost(q, choose_tile(q, multiprocessors), multiprocessors); };
+  // Smaller blocks take no less time, since decoding them is the limit.
   const int64_t block_bytes = visit_layout(p.w.layout, []<class L>(L) { return greatest(L::kBlockBytes, 1024); });
   const int64_t bytes = (p.up_offset ? 2 : 1) * ceil_div(p.outputs, kTileRows) * p.w.blocks * block_bytes;
   const int64_t again = kLaunch + bytes / (kBytesPerColumn * multiprocessors);
@@ -101,6 +102,7 @@ Grid plan_grid(const Launch& p, const Tile& tile, int threads, int shared_bytes,
   if (tile.persistent) grid.blocks = least(jobs, count / tile.sharers() * tile.sharers());
   // A kernel that starts early finds some multiprocessors taken, and would put two of its blocks on others while those
   // then idle. That costs up to half as much time again, so where one each is enough, a block takes the room of two.
+  // Larger clusters keep their room, since not all multiprocessors can be grouped into them.
   if (tile.resident > 1 && jobs <= count && p.splits <= 2)
     grid.shared_bytes = greatest(shared_bytes, Arch::kSharedBytes / 2 + 1024);
   return grid;

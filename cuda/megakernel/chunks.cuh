@@ -28,7 +28,7 @@ class Chunks {
   NYBBLE_DEVICE int place_in_tile(int chunk) const { return chunk - tile_of(chunk) * per_tile(); }
   NYBBLE_DEVICE int offset(int chunk) const { return chunk * bytes() - tile_of(chunk) * cuts_.shortfall; }
 
-  // At least the index of its last block.
+  // At least the index of its last block. A whole chunk needs no bound, and has fewer blocks than columns.
   NYBBLE_DEVICE int last_block(int chunk) const {
     return place_in_tile(chunk + 1) ? kChunkColumns : cuts_.last_blocks - 1;
   }

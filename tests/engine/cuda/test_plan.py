@@ -3,7 +3,7 @@
 import zlib
 from collections import defaultdict
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import product
 from operator import or_
 
@@ -14,6 +14,7 @@ from nybble.engine.cuda.operands import Storage, groups_by_layer, split
 from nybble.engine.cuda.plan import Epilogue, Kind, Plan, Prologue
 from nybble.engine.cuda.records import LAUNCH, PHASE, PREFILL, kernel
 from nybble.models import describe
+from nybble.weights.packing import layouts
 from support.models import MOE, TINY
 from support.shapes import QWEN3_5_0_8B, QWEN3_5_35B_A3B
 
@@ -28,6 +29,10 @@ def plan_of(architecture, blocks, storage=Storage.dense, shared_memory=SHARED_ME
 def mixed(tensor):
     """Layouts that often differ within a group."""
     return Storage(3 + zlib.crc32(tensor.name.encode()) % 3, -(-tensor.shape[-1] // 128))
+
+
+def stored_as(layout, columns, tensor):
+    return Storage(layout, -(-tensor.shape[-1] // columns))
 
 
 def items(phase, vocabulary):
@@ -207,7 +212,16 @@ def test_the_multiplier_divides_exactly():
         config = {**TINY["llama"], "num_hidden_layers": 1, "intermediate_size": per_tile * kernel.CHUNK_COLUMNS}
         down = plan_of(describe(config), 1).phases(lambda _: 0)[7]["product"]["cuts"]
         np.testing.assert_array_equal(chunks * int(down["tiles_per_chunk"]) >> 15, chunks // per_tile)
-        np.testing.assert_array_equal(chunks * int(down["slots_per_chunk"]) >> 15, chunks // down["slot_chunks"])
+
+
+def test_every_layout_finds_the_slots_of_its_chunks():
+    chunks, seen = np.arange(kernel.BATCH_CHUNKS + 1), set()
+    for number, layout in enumerate(layouts()):
+        storage = partial(stored_as, number, layout.columns)
+        cuts = plan_of(describe(TINY["llama"]), 1, storage).phases(lambda _: 0)[7]["product"]["cuts"]
+        np.testing.assert_array_equal(chunks * int(cuts["slots_per_chunk"]) >> 15, chunks // cuts["slot_chunks"])
+        seen.add(int(cuts["slot_chunks"]))
+    assert seen == set(range(1, kernel.MAX_SLOT_CHUNKS + 1))
 
 
 @pytest.mark.parametrize("dtype", [LAUNCH, PREFILL, *(PHASE[name] for name in PHASE.names if PHASE[name].names)])

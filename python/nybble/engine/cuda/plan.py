@@ -312,8 +312,8 @@ class Plan:
         sizes = [each.tiles * each.storage.tile_bytes for each in matrices]
         for matrix, among in zip(matrices, _allot(blocks or self.blocks, sizes), strict=True):
             shares = self._share(matrix.tiles, matrix.storage.tile_bytes, among)
-            extras = {"taps": taps or 0, "filter": {"activated_rows": activated_rows - row, **({} if row else filter)}}
-            self._product(matrix, x, output.from_column(row), Epilogue.PUBLISH, shares, **extras)
+            own = {"activated_rows": activated_rows - row, **({} if row else filter)}
+            self._product(matrix, x, output.from_column(row), Epilogue.PUBLISH, shares, taps=taps or 0, filter=own)
             row += matrix.tiles * kernel.TILE_ROWS
         return output
 
