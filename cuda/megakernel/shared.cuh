@@ -73,12 +73,7 @@ NYBBLE_DEVICE void record_moment(const Launch& launch, const Task& task, Moment 
 // next one in a register, so that no phase starts with a trip to L2.
 class TaskReader {
  public:
-  NYBBLE_DEVICE TaskReader(const Launch& launch, int warp) : warp_(warp) {
-    const unsigned at = threadIdx.x % 32 * 4;
-    const auto* phases = reinterpret_cast<const uint8_t*>(launch.phases);
-    const auto* shares = reinterpret_cast<const uint8_t*>(launch.shares + blockIdx.x * launch.phase_count);
-    first_ = ptx::opaque((at < sizeof(Phase) ? phases : shares - sizeof(Phase)) + at);
-    stride_ = ptx::opaque<uint32_t>(at < sizeof(Phase) ? sizeof(Phase) : sizeof(Share));
+  NYBBLE_DEVICE TaskReader(const Launch& launch, int warp) : launch_(launch), words_(launch, threadIdx.x), warp_(warp) {
     fetch(0);
   }
 
@@ -97,12 +92,29 @@ class TaskReader {
  private:
   static_assert(sizeof(Task) == 32 * 4 && offsetof(Share, next) == 6, "a lane carries one word");
 
+  // One lane's word of each task.
+  struct LaneWords {
+    const uint8_t* first;
+    uint32_t stride;
+
+    NYBBLE_DEVICE LaneWords(const Launch& launch, unsigned thread) {
+      const unsigned at = thread % 32 * 4;
+      const auto* phases = reinterpret_cast<const uint8_t*>(launch.phases);
+      const auto* shares = reinterpret_cast<const uint8_t*>(launch.shares + blockIdx.x * launch.phase_count);
+      first = ptx::opaque((at < sizeof(Phase) ? phases : shares - sizeof(Phase)) + at);
+      stride = ptx::opaque<uint32_t>(at < sizeof(Phase) ? sizeof(Phase) : sizeof(Share));
+    }
+  };
+
+  // Only Hopper's consumers have the registers to keep the address.
   NYBBLE_DEVICE void fetch(unsigned index) {
-    word_ = __ldg(reinterpret_cast<const uint32_t*>(first_ + uint64_t{index} * stride_));
+    const LaneWords words = Arch::kWgmma ? words_ : LaneWords(launch_, ptx::opaque(threadIdx.x));
+    word_ = __ldg(reinterpret_cast<const uint32_t*>(words.first + uint64_t{index} * words.stride));
   }
 
-  const uint8_t* first_;  // this lane's word of the first task
-  uint32_t stride_, word_;
+  const Launch& launch_;
+  const LaneWords words_;
+  uint32_t word_;
   int warp_, next_ = 0;
 };
 

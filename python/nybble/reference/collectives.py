@@ -34,7 +34,7 @@ def sharded_rms_norm(
 ) -> Floats:
     """One rank's columns, given the `sum_of_squares` and the number of columns of each."""
     mean = (all_reduce(squares) / sum(widths)).astype(np.float32)
-    y: Floats = x / np.sqrt(mean + eps)
+    y: Floats = x / np.sqrt(mean + np.float32(eps))
     return y if weight is None else y * (offset + weight)
 
 
