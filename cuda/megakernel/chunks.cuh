@@ -97,9 +97,9 @@ NYBBLE_DEVICE void prefetch_past_experts(const Launch& launch, int picked_sum) {
 
 // A chunk in a warp's registers, in 16 bits. That needs no input, so a phase's first chunks are decoded while theirs is
 // still on its way, and after the hand-off every format costs the same sixteen instructions. Only Hopper's
-// consumers can borrow the registers for a whole chunk; the others take it in two parts.
+// consumers can borrow the registers for a whole chunk; the others take it in parts.
 struct DecodedChunk {
-  static constexpr int kParts = Arch::kWgmma ? 1 : 2, kColumns = kChunkColumns / kParts;
+  static constexpr int kParts = Arch::kWgmma ? 1 : Arch::kVolta ? 4 : 2, kColumns = kChunkColumns / kParts;
   uint32_t pairs[kColumns / 32][4];
 
   NYBBLE_DEVICE void clear() {

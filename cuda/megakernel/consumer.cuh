@@ -22,7 +22,7 @@ struct Consumer {
   // The compiler would work out every phase's addresses once, before the loop over phases, and then spill them. With
   // shared memory taking nearly all of L1, reloading one is a trip to L2.
   NYBBLE_DEVICE void forget_indices() {
-    thread = ptx::opaque(threadIdx.x) & (kConsumers - 1), lane = thread & 31, warp = ptx::opaque(warp) & (kWarps - 1);
+    thread = ptx::opaque(threadIdx.x) & (kConsumers - 1), lane = thread & 31, warp = recalled_warp(warp) & (kWarps - 1);
   }
 
   NYBBLE_DEVICE Exchange exchange() const { return {launch, unsigned(ptx::opaque(step))}; }

@@ -69,6 +69,9 @@ NYBBLE_DEVICE void record_moment(const Launch& launch, const Task& task, Moment 
   if (ptx::opaque(thread) == 0) launch.timeline[at] = ptx::global_time();
 }
 
+// Volta has no uniform registers, so it works a warp's number out again rather than keep it.
+NYBBLE_DEVICE int recalled_warp(int warp) { return Arch::kVolta ? ptx::opaque(threadIdx.x) / 32 : ptx::opaque(warp); }
+
 // Walks a block's tasks round and round. Each warp has its own copy of the current one in shared memory, and the
 // next one in a register, so that no phase starts with a trip to L2.
 class TaskReader {
@@ -80,7 +83,7 @@ class TaskReader {
   NYBBLE_DEVICE bool has_more() const { return next_; }  // in this step
 
   NYBBLE_DEVICE const Task& read() {
-    Task& task = control().tasks[ptx::opaque(warp_)];
+    Task& task = control().tasks[recalled_warp(warp_)];
     next_ = __shfl_sync(kAllLanes, word_, 31) >> 16;
     __syncwarp();
     reinterpret_cast<uint32_t*>(control().tasks)[ptx::opaque(threadIdx.x)] = word_;
