@@ -10,6 +10,7 @@ namespace {
 
 // Only Hopper's code fits the 64 registers that 32 warps leave, and Volta's needs more than 128.
 constexpr int kMostStepWarps = Arch::kWgmma ? 32 : Arch::kVolta ? 8 : 16;
+constexpr int kFewestStepBlocks = Arch::kVolta ? 1 : 0;  // left to choose, ptxas spills to fit a second one there
 constexpr int kWarpRows = 4;
 
 struct alignas(16) Entry {
@@ -259,7 +260,8 @@ NYBBLE_DEVICE void prefetch(const StepsLaunch& p, int sequence) {
 }
 
 // A last block clears the tokens that no sequence has.
-__global__ void __launch_bounds__(kMostStepWarps * 32, 1) steps_kernel(const __grid_constant__ StepsLaunch p) {
+__global__ void __launch_bounds__(kMostStepWarps * 32, kFewestStepBlocks)
+    steps_kernel(const __grid_constant__ StepsLaunch p) {
   const int sequence = blockIdx.x / p.parts / p.value_heads;
   ptx::let_next_kernel_start();
   if (sequence < p.sequences) prefetch(p, sequence);
