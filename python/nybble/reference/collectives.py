@@ -16,8 +16,8 @@ def coded(x: Floats, bits: int) -> Floats:
     blocks = np.pad(x.ravel(), (0, -x.size % BLOCK)).reshape(-1, BLOCK)
     peaks, largest = np.abs(blocks).max(axis=1, keepdims=True), np.float32(2 ** (bits - 1) - 1)
     codes = np.rint(blocks / np.where(peaks > 0, peaks, 1) * largest)
-    values: Floats = (codes * (peaks / largest)).ravel()[: x.size].reshape(x.shape)
-    return values
+    values: Floats = np.multiply(codes, peaks / largest)
+    return values.ravel()[: x.size].reshape(x.shape)
 
 
 def all_reduce(xs: Sequence[Floats]) -> Floats:
@@ -34,7 +34,7 @@ def sharded_rms_norm(
 ) -> Floats:
     """One rank's columns, given the `sum_of_squares` and the number of columns of each."""
     mean = (all_reduce(squares) / sum(widths)).astype(np.float32)
-    y: Floats = x / np.sqrt(mean + np.float32(eps))
+    y: Floats = np.divide(x, np.sqrt(mean + eps))
     return y if weight is None else y * (offset + weight)
 
 

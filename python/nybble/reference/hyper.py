@@ -42,7 +42,7 @@ def recombine(residual: Floats, y: Floats, post: Floats, comb: Floats) -> Floats
 def sinkhorn(logits: Floats, iterations: int, eps: float) -> Floats:
     """Positive matrices whose columns sum to about 1, and whose rows come nearer to that with each iteration."""
     powers = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    comb: Floats = powers / powers.sum(axis=-1, keepdims=True) + eps
+    comb: Floats = np.add(powers / powers.sum(axis=-1, keepdims=True), eps)
     for axis in [-2, *[-1, -2] * (iterations - 1)]:
         comb /= comb.sum(axis=axis, keepdims=True) + eps
     return comb
