@@ -86,15 +86,24 @@ def test_statistics(stored):
     assert stats.seconds > 0
 
 
-def test_rows_that_are_only_on_the_disk(stored):
-    for path in stored.paths:
+def evict(paths):
+    for path in paths:
         with path.open("rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def test_rows_that_are_only_on_the_disk(stored):
     batch = random_batch([12])
-    with serve(stored.open()) as server:
-        assert_array_equal(ask(server, batch), stored.raw[oracle().ids(*batch)])
-        assert 0 < server.stats().cold <= server.stats().misses
+    # A read that may not wait still starts the transfer, and succeeds if a fast disk ends that before the kernel looks.
+    for _ in range(1000):
+        evict(stored.paths)
+        with serve(stored.open()) as server:
+            assert_array_equal(ask(server, batch), stored.raw[oracle().ids(*batch)])
+            stats = server.stats()
+        if stats.cold:
+            break
+    assert 0 < stats.cold <= stats.misses
 
 
 def test_a_full_set_gives_up_the_row_that_was_used_longest_ago(stored):
