@@ -13,12 +13,12 @@ struct {name} {{
   static constexpr int kEntries = {entries}, kWidth = {width};
   static constexpr float kUnit = {unit}f;
   NYBBLE_HOST_DEVICE static const int8_t* values() {{
-    alignas(16) static constexpr int8_t kValues[] = {{{values}}};
-    return kValues;
+    alignas(16) static constexpr char kValues[] = {values};
+    return reinterpret_cast<const int8_t*>(kValues);
   }}
   NYBBLE_HOST_DEVICE static const uint32_t* bf16_pairs() {{
-    static constexpr uint32_t kPairs[] = {{{pairs}}};
-    return kPairs;
+    alignas(4) static constexpr char kPairs[] = {pairs};
+    return reinterpret_cast<const uint32_t*>(kPairs);
   }}{extra}
 }};
 """
@@ -29,9 +29,14 @@ PICKS = """
     return kPalettes;
   }}
   NYBBLE_HOST_DEVICE static const uint32_t* picks(bool fp16) {{
-    alignas(16) static constexpr uint32_t kPicks[2][{words}] = {{{picks}}};
-    return kPicks[fp16];
+    alignas(16) static constexpr char kPicks[] = {picks};
+    return reinterpret_cast<const uint32_t*>(kPicks) + fp16 * {words};
   }}"""
+
+
+def literal(array: np.ndarray) -> str:
+    """Its bytes as a string. That is one token, where lists of numbers would add seconds to each file's compilation."""
+    return '"' + "".join(f"\\{byte:o}" for byte in array.tobytes()) + '"'
 
 
 def palette_and_picks(halves: np.ndarray) -> tuple[int, np.ndarray]:
@@ -48,7 +53,7 @@ def bf16_bits(values: np.ndarray) -> np.ndarray:
 def picked(values: np.ndarray) -> str:
     bf16, bf16_picks = palette_and_picks(bf16_bits(values))
     fp16, fp16_picks = palette_and_picks(values.astype("<f2"))
-    picks = ",".join(f"{word}u" for word in [*bf16_picks, *fp16_picks])
+    picks = literal(np.concatenate([bf16_picks, fp16_picks]))
     return PICKS.format(bf16=bf16, fp16=fp16, words=len(bf16_picks), picks=picks)
 
 
@@ -56,8 +61,7 @@ def table(name: str, vectors: ArrayLike, unit: float = 1.0) -> str:
     vectors = np.asarray(vectors).astype(int)
     entries, width = vectors.shape
     extra = picked(vectors * unit) if entries >= 1024 else ""
-    values = ",".join(map(str, vectors.flat))
-    pairs = ",".join(f"{word}u" for word in bf16_bits(vectors * unit).ravel().view("<u4"))
+    values, pairs = literal(vectors.astype(np.int8)), literal(bf16_bits(vectors * unit))
     return TABLE.format(name=name, entries=entries, width=width, unit=unit, values=values, pairs=pairs, extra=extra)
 
 

@@ -1,9 +1,18 @@
 #include <runtime.cuh>  // by the search path, on which the emulator puts its own first
+#include <string>
+
+#include "errors.h"
+#include "formats/native.cuh"
 
 #define NYBBLE_QUOTE_TEXT(text) #text
 #define NYBBLE_QUOTE(macro) NYBBLE_QUOTE_TEXT(macro)
 
 namespace nybble::NYBBLE_TIER {
+
+void refuse_bf16(const char* op) {
+  throw TypeError(std::string(op) + ": the activations are bfloat16, but the tensor cores of the tier sm_" +
+                  std::to_string(Arch::kVersion) + " take only float16; cast them first");
+}
 
 Tier tier() {
   return {

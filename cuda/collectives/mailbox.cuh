@@ -183,7 +183,7 @@ void launch_collective(const char* name, const auto& p, int workers, int threads
                      .threads = threads,
                      .shared_bytes = Mailbox::kSharedBytes,
                      .overlaps = Arch::kClusters};
-  launch_kernel<kKernel>(name, p, grid, stream);
+  NYBBLE_TIER::launch_kernel<kKernel>(name, p, grid, stream);
 }
 
 }  // namespace nybble::collectives

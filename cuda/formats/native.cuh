@@ -1,11 +1,9 @@
 // The 16-bit types that a tier's tensor cores take.
 #pragma once
 
-#include <string>
 #include <type_traits>
 
 #include "arch.cuh"
-#include "errors.h"
 #include "formats/numbers.h"
 
 namespace nybble {
@@ -14,12 +12,13 @@ using Native = std::conditional_t<Arch::kBf16, Bf16, Fp16>;
 
 namespace NYBBLE_TIER {
 
+[[noreturn]] void refuse_bf16(const char* op);
+
 // Like visit_half, for the operands of a product.
 void visit_operands(const char* op, Dtype dtype, auto visitor) {
   if (dtype == Dtype::kFloat16) return visitor(Fp16{});
   if constexpr (Arch::kBf16) return visitor(Bf16{});
-  throw TypeError(std::string(op) + ": the activations are bfloat16, but the tensor cores of the tier sm_" +
-                  std::to_string(Arch::kVersion) + " take only float16; cast them first");
+  refuse_bf16(op);
 }
 
 }  // namespace NYBBLE_TIER

@@ -7,7 +7,7 @@
 #include "rows/eight.cuh"
 #include "runtime.cuh"
 
-namespace nybble {
+namespace nybble::NYBBLE_TIER {
 
 constexpr int kMostRowThreads = 1024;
 
@@ -43,7 +43,7 @@ template <auto kKernel, class Params>
 void launch_teams(const char* name, const Params& p, RowWork work, Stream stream) {
   if (!p.rows || !work.columns) return;
   const int pieces = ceil_div(work.columns, 8);
-  const bool are_many = nybble::are_many(p.rows, work.columns, stream);
+  const bool are_many = NYBBLE_TIER::are_many(p.rows, work.columns, stream);
   const int wanted = greatest(ceil_div(pieces, are_many ? work.pieces : work.least_pieces), work.least_size);
   const int parts = work.reduces ? 1 : ceil_div(wanted, are_many ? 256 : 128);
   const int most = are_many ? 512 : kMostRowThreads;
@@ -178,4 +178,4 @@ class SourceRow {
   bool is_kept_ = false;
 };
 
-}  // namespace nybble
+}  // namespace nybble::NYBBLE_TIER

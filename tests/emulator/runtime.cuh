@@ -5,7 +5,7 @@
 
 #define CUDART_VERSION 0
 
-namespace nybble {
+namespace nybble::NYBBLE_TIER {
 
 struct DeviceScope {
   explicit DeviceScope(int) {}
@@ -30,4 +30,4 @@ void launch_kernel(const char*, const auto& params, Grid grid, Stream) {
   emulator::launch(grid.blocks, together, grid.threads, grid.shared_bytes, [&] { kKernel(params); });
 }
 
-}  // namespace nybble
+}  // namespace nybble::NYBBLE_TIER
