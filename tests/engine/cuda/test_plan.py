@@ -112,19 +112,20 @@ def attention_accesses(kind, p, share, position):
             yield "output", 4 * item, 4 * item + 4
 
 
-def as_dict(record):
-    return {name: as_dict(record[name]) for name in record.dtype.names} if record.dtype.names else record.item()
+def as_dict(values, dtype):
+    fields = zip(dtype.names, values, strict=True)
+    return {name: as_dict(value, dtype[name]) if type(value) is tuple else value for name, value in fields}
 
 
 def check(plan, vocabulary, position, records=None):
-    phases = [as_dict(record) for record in (plan.phases(lambda _: 0) if records is None else records)]
+    phases = [as_dict(each, PHASE) for each in (plan.phases(lambda _: 0) if records is None else records).tolist()]
     shares = plan.shares()
     for row in shares:
         visited = [0]
         while following := int(row["next"][visited[-1]]):
             visited.append(following)
         assert visited == sorted({0, 1, *np.flatnonzero(row["count"]).tolist()}), "a block skips its work"
-    tags, writers = np.zeros(plan.exchange_words, int), np.zeros(plan.exchange_words, int)
+    tags, writers = [0] * plan.exchange_words, [0] * plan.exchange_words  # most spans are too short for NumPy
     # Sets of tasks, as bits. A step begins with a barrier, so only one step's hazards matter.
     precedes, readers = {}, defaultdict(int)
     for index, phase in enumerate(phases):
@@ -146,29 +147,33 @@ def check(plan, vocabulary, position, records=None):
             assert (shares[["first", "count"]][:, index] == shares[["first", "count"]][:, owner]).all(), (
                 "private rows changed hands"
             )
-        spans = [
-            (index * plan.blocks + block, *span)
-            for block in np.flatnonzero(count).tolist()
-            for span in accesses(phase, int(first[block]), int(count[block]), position)
-        ]
-        for task, name, start, stop in sorted(spans, key=lambda span: span[1] == "output"):
-            port = phase[name]
-            stride = int(port["lines"]) * kernel.LINE_WORDS
-            words = slice(port["offset"] + start, port["offset"] + stop)
-            assert words.stop + (kernel.COPIES - 1) * stride <= plan.exchange_words
-            assert not stride or stop <= stride, "copies overlap"
-            precedes.setdefault(task, 1 << task)
-            earlier = set(writers[words].tolist())
-            if name == "output":
-                assert (tags[words] != port["tag"]).all(), "a write does not change the tag"
-                for writer in earlier - {0}:
-                    assert (readers[writer] | 1 << writer) & ~precedes[task] == 0, "a buffer is reused too soon"
-                tags[words], writers[words] = port["tag"], task
-                continue
-            assert (tags[words] == port["tag"]).all(), "a wait has no writer"
-            for writer in earlier:
-                precedes[task] |= precedes[writer]
-                readers[writer] |= 1 << task
+        tasks = {name: defaultdict(list) for name in ("input", "side", "output")}  # of each span
+        for block, share in enumerate(zip(first.tolist(), count.tolist(), strict=True)):
+            for name, start, stop in accesses(phase, *share, position) if share[1] else ():
+                precedes.setdefault(task := index * plan.blocks + block, 1 << task)
+                tasks[name][start, stop].append(task)
+        for name, spans in tasks.items():
+            offset, tag, stride = phase[name]["offset"], phase[name]["tag"], phase[name]["lines"] * kernel.LINE_WORDS
+            end = max((stop for _, stop in spans), default=0)
+            assert offset + end + (kernel.COPIES - 1) * stride <= plan.exchange_words
+            assert not stride or end <= stride, "copies overlap"
+            for (start, stop), users in spans.items():
+                words, size = slice(offset + start, offset + stop), stop - start
+                earlier = set(writers[words])
+                if name == "output":
+                    task, *rivals = users
+                    assert not rivals, "words are written twice"
+                    assert tag not in tags[words], "a write does not change the tag"
+                    for writer in earlier - {0}:
+                        assert (readers[writer] | 1 << writer) & ~precedes[task] == 0, "a buffer is reused too soon"
+                    tags[words], writers[words] = [tag] * size, [task] * size
+                    continue
+                assert tags[words].count(tag) == size, "a wait has no writer"
+                sources, bits = reduce(or_, map(precedes.get, earlier)), sum(1 << task for task in set(users))
+                for task in users:
+                    precedes[task] |= sources
+                for writer in earlier:
+                    readers[writer] |= bits
 
 
 @pytest.mark.parametrize("name", TINY | MOE)
