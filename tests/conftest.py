@@ -40,8 +40,10 @@ def _install(device, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def emulated_tiers(tmp_path_factory):
-    return functools.cache(lambda version: emulator.build(tmp_path_factory.mktemp("emulator"), version))
+def emulated_tiers(request, tmp_path_factory):
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if hasattr(request.config, "workerinput") else own  # among the workers of one run
+    return functools.cache(lambda version: emulator.load(shared / f"emulator-{version}", version))
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """A GPU that exists only on the CPU, so that a machine without one still runs the kernels' own sources."""
 
 import ctypes
+import fcntl
 import mmap
 import os
 import subprocess
@@ -23,11 +24,28 @@ _libc = ctypes.CDLL(None)
 _stream = ThreadPoolExecutor(1)  # runs kernels one at a time and beside the caller, as a GPU does
 
 
-def build(folder, version):
-    """Compiles the tier of this compute capability, and returns the address of its table of launchers."""
+def load(folder, version):
+    """The address of the table of launchers for this compute capability. The first process to ask compiles it."""
     folder.mkdir(exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "emulator.so").exists():
+            _build(folder, version)
+    table = ctypes.CDLL(folder / "emulator.so").emulated_tier
+    table.restype = ctypes.c_void_p
+    return table()
+
+
+def _optimization(family, version):
+    """-Og compiles in half the time of -O1, which is more than most kernels run for."""
+    if family == "scheduler":
+        return "-O2"
+    return "-O1" if version in (80, 90) and family not in ("serving", "tier") else "-Og"
+
+
+def _build(folder, version):
     subprocess.run([sys.executable, ROOT / "cmake/tables.py", folder / "tables.h"], check=True)
-    flags = "-std=c++20 -O1 -fPIC -fvisibility=hidden -fno-strict-aliasing -ffp-contract=off -U_FORTIFY_SOURCE"
+    flags = "-std=c++20 -fPIC -fvisibility=hidden -fno-strict-aliasing -ffp-contract=off -U_FORTIFY_SOURCE"
     checks = "-fsanitize=alignment -fsanitize-undefined-trap-on-error"
     versions = " ".join(f"-DNYBBLE_TIER_{name}={version}" for name in ("VERSION", "OLDEST", "NEWEST"))
     tier = f"-DNYBBLE_TIER=emulated {versions} -DNYBBLE_EMULATE_FP4"
@@ -35,15 +53,13 @@ def build(folder, version):
     command = [os.environ.get("CXX", "c++"), *f"{flags} {checks} {tier}".split(), *includes]
 
     def compile_one(source):
-        subprocess.run([*command, "-c", source, "-o", folder / f"{source.stem}.o"], check=True)
+        level = _optimization(source.stem, version)
+        subprocess.run([*command, level, "-c", source, "-o", folder / f"{source.stem}.o"], check=True)
         return folder / f"{source.stem}.o"
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = list(pool.map(compile_one, sorted(HERE.glob("*.cpp"))))
     subprocess.run([*command, "-shared", *objects, "-o", folder / "emulator.so"], check=True)
-    table = ctypes.CDLL(folder / "emulator.so").emulated_tier
-    table.restype = ctypes.c_void_p
-    return table()
 
 
 class EmulatedDevice:

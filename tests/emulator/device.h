@@ -50,8 +50,8 @@ T* at_rank(T* place, int rank) {
 // Lets other threads run.
 void yield();
 
-// Sleeps until the word differs from `value`.
-void sleep_while(const uint32_t& word, uint32_t value);
+// Sleeps until the word differs from `value`, or else for so many of its warp's turns.
+void sleep_while(const uint32_t& word, uint32_t value, uint32_t turns = 0);
 
 void barrier(int id, int threads);
 void barrier_of_all_blocks();
@@ -59,25 +59,22 @@ void barrier_of_all_blocks();
 // Runs `action` at some later time.
 void defer(std::function<void()> action);
 
-// Waits for the warp, and returns what each lane brought. That stays valid until the warp's next collective.
-struct alignas(8) Offer {
-  uint8_t bytes[24];
-};
-const Offer* gather_offers(const Offer& own);
+inline int lane() { return threadIdx.x % 32; }
 
+// Room for what each lane brings to the warp's coming collective.
+constexpr size_t kOfferBytes = 64;
+void* warp_offers();
+void wait_for_warp();
+
+// Waits for the warp, and returns what each lane brought. That stays valid until the warp's next collective.
 template <class T>
 auto gather(const T& value) {
-  static_assert(sizeof(T) <= sizeof(Offer));
-  Offer own;
-  std::memcpy(&own, &value, sizeof value);
-  return [offers = gather_offers(own)](int lane) {
-    T result;
-    std::memcpy(&result, offers + lane, sizeof result);
-    return result;
-  };
+  static_assert(sizeof(T) <= kOfferBytes);
+  T* offers = static_cast<T*>(warp_offers());
+  offers[lane()] = value;
+  wait_for_warp();
+  return [offers](int lane) -> const T& { return offers[lane]; };
 }
-
-inline int lane() { return threadIdx.x % 32; }
 
 }  // namespace emulator
 

@@ -1,5 +1,4 @@
-// The fibers behind device.h.
-#include <setjmp.h>
+// The fibers behind device.h. A test switches between them up to a billion times, so one jumps straight to the next.
 #include <ucontext.h>
 
 #include <memory>
@@ -13,13 +12,18 @@ Index threadIdx, blockIdx, blockDim, gridDim;
 namespace emulator {
 namespace {
 
-constexpr size_t kStackBytes = 32 << 10;
+// Not a power of two, or the tops of all stacks would share a few sets of the cache.
+constexpr size_t kStackBytes = (32 << 10) + 5 * 64;
 
+// For the compiler's own setjmp, which is inline. swapcontext would make a system call at every switch.
+using Registers = void* [5];
+
+[[noreturn, gnu::noinline]] void jump(Registers& to) { __builtin_longjmp(to, 1); }
+
+// It runs one thread after another, since making one takes system calls.
 struct Fiber {
-  jmp_buf registers;  // swapcontext would make a system call at every switch
-  const uint32_t* watched = nullptr;
-  uint32_t unchanged;
-  bool started = false, ended = false;
+  Registers registers;
+  std::unique_ptr<char[]> stack = std::make_unique_for_overwrite<char[]>(kStackBytes);
 };
 
 struct Barrier {
@@ -35,84 +39,102 @@ struct Barrier {
   }
 };
 
+constexpr uint32_t kZero = 0;
+
+struct Thread {
+  const uint32_t* watched = &kZero;
+  uint32_t unchanged = 1;
+  uint32_t turns = 0;  // after which it wakes anyway, if not 0
+
+  bool can_run() { return *watched != unchanged || (turns && !--turns); }
+};
+
 struct Warp {
+  Thread threads[32];
   Barrier barrier;
-  Offer offers[2][32];
+  alignas(16) uint8_t offers[2][32 * kOfferBytes];
 };
 
 struct Block {
   std::vector<uint4> shared;
-  std::vector<Warp> warps;
   Barrier barriers[16];
 };
 
 struct Grid {
   const std::function<void()>& kernel;
   std::vector<Block> blocks;
-  std::vector<Fiber> fibers;
-  std::unique_ptr<char[]> stacks;
+  std::vector<Warp> warps;
   std::vector<std::function<void()>> deferred;
   int first_block;
   Barrier barrier;
-  jmp_buf scheduler;
 }* grid;
 
-int rank() { return blockIdx.x - grid->first_block; }
-size_t current() { return rank() * blockDim.x + threadIdx.x; }
+std::vector<std::unique_ptr<Fiber>> fibers;
+Registers launcher;
+
+// Who runs.
+struct {
+  Block* block;
+  Warp* warp;
+  const std::unique_ptr<Fiber>* fibers;  // of the warp
+  uint32_t first_thread, lane;
+  uint32_t collectives;  // that the warp had done when its first lane had its turn
+} turn;
+
+void pick_warp() {
+  static std::minstd_rand random;
+  if (auto& deferred = grid->deferred; !deferred.empty() && random() % 2) {
+    std::swap(deferred[random() % deferred.size()], deferred.back());
+    deferred.back()();
+    deferred.pop_back();
+  }
+  const uint32_t pick = uint32_t(random()) % uint32_t(grid->warps.size()), rank = pick * 32 / blockDim.x;
+  turn = {&grid->blocks[rank], &grid->warps[pick], &fibers[pick * 32], pick * 32 - rank * blockDim.x};
+  blockIdx.x = grid->first_block + rank;
+}
+
+// A warp runs for as long as it gets through collectives, so that warps drift as far apart as barriers let them.
+[[noreturn, gnu::noinline]] void run_from(uint32_t lane) {
+  for (;; lane = 0) {
+    for (; lane < 32; ++lane) {
+      if (!turn.warp->threads[lane].can_run()) continue;
+      turn.lane = lane, threadIdx.x = turn.first_thread + lane;
+      jump(turn.fibers[lane]->registers);
+    }
+    if (turn.collectives == turn.warp->barrier.generation) pick_warp();
+    turn.collectives = turn.warp->barrier.generation;
+  }
+}
 
 void run_fiber() {
-  grid->kernel();
-  grid->fibers[current()].ended = true;
-  grid->barrier.leave(grid->fibers.size());
-  _longjmp(grid->scheduler, 1);
-}
-
-[[gnu::noinline]] void resume(Fiber& fiber) {
-  if (_setjmp(grid->scheduler)) return;
-  if (fiber.started) _longjmp(fiber.registers, 1);
-  fiber.started = true;
-  ucontext_t context;
-  getcontext(&context);
-  context.uc_stack = {.ss_sp = &grid->stacks[current() * kStackBytes], .ss_flags = 0, .ss_size = kStackBytes};
-  makecontext(&context, run_fiber, 0);
-  setcontext(&context);
-}
-
-// Runs a warp for as long as it gets through collectives, so that warps drift as far apart as barriers let them.
-size_t run_warp(int block, int warp) {
-  const Barrier& collectives = grid->blocks[block].warps[warp].barrier;
-  size_t ended = 0;
-  for (uint32_t before = ~collectives.generation; before != collectives.generation;) {
-    before = collectives.generation;
-    for (int lane = 0; lane < 32; ++lane) {
-      blockIdx.x = grid->first_block + block, threadIdx.x = warp * 32 + lane;
-      Fiber& fiber = grid->fibers[current()];
-      if (fiber.ended || (fiber.watched && *fiber.watched == fiber.unchanged)) continue;
-      fiber.watched = nullptr;
-      resume(fiber);
-      ended += fiber.ended;
+  if (!__builtin_setjmp(fibers.back()->registers)) jump(launcher);
+  for (;;) {
+    grid->kernel();
+    const uint32_t threads = 32 * grid->warps.size();
+    grid->barrier.leave(threads);
+    if (grid->barrier.left < threads) {
+      sleep_while(kZero, 0);
+    } else if (!__builtin_setjmp(turn.fibers[turn.lane]->registers)) {
+      jump(launcher);
     }
   }
-  return ended;
+}
+
+[[gnu::noinline]] void add_fiber() {
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {.ss_sp = fibers.emplace_back(new Fiber)->stack.get(), .ss_flags = 0, .ss_size = kStackBytes};
+  makecontext(&context, run_fiber, 0);
+  if (!__builtin_setjmp(launcher)) setcontext(&context);
 }
 
 void run_blocks(int first, int blocks, int shared_bytes, const std::function<void()>& kernel) {
-  const int threads = blockDim.x, warps = threads / 32;
-  const Block poisoned = {std::vector<uint4>((shared_bytes + 15) / 16, {~0u, ~0u, ~0u, ~0u}), std::vector<Warp>(warps)};
-  Grid launched = {kernel, std::vector<Block>(blocks, poisoned), std::vector<Fiber>(blocks * threads),
-                   std::make_unique_for_overwrite<char[]>(blocks * threads * kStackBytes)};
+  const Block poisoned = {std::vector<uint4>((shared_bytes + 15) / 16, {~0u, ~0u, ~0u, ~0u})};
+  Grid launched = {kernel, std::vector<Block>(blocks, poisoned), std::vector<Warp>(blocks * blockDim.x / 32)};
   grid = &launched, launched.first_block = first;
-
-  static std::minstd_rand random;
-  for (size_t running = launched.fibers.size(); running;) {
-    const int pick = random() % (blocks * warps);
-    running -= run_warp(pick / warps, pick % warps);
-    if (auto& deferred = launched.deferred; !deferred.empty() && random() % 2) {
-      std::swap(deferred[random() % deferred.size()], deferred.back());
-      deferred.back()();
-      deferred.pop_back();
-    }
-  }
+  while (fibers.size() < blocks * blockDim.x) add_fiber();
+  pick_warp();
+  if (!__builtin_setjmp(launcher)) run_from(0);
 }
 
 }  // namespace
@@ -123,31 +145,24 @@ void launch(int blocks, int together, int threads, int shared_bytes, const std::
 }
 
 uint8_t* shared_memory(int rank) { return reinterpret_cast<uint8_t*>(grid->blocks.at(rank).shared.data()); }
-uint8_t* shared_memory() { return shared_memory(rank()); }
+uint8_t* shared_memory() { return reinterpret_cast<uint8_t*>(turn.block->shared.data()); }
 
 // Threads that have ended count as arrived.
-void barrier_of_all_blocks() { grid->barrier.wait(grid->fibers.size()); }
+void barrier_of_all_blocks() { grid->barrier.wait(32 * grid->warps.size()); }
 
-void yield() {
-  if (!_setjmp(grid->fibers[current()].registers)) _longjmp(grid->scheduler, 1);
+void yield() { sleep_while(kZero, 1); }
+
+void sleep_while(const uint32_t& word, uint32_t value, uint32_t turns) {
+  turn.warp->threads[turn.lane] = {&word, value, turns};
+  if (!__builtin_setjmp(turn.fibers[turn.lane]->registers)) run_from(turn.lane + 1);
 }
 
-void sleep_while(const uint32_t& word, uint32_t value) {
-  Fiber& fiber = grid->fibers[current()];
-  fiber.watched = &word, fiber.unchanged = value;
-  yield();
-}
-
-void barrier(int id, int threads) { grid->blocks[rank()].barriers[id].wait(threads); }
+void barrier(int id, int threads) { turn.block->barriers[id].wait(threads); }
 
 void defer(std::function<void()> action) { grid->deferred.push_back(std::move(action)); }
 
-const Offer* gather_offers(const Offer& own) {
-  Warp& warp = grid->blocks[rank()].warps[threadIdx.x / 32];
-  Offer* offers = warp.offers[warp.barrier.generation % 2];
-  offers[lane()] = own;
-  warp.barrier.wait(32);
-  return offers;
-}
+void* warp_offers() { return turn.warp->offers[turn.warp->barrier.generation % 2]; }
+
+void wait_for_warp() { turn.warp->barrier.wait(32); }
 
 }  // namespace emulator

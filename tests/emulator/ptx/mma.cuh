@@ -29,17 +29,29 @@ inline void store_matrices_transposed(void* row, const uint32_t (&m)[4]) {
   for (int i = 0; i < 8; ++i) rows(i / 2 * 8 + 2 * c + i % 2)[g] = m[i / 2] >> i % 2 * 16;
 }
 
+// A lane's four columns of the summed dimension. Both operands give the same columns to the same lane of a quad.
+using Quarter [[gnu::vector_size(16)]] = float;
+
+template <class T>
+Quarter quarter_of(uint32_t first, uint32_t second) {
+  return Quarter{T::value(first & 0xffff), T::value(first >> 16), T::value(second & 0xffff), T::value(second >> 16)};
+}
+
 template <Dtype kType>
 [[gnu::noinline]] void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   if (Arch::kVolta) return volta::mma(d, a, b0, b1);
-  const auto registers = emulator::gather(std::array{a[0], a[1], a[2], a[3], b0, b1});
-  const int g = emulator::lane() / 4, c = emulator::lane() % 4;
   using T = std::conditional_t<kType == Dtype::kFloat16, Fp16, Bf16>;
-  auto half = [](uint32_t pair, int k) { return T::value(pair >> k % 2 * 16 & 0xffff); };
-  for (int i = 0; i < 4; ++i)
-    for (int k = 0; k < 16; ++k)
-      d[i] += half(registers(4 * g + k / 2 % 4)[i / 2 + k / 8 * 2], k) *
-              half(registers(4 * (2 * c + i % 2) + k / 2 % 4)[4 + k / 8], k);
+  struct Fragments {
+    Quarter rows[2], column;
+  };
+  const auto lanes =
+      emulator::gather(Fragments{{quarter_of<T>(a[0], a[2]), quarter_of<T>(a[1], a[3])}, quarter_of<T>(b0, b1)});
+  const int g = emulator::lane() / 4, c = emulator::lane() % 4;
+  for (int i = 0; i < 4; ++i) {
+    Quarter sums = {};
+    for (int k = 0; k < 4; ++k) sums += lanes(4 * g + k).rows[i / 2] * lanes(4 * (2 * c + i % 2) + k).column;
+    d[i] += (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  }
 }
 
 }  // namespace nybble::ptx
