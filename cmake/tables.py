@@ -59,6 +59,7 @@ def picked(values: np.ndarray) -> str:
 
 def table(name: str, vectors: ArrayLike, unit: float = 1.0) -> str:
     vectors = np.asarray(vectors).astype(int)
+    assert (vectors.astype(np.int8) == vectors).all()
     entries, width = vectors.shape
     extra = picked(vectors * unit) if entries >= 1024 else ""
     values, pairs = literal(vectors.astype(np.int8)), literal(bf16_bits(vectors * unit))

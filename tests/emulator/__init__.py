@@ -37,7 +37,7 @@ def load(folder, version):
 
 
 def _optimization(family, version):
-    """-Og compiles in half the time of -O1, which is more than most kernels run for."""
+    """-O1 takes twice as long to compile as -Og. That pays only for the tiers and families with long tests."""
     if family == "scheduler":
         return "-O2"
     return "-O1" if version in (80, 90) and family not in ("serving", "tier") else "-Og"
@@ -45,7 +45,7 @@ def _optimization(family, version):
 
 def _build(folder, version):
     subprocess.run([sys.executable, ROOT / "cmake/tables.py", folder / "tables.h"], check=True)
-    flags = "-std=c++20 -fPIC -fvisibility=hidden -fno-strict-aliasing -ffp-contract=off -U_FORTIFY_SOURCE"
+    flags = "-std=c++20 -fPIC -fvisibility=hidden -fno-strict-aliasing -ffp-contract=off"
     checks = "-fsanitize=alignment -fsanitize-undefined-trap-on-error"
     versions = " ".join(f"-DNYBBLE_TIER_{name}={version}" for name in ("VERSION", "OLDEST", "NEWEST"))
     tier = f"-DNYBBLE_TIER=emulated {versions} -DNYBBLE_EMULATE_FP4"

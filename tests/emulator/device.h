@@ -53,6 +53,9 @@ void yield();
 // Sleeps until the word differs from `value`, or else for so many of its warp's turns.
 void sleep_while(const uint32_t& word, uint32_t value, uint32_t turns = 0);
 
+// Yields before a load. A thread that has lately seen the same there sleeps longer, or polls would take half the time.
+void poll(const uint32_t& word);
+
 void barrier(int id, int threads);
 void barrier_of_all_blocks();
 

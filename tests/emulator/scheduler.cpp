@@ -49,8 +49,14 @@ struct Thread {
   bool can_run() { return *watched != unchanged || (turns && !--turns); }
 };
 
+struct RecentLoads {
+  std::pair<const uint32_t*, uint32_t> seen[8];
+  uint32_t count = 0;
+};
+
 struct Warp {
   Thread threads[32];
+  RecentLoads loads[32];
   Barrier barrier;
   alignas(16) uint8_t offers[2][32 * kOfferBytes];
 };
@@ -140,6 +146,7 @@ void run_blocks(int first, int blocks, int shared_bytes, const std::function<voi
 }  // namespace
 
 void launch(int blocks, int together, int threads, int shared_bytes, const std::function<void()>& kernel) {
+  if (threads % 32) std::abort();
   gridDim.x = blocks, blockDim.x = threads;
   for (int first = 0; first < blocks; first += together) run_blocks(first, together, shared_bytes, kernel);
 }
@@ -155,6 +162,14 @@ void yield() { sleep_while(kZero, 1); }
 void sleep_while(const uint32_t& word, uint32_t value, uint32_t turns) {
   turn.warp->threads[turn.lane] = {&word, value, turns};
   if (!__builtin_setjmp(turn.fibers[turn.lane]->registers)) run_from(turn.lane + 1);
+}
+
+void poll(const uint32_t& word) {
+  auto& [seen, count] = turn.warp->loads[turn.lane];
+  const std::pair now = {&word, word};
+  if (std::ranges::find(seen, now) != std::end(seen)) return sleep_while(word, word, 16);
+  seen[count++ % std::size(seen)] = now;
+  yield();
 }
 
 void barrier(int id, int threads) { turn.block->barriers[id].wait(threads); }

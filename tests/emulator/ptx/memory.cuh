@@ -9,8 +9,7 @@ namespace nybble::ptx {
 template <int N>
 void load_relaxed(uint32_t (&words)[N], const uint32_t* from) {
   if (reinterpret_cast<uintptr_t>(from) % sizeof words) std::abort();
-  // A load that would bring nothing new is a poll, and those would take half of the time.
-  std::memcmp(from, words, sizeof words) ? emulator::yield() : emulator::sleep_while(*from, *from, 16);
+  emulator::poll(*from);
   std::copy_n(from, N, words);
 }
 
