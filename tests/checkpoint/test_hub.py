@@ -20,6 +20,7 @@ from support.weights import random_stored
 
 COMMIT = "c" * 40
 CONFIG = TINY["llama"]
+also_on_a_mirror = pytest.mark.parametrize("hub", ["hub", "mirror"], indirect=True)
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -29,16 +30,19 @@ class Handler(BaseHTTPRequestHandler):
         files = {file.name: file.read_bytes() for file in hub.folder.iterdir()}
         if hub.refusal:
             self.answer(*hub.refusal)
+        elif hub.is_mirror and "/tree/" in path:
+            self.answer(404)
         elif "/tree/" in path:
             listing = [{"type": "file", "path": name, "size": len(files[name]), "oid": "0" * 40} for name in files]
             self.answer(200, body=json.dumps(listing).encode())
         elif path.startswith("/api/"):
-            record = {"id": "owner/name", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+            commit = "0" * 40 if hub.is_mirror else COMMIT
+            record = {"id": "owner/name", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
             self.answer(200, body=json.dumps(record).encode())
-        elif (name := unquote(path.rpartition("/")[2])) in files:
+        elif (name := unquote(path.rpartition("/")[2])) in files and path.split("/")[4] in ("main", COMMIT):
             self.answer(200, body=files[name])
         else:
-            self.answer(404, "EntryNotFound")
+            self.answer(404, "" if hub.is_mirror else "EntryNotFound")
 
     do_HEAD = do_GET
 
@@ -57,8 +61,10 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
+def hub(request, tmp_path, monkeypatch):
+    """As a mirror, it has no listings, names a commit that it does not have, and gives no reason for a 404."""
     server = HTTPServer(("127.0.0.1", 0), Handler)
+    server.is_mirror = getattr(request, "param", "hub") == "mirror"
     server.folder, server.requests, server.refusal = write_tokenizer(tmp_path / "repo"), [], None
     endpoint = f"http://127.0.0.1:{server.server_port}"
     settings = {
@@ -81,6 +87,7 @@ def unplug(hub):
     hub.server_close()
 
 
+@also_on_a_mirror
 @pytest.mark.parametrize("shards", [None, 2])
 def test_only_needed_files_are_fetched_and_only_once(hub, shards):
     write_model(hub.folder, CONFIG, arrays_of(random_model(CONFIG)), shards)
@@ -121,6 +128,7 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub):
     assert not [path for path in hub.requests if path.endswith("safetensors")]
 
 
+@also_on_a_mirror
 def test_a_repository_without_safetensors(hub):
     write_json(hub.folder / "config.json", CONFIG)
     with refused("reads weights from safetensors"):
@@ -133,6 +141,7 @@ def test_a_repository_without_safetensors(hub):
         ((404, "RepoNotFound"), ValueError, "neither a folder nor a hub model"),
         ((403, "GatedRepo"), ValueError, "gated"),
         ((403,), ConnectionError, "answered 403"),
+        ((404,), ConnectionError, "answered 404"),
     ],
 )
 def test_refusals(hub, refusal, kind, message):
@@ -154,6 +163,7 @@ def test_a_mistyped_folder_is_not_asked_for(hub, source):
     assert not hub.requests
 
 
+@also_on_a_mirror
 def test_open_checkpoint_fetches_the_settings_and_only_the_shards_that_are_read(hub):
     _, given, values = random_stored("gptq", 8, 256)
     parts = {f"proj.{name}": torch.tensor(given[name]).contiguous() for name in ("qweight", "qzeros", "scales")}
@@ -180,6 +190,7 @@ def test_a_gguf_model_is_named_by_one_of_its_files(hub):
     assert not hub.requests
 
 
+@also_on_a_mirror
 def test_a_gguf_model_with_a_part_missing(hub):
     write_gguf(hub.folder / "m.gguf", CONFIG, arrays_of(random_model(CONFIG)), split_max_tensors=12)
     (hub.folder / "m-00002-of-00002.gguf").unlink()

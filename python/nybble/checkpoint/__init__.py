@@ -1,6 +1,5 @@
 """Checkpoints in folders and on the hub."""
 
-import glob
 import os
 import re
 from collections.abc import Mapping
@@ -102,7 +101,7 @@ def _hub_gguf(repo: str, name: str) -> Path:
         names += [f"{name[: part.start()]}-{i + 1:05}-of-{part[1]}.gguf" for i in range(int(part[1]))]
     if (path := hub.cached(repo, name)) and all(hub.cached(repo, other) for other in names):
         return path
-    folder = hub.snapshot(repo, [glob.escape(other) for other in names])
+    folder = hub.snapshot(repo, names)
     for other in names:
         if not (folder / other).is_file():
             raise ValueError(f"{repo} has no file {other}, which the model needs")

@@ -1,5 +1,6 @@
 """Repositories of the Hugging Face hub, and their local cache."""
 
+import glob
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,7 +23,16 @@ def cached(repo: str, name: str) -> Path | None:
 def snapshot(repo: str, names: Sequence[str]) -> Path:
     """Fetch those of `names` that the repository has, and return their folder in the cache."""
     with _explained(repo):
-        return Path(snapshot_download(repo, allow_patterns=list(names)))
+        try:
+            return Path(snapshot_download(repo, allow_patterns=[glob.escape(name) for name in names]))
+        except errors.LocalEntryNotFoundError as error:
+            if not _is_plain_404(error):
+                raise
+        # A mirror may serve files that it cannot list. The first then decides the commit.
+        folder = Path(hf_hub_download(repo, names[0])).parents[names[0].count("/")]
+    for name in names[1:]:
+        download(repo, folder, name)
+    return folder
 
 
 def download(repo: str, folder: Path, name: str) -> None:
@@ -31,7 +41,15 @@ def download(repo: str, folder: Path, name: str) -> None:
         try:
             hf_hub_download(repo, name, revision=folder.name)
         except errors.RemoteEntryNotFoundError:
-            return
+            pass
+        except errors.LocalEntryNotFoundError as error:
+            if not _is_plain_404(error):
+                raise
+
+
+def _is_plain_404(error: errors.LocalEntryNotFoundError) -> bool:
+    """The hub's own 404 has a header that says what is missing. Without that, the client takes it for an outage."""
+    return type(error.__cause__) is errors.HfHubHTTPError and error.__cause__.response.status_code == 404
 
 
 @contextmanager
