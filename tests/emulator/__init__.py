@@ -23,6 +23,13 @@ ROOT = HERE.parents[1]
 _libc = ctypes.CDLL(None)
 _stream = ThreadPoolExecutor(1)  # runs kernels one at a time and beside the caller, as a GPU does
 
+# These tiers have tests only of what is particular to them, so they compile no more. The others have every family.
+_FAMILIES = {
+    70: ["linear", "megakernel", "moe", "rows", "sequences", "weights"],
+    75: ["sampling"],
+    120: ["linear", "moe", "rows"],
+}
+
 
 def load(folder, version):
     """The address of the table of launchers for this compute capability. The first process to ask compiles it."""
@@ -40,7 +47,8 @@ def _optimization(family, version):
     """-O1 takes twice as long to compile as -Og. That pays only for the tiers and families with long tests."""
     if family == "scheduler":
         return "-O2"
-    return "-O1" if version in (80, 90) and family not in ("serving", "tier") else "-Og"
+    is_brief = version in _FAMILIES or family in ("rows", "sampling", "serving", "tier", "weights")
+    return "-Og" if is_brief else "-O1"
 
 
 def _build(folder, version):
@@ -52,14 +60,24 @@ def _build(folder, version):
     includes = [f"-I{path}" for path in (HERE, ROOT / "cuda", folder)]
     command = [os.environ.get("CXX", "c++"), *f"{flags} {checks} {tier}".split(), *includes]
 
-    def compile_one(source):
-        level = _optimization(source.stem, version)
-        subprocess.run([*command, level, "-c", source, "-o", folder / f"{source.stem}.o"], check=True)
-        return folder / f"{source.stem}.o"
+    def compile_one(family):
+        level = _optimization(family, version)
+        subprocess.run([*command, level, "-c", HERE / f"{family}.cpp", "-o", folder / f"{family}.o"], check=True)
+        return folder / f"{family}.o"
 
+    everything = sorted(source.stem for source in HERE.glob("*.cpp"))
+    families = [*_FAMILIES[version], "scheduler", "tier"] if version in _FAMILIES else everything
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        objects = list(pool.map(compile_one, sorted(HERE.glob("*.cpp"))))
-    subprocess.run([*command, "-shared", *objects, "-o", folder / "emulator.so"], check=True)
+        link = [*command, "-shared", *pool.map(compile_one, families), "-o"]
+    stubs = _stubs(link, folder / "partial.so") if version in _FAMILIES else []
+    subprocess.run([*link, folder / "emulator.so", *stubs], check=True)
+
+
+def _stubs(link, trial):
+    """The linker's flags that make each missing launcher raise an error."""
+    subprocess.run([*link, trial], check=True)
+    missing = subprocess.check_output(["nm", "--dynamic", "--undefined-only", trial], text=True).split()
+    return [f"-Wl,--defsym={name}=left_out" for name in missing if "nybble" in name]
 
 
 class EmulatedDevice:

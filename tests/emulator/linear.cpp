@@ -29,3 +29,4 @@ LEAVE_OUT(iq2_xxs) LEAVE_OUT(iq1_s) LEAVE_OUT(tq1_0) LEAVE_OUT(e2m1_fp16_128) LE
 }  // namespace nybble::NYBBLE_TIER
 
 #include "linear/linear.cu"
+#include "linear/stage.cu"

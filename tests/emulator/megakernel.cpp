@@ -4,3 +4,4 @@
 // clang-format on
 
 #include "megakernel/launch.cu"
+#include "prefill/prefill.cu"

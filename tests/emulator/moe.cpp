@@ -23,3 +23,4 @@ void launch_experts(const ExpertProduct&, Stream) {
 
 #include "moe/choice.cu"
 #include "moe/layer.cu"
+#include "moe/routing.cu"

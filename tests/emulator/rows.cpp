@@ -1,0 +1,8 @@
+// clang-format off
+#include "device.h"
+#include "runtime.cuh"
+// clang-format on
+
+#include "rows/convert.cu"
+#include "rows/norm.cu"
+#include "rows/quantize.cu"

@@ -1,0 +1,7 @@
+// clang-format off
+#include "device.h"
+#include "runtime.cuh"
+// clang-format on
+
+#include "weights/jobs.cu"
+#include "weights/pack.cu"
