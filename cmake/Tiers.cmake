@@ -69,6 +69,12 @@ function(nybble_add_tier tier)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/cuda/*.cu")
   add_library(nybble_${tier} STATIC ${sources})
   set_target_properties(nybble_${tier} PROPERTIES CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY Static)
+  # nvcc spends three seconds on its own headers for each file, so CMAKE_UNITY_BUILD makes one file of each folder.
+  set_target_properties(nybble_${tier} PROPERTIES UNITY_BUILD_MODE GROUP)
+  foreach(source IN LISTS sources)
+    string(REGEX MATCH "([^/]+)/[^/]+$" _ "${source}")
+    set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${CMAKE_MATCH_1})
+  endforeach()
   add_dependencies(nybble_${tier} tables)
   target_compile_definitions(nybble_${tier} PRIVATE NYBBLE_TIER=${tier} NYBBLE_TIER_VERSION=${version}
                              NYBBLE_TIER_OLDEST=${oldest} NYBBLE_TIER_NEWEST=${newest} ${NYBBLE_TIER_${tier}})
