@@ -99,6 +99,20 @@ def test_compiled_with_every_size_dynamic_and_every_option(framework):
 
 
 @in_each(["torch"])
+def test_dynamo_is_never_led_into_sys_modules(framework):
+    """torch 2.11 walks all of it, and fails if that imports a module, as it may in a process's first compilation."""
+    (w, _), communicator = weight(framework), nybble.Communicator(lambda item: [item], device="cpu")
+
+    def step(x):
+        packed = nybble.quantize_activations(nybble.rms_norm(x, eps=1e-5), "nvfp4")
+        return communicator.all_gather(nybble.linear(packed, w))
+
+    guards = [guard.name for guard in torch._dynamo.explain(step)(framework.put(normal(3, K))).out_guards]
+    assert [name for name in guards if "nybble" in name]
+    assert [name for name in guards if "sys.modules" in name] == []
+
+
+@in_each(["torch"])
 def test_the_custom_op_keeps_torchs_rules(framework):
     x, (w, _) = framework.put(normal(3, K, dtype=np.float32)).requires_grad_(), weight(framework)
     nybble.linear(x, w)

@@ -1,12 +1,12 @@
 """What the ways of running a collective share: the sizes of its arrays, its checks, and its results."""
 
-import sys
 from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
 from nybble import _core, frameworks
 from nybble.frameworks import Array, dlpack
+from nybble.frameworks.imports import IMPORTED
 from nybble.frameworks.numpy import dtype_named
 from nybble.ops.declared import OPS, Shape
 from nybble.ops.routes import check_framework
@@ -94,7 +94,7 @@ def _is_contiguous(view: _core.View) -> bool:
 
 def tell_autograd(call: Call) -> None:
     """torch cannot see what is done with a tensor's memory."""
-    if (torch := sys.modules.get("torch")) is None:
+    if (torch := IMPORTED["torch"]) is None:
         return
     if torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in call.arrays):
         raise TypeError(f"{call.name} has no gradient; call it under torch.no_grad(), or detach its inputs")
@@ -110,7 +110,7 @@ def states_of(call: Call) -> list[Array]:
 def check_one_framework(call: Call) -> None:
     if (kind := frameworks.kind(call.arrays[0])) != "dlpack":
         for out in call.outs or [None]:
-            check_framework(call.name, call.arrays, out, getattr(sys.modules[kind], frameworks._ARRAY_CLASSES[kind]))
+            check_framework(call.name, call.arrays, out, getattr(IMPORTED[kind], frameworks._ARRAY_CLASSES[kind]))
 
 
 def run_on_gpu(call: Call, gpu: int, ranks: int, work: Work) -> tuple[Array, ...]:
@@ -144,7 +144,7 @@ def run_on_gpu(call: Call, gpu: int, ranks: int, work: Work) -> tuple[Array, ...
 def _current_stream(kind: str, gpu: int) -> int:
     if kind == "dlpack":
         return 0
-    cuda = sys.modules[kind].cuda
+    cuda = IMPORTED[kind].cuda
     return int(cuda.current_stream(gpu).cuda_stream if kind == "torch" else cuda.get_current_stream(gpu).ptr)
 
 
@@ -152,6 +152,6 @@ def _empty(kind: str, x: Array, gpu: int, shape: Shape, dtype: str) -> Array:
     if kind == "dlpack":
         return dlpack.DeviceArray(shape, dtype, gpu)
     if kind == "torch":
-        return x.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
+        return x.new_empty(shape, dtype=getattr(IMPORTED["torch"], dtype))
     with x.device:
-        return sys.modules["cupy"].empty(shape, dtype_named(dtype))
+        return IMPORTED["cupy"].empty(shape, dtype_named(dtype))

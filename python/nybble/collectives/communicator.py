@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import sys
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,6 +13,7 @@ from nybble.collectives import alone, calls, host
 from nybble.collectives.calls import MOST_BYTES, Call, outline
 from nybble.collectives.group import group_from
 from nybble.frameworks import Array
+from nybble.frameworks.imports import IMPORTED
 from nybble.ops import dispatch
 from nybble.ops.declared import OPS
 from nybble.ops.norms import eps_bits, offset_bits
@@ -250,7 +250,7 @@ class Communicator:
         nbytes: int,
     ) -> tuple[Array, ...]:
         """`nbytes` is what the op holds against max_bytes, and `out` is a list for an op with several outputs."""
-        torch = sys.modules.get("torch")
+        torch = IMPORTED["torch"]
         if torch is not None and torch.compiler.is_dynamo_compiling():
             # A compiler would drop or move a call whose result it does not need, and the peers would wait for it.
             untraced: Callable[..., tuple[Array, ...]] = torch.compiler.disable(self._run)

@@ -1,6 +1,5 @@
 """Arrays of any framework. An adapter is imported only when an array of its kind arrives."""
 
-import sys
 from importlib import import_module
 from typing import Any, Protocol, cast
 
@@ -8,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble import _core
+from nybble.frameworks.imports import IMPORTED
 from nybble.frameworks.pytrees import register_pytree as register_pytree
 from nybble.frameworks.pytrees import register_weight as register_weight
 
@@ -27,14 +27,14 @@ class _Adapter(Protocol):
 def is_array(x: object) -> bool:
     if hasattr(x, "__dlpack__") or isinstance(x, _core.View) or type(x).__name__ == "PyCapsule":
         return True
-    return isinstance(x, getattr(sys.modules.get("jax"), "Array", ()))  # its tracers export nothing
+    return isinstance(x, getattr(IMPORTED["jax"], "Array", ()))  # its tracers export nothing
 
 
 def kind(x: object, name: str = "the argument") -> str:
     """Whose array `x` is: "numpy", "torch", "cupy" or "jax", and otherwise "dlpack"."""
     for framework, cls in _ARRAY_CLASSES.items():
         # A framework that nobody has imported cannot have made x.
-        if isinstance(x, getattr(sys.modules.get(framework), cls, ())):
+        if isinstance(x, getattr(IMPORTED[framework], cls, ())):
             return framework
     if not is_array(x):
         raise TypeError(f"{name}: got a {type(x).__name__}, but need an array of NumPy, torch, CuPy, JAX or DLPack")

@@ -1,12 +1,12 @@
 """Runs any declared op on arrays of any framework."""
 
-import sys
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any, cast
 
 from nybble import frameworks
 from nybble.frameworks import Array
+from nybble.frameworks.imports import IMPORTED
 from nybble.ops.declared import STATES
 from nybble.ops.routes import Route
 
@@ -23,7 +23,7 @@ def call(
 
 def route_of(x: object, name: str) -> Route:
     """`name` is what an error calls `x`."""
-    torch = sys.modules.get("torch")
+    torch = IMPORTED["torch"]
     if torch is not None and torch.compiler.is_dynamo_compiling() and isinstance(x, torch.Tensor):
         # Dynamo can follow an import statement, but not import_module, and would recompile whenever the cache grew.
         import nybble.ops.routes.torch as traced

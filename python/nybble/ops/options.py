@@ -1,7 +1,6 @@
 """The checks of the ops' arguments, and their options as integers."""
 
 import struct
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 
 from nybble._checks import show
 from nybble.frameworks import Array
+from nybble.frameworks.imports import IMPORTED
 from nybble.frameworks.numpy import name_of
 from nybble.ops.dispatch import route_of
 from nybble.ops.routes import Route
@@ -44,7 +44,7 @@ def choice(name: str, value: object, choices: Sequence[str | None]) -> int:
 
 
 def float_bits(value: float) -> int:
-    torch = sys.modules.get("torch")
+    torch = IMPORTED["torch"]
     if torch is not None and torch.compiler.is_dynamo_compiling():
         # Dynamo makes a symbol of a float that has changed between calls, and a symbol has no bits.
         value = torch.fx.experimental.symbolic_shapes.guard_scalar(value)

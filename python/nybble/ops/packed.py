@@ -1,12 +1,12 @@
 """The record of quantized activations."""
 
-import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from nybble import frameworks
 from nybble._checks import show
 from nybble.frameworks import Array
+from nybble.frameworks.imports import IMPORTED
 from nybble.ops.dispatch import route_of
 from nybble.ops.options import choice, given
 
@@ -91,7 +91,7 @@ def native_input(op: str, x: Activations, input_format: object) -> tuple[list[Ar
 def _as_bytes(name: str, x: Array, minifloat: str | None) -> Array:
     if route_of(x, name).dtype_name(x) != minifloat or not hasattr(x, "view"):
         return x
-    torch = sys.modules.get("torch")
+    torch = IMPORTED["torch"]
     return x.view(torch.uint8 if torch is not None and isinstance(x, torch.Tensor) else "uint8")
 
 

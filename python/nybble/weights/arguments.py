@@ -1,7 +1,6 @@
 """The importers' checks of the arrays that they are given."""
 
 import math
-import sys
 from collections.abc import Collection
 from numbers import Real
 
@@ -10,6 +9,7 @@ import numpy as np
 from nybble import frameworks
 from nybble._checks import integer, show
 from nybble.frameworks import Array
+from nybble.frameworks.imports import IMPORTED
 from nybble.weights.fields import Host, group_count, round_up
 
 FLOATS = ("bfloat16", "float16", "float32")
@@ -28,7 +28,8 @@ def choice(name: str, value: object, choices: Collection[str]) -> str:
 
 
 def is_traced(x: Array) -> bool:
-    return isinstance(x, getattr(sys.modules.get("jax.core"), "Tracer", ()))
+    jax = IMPORTED["jax"]
+    return jax is not None and isinstance(x, jax.core.Tracer)
 
 
 def check_has_values(name: str, x: Array) -> None:
@@ -49,7 +50,7 @@ def check_dtype(name: str, x: Array, dtypes: Collection[str]) -> str:
 
 def on_host(name: str, x: Array, dtypes: Collection[str]) -> Host:
     if check_dtype(name, x, dtypes) == "float4_e2m1fn_x2":  # torch's, which NumPy has no match for
-        x = x.view(sys.modules["torch"].uint8)
+        x = x.view(IMPORTED["torch"].uint8)
     return frameworks.to_numpy(x)
 
 
