@@ -20,7 +20,7 @@ from support.weights import random_stored
 
 COMMIT = "c" * 40
 CONFIG = TINY["llama"]
-also_on_a_mirror = pytest.mark.parametrize("hub", ["hub", "mirror"], indirect=True)
+also_on_a_mirror = pytest.mark.parametrize("hub", ["hub", "mirror", "stale-mirror", "files-only"], indirect=True)
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -28,21 +28,22 @@ class Handler(BaseHTTPRequestHandler):
         hub, path = self.server, self.path.partition("?")[0]
         hub.requests.append(path)
         files = {file.name: file.read_bytes() for file in hub.folder.iterdir()}
+        is_recursive = "recursive=true" in self.path.lower()
         if hub.refusal:
             self.answer(*hub.refusal)
-        elif hub.is_mirror and "/tree/" in path:
+        elif path.startswith("/api/") and (hub.kind == "files-only" or (hub.kind != "hub" and is_recursive)):
             self.answer(404)
         elif "/tree/" in path:
             listing = [{"type": "file", "path": name, "size": len(files[name]), "oid": "0" * 40} for name in files]
             self.answer(200, body=json.dumps(listing).encode())
         elif path.startswith("/api/"):
-            commit = "0" * 40 if hub.is_mirror else COMMIT
+            commit = "0" * 40 if hub.kind == "stale-mirror" else COMMIT
             record = {"id": "owner/name", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
             self.answer(200, body=json.dumps(record).encode())
         elif (name := unquote(path.rpartition("/")[2])) in files and path.split("/")[4] in ("main", COMMIT):
             self.answer(200, body=files[name])
         else:
-            self.answer(404, "" if hub.is_mirror else "EntryNotFound")
+            self.answer(404, "EntryNotFound" if hub.kind == "hub" else "")
 
     do_HEAD = do_GET
 
@@ -62,9 +63,9 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(request, tmp_path, monkeypatch):
-    """As a mirror, it has no listings, names a commit that it does not have, and gives no reason for a 404."""
+    """A mirror has no full listings, and gives no reason for a 404. A stale one names a commit that it lacks."""
     server = HTTPServer(("127.0.0.1", 0), Handler)
-    server.is_mirror = getattr(request, "param", "hub") == "mirror"
+    server.kind = getattr(request, "param", "hub")
     server.folder, server.requests, server.refusal = write_tokenizer(tmp_path / "repo"), [], None
     endpoint = f"http://127.0.0.1:{server.server_port}"
     settings = {
@@ -106,13 +107,16 @@ def test_only_needed_files_are_fetched_and_only_once(hub, shards):
     assert not hub.requests
 
 
+@also_on_a_mirror
 def test_a_cache_that_holds_only_the_tokenizer_is_completed(hub):
     write_model(hub.folder, CONFIG, arrays_of(random_model(CONFIG)))
     write_json(hub.folder / "generation_config.json", {"eos_token_id": list(range(CONFIG["vocab_size"]))})
-    huggingface_hub.snapshot_download("owner/name", allow_patterns=["config.json", "tokenizer*"])
+    for file in (hub.folder / "config.json", *hub.folder.glob("tokenizer*")):
+        huggingface_hub.hf_hub_download("owner/name", file.name)
     assert nybble.load("owner/name", device="cpu").generate("Hi").finish_reason == "stop"
 
 
+@also_on_a_mirror
 def test_a_cached_model_without_a_tokenizer_needs_no_network(hub):
     write_model(hub.folder, CONFIG, arrays_of(random_model(CONFIG)))
     (hub.folder / "tokenizer.json").unlink()
@@ -141,7 +145,7 @@ def test_a_repository_without_safetensors(hub):
         ((404, "RepoNotFound"), ValueError, "neither a folder nor a hub model"),
         ((403, "GatedRepo"), ValueError, "gated"),
         ((403,), ConnectionError, "answered 403"),
-        ((404,), ConnectionError, "answered 404"),
+        ((404,), ValueError, "has no file config.json, or is not on this mirror"),
     ],
 )
 def test_refusals(hub, refusal, kind, message):
@@ -173,6 +177,7 @@ def test_open_checkpoint_fetches_the_settings_and_only_the_shards_that_are_read(
     assert not [path for path in hub.requests if "00004-of" in path]
 
 
+@also_on_a_mirror
 def test_a_gguf_model_is_named_by_one_of_its_files(hub):
     write_gguf(hub.folder / "m[F32].gguf", CONFIG, arrays_of(random_model(CONFIG)), split_max_tensors=12)
     expected = nybble.load(hub.folder, device="cpu").generate([1], max_tokens=4)

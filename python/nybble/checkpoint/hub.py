@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import errors, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub import HfApi, errors, hf_hub_download, snapshot_download, try_to_load_from_cache
 
 from nybble._checks import one_line
 
@@ -23,33 +23,52 @@ def cached(repo: str, name: str) -> Path | None:
 def snapshot(repo: str, names: Sequence[str]) -> Path:
     """Fetch those of `names` that the repository has, and return their folder in the cache."""
     with _explained(repo):
-        try:
-            return Path(snapshot_download(repo, allow_patterns=[glob.escape(name) for name in names]))
-        except errors.LocalEntryNotFoundError as error:
-            if not _is_plain_404(error):
-                raise
-        # A mirror may serve files that it cannot list. The first then decides the commit.
-        folder = Path(hf_hub_download(repo, names[0])).parents[names[0].count("/")]
-    for name in names[1:]:
-        download(repo, folder, name)
-    return folder
+        if _lacks_listings(repo):
+            return _snapshot_by_name(repo, names)
+        return Path(snapshot_download(repo, allow_patterns=[glob.escape(name) for name in names]))
 
 
 def download(repo: str, folder: Path, name: str) -> None:
     """Add a file to a snapshot's folder, from the same commit. A file that the repository lacks stays absent."""
     with _explained(repo):
-        try:
-            hf_hub_download(repo, name, revision=folder.name)
-        except errors.RemoteEntryNotFoundError:
-            pass
-        except errors.LocalEntryNotFoundError as error:
-            if not _is_plain_404(error):
-                raise
+        _fetch(repo, name, folder.name)
 
 
-def _is_plain_404(error: errors.LocalEntryNotFoundError) -> bool:
-    """The hub's own 404 has a header that says what is missing. Without that, the client takes it for an outage."""
-    return type(error.__cause__) is errors.HfHubHTTPError and error.__cause__.response.status_code == 404
+def _lacks_listings(repo: str) -> bool:
+    """As some mirrors do. snapshot_download would take that for an outage, and settle for whatever is cached."""
+    api = HfApi()
+    try:
+        next(iter(api.list_repo_tree(repo, revision=api.model_info(repo).sha, recursive=True)), None)
+    except (errors.OfflineModeIsEnabled, _HTTP_ERROR) as error:
+        return _is_plain_404(error)
+    return False
+
+
+def _snapshot_by_name(repo: str, names: Sequence[str]) -> Path:
+    """The first file that is found decides the commit."""
+    folder = None
+    for name in names:
+        if path := _fetch(repo, name, folder.name if folder else None):
+            folder = path.parents[name.count("/")]
+    if folder is None:
+        raise ValueError(f"{repo} has no file {names[0]}, or is not on this mirror of the hub")
+    return folder
+
+
+def _fetch(repo: str, name: str, commit: str | None) -> Path | None:
+    try:
+        return Path(hf_hub_download(repo, name, revision=commit))
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except errors.LocalEntryNotFoundError as error:
+        if _is_plain_404(error.__cause__):
+            return None
+        raise
+
+
+def _is_plain_404(error: BaseException | None) -> bool:
+    """The hub's own 404 has a header that says what is missing, which makes it a subclass."""
+    return type(error) is errors.HfHubHTTPError and error.response.status_code == 404
 
 
 @contextmanager
