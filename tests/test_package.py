@@ -81,3 +81,13 @@ def test_generating_needs_no_framework(tmp_path):
     modules = modules_after(f"nybble.load({str(tmp_path)!r}, device='cpu').generate({chat}, max_tokens=2)")
     assert "jinja2" in modules
     assert not FRAMEWORKS & modules
+
+
+def test_torch_is_known_when_another_import_hook_finds_it_first():
+    script = """
+import importlib.machinery, sys, nybble
+sys.meta_path.insert(0, importlib.machinery.PathFinder)
+import torch
+print(type(nybble.rms_norm(torch.ones(2, 8))))
+"""
+    assert "torch.Tensor" in subprocess.check_output([sys.executable, "-c", script], text=True)

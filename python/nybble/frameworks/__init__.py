@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble import _core
-from nybble.frameworks.imports import IMPORTED
+from nybble.frameworks.imports import IMPORTED, refresh
 from nybble.frameworks.pytrees import register_pytree as register_pytree
 from nybble.frameworks.pytrees import register_weight as register_weight
 
@@ -36,6 +36,8 @@ def kind(x: object, name: str = "the argument") -> str:
         # A framework that nobody has imported cannot have made x.
         if isinstance(x, getattr(IMPORTED[framework], cls, ())):
             return framework
+    if refresh():  # another import hook may have kept ours from seeing a framework arrive
+        return kind(x, name)
     if not is_array(x):
         raise TypeError(f"{name}: got a {type(x).__name__}, but need an array of NumPy, torch, CuPy, JAX or DLPack")
     return "dlpack"

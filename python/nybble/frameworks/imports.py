@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -13,7 +12,7 @@ from typing import Any
 IMPORTED: dict[str, Any] = dict.fromkeys(("numpy", "torch", "cupy", "jax"))
 
 
-def when_imported(name: str, action: Callable[[], None]) -> None:
+def when_imported(name: str, action: Callable[[], object]) -> None:
     if sys.modules.get(name):
         action()
     else:
@@ -24,7 +23,7 @@ class _Watcher(MetaPathFinder):
     """Lets the other finders find one module, and acts once it has run. Finding it without importing it, as libraries
     do to see whether it is installed, changes nothing."""
 
-    def __init__(self, name: str, action: Callable[[], None]) -> None:
+    def __init__(self, name: str, action: Callable[[], object]) -> None:
         self._name, self._action = name, action
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -45,7 +44,7 @@ class _Watcher(MetaPathFinder):
 
 
 class _NotifyingLoader(Loader):
-    def __init__(self, loader: Loader, notify: Callable[[], None]) -> None:
+    def __init__(self, loader: Loader, notify: Callable[[], object]) -> None:
         self._loader, self._notify = loader, notify
 
     def __getattr__(self, name: str) -> Any:
@@ -61,9 +60,12 @@ class _NotifyingLoader(Loader):
         self._notify()
 
 
-def _note(name: str) -> None:
-    IMPORTED[name] = sys.modules[name]
+def refresh() -> bool:
+    """Brings IMPORTED up to date, and says whether that changed it."""
+    found = {name: module for name in IMPORTED if IMPORTED[name] is None and (module := sys.modules.get(name))}
+    IMPORTED.update(found)
+    return bool(found)
 
 
 for _name in IMPORTED:
-    when_imported(_name, partial(_note, _name))
+    when_imported(_name, refresh)
