@@ -34,9 +34,9 @@ add_dependencies(_core tables)
 nybble_find_in_package(tvm_ffi tvm_ffi include/dlpack/dlpack.h)
 nybble_find_in_package(jaxlib jaxlib include/xla/ffi/api/ffi.h)
 target_include_directories(_core PRIVATE cpp)
+target_include_directories(_core SYSTEM PRIVATE "${tvm_ffi}/include" "${jaxlib}/include")
 target_precompile_headers(_core PRIVATE cpp/op.h)
 set_target_properties(_core PROPERTIES UNITY_BUILD OFF)  # the files of the ops reuse private names
-target_include_directories(_core SYSTEM PRIVATE "${tvm_ffi}/include" "${jaxlib}/include")
 # Without contraction, here and in cuda/weights/jobs.cu, the host and the GPU round alike.
 target_compile_options(_core PRIVATE -Wall -ffp-contract=off -fno-strict-aliasing)
 set_source_files_properties(cuda/weights/jobs.cu PROPERTIES COMPILE_OPTIONS -fmad=false)
