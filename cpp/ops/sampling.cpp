@@ -152,7 +152,7 @@ struct Sample : Ranks {
   SampleParams p = {};
 
   explicit Sample(Arguments a) : Ranks("sample") {
-    top.candidates = read("logits", a.array()), set_k("top_k", a.integer()), top.floors = true;
+    top.candidates = read("logits", a.array()), set_k("top_k", a.integer()), top.nan_first = true;
     if (const View* ids = a.optional()) top.candidates.ids = ids_for("ids", *ids, top.candidates.count);
     auto setting = [&](const char* name, Strided& each, float& fixed) {
       const int64_t bits = a.integer();

@@ -18,8 +18,10 @@ __global__ void __launch_bounds__(32) draw_kernel(const __grid_constant__ Sample
   const float temperature = p.temperature.data ? p.temperature(0, row) : p.fixed_temperature, peak = values[0];
   const float top_p = p.top_p.data ? p.top_p(0, row) : p.fixed_top_p;
   const uint64_t key = p.has_noise ? 0 : splitmix(p.seed, p.positions.raw(0, row));
+  // If the best logit is not finite, the row is either fully masked or broken, and no token can be drawn.
+  auto is_drawable = [&](int i) { return i < p.k && values[i] > -INFINITY && peak < INFINITY; };
   auto mass = [&](int i) {
-    if (i >= p.k || ids[i] < 0) return 0.0f;
+    if (!is_drawable(i)) return 0.0f;
     return temperature > 0 ? (values[i] == peak ? 1.0f : expf((values[i] - peak) / temperature)) : i == 0;
   };
   float total = 0, before = 0, kept = 0;
@@ -30,7 +32,7 @@ __global__ void __launch_bounds__(32) draw_kernel(const __grid_constant__ Sample
     const float own = mass(i), through = before + warp_prefix_sum(own, lane),
                 lower = __shfl_up_sync(kAllLanes, through, 1);
     const bool is_within = i == 0 || (temperature > 0 && (top_p >= 1 || (lane ? lower : before) < top_p * total));
-    const bool stays = i < p.k && ids[i] >= 0 && is_within;
+    const bool stays = is_drawable(i) && is_within;
     count += __popc(__ballot_sync(kAllLanes, stays)), kept += stays ? own : 0.0f;
     before = __shfl_sync(kAllLanes, through, 31);
   }

@@ -28,7 +28,7 @@ struct Ranking {
 struct TopKParams {
   Candidates candidates, more;
   int rows, k;
-  bool floors;  // values that are not finite count as the lowest float
+  bool nan_first;  // NaN counts as +infinity, so that whoever reads the ranking finds it in the first place
   Ranking best;
   uint8_t* scratch;
 

@@ -42,9 +42,7 @@ struct TopKLaunch : TopKParams {
   }
 
   NYBBLE_DEVICE Key key(float value, int id) const {
-    return id < 0 ? 0
-                  : Key{ordered_bits(floors && !(fabsf(value) < INFINITY) ? -0x1.fffffep127f : value)} << 32 |
-                        ~unsigned(id);
+    return id < 0 ? 0 : Key{ordered_bits(nan_first && value != value ? INFINITY : value)} << 32 | ~unsigned(id);
   }
 
   NYBBLE_DEVICE Key key_at(int row, int column) const {
@@ -171,7 +169,7 @@ void top_k(const TopKParams& params, Stream stream) {
   const int count = p.parts * p.k;
   auto list = [&](const int32_t* data) { return Indices{data, false, count, 1, count, INT32_MAX}; };
   const Candidates finalists = {{winners, Dtype::kFloat32, count, 1}, count, list(p.best.ids), {}, list(p.best.places)};
-  top_k({finalists, {}, p.rows, p.k, p.floors, params.best, p.scratch + 12 * size}, stream);
+  top_k({finalists, {}, p.rows, p.k, p.nan_first, params.best, p.scratch + 12 * size}, stream);
 }
 
 }  // namespace nybble::NYBBLE_TIER

@@ -6,12 +6,12 @@ from itertools import product as combinations
 import numpy as np
 import pytest
 
-from nybble.ops.sampling import indexed_arguments
+from nybble.ops.sampling import indexed_arguments, sample_arguments
 from support import sampling
 from support.cases_sampling import BAD_IDS, DRAWS, EXACT_HEADS, MERGES, RANKINGS, UPDATES, exponential, integers
 from support.experts import F16, F32, scattered
 from support.frameworks import BF16, normal
-from support.kernels import both_dtypes, on_real_tiers, run_kernels
+from support.kernels import HOST, both_dtypes, on_real_tiers, run_kernels
 from support.sampling import LINEAR, check_head, check_indexed, check_sample, check_topk
 from support.tiers import REAL
 from support.weights import FORMATS, k_multiple, random_weight
@@ -146,3 +146,13 @@ def test_draft_update(run, case):
 @pytest.mark.parametrize("case", MERGES)
 def test_draft_merge(run, case):
     sampling.check_merge(run, *MERGES[case])
+
+
+@pytest.mark.parametrize("width", [5, 9000])
+def test_a_masked_or_broken_row_gives_no_token(run, width):
+    logits = np.full((4, width), -np.inf, F32)
+    logits[1:, 2], logits[2, -1], logits[3, -1] = 0.5, np.nan, np.inf
+    for each in run, partial(run_kernels, HOST):
+        tokens, _, probabilities = each("sample", *sample_arguments(logits, top_k=3, seed=1, positions=np.arange(4)))
+        assert tokens.tolist() == [-1, 2, -1, -1]
+        assert probabilities.sum(1).tolist() == [0, 1, 0, 0]

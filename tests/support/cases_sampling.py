@@ -80,6 +80,10 @@ DRAWS = {
     "too-few": _draw(normal(3, 3), 8, ids=np.int32([[-1, -1, -1], [7, -1, 2], [-1, 0, -1]])),
     "at-the-threshold": _draw(np.zeros((3, 4), F32), 4, top_p=np.float32([0.5, 0.501, 1e-9])),
     "odd-floats": _draw(ODD, 12),
+    "odd-finite-floats": _draw(np.where(ODD < INF, ODD, -INF), 12),
+    "masked": _draw(np.float32([[-INF] * 4, [-INF, -INF, 3, -INF], [1, -INF, 1, -INF]]), 3),
+    "masked-greedy": _draw(np.float32([[-INF] * 4, [0, 1, NAN, 2], [0, INF, 1, 2]]), 1, temperature=0.0),
+    "nan-of-a-dropped-id": _draw(np.float32([[1, NAN, 2]]), 3, ids=np.int32([4, -1, 5])),
     "odd-top-p": _draw(normal(4, 9), 5, top_p=np.float32([0, -1, NAN, 7])),
     "each-row-its-own": _draw(
         normal(6, 40),

@@ -87,11 +87,14 @@ def expected_sample(
     tokens, best_ids = np.full(rows, -1, np.int32), np.full((rows, top_k), -1, np.int32)
     probabilities = np.zeros((rows, top_k))
     for t, row in enumerate(logits.astype(float).tolist()):
-        row = [value if math.isfinite(value) else LOWEST for value in row]
-        if not (columns := ranked(row, ids[t], top_k)):
+        row = [math.inf if math.isnan(value) else value for value in row]
+        columns = ranked(row, ids[t], top_k)
+        best_ids[t, : len(columns)] = [ids[t][c] for c in columns]
+        unmasked = [row[c] for c in columns if row[c] != -math.inf]
+        if not unmasked or math.inf in unmasked:
             continue
-        kept = distribution([row[c] for c in columns], top_p[t], temperature[t])
-        best_ids[t, : len(columns)], probabilities[t, : len(kept)] = [ids[t][c] for c in columns], kept
+        kept = distribution(unmasked, top_p[t], temperature[t])
+        probabilities[t, : len(kept)] = kept
         if len(kept) == 1:
             scores = [0]
         elif noise is None:

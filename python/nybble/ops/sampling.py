@@ -98,12 +98,13 @@ def sample(
 ) -> tuple[Array, Array, Array]:
     """Draw a token for each row, and return ``(tokens, ids, probabilities)``.
 
-    ``tokens`` is int32 ``[M]``, and -1 for a row with no candidate. ``ids`` and the float32 ``probabilities`` are
+    ``tokens`` is int32 ``[M]``, and -1 where none can be drawn. ``ids`` and the float32 ``probabilities`` are
     ``[M, top_k]``: the candidates as `topk` ranks them, and the distribution that the token was drawn from. The draw
     needs either ``noise``, or ``seed`` and ``positions``.
 
     Args:
-        logits: ``[M, V]`` in bfloat16, float16 or float32. NaN and both infinities count as the lowest float.
+        logits: ``[M, V]`` in bfloat16, float16 or float32. Minus infinity masks a token. A row with NaN or plus
+            infinity gets the token -1.
         top_k: From 1 to 512.
         top_p: Above 0 and at most 1, or floats ``[M]``. A candidate stays if it is the first, or if those before it
             have less mass than this.

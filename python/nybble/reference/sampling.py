@@ -57,21 +57,23 @@ def shortlist(
 
     Unlike in `candidates`, a cut may fall between equal values, since the list has a fixed length.
     """
-    lowest = np.finfo(np.float32).min
-    values, ids, columns = topk(np.where(np.isfinite(logits), logits, lowest), ids, top_k)
-    gaps = np.where(ids >= 0, values, lowest).astype(np.float64)
-    gaps -= gaps[:, :1]
-    weights = np.where(ids >= 0, np.exp(gaps / np.where(temperature > 0, temperature, 1)), 0)
+    values, ids, columns = topk(np.where(np.isnan(logits), np.inf, logits), ids, top_k)
+    is_drawable = np.isfinite(values) & np.isfinite(values[:, :1])
+    gaps = values.astype(np.float64) - values[:, :1]
+    weights = np.where(is_drawable, np.exp(gaps / np.where(temperature > 0, temperature, 1)), 0)
     before = np.cumsum(weights, axis=1)[:, :-1] / np.maximum(weights.sum(1, keepdims=True), 1)
     weights[:, 1:] *= (temperature > 0) & ((before < top_p) | (top_p >= 1))
     return ids, columns, weights / np.maximum(weights.sum(1, keepdims=True), 1)  # the first weighs 1, if it exists
 
 
 def race(ids: Ids, probabilities: NDArray[np.float64], noise: NDArray[np.floating]) -> Ids:
-    """Each row's id with the largest probability over its Exp(1) noise. The earliest wins a tie, and NaN scores 0."""
+    """Each row's id with the largest probability over its Exp(1) noise, or -1 if the row has no probability.
+
+    The earliest wins a tie, and NaN scores 0.
+    """
     with np.errstate(all="ignore"):
         scores = np.fmax(probabilities / noise, 0)
-    return take(ids, scores.argmax(1, keepdims=True), -1)[:, 0]
+    return np.where(probabilities.any(1), take(ids, scores.argmax(1, keepdims=True), -1)[:, 0], -1)
 
 
 def seeded_noise(seed: int, positions: Ids, ids: Ids) -> NDArray[np.float64]:
