@@ -45,13 +45,14 @@ struct Fp4Multiplier {
 #pragma unroll
     for (int i = 0; i < 2 * C::kBands; ++i) {
       const auto codes = L::Codes::load(tile(i).block, tile(i).lane);
+      const auto row_scales = reinterpret_cast<const Words<2>&>(L::scales(tile(i).block, tile(i).lane / 4));
+      // The instruction takes unsigned scales, so a scale's sign moves to its codes.
 #pragma unroll
-      for (int j = 0; j < 4; ++j) a[i / 2][j / 2][j % 2 * 2 + i % 2] = plain_codes(codes.word(4 * j), lane);
-    }
-#pragma unroll
-    for (int band = 0; band < C::kBands; ++band) {
-      const auto own = tile(2 * band + lane % 2);
-      scales[band] = reinterpret_cast<const Words<2>&>(L::scales(own.block, own.lane / 4));
+      for (int j = 0; j < 4; ++j) {
+        const uint32_t is_negative = row_scales.at[j / 2] >> (j % 2 * 16 + lane % 4 / 2 * 8 + 7) & 1;
+        a[i / 2][j / 2][j % 2 * 2 + i % 2] = plain_codes(codes.word(4 * j), lane) ^ is_negative * 0x88888888;
+      }
+      if (i % 2 == 0 || lane % 2) scales[i / 2] = {row_scales.at[0] & 0x7f7f7f7f, row_scales.at[1] & 0x7f7f7f7f};
     }
 #pragma unroll
     for (int group = 0; group < kTokens / 8; ++group) {

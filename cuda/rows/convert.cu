@@ -36,7 +36,8 @@ __global__ void __launch_bounds__(kUnpackThreads) unpack_kernel(const __grid_con
     if (x.format == Rounding::kNvfp4) {
       const Nvfp4Eight part = {load_codes<1>(x, row, column / 2, p.source.columns / 2).at[0],
                                column < p.source.columns ? group_scale(x, row, column / 16) : 0};
-      p.y.packs ? part.pack(p.y, blockIdx.x, column) : part.values().store(p.y, blockIdx.x, column);
+      p.y.packs ? part.with_unsigned_scale().pack(p.y, blockIdx.x, column)
+                : part.values().store(p.y, blockIdx.x, column);
     } else {
       const bool has_scale = x.format == Rounding::kMxfp8 && column < p.source.columns;
       const float scale = has_scale ? E8M0::value(group_scale(x, row, column / 32)) : 1.0f;

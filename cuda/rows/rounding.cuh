@@ -98,6 +98,9 @@ struct Nvfp4Eight {
     return x * e4m3_value(scale);
   }
 
+  // The same values with a scale that is not negative, as the FP4 tensor cores need.
+  NYBBLE_DEVICE Nvfp4Eight with_unsigned_scale() const { return {codes ^ (scale >> 7) * 0x88888888, scale & 0x7f}; }
+
   NYBBLE_DEVICE void pack(const Destination& y, int64_t row, int column) const {
     auto& block = reinterpret_cast<Fp4Block*>(static_cast<uint8_t*>(y.data) + row * y.stride)[column / 128];
     block.codes[column / 8 % 16] = codes;

@@ -169,6 +169,7 @@ def random_packed(format, tokens, k, scale_layout="rows", seed=0):
     rng = np.random.default_rng(seed)
     if format == "nvfp4":
         nibbles, scales = rng.integers(0, 16, (tokens, k), np.uint8), rng.uniform(20, 448, (tokens, -(-k // 16)))
+        scales.flat[1::3] *= -1
         codes, scales, global_scale = (
             nibbles[:, ::2] | nibbles[:, 1::2] << 4,
             scales.astype(E4M3),

@@ -62,6 +62,7 @@ def _dense(rng, n, k, dtype):
 def _nvfp4(rng, n, k):
     codes, values = _e2m1(rng, n, k)
     scales, global_scale = rng.uniform(20, 448, (n, k // 16)).astype(E4M3), np.float32(rng.uniform(1, 2) / 1e3 / k**0.5)
+    scales.view(np.uint8).flat[2::5] |= 0x80  # E4M3 has a sign, though quantizers leave it clear
     arguments = {"codes": codes, "scales": scales.view(np.uint8), "global_scale": np.array(global_scale)}
     return Stored(Weight.from_nvfp4, arguments, values * _spread(scales, k, 16) * global_scale)
 
