@@ -12,9 +12,12 @@ NYBBLE_DEVICE float sigmoid(float x) { return ptx::reciprocal(1.0f + fast_exp(-x
 
 NYBBLE_DEVICE float silu(float x) { return x * sigmoid(x); }
 
-// The gate has no lower bound. Comparing, unlike fminf, keeps a NaN.
+// Comparing, unlike fminf, keeps a NaN.
+NYBBLE_DEVICE float clip(float x, float limit) { return fabsf(x) > limit ? copysignf(limit, x) : x; }
+
+// The gate has no lower bound.
 NYBBLE_DEVICE float swiglu(float gate, float up, float limit) {
-  return silu(gate > limit ? limit : gate) * (fabsf(up) > limit ? copysignf(limit, up) : up);
+  return silu(gate > limit ? limit : gate) * clip(up, limit);
 }
 
 // Where 1 + e would lose the digits of e, a short series takes over.

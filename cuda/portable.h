@@ -23,6 +23,12 @@ enum class Dtype : int32_t { kBfloat16, kFloat16, kFloat32 };
 
 NYBBLE_HOST_DEVICE constexpr int size_of(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
 
+constexpr float kLargestFloat = 0x1.fffffep127f;
+
+NYBBLE_HOST_DEVICE constexpr float largest_finite(Dtype dtype) {
+  return dtype == Dtype::kFloat16 ? 65504.0f : dtype == Dtype::kBfloat16 ? 0x1.fep127f : kLargestFloat;
+}
+
 template <class To, class From>
 NYBBLE_HOST_DEVICE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));

@@ -78,6 +78,10 @@ struct Eight {
     return map([factor](float x) { return x * factor; });
   }
 
+  NYBBLE_DEVICE Eight clipped(float limit) const {
+    return map([limit](float x) { return clip(x, limit); });
+  }
+
   NYBBLE_DEVICE Eight operator*(const Eight& other) const {
     return map([](float a, float b) { return a * b; }, other);
   }

@@ -93,8 +93,11 @@ NYBBLE_DEVICE void quantize_q8_1(const QuantizeRowsParams& p, const Team& team, 
   uint32_t* blocks = reinterpret_cast<uint32_t*>(p.codes) + int64_t{team.row} * (p.source.columns / 32 * 9);
   team.for_each([&](unsigned column, bool live) {
     const Eight values = x[column];
-    const float d = values.peak(4) / 127, factor = d == 0 ? 0.0f : __frcp_rn(d),
-                sum = warp_sum(values.dot({1, 1, 1, 1, 1, 1, 1, 1}), 4);
+    // Both fields saturate in float16, unless the block holds an infinity. Unlike the sum, the mean cannot overflow.
+    const float peak = values.peak(4), limit = peak < INFINITY ? largest_finite(Dtype::kFloat16) : INFINITY;
+    const float d = clip(peak / 127, limit), factor = d == 0 ? 0.0f : __frcp_rn(d);
+    const float mean = warp_sum(values.dot(values.map([](float) { return 1.0f / 32; })), 4);
+    const float sum = clip(32 * mean, limit);
     // With its last bit set, a tie lies just further from zero, and nothing else crosses one.
     const Words<2> codes =
         int8_codes((values * factor).map([](float y) { return bit_cast<float>(bit_cast<uint32_t>(y) | 1); }));
@@ -135,7 +138,7 @@ __global__ void __launch_bounds__(kMostRowThreads)
     quantize_rows_kernel(const __grid_constant__ Teamed<QuantizeRowsParams> p) {
   const Team team(p.teams, p.rows, p.source.columns);
   if (p.given.given && threadIdx.x == 0) ptx::prefetch_to_l2(p.given.data);
-  SourceRow<kPairs> x(p.source, team.row, team);
+  SourceRow<kPairs, /*kSaturates=*/true> x(p.source, team.row, team);
   if constexpr (kFormat == Rounding::kNvfp4) {
     quantize_nvfp4(p, team, x);
   } else if constexpr (kFormat == Rounding::kMxfp8) {

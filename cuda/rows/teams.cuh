@@ -98,8 +98,9 @@ inline RowWork work_on(const RowSource& p, int columns, bool reduces, int least_
   return {columns, reduces, least_size, p.up.data && !reduces ? 2 : 4, reduces && p.up.data};
 }
 
-// It waits for the previous kernel, once it has asked for the row.
-template <bool kPairs>
+// It waits for the previous kernel, once it has asked for the row. With kSaturates, a SwiGLU that overflows its type
+// becomes the largest finite value, so that a scale made from it is finite.
+template <bool kPairs, bool kSaturates = false>
 class SourceRow {
  public:
   NYBBLE_DEVICE SourceRow(const RowSource& p, int row, const Team& team) : SourceRow(p, row, team, length(p, row)) {}
@@ -121,7 +122,9 @@ class SourceRow {
     } else {
       gate = x_[column], up = up_[column];
     }
-    return (swiglu(gate, up, p_.limit) * weight_).rounded_to(p_.dtype);
+    Eight y = swiglu(gate, up, p_.limit);
+    if (p_.weights.data) y = (kSaturates ? y.clipped(kLargestFloat) : y) * weight_;
+    return (kSaturates ? y.clipped(largest_finite(p_.dtype)) : y).rounded_to(p_.dtype);
   }
 
   // The second pass finds a plain row in L1, and a SwiGLU in shared memory.

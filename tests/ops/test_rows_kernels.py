@@ -1,12 +1,23 @@
 """The kernels of `rms_norm`, `swiglu` and `quantize_activations`, on each tier, emulated and real."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 from support.experts import BAD_SCALES, E4M3_VALUES, F16, F32, scattered
 from support.frameworks import BF16, normal
-from support.kernels import both_dtypes
-from support.rows import QUANTIZINGS, check_fused, check_norm, check_quantize, check_swiglu, quantize, swiglu, varied
+from support.kernels import HOST, both_dtypes
+from support.rows import (
+    QUANTIZINGS,
+    check_fused,
+    check_norm,
+    check_quantize,
+    check_swiglu,
+    float_fields,
+    quantize,
+    swiglu,
+    varied,
+)
 from support.sequences import LAYOUTS
 
 each_quantizing = pytest.mark.parametrize("quantizing", QUANTIZINGS.values(), ids=QUANTIZINGS)
@@ -143,6 +154,28 @@ def test_ties_and_saturation(tier):
     peaks = np.float16([[448], [448.25], [447.75], [896], [7 / 2**20]]).repeat(8, 1)
     check_quantize(tier, peaks, format="mxfp8")
     check_quantize(tier, peaks, format="fp8", power_of_two=True)
+
+
+def test_the_fields_of_q8_1_saturate(tier):
+    x = np.float32([[3000], [-3000], [1e7], [3e38]]).repeat(32, 1).astype(BF16)
+    for device in tier, HOST:
+        (fields,) = float_fields(check_quantize(device, x, format="q8_1"))
+        assert fields[:, 1].tolist() == [65504, -65504, 65504, 65504]
+        assert fields[2:, 0].tolist() == [65504, 65504]
+
+
+@both_dtypes
+@each_quantizing
+def test_finite_inputs_give_finite_fields(tier, quantizing, dtype):
+    info = ml_dtypes.finfo(dtype)
+    sizes = np.float32([info.max, float(info.max) ** 0.75, 3000, info.tiny, info.smallest_subnormal, 0])
+    signs = np.float32([[1] * 64, [-1] * 64, [1] * 16 + [-1] * 16 + [1, 0] * 16])
+    x = (sizes[:, None, None] * signs).reshape(-1, 64).astype(dtype)
+    weights = np.resize(np.float32([0, 2]), len(x))
+    for device in tier, HOST:
+        fused = [swiglu(device, x, x, row_weights=each, **quantizing) for each in (None, weights)]
+        for result in quantize(device, x, **quantizing), *fused:
+            assert all(np.isfinite(field).all() for field in float_fields(result))
 
 
 @pytest.mark.parametrize("format", ["fp8", "int8", "nvfp4"])

@@ -5,6 +5,8 @@ from unittest import mock
 import numpy as np
 import torch
 import torch.nn.functional as F
+from ml_dtypes import float8_e4m3fn as E4M3
+from ml_dtypes import float8_e8m0fnu as E8M0
 
 import nybble
 from nybble.ops import activations, norms
@@ -142,11 +144,23 @@ def _check_q8_1(result, x):
     assert (result.codes.shape, result.scales.shape) == ((*x.shape[:-1], x.shape[-1] // 32 * 36), (0,))
     blocks = np.ascontiguousarray(result.codes).reshape(-1).view([("d", F16), ("sum", F16), ("codes", "i1", 32)])
     x = torch.tensor(x).reshape(len(blocks), 32)
-    steps = x.abs().amax(1, keepdim=True) / 127
+    steps = (x.abs().amax(1, keepdim=True) / 127).clamp(max=65504)
     z = (x * torch.where(steps > 0, 1 / steps, 0)).double()
     np.testing.assert_array_equal(blocks["d"], steps[:, 0].half())
-    np.testing.assert_array_equal(blocks["codes"], z.sign() * (z.abs() + 0.5).floor())
-    check_rounded_once(blocks["sum"], x.double().sum(1).numpy(), slack=1e-6 * x.abs().sum(1).numpy())
+    np.testing.assert_array_equal(blocks["codes"], z.sign() * (z.abs() + 0.5).floor().clamp(max=127))
+    sums, magnitudes = (part.double().sum(1).numpy() for part in (x, x.abs()))
+    check_rounded_once(blocks["sum"], sums.clip(-65504, 65504), slack=1e-6 * magnitudes)
+
+
+def float_fields(result):
+    """Every field of `result` that could hold an infinity or a NaN, as floats."""
+    if result.format == "q8_1":
+        return [np.ascontiguousarray(result.codes.reshape(-1, 36)[:, :4]).view(F16)]
+    kinds = {"fp8": (E4M3, None), "int8": (None, None), "mxfp8": (E4M3, E8M0), "nvfp4": (None, E4M3)}[result.format]
+    if result.scale_layout == "exponents":
+        kinds = kinds[0], E8M0
+    fields = zip(result._arrays, (*kinds, None), strict=True)
+    return [(np.ascontiguousarray(x).view(kind) if kind else x).astype(F32) for x, kind in fields if x is not None]
 
 
 def block_values(result):

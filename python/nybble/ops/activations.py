@@ -169,8 +169,8 @@ def _with_format(
     return rows[0] + static, (*rows[1], format_code, len(static), group, powers, cap, layout)
 
 
-def _rows(arrays: list[NDArray[Any]], integers: Sequence[int]) -> Floats:
-    """What is rounded or quantized, as a matrix."""
+def _rows(arrays: list[NDArray[Any]], integers: Sequence[int], *, saturates: bool = False) -> Floats:
+    """What is rounded or quantized, as a matrix. If it `saturates`, a SwiGLU stays within the range of its type."""
     pairing, limit, has_weights, has_counts = integers[:_SWIGLU_OPTIONS]
     rest = iter(arrays)
     x = np.concatenate([part.astype(np.float32) for part in islice(rest, 2 if pairing == _SEPARATE else 1)], -1)
@@ -178,7 +178,9 @@ def _rows(arrays: list[NDArray[Any]], integers: Sequence[int]) -> Floats:
     if pairing != _UNPAIRED:
         h = moe.swiglu(h, ORDERS[pairing % _SEPARATE], float_from(limit))
     if has_weights:
-        h *= next(rest).astype(np.float32).reshape(-1, 1)
+        h = (rounding.saturated(h, "float32") if saturates else h) * next(rest).astype(np.float32).reshape(-1, 1)
+    if saturates and pairing != _UNPAIRED:
+        h = rounding.saturated(h, dtype_name(arrays[0]))
     if has_counts:
         h[(np.arange(x.shape[1]) >= next(rest)[:, None]).ravel()] = 0
     return rounding.rounded(h, dtype_name(arrays[0]))
@@ -190,7 +192,7 @@ def _swiglu(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArra
 
 def _quantize(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any], ...]:
     code, has_scale, group, powers, limit, layout_code = integers[_SWIGLU_OPTIONS:]
-    x, format, layout = _rows(arrays, integers), FORMATS[code], SCALE_LAYOUTS[layout_code]
+    x, format, layout = _rows(arrays, integers, saturates=True), FORMATS[code], SCALE_LAYOUTS[layout_code]
     static = rounding.usable(arrays[-1].reshape(1)) if has_scale else None
     scales: NDArray[Any] = np.empty(0, np.float32)
     global_scales = scales

@@ -44,12 +44,17 @@ def encode_nvfp4(x: Floats, scale: Floats) -> tuple[Bytes, Bytes]:
 
 
 def encode_q8_1(x: Floats) -> Bytes:
-    """Each 32 values become their step and their sum in float16, and their codes."""
+    """Each 32 values become their step and their sum in float16, and their codes.
+
+    The step and the sum saturate, unless one of the values is infinite.
+    """
     groups = in_groups(x, 32)
-    steps = peaks(groups) / _LARGEST_CODES["int8"]
+    limit = np.where(peaks(groups) < np.inf, np.finfo(np.float16).max, np.float32(np.inf))
+    steps = np.minimum(peaks(groups) / _LARGEST_CODES["int8"], limit)
+    sums = groups.sum(-1, np.float64, keepdims=True).clip(-limit, limit).astype(np.float32)
     z = (groups * np.reciprocal(steps, out=np.zeros_like(steps), where=steps != 0)).astype(np.float64)
     codes = _int8(np.trunc(z + np.copysign(0.5, z)))
-    header = _bytes_of(np.concatenate([steps, groups.sum(-1, keepdims=True)], -1), "float16")
+    header = _bytes_of(np.concatenate([steps, sums], -1), "float16")
     return np.concatenate([header, codes.view(np.uint8)], -1).reshape(len(x), 36 * groups.shape[1])
 
 

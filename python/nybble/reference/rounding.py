@@ -17,6 +17,13 @@ def rounded(x: Floats, dtype: str) -> Floats:
     return x.astype(dtype_named(dtype)).astype(np.float32)
 
 
+def saturated(x: Floats, dtype: str) -> Floats:
+    from ml_dtypes import finfo
+
+    largest = np.float32(finfo(dtype_named(dtype)).max)
+    return x.clip(-largest, largest)
+
+
 def usable(scale: Floats) -> Floats:
     """Checkpoints hold zero or infinity for experts that no calibration token reached."""
     return np.where((scale >= _SMALLEST) & (scale <= _LARGEST), scale, _ONE)
