@@ -18,15 +18,10 @@ function(nybble_find_in_package result package file)
   set(${result} "" PARENT_SCOPE)
 endfunction()
 
-# Takes the compiler that the user named, else the toolkit on the PATH, else the one from PyPI. backend.py agrees.
-function(nybble_find_nvcc)
-  find_program(nvcc_on_path nvcc NO_CACHE NO_DEFAULT_PATH PATHS ENV PATH)
-  if(CMAKE_CUDA_COMPILER OR NOT "$ENV{CUDACXX}" STREQUAL "" OR nvcc_on_path)
-    return()
-  endif()
+function(nybble_use_nvcc_from_pypi)
   nybble_find_in_package(nvidia nvidia cu13/bin/nvcc OPTIONAL)
   if(NOT nvidia)
-    message(FATAL_ERROR "No nvcc found. Put it on the PATH, let pip isolate the build, or set NYBBLE_ARCHS=none")
+    message(FATAL_ERROR "No nvcc that fits was found. Put one on the PATH, let pip isolate the build, or set NYBBLE_ARCHS=none")
   endif()
   set(CMAKE_CUDA_COMPILER "${nvidia}/cu13/bin/nvcc" PARENT_SCOPE)
   # nvcc looks for its libraries in lib64, and the wheel has them in lib.
