@@ -41,7 +41,9 @@ def fake_api(capabilities, version, start):
 
     def attribute(key, index):
         major, minor = divmod(capabilities[index], 10)
-        return OK, {"MAJOR": major, "MINOR": minor, "COUNT": 132, "OPTIN": 232_448}[key.name.rpartition("_")[2]]
+        return OK, {"MAJOR": major, "MINOR": minor, "COUNT": 132, "OPTIN": 232_448, "TIMEOUT": 0}[
+            key.name.rpartition("_")[2]
+        ]
 
     return SimpleNamespace(
         cuInit=initialize,

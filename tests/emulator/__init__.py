@@ -83,7 +83,7 @@ def _stubs(link, trial):
 class EmulatedDevice:
     """Stands in for `nybble.runtime.driver.Device`. New memory is full of NaN, and ends at a guard page."""
 
-    index, name, tier = 0, "an emulated GPU", "emulated"
+    index, name, tier, has_watchdog = 0, "an emulated GPU", "emulated", False
     stream, stream_handle = _core.Stream(0, 0), 0
 
     def __init__(self, kernels, multiprocessors=3, shared_memory=227 * 1024):

@@ -96,7 +96,7 @@ class Buffer:
 class Event:
     """A point in a device's stream."""
 
-    def __init__(self, handle: object) -> None:
+    def __init__(self, handle: Any) -> None:
         self.handle = handle
         weakref.finalize(self, cu.cuEventDestroy, handle).atexit = False
 
@@ -113,7 +113,11 @@ class Event:
 
     def seconds_since(self, earlier: "Event") -> float:
         _call(cu.cuEventSynchronize, self.handle)
-        return float(_call(cu.cuEventElapsedTime, earlier.handle, self.handle)) / 1e3
+        # cuda-bindings calls a variant that drivers have only from CUDA 12.8. Every driver exports the original.
+        milliseconds, events = ctypes.c_float(), [ctypes.c_void_p(int(each.handle)) for each in (earlier, self)]
+        if status := ctypes.CDLL("libcuda.so.1").cuEventElapsedTime(ctypes.byref(milliseconds), *events):
+            raise RuntimeError(f"cuEventElapsedTime failed with {cu.CUresult(status).name}")
+        return milliseconds.value / 1e3
 
 
 def pauses() -> Iterator[None]:
@@ -150,6 +154,7 @@ class Device:
         self.capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
         self.shared_memory = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.has_watchdog = bool(attribute("KERNEL_EXEC_TIMEOUT"))  # it drives a display, so kernels must be brief
         self.kernels = _core.choose_tier(10 * self.capability[0] + self.capability[1], forced_tier)
         self.tier: str = self.kernels.name
         if _call(cu.cuDriverGetVersion) // 1000 < (needed := self.kernels.cuda_version // 1000):

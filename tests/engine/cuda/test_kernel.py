@@ -76,7 +76,7 @@ def test_a_grid_that_cannot_be_resident_is_refused(device):
         ({**TINY[HYBRID], "linear_key_head_dim": 132}, "linear_key_head_dim is 132"),
         ({**TINY[HYBRID], "linear_value_head_dim": 24}, "linear_value_head_dim is 24"),
         ({**TINY[HYBRID], "linear_conv_kernel_dim": 5}, "linear_conv_kernel_dim is 5"),
-        ({**ONE_LAYER, "hidden_size": 5, "intermediate_size": 70000}, "70000 inputs"),
+        ({**ONE_LAYER, "hidden_size": 5, "intermediate_size": 70000}, "70144 inputs"),
         (
             {**ONE_MOE_LAYER, "intermediate_size": 12},
             "an expert's width is 12, but on a GPU it must be a multiple of 8",
@@ -88,6 +88,35 @@ def test_a_grid_that_cannot_be_resident_is_refused(device):
 def test_sizes_beyond_the_kernel_are_named(device, config, message):
     with pytest.raises(ValueError, match=message):
         nybble.Model.from_arrays(config, random_model(config).state_dict(), device="cuda")
+
+
+def test_a_model_that_is_too_wide_is_refused_before_any_weight_is_read(device):
+    class Unreadable(dict):
+        def __getitem__(self, name):
+            pytest.fail(f"{name} was read")
+
+    device.shared_memory = 64 << 10  # Turing's
+    config = {**ONE_LAYER, "hidden_size": 5, "intermediate_size": 16400}
+    with pytest.raises(ValueError, match="too wide"):
+        nybble.Model.from_arrays(config, Unreadable(random_model(config).state_dict()), device="cuda")
+
+
+def test_beside_a_display_launches_are_short_and_give_the_same_tokens(device, monkeypatch):
+    def run():
+        context = model.context(30)
+        logits = context.prefill(case(HYBRID).tokens[:5], all_logits=True)
+        tokens = context.copy().decode(8, **options)
+        return logits.tolist(), tokens, context.decode(8, stop_tokens=tokens[3:4], **options), len(context)
+
+    model, options = case(HYBRID).model(), {"temperature": 3.0, "repetition_penalty": 5.0, "seed": 1}
+    expected, launch, steps = run(), model._backend.launch, []
+    monkeypatch.setattr(model._backend, "launch", lambda fields: steps.append(fields["steps"]) or launch(fields))
+    device.has_watchdog = True
+    for seconds, sizes in (0, [1] * 17), (1e9, [1, 2, 2, 1, 2, 4, 1, 1, 2, 4]):  # too slow a GPU, and a quick one
+        monkeypatch.setattr(sequence, "_WATCHED_SECONDS", seconds)
+        steps.clear()
+        assert run() == expected
+        assert steps == sizes
 
 
 def test_bits_do_not_depend_on_launches_or_capacity(device, monkeypatch):

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble.engine.backend import Advance
-from nybble.engine.cuda.limits import can_prefill, check_sizes
+from nybble.engine.cuda.limits import can_prefill, check_gpu_limits
 from nybble.engine.cuda.plan import Plan
 from nybble.engine.cuda.prefill import Prefill
 from nybble.engine.cuda.records import LAUNCH, Fields, fill, kernel, round_up
@@ -42,7 +42,7 @@ class CudaBackend:
         self.device = f"cuda:{device.index}"
         self.gpu = device
         self.vocab_size = architecture.vocab_size
-        check_sizes(architecture)
+        check_gpu_limits(architecture, device.shared_memory)
         self.can_prefill = can_prefill(architecture)
 
         uploader = Uploader(arrays, device, advance)

@@ -48,6 +48,11 @@ class Storage:
         return self.blocks * layouts()[self.layout].columns
 
     @property
+    def input_columns(self) -> int:
+        """The room that its input takes in shared memory. With an order of columns, the input is held twice."""
+        return round_up(self.columns, kernel.CHUNK_COLUMNS) * (2 if self.order else 1)
+
+    @property
     def tile_bytes(self) -> int:
         return self.blocks * self.block_bytes
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nybble.engine.cuda.limits import input_bytes, ring_slots, too_wide
 from nybble.engine.cuda.operands import Group, Matrices, Matrix, Read, Table, input_group, router_group, tiled_rows
 from nybble.engine.cuda.records import PHASE, ROUTE, SHARE, Fields, fill, kernel, round_up
 from nybble.models.description import Architecture, Attention, DeltaNet, Experts, Mlp, Norm, Tensor
@@ -22,7 +23,6 @@ Shares = NDArray[np.void]
 
 _BF16, _FP16, _FP32 = range(3)  # Dtype of cuda/portable.h
 _LINE_WORDS = kernel.LINE_WORDS  # buffers start on their own 128-byte lines
-_MIN_SLOTS = 2  # a page of keys and one of values
 _ROW_COLUMNS = 128  # the prefill's rows are padded to a whole block of any layout
 
 # Slots in flight for each producer. Polls queue behind them, so only what everyone waits for goes deep: the head, and
@@ -84,17 +84,9 @@ class Plan:
         self._rows: dict[tuple[str, int], _Vector] = {}
         self._load = np.zeros(blocks, np.int64)
 
-        # An input for a weight with its own order of columns is held twice.
-        storages = [matrix.storage for run in matrices.values() for matrix in run]
-        widest = max(round_up(each.columns, kernel.CHUNK_COLUMNS) * (2 if each.order else 1) for each in storages)
-        for mlp in (layer.mlp for layer in architecture.layers):
-            if isinstance(mlp, Experts):
-                widest = max(widest, mlp.top_k * round_up(mlp.down.shape[-1], kernel.CHUNK_COLUMNS))
-        self.input_bytes = max(widest * 2, kernel.QUERY_BYTES)
-        spare = shared_memory - kernel.CONTROL_BYTES - self.input_bytes
-        self.slots = min(spare // kernel.SLOT_BYTES, kernel.MAX_SLOTS) // kernel.PRODUCERS * kernel.PRODUCERS
-        if self.slots < _MIN_SLOTS:
-            raise _too_wide(max(matrix.columns for run in matrices.values() for matrix in run))
+        widest = max(matrix.storage.input_columns for run in matrices.values() for matrix in run)
+        self.input_bytes = input_bytes(architecture, widest)
+        self.slots = ring_slots(self.input_bytes, shared_memory)
         ends = {Group((architecture.embedding,)), Group((architecture.head,))}
         body = [
             sum(m.tiles * m.storage.tile_bytes for m in run)
@@ -443,7 +435,7 @@ def _cuts(matrix: Matrix, batch_tiles: int) -> Fields:
 def _batch_tiles(matrix: Matrix, rows: int = kernel.FINISHERS) -> int:
     chunks, step = -(-matrix.storage.columns // kernel.CHUNK_COLUMNS), 2 if matrix.interleaved else 1
     if not (tiles := min(kernel.BATCH_CHUNKS // chunks, rows // kernel.TILE_ROWS) // step * step):
-        raise _too_wide(matrix.columns)
+        raise too_wide(matrix.columns)
     return int(tiles)
 
 
@@ -467,7 +459,3 @@ def _allot(blocks: int, sizes: list[int]) -> list[slice]:
     for _ in range(blocks - len(sizes)):
         counts[np.argmax(sizes / counts)] += 1
     return [slice(*ends) for ends in pairwise([0, *np.cumsum(counts)])]
-
-
-def _too_wide(columns: int) -> ValueError:
-    return ValueError(f"a layer has {columns} inputs, which is too wide for this GPU's shared memory")

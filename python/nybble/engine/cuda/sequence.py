@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from nybble.engine.cuda.backend import CudaBackend
 
 _ALL_LOGITS_BYTES = 64 << 20  # per launch
+_WATCHED_SECONDS = 0.05  # for one launch, where a display's watchdog ends kernels after a few seconds
 _SHORT_PROMPT = 3  # up to this many tokens, the decode kernel is faster than the prefill's two hundred launches
 
 
@@ -97,7 +99,20 @@ class CudaSequence:
             self._gpu.upload(self._seen.address, seen)
         self._gpu.upload(self._ids.address, np.array(list(stop_tokens), np.int32))
         options = {**asdict(sampling), "top_k": sampling.top_k or 0}
-        yield from self._run(n, {"sampling": options, "stop_tokens": self._ids.address, "stop_count": len(stop_tokens)})
+        fields = {"sampling": options, "stop_tokens": self._ids.address, "stop_count": len(stop_tokens)}
+        for _, steps in self._launches(n):
+            yield from self._run(steps, fields)
+            if self.tokens[-1] in stop_tokens:
+                return
+
+    def _launches(self, steps: int) -> Iterator[tuple[int, int]]:
+        """The first step and the number of steps of each launch. Only a GPU with a watchdog needs more than one."""
+        first, size = 0, 1 if self._gpu.has_watchdog else steps
+        while first < steps:
+            count, began = min(size, steps - first), time.perf_counter()
+            yield first, count
+            fitting = int(count * _WATCHED_SECONDS / (time.perf_counter() - began))
+            first, size = first + count, max(1, min(fitting, 2 * count))
 
     def _room(self) -> int:
         """Callers check this too, but an interrupt in `_settle` leaves them too short a list of tokens to go by."""
@@ -112,10 +127,11 @@ class CudaSequence:
         if self._backend.can_prefill and len(tokens) > _SHORT_PROMPT:
             self._prefill(tokens, all_logits)
             return
-        fields = {"prompt": self._ids.address, "all_logits": all_logits.address if all_logits else 0}
-        with closing(self._run(len(tokens), fields)) as appended:
-            for _ in appended:
-                pass
+        for first, steps in self._launches(len(tokens)):
+            logits = all_logits.address + 4 * first * self._backend.vocab_size if all_logits else 0
+            with closing(self._run(steps, {"prompt": self._ids.address + 4 * first, "all_logits": logits})) as appended:
+                for _ in appended:
+                    pass
 
     def _prefill(self, tokens: list[int], all_logits: Buffer | None) -> None:
         """The host stays one piece ahead of the GPU, so that Ctrl-C ends a long prompt soon."""

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from nybble import _core, frameworks
 from nybble.engine.backend import Advance
+from nybble.engine.cuda.limits import ring_slots
 from nybble.engine.cuda.operands import Group, Matrices, Matrix, Storage, Table, groups_by_layer, split, tiled_rows
 from nybble.engine.cuda.records import kernel, round_up
 from nybble.engine.values import Value
@@ -73,6 +74,9 @@ class Uploader:
         has_bf16 = self._device.kernels.has_bf16
         placed = {group: split(group, lambda part: _storage(part, values[part], has_bf16)) for group in groups}
         matrices = [matrix for run in placed.values() for matrix in run]
+        ring_slots(
+            2 * max(matrix.storage.input_columns for matrix in matrices), self._device.shared_memory
+        )  # or raises
         addresses = self._allocate([size for matrix in matrices for size in _sizes(matrix)])
         for i, matrix in enumerate(matrices):
             matrix.data, matrix.factors, matrix.order = addresses[3 * i : 3 * i + 3]
