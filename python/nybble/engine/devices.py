@@ -4,15 +4,17 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from math import prod
 from typing import TYPE_CHECKING
 
 from nybble._checks import gpu_index, integer
 from nybble.engine.backend import Advance, Backend
 from nybble.engine.cpu import CpuBackend
+from nybble.engine.memory import check_host_memory
 from nybble.engine.rounding import Read, rounding
 from nybble.engine.values import Value, Values, check_names, gathered
-from nybble.models.description import Architecture, Tensor
-from nybble.models.precision import check_options
+from nybble.models.description import EACH, Architecture, Tensor
+from nybble.models.precision import check_options, quantized_tensors
 
 if TYPE_CHECKING:
     from nybble.runtime import driver
@@ -30,8 +32,20 @@ class Placement:
         if self._gpu is None and blocks is not None:
             raise ValueError(f"blocks is {blocks}, but it sizes the GPU kernel's grid and the device is the CPU")
 
+    def check(self, architecture: Architecture) -> None:
+        """Refuse a model that the host's memory cannot hold. This needs no tensors, so it can precede a download."""
+        if self._gpu is not None:
+            return
+        rounded = 0
+        if self._format:  # the CPU rounds ahead, and holds the results until the last matrix has been loaded
+            chosen, _ = quantized_tensors(architecture, self._format, self._keep)
+            bits = 8 if self._format.endswith("8") else 4
+            rounded = sum(prod(tensor.shape) for tensor in chosen if EACH not in tensor.name) * bits // 8
+        check_host_memory(architecture, rounded)
+
     def backend(self, architecture: Architecture, arrays: Mapping[str, Value]) -> Backend:
         check_names(architecture, arrays)
+        self.check(architecture)
         index = None if self._gpu is None else self._gpu.index
 
         def stored(tensor: Tensor) -> Value:

@@ -7,7 +7,8 @@ from math import prod
 from typing import Any
 
 from nybble.engine.context import Context
-from nybble.models.description import Architecture, Attention, Experts
+from nybble.engine.memory import cached_values
+from nybble.models.description import Architecture, Experts
 
 
 def bytes_per_token(architecture: Architecture, position: int, low_bit_bytes: Mapping[str, int] | None = None) -> int:
@@ -20,8 +21,7 @@ def bytes_per_token(architecture: Architecture, position: int, low_bit_bytes: Ma
     for layer in architecture.layers:
         if isinstance(mlp := layer.mlp, Experts):
             sizes |= {stack: sizes[stack] * mlp.top_k // stack.shape[0] for stack in (*mlp.gate_up, mlp.down)}
-    mixers = [layer.mixer for layer in architecture.layers if isinstance(layer.mixer, Attention)]
-    return sum(sizes.values()) + 2 * position * sum(2 * mixer.kv_heads * mixer.head_dim for mixer in mixers)
+    return sum(sizes.values()) + 2 * position * cached_values(architecture)
 
 
 def tokens_per_second(start: Context, tokens: int, *, runs: int = 7, **sampling: Any) -> float:
