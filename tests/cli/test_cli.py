@@ -3,37 +3,27 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
+from importlib import metadata
+from pathlib import Path
 
 import pytest
 
 import nybble
-from nybble.cli import main
 from nybble.runtime import driver
-from support.checkpoints import CHATML, write_model, write_tokenizer
+from support.checkpoints import write_model, write_tokenizer
+from support.command_line import COMMAND, message, run_command, write_chat_model
 from support.models import SMOL, TINY, arrays_of, random_model
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """A model with no stop token."""
-    folder = write_model(
-        tmp_path_factory.mktemp("cli") / "un modèle", TINY["llama"], arrays_of(random_model(TINY["llama"]))
-    )
-    return str(write_tokenizer(folder, chat_template=CHATML.replace("<|im_end|>", "")))
+    return str(write_chat_model(tmp_path_factory.mktemp("cli") / "un modèle"))
 
 
 @pytest.fixture
 def run(capsys):
-    def run(*arguments):
-        with pytest.raises(SystemExit) as ending:
-            main(list(arguments))
-        return ending.value.code, *capsys.readouterr()
-
-    return run
-
-
-def message(role, content):
-    return {"role": role, "content": content}
+    return partial(run_command, capsys)
 
 
 def test_a_real_answer(run):
@@ -74,7 +64,9 @@ def test_chat_remembers_earlier_turns(run, folder, monkeypatch):
 
 def test_chat_reads_only_what_is_new(run, folder, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO(f"{'One ' * 100}\nTwo\n"))
-    _, _, err = run("chat", "--model", folder, "--device", "cpu", "--max-tokens", "3", "--top-k", "9999")
+    _, _, err = run(
+        "chat", "--model", folder, "--device", "cpu", "--max-tokens", "3", "--top-k", "9999", "--temperature", "1"
+    )
     first, second = (int(line.split()[0]) for line in err.splitlines()[1:])
     assert first > 400
     assert second < 50
@@ -116,7 +108,9 @@ def test_a_warning_is_one_line(run, tmp_path):
         (["Hi", "--keep", "head"], "keep is 'head'"),
         (["Hi", "--model", "absent.gguf"], "no such file"),
         (["Hi", "--colour"], "--colour"),
-        ([], "Missing argument"),
+        ([], "prompt is empty"),
+        (["Hi", "--raw", "--no-think"], "--no-think"),
+        (["Hi", "--top-k", "-1"], "top_k is -1"),
     ],
 )
 def test_bad_input_is_one_line(run, folder, arguments, expected):
@@ -168,11 +162,10 @@ def test_bench(run, folder):
 
 @pytest.mark.parametrize("ending", ["interrupt", "closed pipe"])
 def test_a_long_generation_ends_quietly(folder, ending):
-    # A shell's background job would pass on an ignored SIGINT.
-    script = "import signal, runpy; signal.signal(2, signal.default_int_handler); runpy.run_module('nybble')"
-    command = [sys.executable, "-c", script, "generate", "Hi", "--model", folder, "--max-tokens", "60000"]
+    command = [*COMMAND, "generate", "Hi", "--model", folder, "--max-tokens", "60000"]
     environment = os.environ | {"PYTHONIOENCODING": "ascii", "PYTHONUNBUFFERED": ""}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=environment) as process:
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, **streams, env=environment) as process:
         assert len(process.stdout.read(20)) == 20
         if ending == "interrupt":
             process.send_signal(signal.SIGINT)
@@ -183,10 +176,32 @@ def test_a_long_generation_ends_quietly(folder, ending):
     assert process.returncode == (130 if ending == "interrupt" else 1)
 
 
-def test_a_bad_line_does_not_end_a_chat(run, folder, monkeypatch):
-    results = []
-    for lines in ("One\nTwo\n", "One\n\udcff\nTwo\n"):
-        monkeypatch.setattr(sys, "stdin", io.StringIO(lines))
-        results.append(run("chat", "--model", folder, "--device", "cpu", "--max-tokens", "4"))
-    assert results[1][:2] == results[0][:2]
-    assert "that line is left out" in results[1][2]
+def test_version(run):
+    assert run("--version") == (0, f"nybble {metadata.version('nybble')}\n", "")
+
+
+def test_help_names_each_flag_in_full(run):
+    assert {"--repetition-penalty", "--no-think", "owner/repo:Q4_K_M"} <= set(run("generate", "--help")[1].split())
+
+
+def test_a_reply_that_is_cut_short_says_why(run, tmp_path):
+    command = [
+        "generate",
+        "Hi",
+        "--raw",
+        "-m",
+        write_chat_model(tmp_path, max_position_embeddings=8),
+        "--device",
+        "cpu",
+    ]
+    assert run(*command, "--max-tokens", "3")[2].endswith("cut short by --max-tokens\n")
+    assert run(*command)[2].endswith("cut short, since the context is full\n")
+
+
+def test_a_tilde_is_the_home_folder(run, folder, monkeypatch):
+    home = Path(folder).parent
+    monkeypatch.setenv("HOME", str(home))
+    assert run("generate", "Hi", "--model=~/un modèle", "--device", "cpu", "--max-tokens", "1")[0] == 0
+    bench = ["bench", "--model=~/un modèle", "--device", "cpu"]
+    assert "needs a GPU" in run(*bench, "--trace=~/trace.json")[2]
+    assert run(*bench, "--trace=~/no/a")[2] == f"nybble: --trace is '{home}/no/a', but there is no such folder\n"

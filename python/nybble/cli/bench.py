@@ -30,7 +30,10 @@ def bench(
     ] = None,
 ) -> None:
     """Measure how fast a model decodes, and how near that is to the GPU's limit."""
+    top_k = top_k or None
     arguments.sampling(1, temperature, top_k, top_p, 1.0, 0)  # refuses bad values before the download
+    if trace and not (trace := trace.expanduser()).parent.is_dir():
+        raise ValueError(f"--trace is {str(trace)!r}, but there is no such folder")
     model = options.load_model(source, device, blocks, quantize, keep)
     architecture, on_gpu = model._architecture, model.device != "cpu"
     if trace and not on_gpu:
@@ -44,7 +47,7 @@ def bench(
     context.prefill(prompt)
     print(f"Prefill  {len(prompt) / (time.perf_counter() - began):,.0f} tokens/s")
     rate = speed.tokens_per_second(context, tokens, runs=7 if on_gpu else 1, **sampling)
-    print(f"Decode   {rate:,.0f} tokens/s, for {tokens} tokens after {prompt_tokens}")
+    print(f"Decode   {rate:,.{0 if rate >= 10 else 2}f} tokens/s, for {tokens} tokens after {prompt_tokens}")
     if not on_gpu:
         return
 

@@ -1,0 +1,111 @@
+"""`nybble chat`."""
+
+import re
+import sys
+import time
+from collections.abc import Iterator
+from typing import Annotated
+
+from typer import Option
+
+from nybble.cli import options, piped, replies
+from nybble.cli.terminal import note
+from nybble.engine.conversation import Conversation, thinking_options
+from nybble.engine.defaults import Settings
+
+_MAX_TOKENS = 1024
+_QUOTES = '"""'
+_HELP = """\
+/clear     Forget the conversation, but keep the system message
+/bye       Leave, as Ctrl-D does
+/help      Show this
+Ctrl-C     End the reply, or discard the line
+Up, Down   Earlier lines, which Ctrl-R searches
+Alt-Enter  A new line. Pasted lines are one message too, and so are lines between two \"\"\""""
+
+
+def chat(
+    model: options.Source = options.DEFAULT_MODEL,
+    system: options.System = None,
+    think: options.Think = None,
+    max_tokens: Annotated[int | None, options.max_tokens_option(_MAX_TOKENS)] = None,
+    temperature: options.Temperature = None,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    repetition_penalty: options.RepetitionPenalty = None,
+    seed: options.Seed = None,
+    stop: options.Stop = None,
+    quantize: options.Quantize = None,
+    keep: options.Keep = None,
+    device: options.Device = "auto",
+    blocks: options.Blocks = None,
+    history: Annotated[bool, Option(help="Save what you type, for the arrow keys in later chats.")] = True,
+) -> None:
+    """Hold a conversation.
+
+    /help lists its commands and keys. Piped input is one turn a line.
+    """
+    if sys.stdin is None:
+        raise ValueError("stdin is closed, but chat reads its turns from there")
+    flags = replies.Flags(max_tokens, temperature, top_k, top_p, repetition_penalty, seed, stop)
+    loaded = options.load_model(model, device, blocks, quantize, keep)
+    settings = flags.settings(model, loaded, _MAX_TOKENS)
+    opening, typed = replies.opening(system), sys.stdin.isatty()
+    conversation = Conversation(loaded, thinking_options(loaded, opening, think))
+    conversation.check(opening)
+    messages, unanswered = opening, 0
+    for entry in _entries(typed, history):
+        if entry in ("/bye", "/exit"):
+            break
+        if entry in ("/help", "/?"):
+            note(_HELP)
+        elif entry == "/clear":
+            messages = opening
+            note("The conversation is forgotten")
+        elif typed and (command := re.fullmatch(r"(/[a-z]+)( .*)?", entry)):
+            note(f"{command[1]} is no command; see /help. To send it as text, put it between two {_QUOTES}")
+        else:
+            try:
+                messages = _turn(conversation, messages, _unquoted(entry) if typed else entry, settings, typed)
+            except ValueError as error:  # a message that is too long should not cost the whole conversation
+                note(f"nybble: {error}; that message is left out")
+                unanswered += 1
+            except KeyboardInterrupt:
+                if not typed:
+                    raise
+                note("\nInterrupted before the reply; that message is left out")
+    if unanswered and not typed:
+        raise ValueError(f"{unanswered} of the piped lines got no reply")
+
+
+def _entries(typed: bool, history: bool) -> Iterator[str]:
+    if typed:
+        from nybble.cli import editor  # prompt_toolkit is slow to import
+
+        note("Type /help for the commands and keys")
+    for entry in editor.entries(history, _QUOTES) if typed else piped.lines():
+        if entry := entry.lstrip("\ufeff").strip():
+            yield entry
+
+
+def _unquoted(entry: str) -> str:
+    quoted = re.fullmatch(f"{_QUOTES}(.+){_QUOTES}", entry, re.DOTALL)
+    return quoted[1].strip("\n") if quoted else entry
+
+
+def _turn(
+    conversation: Conversation, earlier: list[dict[str, str]], text: str, settings: Settings, typed: bool
+) -> list[dict[str, str]]:
+    """Print the reply to `text`, and return the messages that the next turn follows."""
+    start = time.perf_counter()
+    messages = conversation.fitted([*earlier, {"role": "user", "content": text}], settings.max_tokens)
+    if dropped := (len(earlier) + 1 - len(messages)) // 2:
+        note(f"The context is full, so the oldest {f'{dropped} turns are' if dropped > 1 else 'turn is'} forgotten")
+    stream = conversation.stream(messages, *settings)
+    try:
+        replies.print_reply(stream, conversation.length - conversation.reused, start, settings.max_tokens)
+    except KeyboardInterrupt:
+        if not typed:
+            raise
+        stream.close()  # what has been shown stays in the conversation
+    return [*messages, {"role": "assistant", "content": stream.reply.text}]
