@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import nybble
+from nybble.checkpoint import Checkpoint, find_gguf
 from support.checkpoints import write_json, write_model, write_tokenizer
 from support.errors import refused
 from support.exports import assert_values
@@ -27,10 +28,14 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
         hub.requests.append(path)
-        files = {file.name: file.read_bytes() for file in hub.folder.iterdir()}
+        files = {
+            str(file.relative_to(hub.folder)): file.read_bytes() for file in hub.folder.rglob("*") if file.is_file()
+        }
         is_recursive = "recursive=true" in self.path.lower()
         if hub.refusal:
             self.answer(*hub.refusal)
+        elif hub.broken and path.endswith(hub.broken):
+            self.answer(403)
         elif path.startswith("/api/") and (hub.kind == "files-only" or (hub.kind != "hub" and is_recursive)):
             self.answer(404)
         elif "/tree/" in path:
@@ -40,7 +45,7 @@ class Handler(BaseHTTPRequestHandler):
             commit = "0" * 40 if hub.kind == "stale-mirror" else COMMIT
             record = {"id": "owner/name", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
             self.answer(200, body=json.dumps(record).encode())
-        elif (name := unquote(path.rpartition("/")[2])) in files and path.split("/")[4] in ("main", COMMIT):
+        elif (name := unquote(path.split("/", 5)[-1])) in files and path.split("/")[4] in ("main", COMMIT):
             self.answer(200, body=files[name])
         else:
             self.answer(404, "EntryNotFound" if hub.kind == "hub" else "")
@@ -67,6 +72,7 @@ def hub(request, tmp_path, monkeypatch):
     server = HTTPServer(("127.0.0.1", 0), Handler)
     server.kind = getattr(request, "param", "hub")
     server.folder, server.requests, server.refusal = write_tokenizer(tmp_path / "repo"), [], None
+    server.broken = ()  # the names of files that cannot be had
     endpoint = f"http://127.0.0.1:{server.server_port}"
     settings = {
         "ENDPOINT": endpoint,
@@ -145,7 +151,7 @@ def test_a_repository_without_safetensors(hub):
         ((404, "RepoNotFound"), ValueError, "neither a folder nor a hub model"),
         ((403, "GatedRepo"), ValueError, "gated"),
         ((403,), ConnectionError, "answered 403"),
-        ((404,), ValueError, "has no file config.json, or is not on this mirror"),
+        ((404,), ValueError, "has no config.json, or is not on this mirror"),
     ],
 )
 def test_refusals(hub, refusal, kind, message):
@@ -182,7 +188,7 @@ def test_a_gguf_model_is_named_by_one_of_its_files(hub):
     write_gguf(hub.folder / "m[F32].gguf", CONFIG, arrays_of(random_model(CONFIG)), split_max_tensors=12)
     expected = nybble.load(hub.folder, device="cpu").generate([1], max_tokens=4)
     (hub.folder / "unwanted.gguf").write_bytes(b"GGUF")
-    with refused("has no config.json; if it holds GGUF, name the file"):
+    with refused("name the file" if hub.kind == "files-only" else "has no config.json; name one .* F32"):
         nybble.load("owner/name", device="cpu")
     with refused("owner/name has no file absent.gguf"):
         nybble.load("owner/name/absent.gguf", device="cpu")
@@ -210,3 +216,128 @@ def test_a_mistyped_gguf_file_is_not_asked_for(hub, source, monkeypatch):
     with refused("no such file"):
         nybble.load(source, device="cpu")
     assert not hub.requests
+
+
+hub_and_mirror = pytest.mark.parametrize("hub", ["hub", "mirror"], indirect=True)
+
+
+def write_quitter(hub, shards=None):
+    """A model that stops at once, but only by its generation_config.json."""
+    write_model(hub.folder, CONFIG, arrays_of(random_model(CONFIG)), shards)
+    write_json(hub.folder / "generation_config.json", {"eos_token_id": list(range(CONFIG["vocab_size"]))})
+
+
+def finish_reason(source="owner/name"):
+    return nybble.load(source, device="cpu").generate("Hi", max_tokens=2).finish_reason
+
+
+def cache_all_but(hub, *names):
+    for file in hub.folder.iterdir():
+        if file.name not in names:
+            huggingface_hub.hf_hub_download("owner/name", file.name)
+
+
+@hub_and_mirror
+def test_a_cache_with_the_weights_but_not_all_settings_is_completed(hub):
+    write_quitter(hub)
+    cache_all_but(hub, "generation_config.json")
+    assert finish_reason() == "stop"
+
+
+@pytest.mark.parametrize("broken", ["generation_config.json", "00002-of-00002.safetensors"])
+def test_a_download_that_was_cut_off_fails_and_is_taken_up_again(hub, broken):
+    write_quitter(hub, shards=2)
+    hub.broken = broken
+    with refused("answered 403", ConnectionError):
+        finish_reason()
+    hub.broken = ()
+    assert finish_reason("hf.co/owner/name") == "stop"
+
+
+@pytest.mark.parametrize("shards", [None, 2])
+def test_a_model_that_another_program_cached_needs_no_network(hub, shards):
+    write_quitter(hub, shards)
+    cache_all_but(hub)
+    unplug(hub)
+    assert finish_reason() == "stop"
+
+
+def test_a_cached_tokenizer_needs_no_network(hub):
+    cache_all_but(hub)
+    unplug(hub)
+    assert Checkpoint("owner/name").text("tokenizer.json") == (hub.folder / "tokenizer.json").read_text("utf-8")
+
+
+@hub_and_mirror
+def test_an_adapter_is_refused_though_the_weights_are_cached(hub):
+    write_quitter(hub)
+    cache_all_but(hub)
+    write_json(hub.folder / "adapter_config.json", {"peft_type": "LORA"})
+    with refused("owner/name has an adapter_config.json"):
+        finish_reason()
+
+
+def test_a_single_file_outranks_an_index(hub):
+    write_model(hub.folder, {}, {"x": torch.zeros(1)}, shards=1)
+    cache_all_but(hub)
+    write_model(hub.folder, {}, {"x": torch.ones(1)})
+    assert nybble.open_checkpoint("owner/name")["x"].tolist() == [1]
+
+
+@hub_and_mirror
+def test_named_templates_and_added_tokens_arrive(hub):
+    (hub.folder / "additional_chat_templates").mkdir()
+    names = ["added_tokens.json", *(f"additional_chat_templates/{name}.jinja" for name in ("tool_use", "rag"))]
+    for name in (*names, "merges.txt"):
+        (hub.folder / name).write_text(name)
+    checkpoint = Checkpoint("owner/name")
+    assert [(checkpoint.folder / name).read_text() for name in names] == names
+    assert checkpoint.text("merges.txt") == "merges.txt"
+
+
+TAGGED = {
+    "q4_k_m": "Q3-4B-Q4_K_M.gguf",
+    "Q4_K": "Q3-4B.Q4_K.gguf",
+    "IQ4_XS": "Q3-4B-IQ4_XS-imat.gguf",
+    "F16": "q3-4b-f16.gguf",
+    "BF16": "BF16/Q3-4B-BF16-00002-of-00002.gguf",
+    "Q4_K_XL": "Q3-4B-UD-Q4_K_XL.gguf",
+    "ud-q4_k_m": "Q3-4B-UD-Q4_K_M.gguf",
+    "Q3-4B.Q4_K.gguf": "Q3-4B.Q4_K.gguf",
+}
+
+
+def write_tagged(hub):
+    (hub.folder / "BF16").mkdir()
+    for name in (*TAGGED.values(), "BF16/Q3-4B-BF16-00001-of-00002.gguf", "mmproj-F16.gguf", "mtp-Q3-4B-F16.gguf"):
+        (hub.folder / name).write_text(name)
+
+
+@hub_and_mirror
+def test_a_tag_picks_its_file_with_or_without_a_network(hub):
+    write_tagged(hub)
+    for tag in reversed(TAGGED):  # so that a file with a similar tag is cached already
+        assert find_gguf(f"owner/name:{tag}").read_text() == TAGGED[tag]
+    assert find_gguf("owner/name:bf16").with_name("Q3-4B-BF16-00001-of-00002.gguf").is_file()
+    assert not [path for path in hub.requests if "mmproj" in path or "mtp" in path]
+    unplug(hub)
+    for tag, name in TAGGED.items():
+        assert find_gguf(f"hf.co/owner/name:{tag}").read_text() == name
+
+
+def test_a_tag_that_fits_no_file_or_several(hub):
+    write_tagged(hub)
+    with refused("the tag 'Q8_0'; .* BF16, F16, IQ4_XS, Q4_K, Q4_K_M, UD-Q4_K_M, UD-Q4_K_XL$"):
+        nybble.load("owner/name:Q8_0", device="cpu")
+    (hub.folder / "other-F16.gguf").write_text("")
+    with refused("fits other-F16.gguf, q3-4b-f16.gguf; name one"):
+        nybble.load("owner/name:F16", device="cpu")
+    hub.kind = "files-only"
+    with refused("name the file: owner/name/FILE.gguf"):
+        nybble.load("owner/name:Q4_K", device="cpu")
+
+
+def test_a_tagged_model_loads(hub):
+    path = write_gguf(hub.folder / "m-F32.gguf", CONFIG, arrays_of(random_model(CONFIG)))
+    expected = nybble.load(path, device="cpu").generate([1], max_tokens=4)
+    assert nybble.load("hf.co/owner/name:f32", device="cpu").generate([1], max_tokens=4) == expected

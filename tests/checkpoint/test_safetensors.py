@@ -83,11 +83,24 @@ def test_a_shard_is_needed_only_when_it_is_read(tmp_path):
         ({}, "no weight_map"),
         ({"weight_map": {"b": "../other"}}, "in its folder"),
         ({"weight_map": {"b": 3}}, "in its folder"),
-        ({"weight_map": {"b": "model.safetensors"}}, "does not hold it"),
+        ({"weight_map": {"b": "shard.safetensors"}}, "does not hold it"),
     ],
 )
 def test_bad_index(tmp_path, index, message):
     write_model(tmp_path, {}, {"a": torch.ones(2)})
+    (tmp_path / "model.safetensors").rename(tmp_path / "shard.safetensors")
     write_json(tmp_path / "model.safetensors.index.json", index)
     with refused(message):
         Checkpoint(tmp_path).tensors()["b"]
+
+
+@pytest.mark.parametrize("unlisted", ["proj.g_idx", "lm_head.weight"])
+def test_an_index_that_leaves_out_part_of_the_model(tmp_path, unlisted):
+    write_model(tmp_path, {}, {name: torch.ones(2) for name in ("proj.weight", "mtp.fc.weight", unlisted)})
+    (tmp_path / "model.safetensors").rename(tmp_path / "shard.safetensors")
+    index, placed = tmp_path / "model.safetensors.index.json", {"proj.weight": "shard.safetensors"}
+    write_json(index, {"weight_map": placed})
+    with refused(f"holds tensor '{unlisted}', but .* does not list it"):
+        Checkpoint(tmp_path).tensors()["proj.weight"]
+    write_json(index, {"weight_map": placed | {unlisted: "shard.safetensors"}})
+    assert Checkpoint(tmp_path).tensors()["proj.weight"].tolist() == [1, 1]

@@ -2,12 +2,31 @@
 
 import json
 import mmap
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 
+def is_present(path: Path) -> bool:
+    """A link that leads nowhere stands for a file that was meant to be there, so it does not count as none."""
+    for link in (path, path.parent):
+        if link.is_symlink() and not link.exists():
+            raise ValueError(f"{link} is a link to {link.readlink()}, which does not exist")
+    return path.exists()
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        is_present(path)
+        raise ValueError(f"{path} cannot be read: {error.strerror}") from None
+
+
 def map_weights(path: Path) -> bytes | mmap.mmap:
-    with path.open("rb") as file:
+    with _reading(path), path.open("rb") as file:
         start = file.read(64)
         if start.startswith(b"version https://git-lfs"):
             raise ValueError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
@@ -17,14 +36,15 @@ def map_weights(path: Path) -> bytes | mmap.mmap:
 def read_text(path: Path) -> str:
     """The file's text, whatever byte-order mark and line endings an editor gave it."""
     try:
-        return path.read_text(json.detect_encoding(path.read_bytes()))
+        with _reading(path):
+            return path.read_text(json.detect_encoding(path.read_bytes()))
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
     """The object in a JSON file; empty if there is no such file."""
-    if not path.exists():
+    if not is_present(path):
         return {}
     text = read_text(path)
     try:

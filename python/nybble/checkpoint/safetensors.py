@@ -64,7 +64,16 @@ class ShardedSafetensors(Tensors[NDArray[Any]]):
             if not isinstance(shard, str) or Path(shard).is_absolute() or ".." in Path(shard).parts:
                 raise ValueError(f"{index} names the shard {show(shard)}, but shards must be files in its folder")
         self._entries = shards
-        self._open = cache(lambda shard: Safetensors(locate(shard)))
+        self._modules = {name.rpartition(".")[0] for name in shards if "." in name} | {"lm_head"}
+        self._open = cache(lambda shard: self._checked(locate(shard), index))
+
+    def _checked(self, path: Path, index: Path) -> Safetensors:
+        """transformers reads all that a shard holds, so a part that the index leaves out may change the model."""
+        tensors = Safetensors(path)
+        for name in tensors:
+            if name not in self and name.rpartition(".")[0] in self._modules:
+                raise ValueError(f"{path} holds tensor {show(name)}, but {index.name} does not list it")
+        return tensors
 
     def names_in(self, shard: str) -> list[str]:
         return [name for name, file in self._entries.items() if file == shard]
