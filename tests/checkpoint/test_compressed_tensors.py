@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 import nybble
-from support.checkpoints import write_json
+from support.checkpoints import write_json, write_model
 from support.errors import refused
 from support.exports import assert_values
 
@@ -36,7 +36,7 @@ def ranges(matrix, args):
     return [sign * torch.max_pool2d(sign * matrix[None], (height, width), ceil_mode=True)[0] for sign in (-1, 1)]
 
 
-def write_compressed(folder, schemes, dtype=torch.float32, modules=("proj",)):
+def write_compressed(folder, schemes, dtype=torch.float32, modules=("proj",), compress=True):
     """Returns the values that the library gives each module's weight."""
     torch.manual_seed(0)
     model = torch.nn.ModuleDict({name: torch.nn.Linear(K, N, dtype=dtype) for name in (*modules, "lm_head")})
@@ -60,8 +60,13 @@ def write_compressed(folder, schemes, dtype=torch.float32, modules=("proj",)):
         codes = quantization.quantize(layer.weight, *arguments, global_scale=outer)
         scale, zero = layer.weight_scale.float(), layer.weight_zero_point
         expected[name] = quantization.dequantize(codes.float(), scale, zero, args, global_scale=outer).numpy()
-    compressor = ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
+        if not compress:
+            expected[name] = (
+                quantization.fake_quantize(layer.weight, *arguments, global_scale=outer).to(dtype).float().numpy()
+            )
+    compressor = ModelCompressor.from_pretrained_model(model, quantization_format=None if compress else "dense")
+    if compress:
+        compressor.compress_model(model)
     save_file({name: tensor.contiguous() for name, tensor in model.state_dict().items()}, folder / "model.safetensors")
     write_json(folder / "config.json", {})
     compressor.update_config(folder)
@@ -106,6 +111,35 @@ def test_presets(tmp_path, name, dtype):
 def test_integers(tmp_path, bits, symmetric, grouping):
     expected = write_compressed(tmp_path, [weights_only(num_bits=bits, symmetric=symmetric, **grouping)], torch.float16)
     assert_values(nybble.open_checkpoint(tmp_path)["proj.weight"], expected["proj"])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", [*SCHEMES, "W3A16"])
+def test_weights_saved_uncompressed_are_rounded_as_the_library_does(tmp_path, name, dtype):
+    expected = write_compressed(tmp_path, [preset(name)], dtype, compress=False)
+    assert_values(nybble.open_checkpoint(tmp_path)["proj.weight"], expected["proj"])
+
+
+@pytest.mark.parametrize("status", ["frozen", "compressed", "decompressed"])
+def test_floats_that_are_on_the_grid_already(tmp_path, status):
+    rng = np.random.default_rng(0)
+    scales, g_idx = rng.uniform(1, 2, (8, 2)).astype(np.float32), rng.permutation(np.arange(64) // 32)
+    values = np.ascontiguousarray(rng.integers(-8, 8, (8, 64)).astype(np.float32) * scales[:, g_idx])
+    parts = {"": values, "_scale": scales, "_g_idx": g_idx}
+    tensors = {f"proj.weight{suffix}": torch.tensor(part) for suffix, part in parts.items()}
+    groups = {"g": {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 32}}}
+    settings = {"quant_method": "compressed-tensors", "config_groups": groups, "quantization_status": status}
+    write_model(tmp_path, {"quantization_config": settings | {"format": "dense"}}, tensors)
+    assert_values(nybble.open_checkpoint(tmp_path)["proj.weight"], values)
+
+
+def test_floats_in_a_checkpoint_that_calls_itself_packed(tmp_path):
+    write_compressed(tmp_path, [preset("FP8")], compress=False)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"] |= {"format": "float-quantized", "quantization_status": "compressed"}
+    write_json(tmp_path / "config.json", config)
+    with refused("it is float32, but the config says that it is 'float-quantized'"):
+        nybble.open_checkpoint(tmp_path)["proj.weight"]
 
 
 def test_fp8_in_groups(tmp_path):

@@ -19,6 +19,7 @@ MODELOPT = {"quant_method": "modelopt", "config_groups": {"group_0": {"weights":
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "GEMM"}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": False}
 FP8 = {"quant_method": "fp8"}
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 128, "data_type": "int", "iters": 50}
 
 
 def write(folder, settings, parts, prefix=f"{MODULE}.", shards=None):
@@ -97,6 +98,24 @@ def test_the_dtype_of_block_scales_says_how_to_read_them(tmp_path, dtype):
     assert_values(weight, np.repeat([0.375, 12], [128, 2])[:, None] * np.ones(128))
 
 
+def test_gptqmodels_fp8_scales_divide(tmp_path):
+    parts = {"weight": np.full((2, 128), 1.5, E4M3), "weight_scale_inv": np.float32([4, 0.5])}
+    weight = open_module(tmp_path, FP8 | {"weight_scale_method": "row", "weight_scale_semantics": "inverse"}, parts)
+    assert_values(weight, np.float32([[0.375], [3]]) * np.ones(128))
+
+
+def test_symmetric_awq_without_zero_points(tmp_path):
+    codes = np.random.default_rng(0).integers(0, 16, (8, 128))
+    parts = {"qweight": to_words(codes[[0, 2, 4, 6, 1, 3, 5, 7]].T, 4), "scales": np.ones((1, 8), np.float16)}
+    assert_values(open_module(tmp_path, AWQ | {"zero_point": False}, parts), codes - 8.0)
+
+
+def test_a_rotation_in_the_side_file_alone(tmp_path):
+    write_json(write(tmp_path, GPTQ | {"rotation": None}, GPTQ_PARTS) / "quantize_config.json", {"rotation": "random"})
+    with refused("'rotation' set to 'random'"):
+        nybble.open_checkpoint(tmp_path)
+
+
 def test_mxfp4_experts_in_an_fp8_model(tmp_path):
     _, given, values = random_stored("mxfp4", 8, 96)
     parts = {"weight": given["codes"].view(np.int8), "scale": given["scales"].view(E8M0)}
@@ -120,6 +139,14 @@ def test_gpt_oss(tmp_path, stem):
     ("name", "settings"),
     [
         ("awq", AWQ),
+        ("awq", AWQ | {"zero_point": False}),
+        ("awq", AWQ | {"backend": "autoawq", "do_fuse": False, "fuse_max_seq_len": 512}),
+        ("awq", AUTO_ROUND | {"packing_format": "auto_round:auto_awq"}),
+        ("gptq", AUTO_ROUND),
+        ("gptq", AUTO_ROUND | {"packing_format": "auto_round:auto_gptq", "extra_config": {"mlp": {"bits": 8}}}),
+        ("gptq-8bit-v2", AUTO_ROUND | {"packing_format": "auto_round", "extra_config": {MODULE: {"bits": 8}}}),
+        ("gptq-act-order-g32", AUTO_ROUND | {"extra_config": {".*down_proj.*": {"group_size": 32}}}),
+        ("gptq", GPTQ | {"rotation": None, "adapter": {}, "meta": {"quantizer": ["gptqmodel"]}, "damp_percent": 0.1}),
         ("gptq", GPTQ),
         ("gptq", GPTQ | {"desc_act": True, "checkpoint_format": "gptq"}),
         ("gptq-act-order", GPTQ | {"desc_act": True}),
@@ -134,7 +161,7 @@ def test_awq_and_gptq(tmp_path, name, settings, k):
     parts, values = words(name, k=k)
     tensors = nybble.open_checkpoint(write(tmp_path, settings, parts))
     assert list(tensors) == [NAME]
-    assert tensors[NAME].format == settings["quant_method"]
+    assert tensors[NAME].format == name.partition("-")[0]
     assert_values(tensors[NAME], values)
 
 
@@ -270,6 +297,21 @@ ROTATION = {"config_groups": {"u": {"type": "hadamard", "apply": [{"location": "
     ("settings", "message"),
     [
         ({"quant_method": "bitsandbytes"}, "quant_method .* is 'bitsandbytes'"),
+        (GPTQ | {"rotation": "hadamard"}, "'rotation' set to 'hadamard'"),
+        (GPTQ | {"adapter": {"name": "lora"}}, "'adapter' set to"),
+        (GPTQ | {"dynamic": {".*": {"unheard_of": 1}}}, "'unheard_of' set to 1"),
+        (AWQ | {"backend": "llm-awq"}, "backend .* is 'llm-awq'"),
+        (AUTO_ROUND | {"spinquant_config": {"r4": True}}, "'spinquant_config' set to"),
+        (AUTO_ROUND | {"extra_config": {MODULE: {"rotation_config": {"block_size": 32}}}}, "'rotation_config' set to"),
+        (AUTO_ROUND | {"packing_format": "auto_round:mlx"}, "packing_format .* is 'auto_round:mlx'"),
+        ({"quant_method": "compressed-tensors", "moe_sparsity_config": {"method": "novice"}}, "replaces experts"),
+        (
+            {
+                "quant_method": "compressed-tensors",
+                "config_groups": {"g": {"weights": {"sub_block_structure": [1, 8]}}},
+            },
+            "'sub_block_structure' set to",
+        ),
         ("awq", "quantization_config .* must be a JSON object"),
         ({"quant_method": "compressed-tensors", "sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse"),
         ({"quant_method": "compressed-tensors", "transform_config": ROTATION}, "rotates activations"),

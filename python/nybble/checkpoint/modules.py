@@ -7,8 +7,9 @@ from numpy.typing import NDArray
 
 from nybble._checks import show
 from nybble.checkpoint.schemes import Schemes, Settings
+from nybble.checkpoint.uncompressed import rounded
 from nybble.weights import Weight
-from nybble.weights.arguments import check_dtype, check_matrices, either, float_scales
+from nybble.weights.arguments import FLOATS, check_dtype, check_matrices, either, float_scales
 from nybble.weights.integers import pack_signed
 
 _EXPONENTS = ("uint8", "float8_e8m0fnu")
@@ -42,22 +43,28 @@ class Parts(dict[str, NDArray[Any]]):
 def read_words(parts: Parts, schemes: Schemes, module: str) -> Weight:
     """AWQ and GPTQ use the same names for different layouts."""
     settings = schemes.with_overrides(module)
+    bits = settings.get("w_bit", settings.get("wbits"))  # older names
+    group_size = settings.get("group_size", settings.get("q_group_size"))
     if _setting(settings, "quant_method", ("awq", "gptq"), None) == "awq":
         for key in ("version", "format", "checkpoint_format"):
             _setting(settings, key, ("gemm",), "gemm")
-        _setting(settings, "bits", (4,), settings.get("w_bit", 4))
-        _setting(settings, "zero_point", (True,), True)
-        group_size = settings.get("group_size", settings.get("q_group_size"))
-        return Weight.from_awq(parts["qweight"], parts["qzeros"], parts["scales"], group_size=group_size)
+        _setting(settings, "bits", (4,), bits or 4)
+        if "qzeros" in parts or settings.get("zero_point", True):
+            zeros = parts["qzeros"]  # writers store symmetric ones too
+        else:
+            zeros = np.full(
+                (*parts["scales"].shape[:-1], *parts["qweight"].shape[-1:]), _SYMMETRIC_WORDS[4][1], np.uint32
+            )
+        return Weight.from_awq(parts["qweight"], zeros, parts["scales"], group_size=group_size)
 
     _setting(settings, "is_marlin_format", (False,), False)
     format = _setting(settings, "checkpoint_format", tuple(_GPTQ_VERSIONS), settings.get("format", "gptq"))
-    bits, zeros = _setting(settings, "bits", (4, 8), None), parts["qzeros"]
+    bits, zeros = _setting(settings, "bits", (4, 8), bits), parts["qzeros"]
     check_dtype("qzeros", zeros, ("int32",))
     # Files of one version get labelled as the other, which does no harm once symmetric zero points are known as such.
     if settings.get("sym") and any((zeros.view(np.uint32) == word).all() for word in _SYMMETRIC_WORDS[bits]):
         zeros = np.full(zeros.shape, _SYMMETRIC_WORDS[bits][_GPTQ_VERSIONS[format] - 1], np.uint32)
-    options = {"bits": bits, "group_size": settings.get("group_size"), "version": _GPTQ_VERSIONS[format]}
+    options = {"bits": bits, "group_size": group_size, "version": _GPTQ_VERSIONS[format]}
     return Weight.from_gptq(parts["qweight"], zeros, parts["scales"], parts.optional("g_idx"), **options)
 
 
@@ -78,10 +85,7 @@ def read_packed(parts: Parts, schemes: Schemes, module: str) -> Weight:
         raise ValueError(f"the config's group_size is {group}, but weight_scale is {scales.dtype.name}")
     if group == 32:
         return Weight.from_mxfp4(codes, scales)
-    divisor = float_scales("weight_global_scale", parts["global_scale"])
-    if not divisor.all():
-        raise ValueError("weight_global_scale is 0, but it divides the weights")
-    return Weight.from_nvfp4(codes, scales, np.asarray(1 / divisor.astype(np.float64)))
+    return Weight.from_nvfp4(codes, scales, _reciprocal("weight_global_scale", parts["global_scale"]))
 
 
 def read_blocks(parts: Parts, schemes: Schemes, module: str) -> Weight:
@@ -98,6 +102,9 @@ def read_scaled(parts: Parts, schemes: Schemes, module: str) -> Weight:
     if dtype == "int8" and settings.get("type") == "int":
         return _integers(parts, settings, pack_signed(codes, 8), 8, codes.shape[-1])  # a byte to a code of any width
 
+    if dtype in FLOATS and settings:
+        return _uncompressed(parts, settings, schemes.settings)
+
     if schemes.method in ("awq", "gptq"):
         raise ValueError(f"it is {dtype} with scales beside it, but quant_method is {schemes.method!r}")
     if dtype in _FLOAT_BITS:
@@ -109,6 +116,11 @@ def read_scaled(parts: Parts, schemes: Schemes, module: str) -> Weight:
     if dtype in ("uint8", "int8") and has_exponents:
         return Weight.from_mxfp4(codes, scales)
     if dtype == "float8_e4m3fn":
+        if (
+            "weight_scale_semantics" in schemes.settings
+        ):  # GPTQModel's scales divide, under the name of those that multiply
+            _setting(schemes.settings, "weight_scale_semantics", ("inverse",), None)
+            scales = _reciprocal("weight_scale_inv", scales).astype(np.float32)
         if has_exponents and scales.shape == (*codes.shape[:-1], codes.shape[-1] / 32):
             return Weight.from_mxfp8(codes, scales)
         if scales.ndim == 4 and scales.shape[1::2] == (1, 1):  # ModelOpt's blocks
@@ -119,6 +131,25 @@ def read_scaled(parts: Parts, schemes: Schemes, module: str) -> Weight:
         return Weight.from_fp8(codes, scales, block_size=block_size)
     found = ", ".join(f"{role} of {array.dtype.name}" for role, array in parts.items())
     raise ValueError(f"it has {found}, which is no format that nybble reads")
+
+
+def _uncompressed(parts: Parts, settings: Settings, whole: Settings) -> Weight:
+    """`settings` are those of the module's weights, and `whole` those of the checkpoint."""
+    matrix, status = parts["codes"], whole.get("quantization_status")
+    if status == "compressed" and whole.get("format", "dense") != "dense":
+        raise ValueError(f"it is {matrix.dtype.name}, but the config says that it is {show(whole['format'])}")
+    zeros = parts.optional("zero_point") if settings.get("symmetric", True) else parts["zero_point"]
+    divisor = parts["global_scale"] if settings.get("strategy") == "tensor_group" else None
+    grid = parts["scale"], zeros, divisor, parts.optional("g_idx")
+    # After these two steps of its life cycle, compressed-tensors takes a weight to be rounded already.
+    return Weight.from_dense(matrix if status in ("compressed", "decompressed") else rounded(matrix, *grid, settings))
+
+
+def _reciprocal(name: str, scales: NDArray[Any]) -> NDArray[Any]:
+    divisors = float_scales(name, scales)
+    if not divisors.all():
+        raise ValueError(f"{name} is 0, but it divides the weights")
+    return np.asarray(1 / divisors.astype(np.float64))
 
 
 def _integers(parts: Parts, settings: Settings, words: NDArray[Any], bits: int, columns: int) -> Weight:

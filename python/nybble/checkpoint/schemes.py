@@ -2,15 +2,23 @@
 
 import re
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from nybble._checks import show
+from nybble.checkpoint import known_keys
 from nybble.checkpoint.files import read_json
 
 # Where AutoGPTQ and AutoAWQ kept their settings before these moved into config.json.
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
-_METHODS = ("awq", "compressed-tensors", "fp8", "gptq", "modelopt", "mxfp4", "mxfp8")
+_METHODS = ("auto-round", "awq", "compressed-tensors", "fp8", "gptq", "modelopt", "mxfp4", "mxfp8")
+# auto-round writes the tensors of other methods. Its own packing is GPTQ's with the zero points stored as they are.
+_AUTO_ROUND_PACKINGS = {
+    **dict.fromkeys(("auto_round:auto_gptq", "auto_round:gptq", "auto"), ("gptq", "gptq")),
+    **dict.fromkeys(("auto_round", "auto_round:gptqmodel"), ("gptq", "gptq_v2")),
+    **dict.fromkeys(("auto_round:auto_awq", "auto_round:awq"), ("awq", "gemm")),
+}
 
 Settings = dict[str, Any]
 
@@ -26,6 +34,7 @@ class Schemes:
             or _section(config, "compression_config")
             or _section(config, "quantization")
         )
+        self.settings = {key: value for key, value in self.settings.items() if value is not None}
         for name, method in SIDE_FILES.items():
             applies = isinstance(place, Path) and self.settings.get("quant_method", method) == method
             if applies and (side := read_json(Path(place, name))):
@@ -33,6 +42,28 @@ class Schemes:
         self.method = str(self.settings["quant_method"]).lower() if "quant_method" in self.settings else None
         if self.method is not None and self.method not in _METHODS:
             raise ValueError(f"quant_method in {place} is {show(self.method)}, but nybble reads {', '.join(_METHODS)}")
+        if self.method == "auto-round":
+            packing = str(self.settings.get("packing_format", "auto"))
+            if packing not in _AUTO_ROUND_PACKINGS:
+                raise ValueError(f"packing_format in {place} is {show(packing)}, but must be that of GPTQ or AWQ")
+            self.method, format = _AUTO_ROUND_PACKINGS[packing]
+            self.settings |= {"quant_method": self.method, "checkpoint_format": format}
+        self._refuse_unsupported(place)
+
+    def _refuse_unsupported(self, place: Path | str) -> None:
+        for settings in (
+            self.settings,
+            *_sections(self.settings, "dynamic"),
+            *_sections(self.settings, "extra_config"),
+        ):
+            known_keys.refuse_unknown(settings, known_keys.SETTINGS, place)
+        for group in _sections(self.settings, "config_groups") if self.method == "compressed-tensors" else ():
+            known_keys.refuse_unknown(group, known_keys.GROUP, place)
+            known_keys.refuse_unknown(_section(group, "weights"), known_keys.WEIGHTS, place)
+        if self.settings.get("backend") == "llm-awq":
+            raise ValueError(f"backend in {place} is 'llm-awq', which packs otherwise than the AWQ that nybble reads")
+        if _section(self.settings, "moe_sparsity_config").get("method", "prune") != "prune":
+            raise ValueError(f"{place} has a moe_sparsity_config that replaces experts, which nybble does not do")
         if _section(self.settings, "sparsity_config").get("format", "dense") != "dense":
             raise ValueError(f"{place} has a sparsity_config, but nybble reads no sparse formats")
         for transform in _sections(_section(self.settings, "transform_config"), "config_groups"):
@@ -52,8 +83,17 @@ class Schemes:
             return groups or bool(self.settings.get("quant_algo"))
         return groups if self.method == "compressed-tensors" else self.method is not None
 
+    @cached_property
+    def _extra_patterns(self) -> list[str]:
+        """The other keys are the names of modules."""
+        return [key for key in _section(self.settings, "extra_config") if not re.fullmatch(r"[\w.]+", key)]
+
     def with_overrides(self, module: str) -> Settings:
-        """GPTQ's settings, after the first pattern of "dynamic" that matches."""
+        """GPTQ's settings, after the module's entry in auto-round's "extra_config" or GPTQModel's "dynamic"."""
+        extra = self.settings.get("extra_config") or {}
+        for key in [module] if module in extra else reversed(self._extra_patterns):
+            if key == module or _matches(f".*(?:{key})", module):
+                return self.settings | _section(extra, key)
         dynamic = _section(self.settings, "dynamic")
         for pattern in dynamic:
             if _matches(re.sub(r"^[+-]:", "", pattern), module):
