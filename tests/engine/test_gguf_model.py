@@ -2,12 +2,14 @@
 
 import itertools
 
+import gguf
 import numpy as np
 import pytest
 import torch
 import transformers
 
 import nybble
+from support import gguf_models
 from support.checkpoints import stored_as, write_model
 from support.errors import refused
 from support.gguf_models import Blocks, quantize, randomize, tokenizer_keys, write_gguf
@@ -35,6 +37,10 @@ def error_of(source, oracle, **options):
     tokens = random_tokens(oracle.config.to_dict(), 80)
     logits = nybble.load(source, device="cpu", **options).context().prefill(tokens, all_logits=True)
     return relative_error(logits, oracle_logits(oracle, tokens))
+
+
+def tensors_of(path):
+    return {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
 
 
 def in_turn(types):
@@ -111,6 +117,35 @@ def test_one_qwen3_5_as_safetensors_and_in_each_gguf_layout(tmp_path, name, merg
     assert error_of(write_model(tmp_path / "original", config, arrays | extras), oracle) < 1e-4
 
 
+@pytest.mark.parametrize("reordered", [True, False])
+def test_qwen3_5_as_ollama_writes_it(tmp_path, monkeypatch, reordered):
+    if not reordered:
+        monkeypatch.setattr(gguf_models, "_places", lambda settings, name, shape: (0, np.arange(shape[0])))
+    oracle = random_model(HYBRID)
+    arrays, kv_heads = arrays_of(oracle), HYBRID["num_key_value_heads"]
+    keys = {
+        "qwen35.attention.head_count_kv": [kv_heads * (kind == "full_attention") for kind in oracle.config.layer_types],
+        "qwen35.rope.dimension_sections": [11, 11, 10],
+        "qwen35.ssm.v_head_reordered": reordered,
+    }
+    tensors = dict.fromkeys(("v.blk.0.attn_q.weight", "mm.0.weight", "mtp.fc.weight"), np.ones(4, np.float32))
+    for name, array in tensors_of(write_gguf(tmp_path / "usual.gguf", HYBRID, arrays)).items():
+        if name.endswith("ssm_dt.bias"):
+            tensors |= {name: None, name.removesuffix(".bias"): array}
+    assert error_of(write_gguf(tmp_path / "ollama.gguf", HYBRID, arrays, keys=keys, tensors=tensors), oracle) < 1e-4
+
+
+@pytest.mark.parametrize("config", [LLAMA, HYBRID], ids=["llama", "qwen3_5"])
+def test_fused_queries_keys_and_values(tmp_path, config):
+    oracle, tensors = random_model(config), {}
+    usual = tensors_of(write_gguf(tmp_path / "usual.gguf", config, arrays_of(oracle)))
+    for query in [name for name in usual if name.endswith("attn_q.weight")]:
+        *parts, fused = (query.replace("attn_q", f"attn_{part}") for part in ("q", "k", "v", "qkv"))
+        tensors |= dict.fromkeys(parts) | {fused: np.concatenate([usual[part] for part in parts])}
+    assert tensors
+    assert error_of(write_gguf(tmp_path / "fused.gguf", config, arrays_of(oracle), tensors=tensors), oracle) < 1e-4
+
+
 @pytest.mark.parametrize("per_row", [False, True])
 def test_nvfp4_scales_follow_permuted_rows(tmp_path, per_row):
     config, query = LLAMA | {"hidden_size": 192}, "model.layers.0.self_attn.q_proj.weight"
@@ -174,6 +209,12 @@ Q8_0 = Blocks("Q8_0", random_stored("Q8_0", 1, 96).arguments["blocks"][0])
         (LLAMA, {"llama.attention.causal": False}, {}, "causal is False"),
         (LLAMA, {"llama.rope.scaling.type": "yarn"}, {}, "rope.scaling.type is 'yarn'"),
         (LLAMA, {"llama.rope.scale_linear": 4.0}, {}, "rope.scale_linear is 4"),
+        (LLAMA, {"llama.rope.scaling.type": "linear", "llama.rope.scaling.factor": 2.0}, {}, "factor is 2"),
+        (LLAMA, {"llama.rope.scaling.attn_factor": 1.5}, {}, "attn_factor is 1.5"),
+        (LLAMA, {"llama.attention.head_count_kv": [2, 0, 1]}, {}, r"head_count_kv is \[2, 0, 1\]"),
+        (LLAMA, {"prism.hadamard.version": 1}, {}, "prism.hadamard.version.*rotate"),
+        (LLAMA, {"general.type": "adapter"}, {}, "is an adapter"),
+        (QWEN_MOE, {"qwen35moe.norm_top_k_prob": False}, {}, "expert_weights_norm is False"),
         (LLAMA, {"llama.rope.dimension_count": 16}, {}, "rope.dimension_count is 16"),
         (LLAMA, {"llama.attention.value_length": 16}, {}, "value_length is 16"),
         (LLAMA, {"llama.embedding_length": None}, {}, "llama has no embedding_length"),

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import nybble
+from nybble.checkpoint import Checkpoint
 from support.checkpoints import CHATML, END_OF_TEXT, IM_END, write_json, write_model, write_tokenizer
 from support.errors import refused
 from support.models import TINY, arrays_of, oracle_logits, random_model, random_tokens, relative_error
@@ -142,6 +143,8 @@ def test_bad_options(folder, options, kind, message):
         ({NORM: [1.0] * 80}, TypeError, "model.norm.weight is a list"),
         ({"model.layers.3.self_attn.q_proj.bias": torch.ones(192)}, ValueError, "q_proj.bias"),
         ({"model.layers.4.input_layernorm.weight": torch.ones(80)}, ValueError, "layers.4.* no place for it"),
+        ({"model.embed_tokens.lora_embedding_A": torch.ones(2)}, ValueError, "lora_embedding_A.* no place for it"),
+        ({"lm_head.bias": torch.ones(2)}, ValueError, "lm_head.bias"),
     ],
 )
 def test_bad_tensors(oracle, change, kind, message):
@@ -166,3 +169,57 @@ def test_progress_is_drawn_only_on_a_terminal(folder, monkeypatch, terminal):
     monkeypatch.setenv("TERM", "xterm")
     nybble.load(folder, device="cpu")
     assert ("Loading" in screen.getvalue()) == terminal
+
+
+def test_a_single_file_outranks_the_shards_of_an_earlier_save(tmp_path, oracle):
+    write_model(tmp_path, CONFIG, {name: -array for name, array in arrays_of(oracle).items()}, shards=2)
+    assert error_of(write_model(tmp_path, CONFIG, arrays_of(oracle)), oracle) < 1e-3
+
+
+def test_the_config_may_name_the_weights(folder, oracle):
+    (folder / "model.safetensors").rename(folder / "tuned.safetensors")
+    stale = {name: -array for name, array in arrays_of(oracle).items()}
+    assert error_of(write_model(folder, CONFIG | {"transformers_weights": "tuned.safetensors"}, stale), oracle) < 1e-3
+    write_json(folder / "config.json", CONFIG | {"transformers_weights": "../tuned.safetensors"})
+    with refused("transformers_weights is '../tuned"):
+        nybble.load(folder, device="cpu")
+
+
+def test_an_adapter_is_refused_with_or_without_its_base(folder):
+    write_json(folder / "adapter_config.json", {"peft_type": "LORA"})
+    with refused("has an adapter_config.json.*merge"):
+        Checkpoint(folder).tensors()
+    (folder / "config.json").unlink()
+    with refused("has an adapter_config.json.*merge"):
+        nybble.load(folder, device="cpu")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("config.json", "generation_config.json", "adapter_config.json", "quantize_config.json", "model.safetensors"),
+        *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
+    ],
+)
+def test_a_file_that_is_there_but_cannot_be_read(folder, name):
+    (folder / name).unlink(missing_ok=True)
+    (folder / name).symlink_to("../blobs/gone")
+    with refused(f"{name} is a link to ../blobs/gone, which does not exist"):
+        nybble.load(folder, device="cpu")
+    (folder / name).unlink()
+    (folder / name).mkdir()
+    with refused(name):
+        nybble.load(folder, device="cpu")
+
+
+def test_a_folder_of_templates_that_is_a_dangling_link(folder):
+    (folder / "additional_chat_templates").symlink_to("gone")
+    with refused("additional_chat_templates is a link to gone"):
+        nybble.load(folder, device="cpu")
+
+
+def test_a_repeated_prefix(tmp_path):
+    config = CONFIG | {"tie_word_embeddings": False}
+    oracle = random_model(config)
+    arrays = {name.replace("model.", "model." + 3 * "language_model."): x for name, x in arrays_of(oracle).items()}
+    assert error_of(write_model(tmp_path, config, arrays), oracle) < 1e-3

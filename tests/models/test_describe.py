@@ -92,6 +92,13 @@ def test_prefixes(prefix):
     assert {f"{prefix}norm.weight", f"{prefix}layers.0.linear_attn.A_log"} <= names.keys()
 
 
+def test_names_that_transformers_would_not_find_are_shown():
+    with refused("start with '_orig_mod.model.'"):
+        describe(LLAMA, ["_orig_mod.model.embed_tokens.weight"])
+    with refused("the head is named 'model.language_model.lm_head.weight'"):
+        describe(QWEN3_5, ["model.language_model.embed_tokens.weight", "model.language_model.lm_head.weight"])
+
+
 def test_mlx_exports_are_refused():
     with refused("MLX"):
         describe(QWEN3_5, ["language_model.model.embed_tokens.weight"])
@@ -101,6 +108,7 @@ def test_mlx_exports_are_refused():
     ("config", "change", "message"),
     [
         (LLAMA, {"model_type": "gpt2"}, "model_type is 'gpt2'.*'llama', 'qwen3'"),
+        (LLAMA, {"configuration_files": ["config.4.0.0.json"]}, "configuration_files"),
         (LLAMA, {"model_type": None}, "no model_type"),
         (LLAMA, {"model_type": ["llama"]}, "model_type"),
         (QWEN3, {"model_type": "qwen2_moe"}, "qwen2_moe"),

@@ -10,7 +10,7 @@ import numpy as np
 from nybble import frameworks
 from nybble.checkpoint.tensors import Tensors
 from nybble.frameworks import Array
-from nybble.models.decoder import EMBEDDING
+from nybble.models.decoder import EMBEDDING, HEAD
 from nybble.models.description import EACH, Architecture, Tensor
 from nybble.weights import Weight, dense
 from nybble.weights.arguments import FLOATS, check_has_values
@@ -21,7 +21,7 @@ Value = Array | Weight
 # Frequencies are computed from the config, and activations and caches are never rounded to a checkpoint's scales.
 _UNNEEDED = re.compile(
     r"\.(rotary_emb\.inv_freq|(input|output|activation|q|k|v|kv|prob)_(scale|global_scale|zero_point)"
-    r"|\w+_quantizer\._amax)$"
+    r"|[kv]_bias|\w+_quantizer\._amax)$"
 )
 
 
@@ -55,7 +55,7 @@ def stored_tensors(architecture: Architecture) -> list[Tensor]:
 
 
 def check_names(architecture: Architecture, arrays: Mapping[str, Value]) -> None:
-    """A tensor that is missing, or left over in the layers, means a config that is not this checkpoint's."""
+    """A tensor that is missing, or left over in the text model, means a config that is not this checkpoint's."""
     unused = set(arrays)
     for tensor in stored_tensors(architecture):
         name, bias = tensor.name, f"{tensor.name.removesuffix('.weight')}.bias"
@@ -64,9 +64,11 @@ def check_names(architecture: Architecture, arrays: Mapping[str, Value]) -> None
         if bias in arrays and not _is_zero(arrays[bias]):  # GPTQ's writers give every module one
             raise ValueError(f"there is a tensor {bias}, but nybble does not support biases")
         unused -= {name, bias}
-    layers = architecture.embedding.name.removesuffix(EMBEDDING) + "layers."
-    for name in sorted(unused):
-        if name.startswith(layers) and not _UNNEEDED.search(name):
+    prefix = architecture.embedding.name.removesuffix(EMBEDDING)
+    modules = (*(f"{prefix}{module}." for module in ("embed_tokens", "layers", "norm")), "lm_head.")
+    for name in sorted(unused - {HEAD}):  # a tied model may hold a copy of its embedding
+        is_zero_bias = name == "lm_head.bias" and _is_zero(arrays[name])
+        if name.startswith(modules) and not (_UNNEEDED.search(name) or is_zero_bias):
             raise ValueError(f"there is a tensor {name}, but the config has no place for it")
 
 

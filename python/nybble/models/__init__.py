@@ -1,5 +1,6 @@
 """From config.json to an `Architecture`. A new architecture is one short file and one row of `_ARCHITECTURES`."""
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -29,6 +30,9 @@ _CLASSES = (
     "Qwen3_5MoeForConditionalGeneration",
 )
 _PREFIXES = ("model.", "model.language_model.", "language_model.", "")
+# Some releases of transformers add "language_model." again each time that they save a Qwen3.5.
+_REPEATED_PREFIX = re.compile(r"(model\.)*(language_model\.)*")
+_MOVED_HEAD = re.compile(r"((language_)?model\.)+lm_head\.weight")
 _MLX_PREFIX = "language_model.model."
 
 
@@ -38,6 +42,7 @@ def describe(config: Mapping[str, Any], names: Collection[str] = ()) -> Architec
     top.get("model_type")
     describe_decoder = _ARCHITECTURES[top.choice("model_type", *_ARCHITECTURES)]
     _check_classes(top)
+    top.refuse("settings that depend on the version of transformers", "configuration_files")
     text = top.section("text_config") or top
     for level in (top, text):
         refuse_unsupported(level)
@@ -60,4 +65,10 @@ def _check_classes(config: Config) -> None:
 def _prefix(names: Collection[str]) -> str:
     if _MLX_PREFIX + EMBEDDING in names:
         raise ValueError(f"the tensors are named {_MLX_PREFIX}*, as in MLX exports, which alter them; use the original")
-    return next((prefix for prefix in _PREFIXES if prefix + EMBEDDING in names), _PREFIXES[0])
+    found = sorted((name.removesuffix(EMBEDDING) for name in names if name.endswith(EMBEDDING)), key=len)
+    usable = [prefix for prefix in _PREFIXES if prefix in found] or list(filter(_REPEATED_PREFIX.fullmatch, found))
+    if found and not usable:
+        raise ValueError(f"the tensors' names start with {show(found[0])}, but must start with 'model.'; rename them")
+    if HEAD not in names and (head := next((name for name in names if _MOVED_HEAD.fullmatch(name)), None)):
+        raise ValueError(f"the head is named {show(head)}, but must be named {HEAD!r}; rename it")
+    return (usable or _PREFIXES)[0]

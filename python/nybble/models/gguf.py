@@ -27,6 +27,9 @@ _MODEL_TYPES = {
 }
 _HYBRIDS, _GRANITES = ("qwen35", "qwen35moe"), ("granite", "granitemoe")
 _EMBEDDING, _HEAD, _DIVISORS = "token_embd.weight", "output.weight", "rope_freqs.weight"
+# Ollama keeps the vision tower, its projector and the MTP head in the text model's file.
+_UNNEEDED = re.compile(r"^(v|mm|mtp)\.|\.input_scale$")
+_BY_LAYER = ("attention.head_count", "attention.head_count_kv", "feed_forward_length")
 
 _Floats = NDArray[np.float32]
 
@@ -50,11 +53,10 @@ class GgufModel(Tensors[Any]):
             raise ValueError(
                 f"{file.path} has the architecture {show(kind)}, but nybble runs only {', '.join(_MODEL_TYPES)}"
             )
-        prefix = f"{kind}."
-        keys = Config({k.removeprefix(prefix): file.metadata[k] for k in file.metadata if k.startswith(prefix)}, kind)
+        keys = _keys(file, kind)
         architecture = describe(_config(keys, file))
         layers = tuple(
-            replace(layer, mixer=self._converted(layer.mixer), mlp=self._stacks(layer.mlp, f"blk.{i}"))
+            replace(layer, mixer=self._converted(layer.mixer, keys), mlp=self._stacks(layer.mlp, f"blk.{i}"))
             for i, layer in enumerate(architecture.layers)
         )
         self.architecture = replace(architecture, layers=layers)
@@ -75,10 +77,10 @@ class GgufModel(Tensors[Any]):
                 raise ValueError(f"it is {value.format}, but only matrices can be quantized")
             return origin.restore(value.astype(np.float32))
 
-    def _converted(self, mixer: Attention | DeltaNet) -> Attention | DeltaNet:
+    def _converted(self, mixer: Attention | DeltaNet, keys: Config) -> Attention | DeltaNet:
         """Value heads keep the file's order: moving the output's columns would cut its blocks."""
         if isinstance(mixer, DeltaNet):
-            return replace(mixer, tiled=True)
+            return replace(mixer, tiled="ssm.v_head_reordered" not in keys or keys.flag("ssm.v_head_reordered"))
         if _DIVISORS not in self._file:
             return mixer
         origin = _Origin(_DIVISORS, (len(mixer.frequencies),), restore=_positive)
@@ -103,7 +105,7 @@ class GgufModel(Tensors[Any]):
         """`predictors` are the blocks of the MTP head, which only guesses further tokens."""
         for name in sorted(self._file.keys() - {_DIVISORS, *(origin.name for origin in self._entries.values())}):
             block = re.match(r"blk\.(\d{1,9})\.", name)
-            if not (name.endswith(".input_scale") or (block and int(block[1]) in predictors)):
+            if not (_UNNEEDED.search(name) or (block and int(block[1]) in predictors)):
                 raise ValueError(f"{self._file.path} has a tensor {show(name)}, for which the model has no place")
 
 
@@ -113,14 +115,33 @@ def _shape(file: Gguf, name: str) -> tuple[int, ...]:
     return file.shape(name)
 
 
+def _keys(file: Gguf, kind: str) -> Config:
+    """The architecture's own keys. A size may be listed by layer, with 0 for the layers that lack such a part."""
+    if file.metadata.get("general.type") == "adapter":
+        raise ValueError(f"{file.path} is an adapter, which nybble does not apply; merge it with llama-export-lora")
+    if rotation := next((key for key in file.metadata if key.startswith("prism.hadamard.")), None):
+        raise ValueError(f"{file.path} has the key {show(rotation)}, but nybble does not rotate activations")
+    prefix = f"{kind}."
+    keys = {key.removeprefix(prefix): file.metadata[key] for key in file.metadata if key.startswith(prefix)}
+    for key in _BY_LAYER:
+        if isinstance(keys.get(key), list):
+            first, *others = [size for size in keys[key] if size] or [0]
+            if any(size != first for size in others):
+                raise ValueError(f"{prefix}{key} is {show(keys[key])}, but nybble needs one size for all layers")
+            keys[key] = first
+    if "norm_top_k_prob" in keys:  # Ollama's name
+        keys["expert_weights_norm"] = keys["norm_top_k_prob"]
+    return Config(keys, kind)
+
+
 def _config(keys: Config, file: Gguf) -> dict[str, Any]:
     """What config.json said. It is checked here, so that errors name the file's keys."""
     keys.refuse("sliding windows", "attention.sliding_window")
     keys.refuse("capped activations", "attention.clamp_kqv", "attn_logit_softcapping", "final_logit_softcapping")
     keys.refuse("linear biases of attention", "attention.max_alibi_bias")
     keys.choice("attention.causal", True)
-    keys.choice("rope.scaling.type", "none")
-    if "rope.scaling.type" not in keys:  # a factor alone means linear scaling
+    keys.choice("rope.scaling.attn_factor", 1)
+    if keys.choice("rope.scaling.type", "linear", "none") == "linear":  # which does nothing without a factor
         keys.choice("rope.scaling.factor", 1, 0)
         keys.choice("rope.scale_linear", 1, 0)
 
@@ -216,7 +237,7 @@ def _origins(architecture: Architecture, kind: str, file: Gguf) -> Iterator[_Pai
 def _layer(layer: Layer, at: str, kind: str, file: Gguf) -> Iterator[_Pair]:
     yield _norm(layer.mixer_norm, f"{at}.attn_norm.weight")
     if isinstance(layer.mixer, Attention):
-        yield from _attention(layer.mixer, at, adjacent=kind in ("llama", *_GRANITES))
+        yield from _attention(layer.mixer, at, file, adjacent=kind in ("llama", *_GRANITES))
     else:
         yield from _delta_net(layer.mixer, at, file)
     yield _norm(layer.mlp_norm, f"{at}.{'post_attention_norm' if kind in _HYBRIDS else 'ffn_norm'}.weight")
@@ -242,14 +263,23 @@ def _experts(mlp: Experts, at: str, file: Gguf) -> Iterator[_Pair]:
             yield _matrix(mlp.shared_gate, name)
 
 
-def _attention(mixer: Attention, at: str, *, adjacent: bool) -> Iterator[_Pair]:
+def _attention(mixer: Attention, at: str, file: Gguf, *, adjacent: bool) -> Iterator[_Pair]:
     """If `adjacent`, the file has put side by side the rows of a head that turn together, i and i + head_dim / 2."""
-    for tensor, norm, letter in ((mixer.query, mixer.query_norm, "q"), (mixer.key, mixer.key_norm, "k")):
-        rows = np.arange(tensor.shape[0]).reshape(-1, mixer.head_dim // 2, 2).mT.ravel() if adjacent else None
-        yield tensor, _Origin(f"{at}.attn_{letter}.weight", tensor.shape, rows)
+    projections = {"q": mixer.query, "k": mixer.key, "v": mixer.value}
+    merged, start = f"{at}.attn_qkv.weight", 0
+    merged_shape = sum(tensor.shape[0] for tensor in projections.values()), mixer.query.shape[1]
+    for letter, tensor in projections.items():
+        rows, is_permuted = np.arange(tensor.shape[0]), adjacent and letter != "v"
+        if is_permuted:
+            rows = rows.reshape(-1, mixer.head_dim // 2, 2).mT.ravel()
+        if merged in file:
+            yield tensor, _Origin(merged, merged_shape, start + rows)
+        else:
+            yield tensor, _Origin(f"{at}.attn_{letter}.weight", tensor.shape, rows if is_permuted else None)
+        start += len(rows)
+    for norm, letter in ((mixer.query_norm, "q"), (mixer.key_norm, "k")):
         if norm:
             yield _norm(norm, f"{at}.attn_{letter}_norm.weight")
-    yield _matrix(mixer.value, f"{at}.attn_v.weight")
     yield _matrix(mixer.output, f"{at}.attn_output.weight")
 
 
@@ -268,7 +298,8 @@ def _delta_net(mixer: DeltaNet, at: str, file: Gguf) -> Iterator[_Pair]:
     channels, _, taps = mixer.conv.shape
     yield mixer.conv, _Origin(f"{at}.ssm_conv1d.weight", (channels, taps), restore=lambda conv: conv[:, None])
     yield mixer.a_log, _Origin(f"{at}.ssm_a", mixer.a_log.shape, restore=_log_of_negated)
-    yield mixer.dt_bias, _Origin(f"{at}.ssm_dt.bias", mixer.dt_bias.shape, restore=np.asarray)
+    dt_bias = f"{at}.ssm_dt" if f"{at}.ssm_dt" in file else f"{at}.ssm_dt.bias"  # Ollama writes no suffix
+    yield mixer.dt_bias, _Origin(dt_bias, mixer.dt_bias.shape, restore=np.asarray)
     yield _norm(mixer.norm, f"{at}.ssm_norm.weight")
     yield _matrix(mixer.output, f"{at}.ssm_out.weight")
 
