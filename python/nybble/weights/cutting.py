@@ -77,7 +77,7 @@ def _joined_shape(parts: Sequence[tuple[Kind, tuple[int, ...], Any]], axis: int)
     before, after = first_shape[:axis], first_shape[axis + 1 :]
     for i, (kind, shape, g_idx) in enumerate(parts):
         if kind != first_kind:
-            raise ValueError(f"weights[{i}] is {_describe(kind)}, but weights[0] is {_describe(first_kind)}")
+            raise ValueError(f"weights[{i}] is {describe(kind)}, but weights[0] is {describe(first_kind)}")
         if (shape[:axis], shape[axis + 1 :]) != (before, after):
             raise ValueError(f"weights[{i}] has shape {shape}, but must match {first_shape} except on axis {axis}")
         if not np.array_equal(g_idx, first_g_idx):
@@ -85,7 +85,7 @@ def _joined_shape(parts: Sequence[tuple[Kind, tuple[int, ...], Any]], axis: int)
     return (*before, sum(shape[axis] for _, shape, _ in parts), *after)
 
 
-def _describe(kind: Kind) -> str:
+def describe(kind: Kind) -> str:
     options = [f"groups of {kind.group}" if kind.group else "", kind.scale_dtype and f"{kind.scale_dtype} scales"]
     options += [f"{32 // kind.packing} bits, version {kind.version}"] if kind.format == "gptq" else []
     return f"{kind.format} ({', '.join(filter(None, options))})" if any(options) else kind.format

@@ -9,6 +9,7 @@ import numpy as np
 
 from nybble import _core
 from nybble.ops.dispatch import call
+from nybble.weights import marks
 from nybble.weights.fields import Fields, Host, Kind, ceil_div, group_count, padded
 
 # Bytes of a record, in the layouts where that is not all that a block has.
@@ -35,6 +36,10 @@ class Meta(NamedTuple):
     @property
     def integers(self) -> tuple[int, ...]:
         return self.layout, self.shape[-2], self.shape[-1], int(self.ordered)
+
+    @property
+    def mark(self) -> int:
+        return marks.mark_of(layouts()[self.layout], self.kind, self.shape)
 
 
 @cache
@@ -68,7 +73,8 @@ def pack(fields: Fields) -> tuple[Meta, tuple[Host, ...]]:
     if layout.name.endswith("_fp32_32"):
         scales = scales[..., _WIDE_BYTES]
     arguments = [np.require(array, requirements=("C", "A")) for array in (codes, scales, fields.multipliers)]
-    return meta, (*call("pack", arguments, [meta.layout]), *extras)
+    data, factors = call("pack", arguments, [meta.layout])
+    return meta, (data, marks.marked(factors, meta.mark), *extras)
 
 
 def check_arrays(meta: Meta, arrays: Sequence[Host]) -> None:

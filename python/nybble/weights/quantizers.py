@@ -5,7 +5,7 @@ import numpy as np
 from nybble import frameworks
 from nybble.frameworks import Array
 from nybble.ops.dispatch import call
-from nybble.weights import arguments, fp8, integers, minifloats
+from nybble.weights import arguments, fp8, integers, marks, minifloats
 from nybble.weights.fields import Host, Kind, round_up
 from nybble.weights.packing import Meta, choose_layout
 from nybble.weights.weight import Weight
@@ -50,8 +50,9 @@ def quantize(matrix: Array, format: str, *, group_size: int | None = None) -> We
         raise ValueError(f"matrix reaches {peaks.max():g}, but {format} holds at most {limit:g}")
     multipliers = frameworks.like(_multipliers(format, peaks), source)
     meta = Meta(kind, shape, choose_layout(kind))
-    arrays = call("quantize", [source, multipliers], [meta.layout, kind.group or round_up(shape[-1], 128)])
-    return Weight._assemble(meta, arrays).to(matrix)
+    data, factors = call("quantize", [source, multipliers], [meta.layout, kind.group or round_up(shape[-1], 128)])
+    factors = frameworks.like(marks.marked(frameworks.to_numpy(factors), meta.mark), source)
+    return Weight._assemble(meta, (data, factors)).to(matrix)
 
 
 def _kind(format: str, group_size: int | None) -> Kind:

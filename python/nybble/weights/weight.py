@@ -9,8 +9,9 @@ import numpy as np
 from nybble import frameworks
 from nybble._checks import integer, show
 from nybble.frameworks import Array
+from nybble.frameworks.pytrees import Read
 from nybble.ops.dispatch import call
-from nybble.weights import cutting, dense, exports, fp8, gguf, integers, minifloats
+from nybble.weights import cutting, dense, exports, fp8, gguf, integers, marks, minifloats
 from nybble.weights.arguments import check_has_values, is_traced
 from nybble.weights.fields import Fields, Host
 from nybble.weights.packing import Meta, pack, unpack
@@ -47,9 +48,28 @@ class Weight:
     def _from_fields(cls, fields: Fields, place: Array) -> "Weight":
         return cls._assemble(*pack(fields)).to(place)
 
+    def _check(self, read: Read) -> None:
+        """Refuses arrays that were saved from another kind of Weight, and then put into the tree of this one."""
+        data, factors = self._arrays[:2]
+        tiles = tuple(data.shape[:-2])
+        dtypes = frameworks.dtype_name(data), frameworks.dtype_name(factors)
+        if dtypes != ("uint8", "float32") or not tiles or tuple(factors.shape) != (*tiles[:-1], 8 * tiles[-1], 2):
+            return  # any function may be mapped over a tree, and it is for the ops to refuse what this one made
+
+        def read_tile(tile: int) -> Host:
+            return read(data, tuple(map(int, np.unravel_index(tile, tiles))))
+
+        if not marks.fits(read(factors, ()), read_tile, self._meta.layout, self._meta.mark):
+            raise ValueError(
+                f"these leaves come from another kind of Weight than {cutting.describe(self._meta.kind)} of shape "
+                f"{self.shape}; restore them into one with the format, options and shape that they were saved from"
+            )
+
     def _on_host(self) -> list[Host]:
         check_has_values("the weight", self._arrays[0])
-        return [frameworks.to_numpy(array) for array in self._arrays]
+        arrays = [frameworks.to_numpy(array) for array in self._arrays]
+        self._assemble(self._meta, arrays)._check(np.ndarray.__getitem__)  # they may have been filled in place
+        return arrays
 
     def _fields(self) -> Fields:
         return unpack(self._meta, self._on_host())
@@ -270,6 +290,10 @@ class Weight:
         return self.__copy__()
 
     def __reduce__(self) -> tuple[Any, ...]:
+        shape = frameworks.shape(self._arrays[0])
+        if len(shape) > len(self.shape) + 1 and shape[0]:  # stacked as a pytree, which gave each array a leading axis
+            parts = zip(*self._on_host(), strict=True)
+            return _unpickle_stack, ([self._assemble(self._meta, part).to(self._arrays[0]) for part in parts],)
         # Without a framework, nothing could bring an array back to its GPU.
         weight = self.to(np.empty(0)) if frameworks.kind(self._arrays[0]) == "dlpack" else self
         return _unpickle, (_PICKLE_VERSION, weight.export())
@@ -280,6 +304,12 @@ def _unpickle(version: int, export: Mapping[str, Any]) -> Weight:
     if version != _PICKLE_VERSION:
         raise ValueError(f"the pickled Weight has version {show(version)}, but this nybble reads {_PICKLE_VERSION}")
     return Weight.from_export(export)
+
+
+def _unpickle_stack(weights: Sequence[Weight]) -> Weight:
+    """As for `_unpickle`. Each of the weights was pickled with its version."""
+    arrays = map(np.stack, zip(*(weight._on_host() for weight in weights), strict=True))
+    return Weight._assemble(weights[0]._meta, arrays).to(weights[0]._arrays[0])
 
 
 def dequantize(weight: Weight) -> Array:
