@@ -15,6 +15,8 @@ from nybble.weights import Weight, quantize
 __all__ = ["Linear", "swap_linears"]
 
 _OPTIONS = "options"  # the entry of a state_dict that holds an export's plain values, as the bytes of JSON
+# An export that has lost one of these arrays still makes a Weight, but a wrong one. So the options list them too.
+_OPTIONAL, _STORED_APART = ("zero_points", "g_idx", "scale"), "tensor"
 
 
 class Linear(torch.nn.Module):  # type: ignore[misc]
@@ -73,8 +75,9 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         export = self.weight.export()
         tensors = {name: value for name, value in export.items() if isinstance(value, torch.Tensor)}
-        options = json.dumps({name: value for name, value in export.items() if name not in tensors})
-        tensors[_OPTIONS] = torch.tensor(list(options.encode()), dtype=torch.uint8, device="cpu")
+        options = {name: value for name, value in export.items() if name not in tensors}
+        options |= {name: _STORED_APART for name in _OPTIONAL if name in tensors}
+        tensors[_OPTIONS] = torch.tensor(list(json.dumps(options).encode()), dtype=torch.uint8, device="cpu")
         destination.update({f"{prefix}weight.{name}": tensor for name, tensor in tensors.items()})
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
@@ -97,6 +100,8 @@ class Linear(torch.nn.Module):  # type: ignore[misc]
             return
         try:
             options = json.loads(frameworks.to_numpy(export.pop(_OPTIONS)).tobytes())
+            if lost := [name for name in _OPTIONAL if name in options and name not in export]:
+                raise ValueError(f"it was saved with {stem}{lost[0]}, which is missing")
             weight = Weight.from_export({**options, **export})
             if weight.shape != self.weight.shape:
                 raise ValueError(f"it has shape {weight.shape}, but the layer needs {self.weight.shape}")

@@ -14,7 +14,7 @@ from nybble.torch import Linear, swap_linears
 from support.errors import refused
 from support.frameworks import TORCH, Torch, error, in_each, normal, product
 from support.models import random_model, random_tokens
-from support.weights import random_weight
+from support.weights import random_stored, random_weight
 
 N, K = 48, 256
 TOLERANCE = 5e-3
@@ -110,6 +110,7 @@ def as_bytes(options):
     [
         ({"weight.options": None}, r"Missing key.*weight.options"),
         ({"weight.scales": None}, "cannot load weight: export has the entries"),
+        ({"weight.global_scale": None}, "cannot load weight: export has the entries"),
         ({"weight.extra": torch.zeros(1)}, "cannot load weight: export has the entries"),
         ({"weight.options": torch.tensor([255, 0], dtype=torch.uint8)}, "cannot load weight"),
         ({"weight.options": as_bytes([1])}, "cannot load weight"),
@@ -123,6 +124,18 @@ def test_a_damaged_state_dict_leaves_the_weight(change, message):
     with pytest.raises(RuntimeError, match=message):
         module.load_state_dict({key: value for key, value in state.items() if value is not None})
     check(HOST, module, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "lost"), [("int4-g32", "zero_points"), ("gptq-act-order", "g_idx"), ("Q4_K", "scale")]
+)
+def test_a_state_dict_that_lost_an_optional_array_is_refused(name, lost):
+    stored = random_stored(name, N, K)
+    module = Linear(stored.importer(**stored.arguments | ({"scale": 0.5} if lost == "scale" else {})))
+    state = module.state_dict()
+    del state[f"weight.{lost}"]
+    with pytest.raises(RuntimeError, match=f"saved with weight.{lost}, which is missing"):
+        module.load_state_dict(state, strict=False)
 
 
 def test_state_dicts_of_other_layers_are_refused():

@@ -31,7 +31,7 @@ SCALE_LAYOUTS = ("rows", "128x4")
 _PAIRS = ("uint8", "int8", "float4_e2m1fn_x2")
 
 
-def read_nvfp4(codes: Array, scales: Array, global_scale: object = 1.0, scale_layout: str = "rows") -> Fields:
+def read_nvfp4(codes: Array, scales: Array, global_scale: object, scale_layout: str = "rows") -> Fields:
     elements = _split_pairs(arguments.on_host("codes", codes, _PAIRS))
     records = _byte_records(NVFP4, elements, arguments.e4m3_bytes("scales", scales), scale_layout)
     scale = arguments.float_scales("global_scale", global_scale)
