@@ -33,6 +33,12 @@ def test_rows_and_their_values(tmp_path, format, cache_rows):
         assert_array_equal(table.gather(ids, dequantize=True), stored.values[ids], strict=True)
 
 
+def test_files_in_the_home_folder(stored, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    table = stored._replace(paths=[f"~/{path.name}" for path in stored.paths]).open()
+    assert_array_equal(table.gather(np.array([0, 2499])), stored.raw[[0, 2499]], strict=True)
+
+
 def test_ids_of_any_shape_and_integer_type(stored):
     table, ids = stored.open(), np.arange(12).reshape(3, 4)
     for each in (ids[:0], ids.T, ids[::-1, ::2], np.array(5), ids.astype(np.uint8), ids.astype(">i4")):

@@ -116,6 +116,22 @@ def test_a_file_saves_measuring_again(scripted, tmp_path):
     assert list(path.parent.iterdir()) == [path]
 
 
+def test_a_file_in_the_home_folder(scripted, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    nybble.tune(on_scripted(), tokens=1, path="~/tuning.json")
+    assert sorted(tmp_path.rglob("*")) == [tmp_path / "home", tmp_path / "home/tuning.json"]
+
+
+def test_a_shared_file_keeps_its_links_and_its_mode(scripted, path):
+    nybble.tune(on_scripted(), tokens=1, path=path)
+    path.chmod(0o660)
+    (link := path.with_name("link.json")).symlink_to(path)
+    nybble.tune(on_scripted(), tokens=2, path=link)
+    (rows,) = json.loads(path.read_text())["sections"].values()
+    assert (link.is_symlink(), path.stat().st_mode & 0o777, [row[0] for row in rows]) == (True, 0o660, [1, 2])
+
+
 def test_choices_of_other_gpus_and_releases_are_kept_but_not_used(scripted, path):
     w = on_scripted()
     older = {f"{scripted.name}, sm_90a, kernels 0123456789abcdef": [[1, 0, 0, *w._integers, 99, 1]]}

@@ -4,6 +4,8 @@ import functools
 import hashlib
 import json
 import os
+import secrets
+import shutil
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -48,7 +50,7 @@ def tune(
         raise ValueError("tune: the weights must all be on one GPU; move them there with w.to(x)")
     device = Device.get(next(iter(places), None) or 0)
 
-    file = None if path is None else _File(Path(path), device, timing.MAX_SPLITS)
+    file = None if path is None else _File(path, device, timing.MAX_SPLITS)
     if file:
         choices.TUNED.update(file.load(must_exist=not products))
     wanted = {}
@@ -72,8 +74,10 @@ def _kernel_set() -> str:
 class _File:
     """JSON with a section for each GPU, tier and build, whose rows are a problem followed by its choice."""
 
-    def __init__(self, path: Path, device: "Device", max_splits: int) -> None:
-        self._path, self._limits = path, (device.kernels.linear_tiles, max_splits)
+    def __init__(self, path: str | os.PathLike[str], device: "Device", max_splits: int) -> None:
+        # The file that a link leads to is the one to replace. pathlib's expanduser raises for an unknown user.
+        self._path = Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111
+        self._limits = (device.kernels.linear_tiles, max_splits)
         self._section = f"{device.name}, {device.tier}, kernels {_kernel_set()}"
 
     def load(self, *, must_exist: bool) -> dict[Problem, Choice]:
@@ -94,10 +98,15 @@ class _File:
         if new.items() <= found.items():
             return
         sections[self._section] = [[*problem, *choice] for problem, choice in sorted((found | new).items())]
-        draft = self._path.with_name(f".{self._path.name}.{os.getpid()}")
+        draft = self._path.with_name(f".{self._path.name}.{secrets.token_hex(4)}")  # containers share process ids
         draft.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(json.dumps({"format": _FORMAT, "sections": sections}) + "\n")
-        draft.replace(self._path)  # so that no reader sees half of it
+        try:
+            draft.write_text(json.dumps({"format": _FORMAT, "sections": sections}) + "\n")
+            if self._path.exists():
+                shutil.copymode(self._path, draft)
+            draft.replace(self._path)  # so that no reader sees half of it
+        finally:
+            draft.unlink(missing_ok=True)
 
     def _read(self) -> tuple[dict[str, Any], dict[Problem, Choice]]:
         try:
