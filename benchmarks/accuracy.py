@@ -21,24 +21,24 @@ def main() -> None:
     parser.add_argument("--text", type=Path, default=Path(__file__).with_suffix(".txt"))
     parser.add_argument("--device", default="cpu")
     options = parser.parse_args()
-    text = options.text.read_text(encoding="utf-8")
+    text = options.text.expanduser().read_text(encoding="utf-8")
     original = nybble.load(options.model, device=options.device)
 
     def figures(model: nybble.Model) -> str:
         result = compare(original, model, text)
         return f"{result.divergence:#.2g} | {result.agreement:.0%}"
 
-    def written(format: str, keep: str | None) -> str:
+    def written(format: str) -> str:
         with tempfile.TemporaryDirectory() as folder:
-            quantize(options.model, format, folder, keep=keep, device=options.device)
+            quantize(options.model, format, folder, device=options.device)
             size = sum(path.stat().st_size for path in Path(folder).glob("*.safetensors"))
             return f"{size / 1e6:,.0f} | {figures(nybble.load(folder, device=options.device))}"
 
     print(f"{options.model}, {len(original.tokenize(text))} tokens, on {original.device}\n")
     print("Written by `nybble quantize`\n")
-    print("| Format | Body: MB | KL | Top-1 | Body and head: MB | KL | Top-1 |\n" + "|---" * 7 + "|")
+    print("| Format | MB | KL | Top-1 |\n" + "|---" * 4 + "|")
     for format in FORMATS:
-        print(f"| `{format}` | {written(format, 'head')} | {written(format, None)} |", flush=True)
+        print(f"| `{format}` | {written(format)} |", flush=True)
 
     print("\nRounded by `nybble.load`\n")
     print("| Format | Body: KL | Top-1 | Body and head: KL | Top-1 |\n" + "|---" * 5 + "|")

@@ -46,11 +46,12 @@ def test_figures(tmp_path, positions, bos):
     assert sum(counts) == result.tokens
 
 
-def test_the_command_reports_on_what_it_wrote(tmp_path, capsys):
+def test_the_command_reports_on_what_it_wrote(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
     config = CONFIGS["qwen3"]
     (tmp_path / "sample.txt").write_text(TEXT, encoding="utf-8-sig")
     source = write_source(tmp_path / "source", config)
-    tensors = nybble.open_checkpoint(quantized(source, tmp_path / "out", "int4", "--compare", tmp_path / "sample.txt"))
+    tensors = nybble.open_checkpoint(quantized(source, tmp_path / "out", "int4", "--compare", "~/sample.txt"))
     rounded = random_model(config)
     for name, array in arrays_of(rounded).items():
         if isinstance(tensors[name], nybble.Weight):

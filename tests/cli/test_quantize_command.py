@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
+from safetensors.torch import save_file
 
 import nybble
 from checkpoint.test_hub import hub as hub
@@ -126,6 +128,49 @@ def test_a_vision_model_from_the_hub_brings_its_processor(hub, place, capsys):
         assert contents(folder)[name] == contents(hub.folder)[name]
 
 
+@pytest.mark.parametrize("where", ["folder", "hub", "mirror"])
+def test_the_result_gives_transformers_the_same_prompts(hub, place, where):
+    hub.kind = "files-only" if where == "mirror" else "hub"
+    write_source(hub.folder, CONFIG)
+    (hub.folder / "chat_template.jinja").write_text("plain {{ messages[0].content }}")
+    (hub.folder / "additional_chat_templates").mkdir()
+    names = ["tool_use"] if where == "mirror" else ["tool_use", "brief"]  # only a listing shows the second
+    for name in names:
+        (hub.folder / f"additional_chat_templates/{name}.jinja").write_text(name + "<|new|>{{ messages[0].content }}")
+    write_json(hub.folder / "added_tokens.json", {"<|new|>": 259})
+    (hub.folder / "LICENSE").write_text("Free")
+    (hub.folder / "training_args.bin").write_text("private")
+
+    for flags in ([], ["--overwrite"]):
+        folder = quantized(hub.folder if where == "folder" else "owner/name", place / "out", "int4", *flags)
+    assert contents(hub.folder).keys() ^ contents(folder).keys() == {"training_args.bin", "nybble_manifest.json"}
+    chat, tokenizers = (
+        [{"role": "user", "content": "Hi"}],
+        map(transformers.AutoTokenizer.from_pretrained, (hub.folder, folder)),
+    )
+    settings = [{}, {"tools": [{"name": "f"}]}, {"chat_template": names[-1]}]
+    before, after = ([t.apply_chat_template(chat, return_dict=False, **s) for s in settings] for t in tokenizers)
+    assert after == before
+    assert [259 in ids for ids in after] == [False, True, True]
+
+
+def test_a_tokenizer_without_tokenizer_json_comes_from_the_hub_or_fails(hub, place):
+    write_source(hub.folder, CONFIG).joinpath("tokenizer.json").unlink()
+    files = {"vocab.json": b'{"a": 0}', "merges.txt": b"#version: 0.2"}
+    for name, text in files.items():
+        (hub.folder / name).write_bytes(text)
+    hub.broken = "merges.txt"
+    assert exit_status("owner/name", "out", "int4") == 1
+    hub.broken = ()
+    assert files.items() < contents(quantized("owner/name", place / "out", "int4")).items()
+
+
+def test_a_dangling_link_is_not_left_out(tmp_path, refuse):
+    source = write_source(tmp_path / "source", CONFIG)
+    (source / "vocab.json").symlink_to("gone")
+    refuse("vocab.json is a link to gone", source)
+
+
 def test_an_earlier_result_is_replaced_only_when_asked(source, place, refuse, monkeypatch):
     expected = contents(quantized(source, place / "new/folders/fp8", "fp8"))
     with monkeypatch.context() as patch:
@@ -148,10 +193,31 @@ def test_nothing_else_is_ever_replaced(source, place, refuse):
     refuse("must name a folder", source, "", "int4", "--overwrite")
     own = write_source(place / "own", CONFIG)
     refuse("the model itself", own, "./own/../own", "int4", "--overwrite")
+    refuse("has no nybble_manifest.json", source, own, "int4", "--overwrite")
     (own / "notes.txt").write_text("mine")
-    refuse("holds notes.txt", source, own, "int4", "--overwrite")
     refuse("is not a folder", source, own / "notes.txt", "int4", "--overwrite")
     refuse("is not a folder", source, own / "notes.txt/out")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda out: (out / "notes.txt").write_text("mine"), "holds notes.txt"),
+        (lambda out: (out / "runs").mkdir(), "holds runs"),
+        (lambda out: (out / "tokenizer_config.json").write_text("{}"), "tokenizer_config.json that has changed"),
+        (lambda out: save_file(bf16_arrays(CONFIG), out / "model.safetensors"), "model.safetensors that has changed"),
+        (lambda out: (out / "nybble_manifest.json").write_text("{"), "has no nybble_manifest.json"),
+        (lambda out: (out / "nybble_manifest.json").unlink(), "has no nybble_manifest.json"),
+    ],
+)
+def test_a_result_that_someone_has_changed_is_not_replaced(source, place, refuse, change, message):
+    change(quantized(source, place / "out", "int4"))
+    refuse(message, source, "out", "int4", "--overwrite")
+
+
+def test_a_private_folder_stays_private(source, place):
+    (place / "out").mkdir(0o700)
+    assert quantized(source, place / "out", "int4").stat().st_mode & 0o777 == 0o700
 
 
 def test_a_folder_that_appears_meanwhile_is_left_alone(source, place, monkeypatch, capsys):

@@ -16,7 +16,7 @@ from support.quantizing import ERRORS, FORMATS, bf16_arrays, quantized, values_o
 SIZES = {"hidden_size": 64, "intermediate_size": 96, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 96}
 CONFIGS = {name: config | SIZES | {"tie_word_embeddings": False} for name, config in MOE.items()}
 ROUNDED = ("_proj.weight", "in_proj_qkv.weight", "in_proj_z.weight", "lm_head.weight")
-WARNING = "transformers 5.24 reads these experts wrongly"
+WARNING = "transformers cannot unpack these experts"
 
 
 def converted(tmp_path, config, form, format, *flags):
@@ -39,6 +39,22 @@ def check(folder, config, format, is_rounded, form="one by one"):
     return oracle
 
 
+def check_in_transformers(folder, oracle):
+    pytest.importorskip("compressed_tensors")
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    oracle_logits(model, [1, 2, 3])  # the first pass unpacks the weights
+    for tensor, array in arrays_of(oracle).items():
+        torch.testing.assert_close(model.state_dict()[tensor].float(), array, rtol=2**-7, atol=2**-24)
+
+
+def check_refused_by_transformers(folder):
+    pytest.importorskip("compressed_tensors")
+    for options in ({}, {"quantization_config": transformers.CompressedTensorsConfig(dequantize=True)}):
+        with pytest.raises(ValueError, match="open these experts with nybble"):
+            transformers.AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize(
     ("name", "form"), [("qwen3_5_moe", "fused"), ("qwen3_moe", "one by one"), ("granitemoe", "older granite")]
@@ -48,13 +64,10 @@ def test_experts_are_written_one_by_one(tmp_path, capsys, name, form, format):
     oracle = check(folder, CONFIGS[name], format, lambda tensor: tensor.endswith(ROUNDED))
     is_warned_of = WARNING in capsys.readouterr().err
     assert is_warned_of == (name == "granitemoe" or format in ("nvfp4", "mxfp8"))
-    if not is_warned_of:
-        pytest.importorskip("compressed_tensors")
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-        assert not any(report.values()), report
-        oracle_logits(model, [1, 2, 3])  # the first pass unpacks the weights
-        for tensor, array in arrays_of(oracle).items():
-            torch.testing.assert_close(model.state_dict()[tensor].float(), array, rtol=2**-7, atol=2**-24)
+    if is_warned_of:
+        check_refused_by_transformers(folder)
+    else:
+        check_in_transformers(folder, oracle)
 
 
 def test_each_experts_gate_and_up_share_a_global_scale(tmp_path):
@@ -76,9 +89,14 @@ def test_stacks_that_a_format_cannot_hold_stay(tmp_path, capsys, form):
     check(folder, config, "mxfp4", lambda name: name.endswith(ROUNDED) and not re.search(r"\d\.down_proj", name))
     ignored = json.loads((folder / "config.json").read_text())["quantization_config"]["ignore"]
     assert ignored == [r"re:.*\.mlp\.experts\.\d+\.down_proj$", r"re:.*\.mlp\.gate$"]
+    check_refused_by_transformers(folder)
 
 
-def test_a_body_that_is_kept_keeps_its_stacks(tmp_path, capsys):
-    folder = converted(tmp_path, CONFIGS["granitemoe"], "fused", "nvfp4", "--keep", "body")
+@pytest.mark.parametrize(
+    ("name", "form"), [("granitemoe", "fused"), ("qwen3_moe", "one by one"), ("qwen3_5_moe", "apart")]
+)
+def test_experts_that_are_kept_are_stacked(tmp_path, capsys, name, form):
+    folder = converted(tmp_path, CONFIGS[name], form, "nvfp4", "--keep", "body")
     assert WARNING not in capsys.readouterr().err
-    check(folder, CONFIGS["granitemoe"], "nvfp4", lambda name: name == "lm_head.weight", "fused")
+    oracle = check(folder, CONFIGS[name], "nvfp4", lambda tensor: tensor == "lm_head.weight", "fused")
+    check_in_transformers(folder, oracle)

@@ -12,7 +12,16 @@ import nybble
 from nybble.checkpoint import writer
 from support.exports import assert_values, plain
 from support.models import SMOL, TINY, arrays_of, oracle_logits, random_model, random_tokens, relative_error
-from support.quantizing import CONFIGS, ERRORS, FORMATS, bf16_arrays, quantized, values_of, write_source
+from support.quantizing import (
+    CONFIGS,
+    ERRORS,
+    FORMATS,
+    bf16_arrays,
+    extreme_matrices,
+    quantized,
+    values_of,
+    write_source,
+)
 
 pytest.importorskip("compressed_tensors")
 pytestmark = pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
@@ -64,11 +73,11 @@ def assert_nybble_runs(folder, config):
 def test_both_read_the_same_model(tmp_path, name, format):
     config, arrays = CONFIGS[name], bf16_arrays(CONFIGS[name])
     folder = quantized(write_source(tmp_path / "source", config, arrays, shards=2), tmp_path / "out", format)
-    assert low_bit(folder) == body_of(arrays) | {HEAD}
+    assert low_bit(folder) == body_of(arrays) | (arrays.keys() & {HEAD})
     model = open_in_transformers(folder)
     assert_same_weights(folder, model)
     assert_nybble_runs(folder, config)
-    for tensor, array in ({HEAD: arrays[EMBEDDING]} | arrays).items():
+    for tensor, array in arrays.items():
         error = relative_error(model.state_dict()[tensor].float(), array.float())
         assert ERRORS[format] / 2 < error < ERRORS[format] if tensor in body_of(arrays) | {HEAD} else error == 0
     at_once = transformers.CompressedTensorsConfig(dequantize=True)
@@ -79,7 +88,8 @@ def test_both_read_the_same_model(tmp_path, name, format):
 def test_the_values_are_those_of_quantize(tmp_path, format):
     source = write_source(tmp_path / "source", CONFIGS["llama"])
     before, after = map(nybble.open_checkpoint, (source, quantized(source, tmp_path / "out", format)))
-    assert_values(after[HEAD], nybble.dequantize(nybble.quantize(before[EMBEDDING], format)))
+    head = nybble.open_checkpoint(quantized(source, tmp_path / "head", format, "--keep", "body"))[HEAD]
+    assert_values(head, nybble.dequantize(nybble.quantize(before[EMBEDDING], format)))
     for name in (f"model.layers.1.{module}.weight" for module in ("self_attn.o_proj", "mlp.down_proj")):
         assert_values(after[name], nybble.dequantize(nybble.quantize(before[name], format)))
 
@@ -113,8 +123,8 @@ def test_integer_groups_divide_every_row(tmp_path, config, size):
 def test_matrices_that_a_format_cannot_hold_stay(tmp_path, capsys):
     source = write_source(tmp_path / "source", TINY["llama3"])
     folder = quantized(source, tmp_path / "out", "nvfp4")
-    assert "3 of 22 matrices stay" in capsys.readouterr().err
-    assert low_bit(folder) == {HEAD} | {name for name in body_of(nybble.open_checkpoint(source)) if "down" not in name}
+    assert "3 of 21 matrices stay" in capsys.readouterr().err
+    assert low_bit(folder) == {name for name in body_of(nybble.open_checkpoint(source)) if "down" not in name}
     assert_same_weights(folder, open_in_transformers(folder))
 
 
@@ -139,9 +149,10 @@ def test_heads(tmp_path, head, keep):
     source = write_source(tmp_path / "source", config, arrays)
     folder = quantized(source, tmp_path / "out", "int8", *(["--keep", keep] if keep else []))
 
+    stays_tied = keep != "body" and head in ("tied", "tied and stored")
+    keep = "head" if stays_tied else keep
     assert low_bit(folder) == {None: body_of(arrays) | {HEAD}, "body": {HEAD}, "head": body_of(arrays)}[keep]
     model = open_in_transformers(folder)
-    stays_tied = keep == "head" and head in ("tied", "tied and stored")
     assert model.config.tie_word_embeddings == stays_tied == (HEAD not in nybble.open_checkpoint(folder))
     assert relative_error(model.lm_head.weight.detach().float(), original.float()) <= (keep != "head") * ERRORS["int8"]
     assert_same_weights(folder, model)
@@ -149,7 +160,7 @@ def test_heads(tmp_path, head, keep):
 
 
 @pytest.mark.parametrize(
-    ("format", "tied", "flags"), [("nvfp4", True, []), ("fp8", False, []), ("int4", True, ["--keep", "head"])]
+    ("format", "tied", "flags"), [("nvfp4", True, []), ("fp8", False, []), ("int4", False, ["--keep", "head"])]
 )
 def test_the_layout_of_released_qwen3_5(tmp_path, format, tied, flags):
     text = {key: value for key, value in CONFIGS["qwen3_5"].items() if tied or key != "tie_word_embeddings"}
@@ -170,7 +181,7 @@ def test_the_layout_of_released_qwen3_5(tmp_path, format, tied, flags):
     folder = quantized(source, tmp_path / "out", format, *flags)
 
     tensors = nybble.open_checkpoint(folder)
-    assert low_bit(folder) == body_of(arrays) | (set() if flags else {HEAD})
+    assert low_bit(folder) == body_of(arrays) | (set() if tied or flags else {HEAD})
     assert all(plain(tensors[name]) == plain(arrays[name]) for name in arrays.keys() - low_bit(folder))
     assert (folder / "preprocessor_config.json").read_text() == '{"patch_size": 16}'
     whole = open_in_transformers(folder, transformers.AutoModelForImageTextToText)
@@ -179,6 +190,27 @@ def test_the_layout_of_released_qwen3_5(tmp_path, format, tied, flags):
     in_text_model = lambda name: "mtp." not in name and "visual." not in name and name.replace("language_model.", "")  # noqa: E731
     assert_same_weights(folder, model, in_text_model)
     assert_nybble_runs(folder, text)
+
+
+def test_weights_under_a_name_from_the_config(tmp_path):
+    source = write_source(tmp_path / "source", CONFIGS["qwen3"] | {"transformers_weights": "own.safetensors"})
+    (source / "model.safetensors").rename(source / "own.safetensors")
+    folder = quantized(source, tmp_path / "out", "int8")
+    assert_same_weights(folder, open_in_transformers(folder))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_extreme_weights_give_finite_tensors(tmp_path, format):
+    arrays = {name: array.float() for name, array in bf16_arrays(CONFIGS["llama"]).items()}
+    extremes = torch.tensor(extreme_matrices(np.float32, 2.0**126))
+    names = sorted(name for name in arrays if name.endswith(("o_proj.weight", "down_proj.weight")))
+    for name, matrix in zip(names, extremes[[0, 1, 24, 30, -2, -1]], strict=True):
+        arrays[name].zero_()[:6, :64] = matrix
+    folder = quantized(write_source(tmp_path / "source", CONFIGS["llama"], arrays), tmp_path / "out", format)
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        is_exponent = name.endswith("_scale") and tensor.dtype == torch.uint8
+        assert (tensor.view(torch.float8_e8m0fnu) if is_exponent else tensor).float().isfinite().all(), name
+    assert all(np.isfinite(values_of(tensor)).all() for tensor in nybble.open_checkpoint(folder).values())
 
 
 def test_tensors_without_a_prefix(tmp_path):

@@ -1,5 +1,6 @@
 """Running `nybble quantize`, and small models for it."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -23,6 +24,17 @@ def bf16_arrays(config):
     return {name: array.bfloat16() for name, array in arrays_of(random_model(config)).items()}
 
 
+def extreme_matrices(dtype, limit):
+    """A stack with a peak at every power of two that `dtype` has up to `limit`, at the limit itself, and at 0."""
+    info, rng = ml_dtypes.finfo(dtype), np.random.default_rng(0)
+    top = min(float(info.max), limit * (1 if float(dtype(min(limit, float(info.max)))) <= limit else 1 - 2**-7))
+    peaks = np.array([0, *np.exp2(np.arange(np.log2(float(info.smallest_subnormal)), np.log2(top))), top])
+    matrices = rng.uniform(-1, 1, (len(peaks), 6, 64))
+    matrices[:, 0], matrices[:, 1], matrices[:, 2] = 1, -1, 0
+    matrices[:, 3:5] *= np.exp2(-rng.integers(0, 280, (len(peaks), 2, 4))).repeat(16, axis=-1)
+    return (matrices * peaks[:, None, None]).astype(dtype)
+
+
 def write_source(folder, config, arrays=None, shards=None):
     write_model(folder, config, bf16_arrays(config) if arrays is None else arrays, shards)
     return write_tokenizer(folder, chat_template=CHATML)
@@ -44,4 +56,4 @@ def values_of(tensor):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -1,5 +1,6 @@
 """The quantizers, against ml_dtypes' rounding and each format's rule for its scales."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -9,11 +10,13 @@ import nybble
 from support.errors import refused
 from support.exports import assert_values, stored_bytes
 from support.models import SMOL
+from support.quantizing import extreme_matrices
 from support.weights import BF16, E2M1, E4M3, QUANTIZED, hard_matrix
 
 GROUPS = {"nvfp4": 16, "fp4": 32, "mxfp4": 32, "mxfp8": 32, "fp8": -1, "int4": 128, "int8": 128}
 MULTIPLES = {"nvfp4": 16, "fp4": 2, "mxfp4": 32, "mxfp8": 32}
 LARGEST = {E2M1: 6, E4M3: 448}
+E8M0 = ml_dtypes.float8_e8m0fnu
 
 
 def rounded(x, dtype):
@@ -135,6 +138,19 @@ def test_very_small_and_very_large_matrices(format):
         assert np.linalg.norm(error) < 0.15 * np.linalg.norm(matrix.astype(float))
     with refused(f"matrix reaches .* {format} holds at most"):
         nybble.quantize(matrix * np.float32(1.01), format)
+
+
+@pytest.mark.parametrize("format", QUANTIZED)
+@pytest.mark.parametrize("dtype", [BF16, np.float16, np.float32])
+def test_no_finite_matrix_gives_a_field_that_is_not_finite(format, dtype):
+    stack = extreme_matrices(dtype, 6 * 65504 if format == "fp4" else 2.0**126)
+    weight = nybble.quantize(stack, format)
+    export = weight.export()
+    types = {"nvfp4": {"scales": E4M3}, "mxfp4": {"scales": E8M0}, "mxfp8": {"scales": E8M0, "codes": E4M3}}
+    types = (types | {"fp8": {"codes": E4M3}}).get(format, {})
+    fields = [array.view(types.get(name, array.dtype)) for name, array in export.items() if hasattr(array, "dtype")]
+    for field in (*fields, weight._arrays[1], nybble.dequantize(weight)):
+        assert np.isfinite(field.astype(np.float32)).all()
 
 
 @pytest.mark.parametrize("format", QUANTIZED)

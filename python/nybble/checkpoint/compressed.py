@@ -32,6 +32,10 @@ FORMATS = {
     "int8": _Format("pack-quantized", "int", 8, _INTEGER_GROUPS),
 }
 
+# transformers loads experts that it cannot unpack with wrong or random values, and no setting means "do not try".
+# But it stops at a quantization_status that it does not know, and shows it in the error.
+_NOT_FOR_TRANSFORMERS = "compressed; open these experts with nybble"
+
 
 def check_format(format: str) -> None:
     if format not in FORMATS:
@@ -65,7 +69,7 @@ class Scheme:
         """What the checkpoint holds in place of the matrix `name`, which ends in "weight"."""
         return {name + suffix: array for suffix, array in self._parts(weight.export()).items()}
 
-    def config(self, ignore: Iterable[str]) -> dict[str, Any]:
+    def config(self, ignore: Iterable[str], suits_transformers: bool) -> dict[str, Any]:
         """config.json's quantization_config: every linear layer but those of `ignore`, with activations left alone."""
         format = FORMATS[self.format]
         weights = {
@@ -82,7 +86,7 @@ class Scheme:
         return {
             "quant_method": "compressed-tensors",
             "format": format.packing,
-            "quantization_status": "compressed",
+            "quantization_status": "compressed" if suits_transformers else _NOT_FOR_TRANSFORMERS,
             "config_groups": {"group_0": group},
             "ignore": list(ignore),
         }

@@ -3,22 +3,26 @@
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterator
+import stat
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from nybble.checkpoint import manifest
+
+
+def real_path(name: str) -> Path:
+    return Path(os.path.realpath(os.path.expanduser(name)))  # noqa: PTH111 (pathlib raises for an unknown user)
+
 
 class Destination:
-    """A checked place for a new folder. It is made first, so that a bad one fails before any download.
+    """A checked place for a new folder. It is made first, so that a bad one fails before any download."""
 
-    `is_replaceable` says, from its name, whether a file in an older folder may be deleted with it.
-    """
-
-    def __init__(self, name: str, overwrite: bool, is_replaceable: Callable[[str], bool]) -> None:
+    def __init__(self, name: str, overwrite: bool) -> None:
         if not name:  # pathlib would take it for the current folder
             raise ValueError("--output is '', but must name a folder")
-        self.name, self._overwrite, self._is_replaceable = name, overwrite, is_replaceable
-        self.path = Path(os.path.realpath(os.path.expanduser(name)))  # noqa: PTH111 (pathlib raises for an unknown user)
+        self.name, self._overwrite = name, overwrite
+        self.path = real_path(name)
         self._check()
 
     @contextmanager
@@ -29,11 +33,15 @@ class Destination:
         try:
             with self.writing():
                 new.mkdir(parents=True)
+                if self.path.exists():  # a private folder stays so
+                    new.chmod(self.path.stat().st_mode | stat.S_IRWXU)
             yield new
+            with self.writing():
+                manifest.write(new)
+                for path in (*new.rglob("*"), new):
+                    _flush(path)
             self._check()  # the work may have taken an hour
             with self.writing():
-                for path in (*new.iterdir(), new):
-                    _flush(path)
                 if self.path.exists():
                     self.path.rename(old)
                 new.rename(self.path)
@@ -60,12 +68,12 @@ class Destination:
             return
         if os.path.ismount(self.path) or self.path == Path.cwd():
             raise ValueError(f"{given}, which is the current folder or a mount point; name a new folder inside it")
-        entries = sorted(self.path.iterdir())
-        for entry in entries:
-            if entry.is_dir() or not self._is_replaceable(entry.name):
-                raise ValueError(f"{given}, which holds {entry.name}, a name that nybble never writes; choose another")
-        if entries and not self._overwrite:
-            raise ValueError(f"{given}, which is not empty; pass --overwrite to replace it")
+        if not any(self.path.iterdir()):
+            return
+        if not self._overwrite:
+            raise ValueError(f"{given}, which is not empty; choose another, or pass --overwrite for an earlier result")
+        if objection := manifest.objection(self.path):
+            raise ValueError(f"{given}, which {objection}; choose another folder, or delete this one yourself")
 
 
 def _flush(path: Path) -> None:

@@ -1,8 +1,6 @@
-"""Writing a model's folder: its tensors in shards, its config, and the files that come along unchanged."""
+"""Writing a model's folder: its tensors in shards, and its config."""
 
 import json
-import re
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,18 +12,6 @@ from nybble._checks import one_line
 
 _SHARD_BYTES = 1 << 30
 _SINGLE, _INDEX, _CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
-
-PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
-_COMPANIONS = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("tokenizer.model", "vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json"),
-    *("generation_config.json", "LICENSE", "LICENSE.txt", "NOTICE", *PROCESSOR_FILES),
-)
-
-
-def is_written(name: str) -> bool:
-    """Whether a folder from `Writer` may have a file of this name."""
-    return name in (_CONFIG, _INDEX, *_COMPANIONS) or bool(re.fullmatch(r"model(-\d+-of-\d+)?\.safetensors", name))
 
 
 class Writer:
@@ -43,11 +29,6 @@ class Writer:
             self._save_shard()
         self._pending |= {name: np.asarray(array, order="C") for name, array in tensors.items()}
         self._size += _bytes(tensors)
-
-    def copy_companions(self, source: Path) -> None:
-        for name in _COMPANIONS:
-            if (source / name).is_file():
-                shutil.copyfile(source / name, self._folder / name)
 
     def finish(self, config: Mapping[str, Any]) -> int:
         """Returns the bytes of all tensors."""

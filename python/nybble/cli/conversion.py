@@ -18,7 +18,7 @@ from nybble.checkpoint.quantized import QuantizedTensors
 from nybble.checkpoint.schemes import Schemes
 from nybble.checkpoint.tensors import naming
 from nybble.engine.loading import _with_stored_head
-from nybble.engine.values import check_names, checked, stored_tensors
+from nybble.engine.values import check_names, checked, gathered, stored_tensors
 from nybble.models import describe
 from nybble.models.decoder import EMBEDDING, HEAD
 from nybble.models.description import EACH, Experts, Tensor
@@ -55,14 +55,23 @@ class Conversion:
             checked(tensor, arrays[tensor.name], None)
 
         self._architecture = model
+        # transformers cannot tie a packed head to an embedding, so a head that is quantized gets a tensor of its own.
+        # That makes a tied model both larger and less accurate, so it takes `keep="body"` to ask for it.
+        keep = keep or ("head" if model.head == model.embedding else None)
         self.chosen, self.unfit = quantized_tensors(model, format, keep)
         self.scheme = Scheme.fit(format, [tensor.shape[-1] for tensor in self.chosen])
-        # transformers cannot tie a packed head to an embedding, so a head that is quantized gets a tensor of its own.
         self._tied = model.head == model.embedding and model.head not in self.chosen
         stacks: dict[Tensor, list[_Matrix]] = {}
-        for layer in model.layers:
-            if isinstance(layer.mlp, Experts) and {*layer.mlp.gate_up, layer.mlp.down} & set(self.chosen):
-                stacks |= _one_by_one(layer.mlp)
+        self._stacked: dict[str, tuple[Tensor, ...]] = {}
+        for mlp in (layer.mlp for layer in model.layers if isinstance(layer.mlp, Experts)):
+            if {*mlp.gate_up, mlp.down} & set(self.chosen):
+                stacks |= _one_by_one(mlp)
+            elif len(mlp.gate_up) > 1:  # in a quantized model, transformers finds dense experts only in its own form
+                block = _block_of(mlp)
+                self._stacked |= {
+                    f"{block}.experts.gate_up_proj": mlp.gate_up,
+                    f"{block}.experts.down_proj": (mlp.down,),
+                }
         self._rounded = [
             matrix
             for tensor in self.chosen
@@ -70,9 +79,11 @@ class Conversion:
         ]
         replaced = {matrix.name for matrix in self._rounded} | ({HEAD} if self._tied else set())
         replaced |= {matrix.source for matrices in stacks.values() for matrix in matrices}
+        replaced |= {part.name for tensors in self._stacked.values() for tensor in tensors for part in tensor.stored()}
         self._copied = [_Matrix(name, name) for name in arrays if name not in replaced]
         self._copied += [matrix for tensor in self.unfit for matrix in stacks.get(tensor, ())]
-        # It drops an expert's global scale, cannot apply MXFP8's scales, and knows Granite's experts only as stacks.
+        # transformers drops an expert's global scale, cannot apply MXFP8's scales, knows Granite's experts only as
+        # stacks, and expects all three projections to be packed.
         self.suits_transformers = not stacks or (
             format not in ("nvfp4", "mxfp8")
             and self._config["model_type"] != "granitemoe"
@@ -92,12 +103,15 @@ class Conversion:
         """The new tensors, a few at a time, each time with the count of the numbers that were quantized for them."""
         for matrix in self._copied:
             yield {matrix.name: self._read(matrix)}, 0
+        for name, tensors in self._stacked.items():
+            yield {name: np.concatenate([gathered(tensor, self._arrays, None) for tensor in tensors], axis=1)}, 0
         for batch in self._batches():
             for matrix, weight in zip(batch, self._quantized(batch, gpu), strict=True):
                 yield self.scheme.tensors(matrix.name, weight), prod(weight.shape)
 
     def config(self) -> dict[str, Any]:
         config = copy.deepcopy(self._config)
+        config.pop("transformers_weights", None)  # the name of the original's file
         text, vision = config.get("text_config"), config.get("vision_config")
         # Without a dtype, transformers takes that of the first tensor, which may now be a scale.
         stored = self._arrays[self._architecture.embedding.name].dtype.name
@@ -106,7 +120,7 @@ class Conversion:
             level |= {"dtype": dtype} | ({"torch_dtype": dtype} if "torch_dtype" in level else {})
             if level is not vision:
                 level["tie_word_embeddings"] = self._tied
-        return config | {"quantization_config": self.scheme.config(self._ignored())}
+        return config | {"quantization_config": self.scheme.config(self._ignored(), self.suits_transformers)}
 
     def _read(self, matrix: _Matrix) -> NDArray[Any]:
         return self._arrays[matrix.source][*matrix.part, ...]
@@ -150,10 +164,13 @@ class Conversion:
         return sorted(set(ignored))
 
 
+def _block_of(mlp: Experts) -> str:
+    return re.sub(r"\.(experts\..*|output_linear\.weight)$", "", mlp.down.name)
+
+
 def _one_by_one(mlp: Experts) -> dict[Tensor, list[_Matrix]]:
     """The matrices of each stack. compressed-tensors knows only linear layers, so every expert becomes three."""
-    block = re.sub(r"\.(experts\..*|output_linear\.weight)$", "", mlp.down.name)
-    width = mlp.down.shape[-1]
+    block, width = _block_of(mlp), mlp.down.shape[-1]
     rows = (slice(width), slice(width, None)) if len(mlp.gate_up) == 1 else (slice(None), slice(None))
     parts = {"gate": (mlp.gate_up[0], rows[0]), "up": (mlp.gate_up[-1], rows[1]), "down": (mlp.down, slice(None))}
     stacks: dict[Tensor, list[_Matrix]] = {}

@@ -1,5 +1,6 @@
 """`nybble quantize`."""
 
+import os
 import signal
 import sys
 import time
@@ -11,8 +12,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 import nybble
-from nybble.checkpoint import Checkpoint, compressed, find_gguf, writer
-from nybble.checkpoint.destination import Destination
+from nybble.checkpoint import Checkpoint, companions, compressed, find_gguf, writer
+from nybble.checkpoint.destination import Destination, real_path
 from nybble.cli import comparison, options
 from nybble.cli.conversion import Conversion
 from nybble.engine.devices import _gpu
@@ -26,7 +27,7 @@ def quantize(
     model: Annotated[str, Argument(help="A hub id, or a folder with config.json and safetensors.")],
     format: Annotated[str, Option(help=f"{either(compressed.FORMATS)}.")],
     output: Annotated[str, Option("--output", "-o", help="The folder to make.")],
-    keep: Annotated[str | None, Option(help="Leave the body or the head as it is.")] = None,
+    keep: Annotated[str | None, Option(help="body or head, which stays as it is. A tied head does by default.")] = None,
     compare: Annotated[Path | None, Option(help="Compare the result with the original on this text file.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier result in the output folder.")] = False,
     device: options.Device = "auto",
@@ -39,12 +40,12 @@ def quantize(
     text = None if compare is None else _sample(compare)
     gpu = _gpu(device)
     index = None if gpu is None else gpu.index
-    destination = Destination(output, overwrite, writer.is_written)
+    if output and real_path(output) == real_path(model):
+        raise ValueError(f"--output is {output!r}, which is the model itself; choose another folder")
+    destination = Destination(output, overwrite)
     if model.endswith(".gguf") or find_gguf(model):  # the name comes first, since finding may mean a download
         raise ValueError(f"{model} is GGUF, but must be a model with config.json and safetensors; start from that")
     checkpoint = Checkpoint(model)
-    if destination.path == checkpoint.folder.resolve():
-        raise ValueError(f"--output is {output!r}, which is the model itself; choose another folder")
     if Text.find(checkpoint) is None and text is not None:
         raise ValueError(f"--compare needs a tokenizer, but {model} has no tokenizer.json")
     conversion = Conversion(checkpoint, format, keep)
@@ -54,8 +55,8 @@ def quantize(
             f"cannot hold their K: {unfit[0].name} has {unfit[0].shape[-1]}"
         )
     if not conversion.suits_transformers:
-        options.note("transformers 5.24 reads these experts wrongly or not at all; open the result with nybble")
-    _fetch_processor(checkpoint)
+        options.note("transformers cannot unpack these experts and will refuse the result; open it with nybble")
+    copied = _companions(checkpoint)
 
     with _exit_on_termination(), destination.staged() as folder:
         files = writer.Writer(folder)
@@ -65,7 +66,7 @@ def quantize(
                     files.add(tensors)
                 advance(count)
         with destination.writing():
-            files.copy_companions(checkpoint.folder)
+            companions.copy(copied, checkpoint.folder, folder)
             size = files.finish(conversion.config())
     group = conversion.scheme.group_size
     options.note(
@@ -80,7 +81,7 @@ def quantize(
 def _sample(path: Path) -> str:
     """Read whole and once, since it may be a pipe."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = Path(os.path.expanduser(path)).read_text(encoding="utf-8-sig")  # noqa: PTH111 (as in real_path)
     except OSError as error:
         raise ValueError(f"--compare is {str(path)!r}, which cannot be read: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -90,14 +91,15 @@ def _sample(path: Path) -> str:
     return text
 
 
-def _fetch_processor(checkpoint: Checkpoint) -> None:
-    """Loading a model from the hub skips the settings for images, which the copy of a vision model needs."""
-    if "vision_config" in checkpoint.config():
-        try:
-            for name in writer.PROCESSOR_FILES:
-                checkpoint._has(name)
-        except ConnectionError as error:
-            options.note(f"The result may lack the settings for images and video: {error}")
+def _companions(checkpoint: Checkpoint) -> list[str]:
+    """Without the hub, a model that has been loaded before still has the files that decide its usual prompts."""
+    try:
+        companions.fetch(checkpoint)
+    except (ConnectionError, ValueError) as error:
+        if not (checkpoint.folder / "tokenizer.json").exists():
+            raise
+        options.note(f"The result may lack the settings for images, a license or further chat templates: {error}")
+    return companions.find(checkpoint.folder)
 
 
 def _report(original: nybble.Model, quantized: nybble.Model, text: str) -> None:
