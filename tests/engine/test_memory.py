@@ -1,9 +1,14 @@
 """Models that do not fit, on hosts whose /proc and /sys are made up."""
 
+from types import SimpleNamespace
+
 import pytest
 
 import nybble
 from nybble.engine import memory
+from nybble.engine.devices import Placement
+from nybble.models import describe
+from nybble.runtime import driver
 from support.checkpoints import write_model
 from support.errors import refused
 from support.models import MOE, TINY, arrays_of, random_model
@@ -94,3 +99,11 @@ def test_rounded_copies_count(host):
     assert nybble.Model.from_arrays(config, arrays_of(oracle), device="cpu", quantize="int4").device == "cpu"
     with refused("needs", MemoryError):
         nybble.Model.from_arrays(config, arrays_of(oracle), device="cpu", quantize="int8")
+
+
+def test_a_gpu_has_its_own_limits_and_not_the_hosts(host, monkeypatch):
+    host(meminfo(1))
+    monkeypatch.setattr(driver.Device, "get", lambda _: SimpleNamespace(shared_memory=64 << 10))
+    Placement("cuda", None).check(describe(TINY["llama"]))
+    with refused("head_dim is 10"):
+        Placement("cuda", None).check(describe(TINY["llama"] | {"head_dim": 10}))

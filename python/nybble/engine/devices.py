@@ -33,8 +33,11 @@ class Placement:
             raise ValueError(f"blocks is {blocks}, but it sizes the GPU kernel's grid and the device is the CPU")
 
     def check(self, architecture: Architecture) -> None:
-        """Refuse a model that the host's memory cannot hold. This needs no tensors, so it can precede a download."""
+        """Refuse a model that is too large for the device. This needs no tensors, so it can precede a download."""
         if self._gpu is not None:
+            from nybble.engine.cuda.limits import check_gpu_limits
+
+            check_gpu_limits(architecture, self._gpu.shared_memory)
             return
         rounded = 0
         if self._format:  # the CPU rounds ahead, and holds the results until the last matrix has been loaded
