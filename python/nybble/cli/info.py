@@ -6,10 +6,14 @@ import platform
 import re
 from collections.abc import Iterator
 from importlib import metadata
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument
 
 import nybble
 from nybble import _core
+from nybble.cli import options
+from nybble.cli.model_info import model_info
 
 if TYPE_CHECKING:
     from nybble.runtime.driver import Device
@@ -17,7 +21,15 @@ if TYPE_CHECKING:
 _OLDEST_DRIVER = 12_000  # CUDA's versions are 1000 * major + 10 * minor
 
 
-def info() -> None:
+def info(model: Annotated[str | None, Argument(help=options.SOURCES, show_default=False)] = None) -> None:
+    """Describe a model, or without one the build and the GPUs."""
+    if model is None:
+        _machine_info()
+    else:
+        model_info(model)
+
+
+def _machine_info() -> None:
     """Show the kernels that were built, the driver and the GPUs, which kernels each will use, and what is amiss."""
     from nybble.runtime import driver
 
