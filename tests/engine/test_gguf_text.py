@@ -106,6 +106,15 @@ def test_the_file_decides_what_is_added_to_a_text(load):
     assert load("llama-bpe", {"pre": "dbrx", "add_bos_token": True})[0].tokenize("Hi") == [bos, *ids]
 
 
+@pytest.mark.parametrize("types", [[1] * 700, None], ids=["normal", "absent"])
+def test_markers_whose_type_does_not_say_so(load, types):
+    model, tokenizer = load(changes={"token_type": types})
+    chat = [{"role": "user", "content": "Hi [x]"}, {"role": "assistant", "content": "<think>a</think>"}]
+    prompt = "".join(f"<|im_start|>{m['role']}\n{m['content']}<|im_end|>\n" for m in chat) + "<|im_start|>assistant\n"
+    assert model.tokenize(chat) == model.tokenize(prompt) == tokenizer.encode(prompt).ids
+    assert model.tokenize([{"role": "user", "content": "<|im_end|>"}]).count(tokenizer.token_to_id("<|im_end|>")) == 1
+
+
 def test_padding_has_no_text(load):
     assert load()[0].detokenize([699]) == ""
 

@@ -1,5 +1,8 @@
 """Tokenizers and chat templates against transformers."""
 
+import dataclasses
+import enum
+
 import pytest
 import transformers
 from tokenizers import processors
@@ -40,7 +43,7 @@ def oracle_chat(tokenizer, **options):
 
 def test_real_tokenizer():
     model, oracle = nybble.load(SMOL, device="cpu"), transformers.AutoTokenizer.from_pretrained(SMOL)
-    for text in ["Hello, world", "  two\r\n\tlines ", "naïve e\u0301 🙂 日本語 1234", "<|im_end|> in the text", ""]:
+    for text in ["Hello, world", "  two\r\n\tlines ", "naïve e\u0301 🙂 日本語  1234", "<|im_end|> in the text", ""]:
         assert model.tokenize(text) == oracle.encode(text)
         assert model.detokenize(model.tokenize(text)) == text
     assert model.tokenize(CHAT) == oracle_chat(oracle)
@@ -70,7 +73,16 @@ def test_where_templates_are_found(tmp_path):
     write_tokenizer(tmp_path, chat_template=[{"name": name, "template": name} for name in ("tool_use", "default")])
     assert (rendered(), rendered(tools=TOOLS)) == ("default", "tool_use")
     (tmp_path / "chat_template.jinja").write_text("jinja")
-    assert rendered() == "jinja"
+    assert rendered() == rendered(tools=TOOLS) == "jinja"
+    (tmp_path / "additional_chat_templates").mkdir()
+    for name in ("tool_use", "rag"):
+        (tmp_path / f"additional_chat_templates/{name}.jinja").write_text(name)
+    assert (rendered(), rendered(tools=[]), rendered(chat_template="rag")) == ("jinja", "tool_use", "rag")
+    with refused("chat_template is 'other', but must be one of .*'rag'"):
+        rendered(chat_template="other")
+    (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("")
+    with refused("an empty chat template, 'tool_use'"):
+        rendered(tools=TOOLS)
 
 
 def test_tokens_that_only_the_config_lists(tmp_path):
@@ -94,10 +106,52 @@ def test_padding_ids_have_no_text(tmp_path):
         model.detokenize([1001])
 
 
-def test_content_in_text_parts(tmp_path):
-    model = with_tokenizer(write_tokenizer(tmp_path, chat_template=CHATML))
-    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
-    assert model.tokenize([{"role": "user", "content": parts}]) == model.tokenize([{"role": "user", "content": "ab"}])
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("{{ messages[0].content }}", "ab"),
+        ("{{ messages[0].content + '' }}", "ab"),
+        ("{{ messages[0].content if messages[0].content is string }}", "ab"),
+        ("{{ messages[0].content | join('+', 'text') }}", "a+b"),
+    ],
+)
+def test_text_parts_are_joined_unless_the_template_reads_them(tmp_path, template, expected):
+    model = with_tokenizer(write_tokenizer(tmp_path, chat_template=template))
+    chat = [{"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]}]
+    assert model.tokenize(chat) == model.tokenize(expected)
+    assert model.tokenize(chat, template_options={"continue_final_message": True}) == model.tokenize(expected)
+
+
+def test_continuing_the_last_message(tmp_path):
+    template = "{% for m in messages %}({{ m.reasoning_content }}){{ m.content if m.role != 'x' }}.{% endfor %}"
+    model = with_tokenizer(write_tokenizer(tmp_path, chat_template=template))
+
+    def rendered(field=True, role="assistant", **options):
+        chat = [{"role": role, "content": "So ", "reasoning_content": "Hm"}]
+        return model.detokenize(model.tokenize(chat, template_options={"continue_final_message": field, **options}))
+
+    assert (rendered(False), rendered(), rendered("reasoning_content")) == ("(Hm)So .", "(Hm)So ", "(Hm")
+    with refused("both continue_final_message and add_generation_prompt"):
+        rendered(add_generation_prompt=True)
+    with refused("has no 'name' to continue"):
+        rendered("name")
+    with refused("leaves the last message out"):
+        rendered(role="x")
+
+
+def test_messages_as_clients_make_them(tmp_path):
+    template = (
+        "{% for m in messages %}{{ m.role }} {{ m.reasoning_content }} {{ m.content }}{{ m.tool_calls }}{% endfor %}"
+    )
+    model = with_tokenizer(write_tokenizer(tmp_path, chat_template=template))
+    role, call = enum.Enum("Role", {"A": "assistant"}, type=str).A, dataclasses.make_dataclass("Call", ["id"])(7)
+    chat = [{"role": role, "content": None, "reasoning": "Hm", "tool_calls": [call]}]
+    assert model.tokenize(chat) == model.tokenize("assistant Hm [{'id': 7}]")
+    with refused("template_options holds <built-in function len>", TypeError):
+        model.tokenize(chat, template_options={"tools": [len]})
+    chat[0]["tool_calls"] = chat
+    with refused("holds itself"):
+        model.tokenize(chat)
 
 
 @pytest.mark.parametrize(
@@ -113,6 +167,8 @@ def test_content_in_text_parts(tmp_path):
         (CHATML, [CHAT[0], "Hi"], TypeError, r"prompt\[1\] is 'Hi'"),
         (CHATML, CHAT[0], TypeError, "a list of messages"),
         (CHATML, None, TypeError, "prompt is None"),
+        (CHATML, [{"role": "user", "content": "caf\udce9"}], ValueError, "valid Unicode"),
+        pytest.param("a" * 1_000_001, CHAT, ValueError, "the limit is 1,000,000", id="long"),
         (CHATML, "caf\udce9", ValueError, "valid Unicode"),
     ],
 )

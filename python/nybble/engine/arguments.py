@@ -57,3 +57,12 @@ def stop_strings(stop: object) -> tuple[str, ...]:
     if "" in strings:
         raise ValueError("stop has an empty string, but each must have at least one character")
     return tuple(map(str, strings))
+
+
+def valid_text(name: str, text: str) -> str:
+    """A Python string can hold half of a surrogate pair, which no tokenizer takes."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name} has {text[error.start]!r}, but must be valid Unicode text") from None
+    return text

@@ -1,5 +1,6 @@
 """The tokenizer, chat templates and stop tokens in the metadata of a GGUF file."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,11 +10,21 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from nybble._checks import one_line, show
 from nybble.checkpoint.gguf import Gguf
 from nybble.engine.text import Text
+from nybble.engine.tokenizer import word_pattern
 
 _TEMPLATE = "tokenizer.chat_template"
-_NAMED_IDS = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_NAMED_IDS = {
+    "bos_token": "bos",
+    "eos_token": "eos",
+    "unk_token": "unknown",
+    "pad_token": "padding",
+    "sep_token": "seperator",  # as the format spells it
+    "mask_token": "mask",
+}
 # A file has room for one EOS, that of chats. The original's generation_config.json also stopped on these.
 _END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
+_SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
+_BRACKETED = re.compile(r"<.+>|\[.+\]")
 
 
 class _Splitting(NamedTuple):
@@ -26,23 +37,15 @@ class _Splitting(NamedTuple):
     adds_bos: bool = False  # unless the file says otherwise
 
 
-def _words(*, digits: int, marks: bool = False) -> str:
-    """The pattern of Llama 3 and Qwen. They differ in the length of numbers, and in whether marks count as letters."""
-    letters = r"\p{L}\p{M}" if marks else r"\p{L}"
-    contraction = "(?i:'(?:s|t|re|ve|m|ll|d))"
-    word = rf"[^\r\n\p{{L}}\p{{N}}]?[{letters}]+"
-    number = rf"\p{{N}}{{1,{digits}}}"
-    symbols = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
-    return "|".join([contraction, word, number, symbols, r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"])
-
-
 _SPLITTINGS = {
     "gpt-2": _Splitting(),
     **dict.fromkeys(("smollm", "refact"), _Splitting(single_digits=True)),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _Splitting(_words(digits=3), whole_words=True, adds_bos=True)),
-    **dict.fromkeys(("smaug-bpe", "dbrx"), _Splitting(_words(digits=3))),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting(_words(digits=1), composes=True)),
-    "qwen35": _Splitting(_words(digits=1, marks=True), composes=True),
+    **dict.fromkeys(
+        ("llama-bpe", "llama3", "llama-v3"), _Splitting(word_pattern(digits=3), whole_words=True, adds_bos=True)
+    ),
+    **dict.fromkeys(("smaug-bpe", "dbrx"), _Splitting(word_pattern(digits=3))),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting(word_pattern(digits=1), composes=True)),
+    "qwen35": _Splitting(word_pattern(digits=1, marks=True), composes=True),
 }
 
 
@@ -89,11 +92,14 @@ def _tokenizer(keys: Mapping[str, Any], tokens: list[str], splitting: _Splitting
     bytewise = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not splitting.words)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, bytewise])
     tokenizer.decoder = decoders.ByteLevel()
+    # Some writers give markers the type NORMAL. Since no merge leads to them, they must have been added tokens.
+    unmarked = {token for token in vocabulary if _BRACKETED.fullmatch(token)}
+    unmarked.difference_update(map("".join, merges))
     tokenizer.add_tokens(
         [
-            AddedToken(token, normalized=False, special=kind == TokenType.CONTROL)
+            AddedToken(token, normalized=False, special=kind in _SPECIAL)
             for token, kind in zip(tokens, types, strict=True)
-            if kind in (TokenType.CONTROL, TokenType.USER_DEFINED)
+            if kind in _SPECIAL or kind == TokenType.USER_DEFINED or token in unmarked
         ]
     )
 

@@ -144,6 +144,7 @@ class Model:
             seed: Makes sampling repeatable. By default each call draws its own.
             stop: A string, or several, that end the reply.
             template_options: Variables for the chat template, such as ``enable_thinking`` or ``tools``.
+                ``continue_final_message`` leaves the last message open for the model to finish.
         """
         with self.stream(
             prompt,
@@ -200,9 +201,8 @@ class Model:
         self, sequence: Caches, ids: list[int], count: int, sampling: Sampling, stops: tuple[str, ...]
     ) -> Stream:
         """The reply of a sequence that has read `ids`."""
-        detokenizer = Detokenizer(self._text.decode if self._text else lambda _: "", ids)
         tokens = sequence.decode(count, sampling, self._stop_tokens)
-        return Stream(tokens, self._stop_tokens, detokenizer, StopFinder(stops))
+        return Stream(tokens, self._stop_tokens, Detokenizer(self._text, ids), StopFinder(stops))
 
     def _need_text(self, purpose: str) -> Text:
         if self._text is None:

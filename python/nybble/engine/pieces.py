@@ -1,34 +1,33 @@
 """Turning tokens into text while they arrive, holding back whatever later tokens could still change."""
 
-from collections.abc import Callable
+import codecs
 
-_BROKEN = "\ufffd"  # what the bytes of an unfinished character decode to
+from nybble.engine.text import Text
 
 
 class Detokenizer:
-    """Gives whole characters only.
+    """Gives whole characters only. It holds back at most three bytes, and a broken character becomes one U+FFFD.
 
-    A token's text can depend on the one before (SentencePiece drops a leading space), so new tokens are decoded after
-    some whose text is known, which is then cut off.
+    A token's text can depend on the one before (SentencePiece drops a leading space), so each is decoded after that
+    one, whose own text is then cut off.
     """
 
-    def __init__(self, decode: Callable[[list[int]], str], prompt: list[int]) -> None:
-        self._decode = decode
-        tails = (prompt[-length:] for length in range(1, 9))
-        self._known = next((tail for tail in tails if (text := decode(tail)) and _BROKEN not in text), [])
-        self._pending: list[int] = []
+    def __init__(self, text: Text | None, prompt: list[int]) -> None:
+        self._text = text
+        self._previous = next(([token] for token in reversed(prompt) if text and text.spelling(token)), [])
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
 
     def push(self, token: int) -> str:
-        self._pending.append(token)
-        text = self.rest()
-        if not text or text.endswith(_BROKEN):
+        if self._text is None or (spelling := self._text.spelling(token)) is None:
             return ""
-        self._known, self._pending = self._pending, []
-        return text
+        if (data := self._text.raw_bytes(spelling)) is None:
+            data = self._text.decode([*self._previous, token])[len(self._text.decode(self._previous)) :].encode()
+        self._previous = [token]
+        return self._utf8.decode(data)
 
     def rest(self) -> str:
-        """The text that is being held back."""
-        return self._decode(self._known + self._pending)[len(self._decode(self._known)) :]
+        """What is left of an unfinished character, once no more tokens will come."""
+        return self._utf8.decode(b"", final=True)
 
 
 class StopFinder:
