@@ -1,24 +1,32 @@
 """Streaming, around a backend that says what the test tells it to."""
 
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 import nybble
 from nybble.checkpoint import Checkpoint
+from nybble.engine.backend import NonFiniteLogitsError
 from nybble.engine.pieces import Detokenizer, StopFinder
+from nybble.engine.stops import find_stop_tokens
 from nybble.engine.text import Text
 from nybble.models import describe
-from support.checkpoints import IM_END, byte_tokenizer, write_tokenizer
+from support.checkpoints import IM_END, byte_tokenizer, write_json, write_tokenizer
 from support.errors import refused
 from support.models import TINY
+from support.tokenizer_folders import tokenizer_of
 
 BYTES = byte_tokenizer()
 
 
 class Scripted:
-    """A backend and its only sequence. An exception in the script is raised when its turn comes."""
+    """A backend and its only sequence. In its turn, an exception in the script is raised, or a function called."""
 
     running = False
 
@@ -37,7 +45,7 @@ class Scripted:
             for token in self.script[:n]:
                 if isinstance(token, BaseException):
                     raise token
-                yield token
+                yield token() if callable(token) else token
         finally:
             self.running = False
 
@@ -97,10 +105,46 @@ def test_sentencepiece_keeps_its_spaces():
     tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(vocabulary)}, []))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
     tokenizer.decoder = decoders.Sequence(steps)
-    for prompt in ([0], [0, 2, 3]):
-        detokenizer = Detokenizer(tokenizer.decode, prompt)
+    text = Text(tokenizer, {}, {})
+    for prompt in ([0], [0, 2, 3], [0, 99]):
+        detokenizer = Detokenizer(text, prompt)
         assert [detokenizer.push(token) for token in (2, 3, 1, 99, 0)] == ["", "é", " two", "", " one"]
-        assert Detokenizer(tokenizer.decode, prompt).push(1) == " two"
+        assert Detokenizer(text, prompt).push(1) == " two"
+
+
+@pytest.mark.parametrize("kind", ["byte-level", "byte fallback"])
+@pytest.mark.parametrize(
+    ("data", "pieces"),
+    [
+        ("€".encode() + b"\x80", ["", "", "€", "\ufffd"]),
+        (b"\x80" + "€A".encode(), ["\ufffd", "", "", "€", "A"]),
+        (b"\x80" * 5, ["\ufffd"] * 5),
+        (b"\xe2" * 3 + b"A", ["", "\ufffd", "\ufffd", "\ufffdA"]),
+        ("\ufffd".encode() * 2, ["", "", "\ufffd"] * 2),
+    ],
+)
+def test_a_broken_character_spoils_and_delays_no_other(kind, data, pieces):
+    tokenizer = tokenizer_of(kind)
+    spell = bytes_to_unicode().get if kind == "byte-level" else "<0x{:02X}>".format
+    detokenizer = Detokenizer(Text(tokenizer, {}, {}), tokenizer.encode("x").ids)
+    assert [detokenizer.push(tokenizer.token_to_id(spell(byte))) for byte in data] == pieces
+
+
+def test_tokens_that_all_end_within_a_character_keep_coming():
+    spell = bytes_to_unicode().get
+    tokenizer = Tokenizer(models.BPE({spell(0xC3): 0, spell(0xA9) + spell(0xC3): 1}, []))
+    tokenizer.decoder = decoders.ByteLevel()
+    detokenizer = Detokenizer(Text(tokenizer, {}, {}), [])
+    assert [*map(detokenizer.push, (0, 1, 1)), detokenizer.rest()] == ["", "é", "é", "\ufffd"]
+
+
+@pytest.mark.parametrize(("generation", "text"), [({"eos_token_id": IM_END}, "abcd"), ({"eos_token_id": None}, "a")])
+def test_the_stop_token_of_generation_config_wins(tmp_path, generation, text):
+    write_json(tmp_path / "generation_config.json", generation)
+    checkpoint, stale = Checkpoint(write_tokenizer(tmp_path)), {"eos_token_id": BYTES.token_to_id("b")}
+    stops = find_stop_tokens(stale | {"text_config": stale}, checkpoint, Text.find(checkpoint), 1000)
+    backend = Scripted(BYTES.encode("abcd<|im_end|>e").ids)
+    assert nybble.Model(describe(TINY["llama3"]), backend, Text.find(checkpoint), stops).generate("x").text == text
 
 
 def test_close_stops_the_backend(saying):
@@ -141,3 +185,47 @@ def test_an_interrupt_between_tokens_stops_the_backend(saying, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         model.generate("x")
     assert not backend.running
+
+
+@pytest.mark.parametrize("error", [NonFiniteLogitsError(), MemoryError(), KeyboardInterrupt()])
+def test_a_failure_is_not_a_normal_end(saying, error):
+    model, backend = saying("ab", error)
+    with pytest.raises(type(error)), model.stream("x") as stream:
+        list(stream)
+    assert list(stream) == []
+    assert stream.reply == nybble.Reply("ab", backend.script[:2], "error")
+
+
+@pytest.mark.parametrize("token", [BYTES.token_to_id("b"), 1000], ids=["with text", "without"])
+def test_close_ends_the_loop_of_another_thread(saying, token):
+    waiting = threading.Event()
+
+    def until_closed():
+        waiting.set()
+        while not stream._draft.closed:
+            time.sleep(0.001)
+        return token
+
+    model, backend = saying("a", until_closed, token, AssertionError("it went on"))
+    stream = model.stream("x")
+    with ThreadPoolExecutor() as pool:
+        pieces = pool.submit(list, stream)
+        waiting.wait()
+        stream.close()
+        assert not backend.running
+        assert stream.reply == nybble.Reply("a", backend.script[:1], "stop")
+        assert pieces.result() == ["a"]
+
+
+def test_close_from_within_a_step_as_a_signal_handler_would(saying):
+    model, backend = saying("a", lambda: stream.close() or 1, 2)
+    stream = model.stream("x")
+    assert list(stream) == ["a"]
+    assert not backend.running
+
+
+def test_two_readers_take_turns(saying):
+    model, _ = saying("", *[lambda: time.sleep(0.001) or BYTES.token_to_id("a")] * 20)
+    stream = model.stream("x")
+    with ThreadPoolExecutor() as pool:
+        assert "".join(pool.map("".join, [stream, stream])) == stream.reply.text == "a" * 20

@@ -1,4 +1,4 @@
-"""The tokens that end a reply. No single file names them all, so every source counts."""
+"""The tokens that end a reply. No single file names them all, so the tokenizer and the chat template count too."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,11 +11,10 @@ from nybble.engine.text import Text
 def find_stop_tokens(
     config: Mapping[str, Any], checkpoint: Checkpoint | None, text: Text | None, vocab_size: int
 ) -> frozenset[int]:
-    sources = {
-        "config": config,
-        "config.text_config": config.get("text_config") or {},
-        "generation_config": checkpoint.json("generation_config.json") if checkpoint else {},
-    }
+    generation = checkpoint.json("generation_config.json") if checkpoint else {}
+    sources: dict[str, Mapping[str, Any]] = {"generation_config": generation}
+    if generation.get("eos_token_id") is None:  # or else it wins, as in transformers: a config's is often stale
+        sources = {"config": config, "config.text_config": config.get("text_config") or {}}
     tokens = text.stop_tokens() if text else set()
     for name, source in sources.items():
         if (entry := source.get("eos_token_id")) is not None:

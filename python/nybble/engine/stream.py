@@ -1,20 +1,27 @@
 """A reply, whole or while it is being generated."""
 
+import threading
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, field
+from inspect import GEN_RUNNING, getgeneratorstate
 from typing import Literal, Self
 
 from nybble.engine.pieces import Detokenizer, StopFinder
 
+FinishReason = Literal["stop", "length", "error"]
+
 
 @dataclass(frozen=True)
 class Reply:
-    """What a model generated. `tokens` include the stop token or stop string, and `text` leaves it out."""
+    """What a model generated. `tokens` include the stop token or stop string, and `text` leaves it out.
+
+    `finish_reason` is "error" only in the reply of a `Stream` that has raised an exception.
+    """
 
     text: str
     tokens: list[int]
-    finish_reason: Literal["stop", "length"]
+    finish_reason: FinishReason
 
 
 @dataclass
@@ -23,11 +30,15 @@ class _Draft:
 
     pieces: list[str] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
-    finish_reason: Literal["stop", "length"] = "stop"
+    finish_reason: FinishReason = "stop"
+    closed: bool = False
 
 
 class Stream:
-    """An iterator over the pieces of a reply's text, made by `Model.stream`. As a context manager it closes itself."""
+    """An iterator over the pieces of a reply's text, made by `Model.stream`. As a context manager it closes itself.
+
+    Any thread may read or close it.
+    """
 
     def __init__(
         self,
@@ -38,19 +49,24 @@ class Stream:
     ) -> None:
         self._draft = _Draft()
         self._pieces = _pieces(self._draft, tokens, stop_tokens, detokenizer, stop_finder)
-        self._ended = False
+        self._lock = threading.RLock()  # a signal handler may call `close` in the middle of `__next__`
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> str:
-        try:
-            piece = next(filter(None, self._pieces))
-        except BaseException:
-            self.close()
-            raise
-        self._draft.pieces.append(piece)
-        return piece
+        with self._lock:
+            try:
+                if self._draft.closed:
+                    raise StopIteration
+                piece = next(filter(None, self._pieces))
+            except BaseException as end:
+                if not isinstance(end, StopIteration):
+                    self._draft.finish_reason = "error"
+                self.close()
+                raise
+            self._draft.pieces.append(piece)
+            return piece
 
     def __enter__(self) -> Self:
         return self
@@ -59,16 +75,22 @@ class Stream:
         self.close()
 
     def close(self) -> None:
-        """Stop generating. `reply` then holds what has been read, with the finish reason "stop"."""
-        self._pieces.close()
-        self._ended = True
+        """Stop generating. `reply` then holds what has been read, with the finish reason "stop".
+
+        If another thread is waiting for a piece, its loop ends, and this returns, once the current token is done.
+        """
+        self._draft.closed = True
+        with self._lock:
+            if getgeneratorstate(self._pieces) != GEN_RUNNING:  # or else this thread's own `__next__` will end it
+                self._pieces.close()
 
     @property
     def reply(self) -> Reply:
         """The whole reply, once the stream has ended or been closed."""
-        if not self._ended:
+        if not self._draft.closed:
             raise RuntimeError("the stream has no reply yet; read it to the end or close it first")
-        return Reply("".join(self._draft.pieces), self._draft.tokens.copy(), self._draft.finish_reason)
+        with self._lock:
+            return Reply("".join(self._draft.pieces), self._draft.tokens.copy(), self._draft.finish_reason)
 
 
 def _pieces(
@@ -81,6 +103,8 @@ def _pieces(
     stopped, piece = False, ""
     with closing(tokens):
         for token in tokens:
+            if draft.closed:
+                return
             draft.tokens.append(token)
             if stopped := token in stop_tokens:
                 break
