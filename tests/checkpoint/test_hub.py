@@ -262,6 +262,14 @@ def test_a_model_that_another_program_cached_needs_no_network(hub, shards):
     assert finish_reason() == "stop"
 
 
+def test_without_a_network_a_cached_listing_reveals_a_missing_file(hub):
+    write_quitter(hub)
+    huggingface_hub.snapshot_download("owner/name", ignore_patterns="generation_config.json")
+    unplug(hub)
+    with refused("the hub is out of reach", ConnectionError):
+        finish_reason()
+
+
 def test_a_cached_tokenizer_needs_no_network(hub):
     cache_all_but(hub)
     unplug(hub)

@@ -104,6 +104,15 @@ def test_gptqmodels_fp8_scales_divide(tmp_path):
     assert_values(weight, np.float32([[0.375], [3]]) * np.ones(128))
 
 
+def test_auto_rounds_floats(tmp_path):
+    _, given, values = random_stored("mxfp4", 8, 96)
+    parts = {"weight_packed": given["codes"], "weight_scale": given["scales"]}
+    settings = AUTO_ROUND | {"packing_format": "auto_round:llm_compressor", "group_size": 32}
+    assert_values(open_module(tmp_path / "float", settings | {"data_type": "mx_fp"}, parts), values)
+    with refused("data_type is 'mx_int'"):
+        open_module(tmp_path / "int", settings | {"data_type": "mx_int"}, parts)
+
+
 def test_symmetric_awq_without_zero_points(tmp_path):
     codes = np.random.default_rng(0).integers(0, 16, (8, 128))
     parts = {"qweight": to_words(codes[[0, 2, 4, 6, 1, 3, 5, 7]].T, 4), "scales": np.ones((1, 8), np.float16)}
@@ -143,7 +152,8 @@ def test_gpt_oss(tmp_path, stem):
         ("awq", AWQ | {"backend": "autoawq", "do_fuse": False, "fuse_max_seq_len": 512}),
         ("awq", AUTO_ROUND | {"packing_format": "auto_round:auto_awq"}),
         ("gptq", AUTO_ROUND),
-        ("gptq", AUTO_ROUND | {"packing_format": "auto_round:auto_gptq", "extra_config": {"mlp": {"bits": 8}}}),
+        ("gptq", AUTO_ROUND | {"packing_format": "auto_round:auto_gptq", "extra_config": {"attn": {"bits": 8}}}),
+        ("gptq-act-order-g32", AUTO_ROUND | {"model_free": True, "extra_config": {"down_proj": {"group_size": 32}}}),
         ("gptq-8bit-v2", AUTO_ROUND | {"packing_format": "auto_round", "extra_config": {MODULE: {"bits": 8}}}),
         ("gptq-act-order-g32", AUTO_ROUND | {"extra_config": {".*down_proj.*": {"group_size": 32}}}),
         ("gptq", GPTQ | {"rotation": None, "adapter": {}, "meta": {"quantizer": ["gptqmodel"]}, "damp_percent": 0.1}),

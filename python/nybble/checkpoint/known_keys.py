@@ -32,6 +32,7 @@ _CALIBRATION = """
     failsafe smoother smooth preprocessors v2 v2_alpha dataset tokenizer batch_size pad_token_id model_seqlen
     cache_block_outputs module_name_preceding_first_block amp iters lr minmax_lr nsamples seqlen low_gpu_mem_usage
     gradient_accumulate_steps enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input train_bs
+    model_free disable_opt_rtn enable_alg_ext enable_full_range use_quant_input n_samples low_cpu_mem_usage
 """
 _CHOICE_OF_KERNELS = """
     use_exllama disable_exllama exllama_config use_cuda_fp16 max_input_length do_fuse fuse_max_seq_len modules_to_fuse

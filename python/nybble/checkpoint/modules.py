@@ -98,7 +98,7 @@ def read_scaled(parts: Parts, schemes: Schemes, module: str) -> Weight:
     codes, scales = parts["codes"], parts["scale_inv" if "scale_inv" in parts else "scale"]
     check_matrices("it", codes.shape)
     dtype, has_exponents = codes.dtype.name, scales.dtype.name in _EXPONENTS
-    settings = schemes.group_of(module) if schemes.method == "compressed-tensors" else {}
+    settings = schemes.group_of(module) if schemes.method in ("compressed-tensors", "auto-round") else {}
     if dtype == "int8" and settings.get("type") == "int":
         return _integers(parts, settings, pack_signed(codes, 8), 8, codes.shape[-1])  # a byte to a code of any width
 

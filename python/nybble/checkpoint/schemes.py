@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,9 @@ _AUTO_ROUND_PACKINGS = {
     **dict.fromkeys(("auto_round:auto_gptq", "auto_round:gptq", "auto"), ("gptq", "gptq")),
     **dict.fromkeys(("auto_round", "auto_round:gptqmodel"), ("gptq", "gptq_v2")),
     **dict.fromkeys(("auto_round:auto_awq", "auto_round:awq"), ("awq", "gemm")),
+    "auto_round:llm_compressor": ("auto-round", None),  # floats, named as compressed-tensors names them
 }
+_AUTO_ROUND_FLOATS = ("mx_fp", "mx_fp_rceil", "mx_fp4", "mx_fp8", "nv_fp", "nv_fp4")
 
 Settings = dict[str, Any]
 
@@ -45,7 +46,7 @@ class Schemes:
         if self.method == "auto-round":
             packing = str(self.settings.get("packing_format", "auto"))
             if packing not in _AUTO_ROUND_PACKINGS:
-                raise ValueError(f"packing_format in {place} is {show(packing)}, but must be that of GPTQ or AWQ")
+                raise ValueError(f"packing_format in {place} is {show(packing)}, which nybble does not read")
             self.method, format = _AUTO_ROUND_PACKINGS[packing]
             self.settings |= {"quant_method": self.method, "checkpoint_format": format}
         self._refuse_unsupported(place)
@@ -83,16 +84,11 @@ class Schemes:
             return groups or bool(self.settings.get("quant_algo"))
         return groups if self.method == "compressed-tensors" else self.method is not None
 
-    @cached_property
-    def _extra_patterns(self) -> list[str]:
-        """The other keys are the names of modules."""
-        return [key for key in _section(self.settings, "extra_config") if not re.fullmatch(r"[\w.]+", key)]
-
     def with_overrides(self, module: str) -> Settings:
         """GPTQ's settings, after the module's entry in auto-round's "extra_config" or GPTQModel's "dynamic"."""
         extra = self.settings.get("extra_config") or {}
-        for key in [module] if module in extra else reversed(self._extra_patterns):
-            if key == module or _matches(f".*(?:{key})", module):
+        for key in [module] if module in extra else reversed(extra):  # a key is a name, a part of one or a pattern
+            if key in module or (not re.fullmatch(r"[\w.]+", key) and _matches(f".*(?:{key})", module)):
                 return self.settings | _section(extra, key)
         dynamic = _section(self.settings, "dynamic")
         for pattern in dynamic:
@@ -102,6 +98,11 @@ class Schemes:
 
     def group_of(self, module: str) -> Settings:
         """compressed-tensors' settings for the module's weights. A name outranks a pattern, and that a class."""
+        if self.method == "auto-round":
+            settings = self.with_overrides(module)
+            if (kind := settings.get("data_type")) not in _AUTO_ROUND_FLOATS:
+                raise ValueError(f"its data_type is {show(kind)}, but must be one of {', '.join(_AUTO_ROUND_FLOATS)}")
+            return {"type": "float", "num_bits": settings.get("bits"), "group_size": settings.get("group_size")}
         if self.method != "compressed-tensors":
             raise ValueError(f"it is named as compressed-tensors does, but quant_method is {show(self.method)}")
         for entry in map(str, _list(self.settings, "ignore")):
