@@ -15,6 +15,9 @@ constexpr int kTileRows = 8;
 struct alignas(8) RowFactors {
   float multiplier;  // of the whole row: global and per-row scales end up here
   float gain;        // the power of two that brings the row's largest scale into [1, 2), so that fp16 has room for it
+
+  // The lowest four bits of a stored gain hold a part of its Weight's mark: python/nybble/weights/marks.py.
+  NYBBLE_HOST_DEVICE float exact_gain() const { return bit_cast<float>(bit_cast<uint32_t>(gain) & ~15u); }
 };
 
 // A gain is a power of two, so mirroring its exponent inverts it.

@@ -38,7 +38,7 @@ class Consumer {
       float scales[kTiles];
 #pragma unroll
       for (int i = 0; i < kTiles; ++i) {
-        multiplier.gains[i] = factors_[i].gain;
+        multiplier.gains[i] = factors_[i].exact_gain();
         scales[i] = factors_[i].multiplier * (C::kFp4 ? 1.0f : inverse_of_gain(factors_[i].gain));
       }
       uint8_t* last_stage = multiply(work, multiplier);

@@ -74,7 +74,8 @@ NYBBLE_DEVICE void multiply_band(float (&y)[2], const Band<L>& band, const uint3
     }
     Decoder<L, T> decoders[2];
 #pragma unroll
-    for (int i = 0; i < 2; ++i) decoders[i].load(band.data[i] + block * L::kBlockBytes, lane, band.factors[i].gain);
+    for (int i = 0; i < 2; ++i)
+      decoders[i].load(band.data[i] + block * L::kBlockBytes, lane, band.factors[i].exact_gain());
 #pragma unroll
     for (int step = 0; step < L::kColumns / 16; ++step) {
       uint32_t a[4];

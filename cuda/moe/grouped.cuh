@@ -33,7 +33,7 @@ class Consumer {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const RowFactors f = p_.projection.w.factors ? factors[row(i)] : RowFactors{1, 1};
-        multiplier.gains[i] = f.gain, scales[i] = f.multiplier * (C::kFp4 ? 1.0f : inverse_of_gain(f.gain));
+        multiplier.gains[i] = f.exact_gain(), scales[i] = f.multiplier * (C::kFp4 ? 1.0f : inverse_of_gain(f.gain));
       }
       const Epilogue<C> epilogue(p_, job, warp_);
       if (job.tokens <= 16) {

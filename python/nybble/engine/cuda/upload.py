@@ -90,7 +90,7 @@ class Uploader:
                 factors = frameworks.to_numpy(value._arrays[1])
                 self._copy(value._arrays[0], runs, matrix.data, matrix.storage.tile_bytes, step)
                 self._copy(factors, runs, matrix.factors, _TILE_FACTOR_BYTES, step)
-                gains.append(float(factors[..., 1].min()))
+                gains.append(2.0 ** int(np.frexp(factors[..., 1].min())[1] - 1))  # without the Weight's mark
                 self._advance(value.nbytes)
             else:
                 self._pack(value, runs, matrix, step)
