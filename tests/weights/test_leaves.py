@@ -86,6 +86,15 @@ def test_restored_in_jax_and_then_jitted(version):
         jax.jit(lambda x: nybble.linear(x, restore(leaves, abstract["int4"])))(x)
 
 
+@pytest.mark.parametrize("version", [0, 1])
+def test_restored_inside_jit(version):
+    (leaves, values), x = stored(version)["mxfp4"], normal(3, 256, dtype=np.float32)
+    layer = jax.jit(lambda x, leaves, name: nybble.linear(x, restore(leaves, template(name))), static_argnums=2)
+    assert error(layer(x, leaves, "mxfp4"), product(x, values)) < 1e-5
+    with pytest.raises(jax.errors.JaxRuntimeError, match=OTHER_KIND):
+        layer(x, leaves, "int4").block_until_ready()
+
+
 def test_leaves_in_the_tree_of_another_format_are_refused_or_right():
     pairs = look_alikes(1)
     assert {("mxfp4", "int4"), ("bf16", "fp16"), ("int4-g32", "Q4_1")} < set(pairs)

@@ -37,6 +37,7 @@ class Traits:
             symbols. A dtype of None is that of the first array. It checks nothing.
         reference: (arrays, integers) -> outputs and then new states, of any float type. It runs on the host, where the
             op has no native run, and writes to no array.
+        check: (arrays, integers), which raises for values that the op would misread. It runs on the host only.
         gradient: With respect to the first array. No op has any other.
     """
 
@@ -44,6 +45,7 @@ class Traits:
     like: int | None = None
     sizes: Callable[[list[Shape], Sequence[int]], Sequence[tuple[Shape, str | None]]] | None = None
     reference: Callable[[list[NDArray[Any]], Sequence[int]], tuple[NDArray[Any], ...]] | None = None
+    check: Callable[[list[NDArray[Any]], Sequence[int]], None] | None = None
     gradient: Gradient | None = None
 
 

@@ -12,12 +12,13 @@ Marks are in saved files, so neither checksum may change. A change to the bytes 
 conversion of arrays that have an earlier one. The first release left these bits zero, and had the layouts of version 1.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from zlib import crc32
 
 import numpy as np
 
 from nybble import _core
+from nybble.ops.declared import TRAITS, Traits
 from nybble.ops.dispatch import call
 from nybble.weights.fields import Host, Kind
 
@@ -29,7 +30,11 @@ _ALWAYS_ZERO = 0x803FFFF0  # of a gain's bits; the smallest gain is the subnorma
 
 def mark_of(layout: _core.Layout, kind: Kind, shape: tuple[int, ...]) -> int:
     options = f"{kind.format} {kind.group} {kind.packing} {kind.scale_dtype} {kind.version} {shape[-2]} {shape[-1]}"
-    return VERSION | (crc32(layout.name.encode()) & 0xFFF) << 4 | (crc32(options.encode()) & 0xFFFF) << 16
+    return _low_half(layout) | (crc32(options.encode()) & 0xFFFF) << 16
+
+
+def _low_half(layout: _core.Layout) -> int:
+    return VERSION | (crc32(layout.name.encode()) & 0xFFF) << 4
 
 
 def marked(factors: Host, mark: int) -> Host:
@@ -75,3 +80,13 @@ def _has_gains(tile: Host, layout: int, expected: Host) -> bool:
 def _gain_bits(factors: Host) -> Host:
     """A view, with a row for each tile."""
     return factors.view(np.uint32).reshape(-1, _TILE_ROWS, 2)[..., 1]
+
+
+def _check_operand(arrays: list[Host], integers: Sequence[int]) -> None:
+    """Every product on the host dequantizes, so this also sees a tree that was rebuilt around tracers."""
+    tiles, layout = arrays[0].reshape(-1, *arrays[0].shape[-2:]), integers[0]
+    if not fits(arrays[1], tiles.__getitem__, layout, _low_half(_core.layouts()[layout]), mask=0xFFFF):
+        raise ValueError("these leaves come from another kind of Weight; restore them into one of their own format")
+
+
+TRAITS["dequantize"] = Traits(check=_check_operand)

@@ -38,6 +38,8 @@ def run(
     views = [view(array) for array in arrays]
     results = [] if out is None else [out]
     planned = op.plan(views, integers, [view(result) for result in results])
+    if check := TRAITS[name].check:
+        check(arrays, integers)
     needed = planned[len(results) : op.outputs if reference else None]
     results += [np.empty(shape, dtype_named(dtype)) for shape, dtype in needed]
     if reference:
