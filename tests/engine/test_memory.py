@@ -9,7 +9,7 @@ from nybble.engine import memory
 from nybble.engine.devices import Placement
 from nybble.models import describe
 from nybble.runtime import driver
-from support.checkpoints import write_model
+from support.checkpoints import write_json, write_model
 from support.errors import refused
 from support.models import MOE, TINY, arrays_of, random_model
 
@@ -91,6 +91,12 @@ def test_a_model_is_refused_only_if_it_cannot_fit(host, tmp_path, config):
         host(version2("", 512 << 10))
         with refused(f"needs {needed / 2**20:.1f} MiB .* only 512.0 KiB is available", MemoryError):
             load()
+
+
+def test_a_huge_model_is_refused_before_its_weights_are_looked_for(tmp_path):
+    write_json(tmp_path / "config.json", TINY["llama"] | {"hidden_size": 1 << 20, "intermediate_size": 1 << 20})
+    with refused("needs 24,.* GiB", MemoryError):
+        nybble.load(tmp_path, device="cpu")
 
 
 def test_rounded_copies_count(host):

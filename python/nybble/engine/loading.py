@@ -1,6 +1,6 @@
 """From a hub id, a folder or a GGUF file to a `Model`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,7 +41,8 @@ def load(
     """
     placement = Placement(device, blocks, quantize, keep)
     path = find_gguf(source)
-    architecture, tensors, text, stop_tokens = _open_gguf(path) if path else _open_safetensors(Checkpoint(source))
+    contents = _open_gguf(path) if path else _open_safetensors(Checkpoint(source), placement.check)
+    architecture, tensors, text, stop_tokens = contents
     backend = placement.backend(architecture, tensors)
     return Model(architecture, backend, text, stop_tokens, placement.low_bit_bytes)
 
@@ -56,12 +57,14 @@ def _open_gguf(path: Path) -> _Contents:
     return tensors.architecture, tensors, *read_text(file, tensors.architecture.vocab_size)
 
 
-def _open_safetensors(checkpoint: Checkpoint) -> _Contents:
+def _open_safetensors(checkpoint: Checkpoint, check: Callable[[Architecture], None] = lambda _: None) -> _Contents:
+    """A model that is unsupported, or that `check` raises for, is refused before its weights are downloaded."""
     config = checkpoint.config()
-    vocab_size = describe(config).vocab_size  # these two refuse an unsupported model before its weights are downloaded
+    architecture = describe(config)
     Schemes.of_folder(checkpoint.folder)
+    check(architecture)
     text = Text.find(checkpoint)
-    stop_tokens = find_stop_tokens(config, checkpoint, text, vocab_size)
+    stop_tokens = find_stop_tokens(config, checkpoint, text, architecture.vocab_size)
     tensors = QuantizedTensors(checkpoint.tensors(), checkpoint.folder)
     tensors.check_claim()
     architecture = _with_stored_head(describe(config, tensors), tensors)
