@@ -79,7 +79,7 @@ def test_generating_needs_no_framework(tmp_path):
     write_tokenizer(tmp_path, chat_template=CHATML)
     chat = [{"role": "user", "content": "Hi"}]
     modules = modules_after(f"nybble.load({str(tmp_path)!r}, device='cpu').generate({chat}, max_tokens=2)")
-    assert "jinja2" in modules
+    assert "tokenizers" in modules
     assert not FRAMEWORKS & modules
 
 

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from nybble._checks import integer, show
 from nybble.checkpoint.schemes import Settings
+from nybble.frameworks.numpy import dtype_named
 from nybble.weights.arguments import FLOATS, check_dtype, check_shape, finite
 
-_FLOAT_CODES = {4: (ml_dtypes.float4_e2m1fn, 6), 8: (ml_dtypes.float8_e4m3fn, 448)}  # with their largest values
+_FLOAT_CODES = {4: ("float4_e2m1fn", 6), 8: ("float8_e4m3fn", 448)}  # with their largest values
 _Array = NDArray[Any]
 
 
@@ -47,7 +47,7 @@ def _nearest_codes(values: _Array, settings: Settings) -> _Array:
     if kind != "float" or bits not in _FLOAT_CODES:
         raise ValueError(f"its type is {show(kind)} of {bits} bits, but must be int, or float of 4 or 8 bits")
     dtype, largest = _FLOAT_CODES[bits]
-    return values.clip(-largest, largest).astype(dtype)
+    return values.clip(-largest, largest).astype(dtype_named(dtype))
 
 
 def _spread(name: str, values: _Array, shape: tuple[int, ...], g_idx: _Array | None, settings: Settings) -> _Array:

@@ -21,7 +21,7 @@ def saturated(x: Floats, dtype: str) -> Floats:
     from ml_dtypes import finfo
 
     largest = np.float32(finfo(dtype_named(dtype)).max)
-    return x.clip(-largest, largest)
+    return np.asarray(x.clip(-largest, largest))
 
 
 def usable(scale: Floats) -> Floats:
