@@ -104,6 +104,7 @@ def test_bad_models(tmp_path, source, refuse):
     (tmp_path / "gguf/model.gguf").write_bytes(b"GGUF")
     for name in ("gguf", "gguf/model.gguf"):
         refuse("is GGUF, but must be", tmp_path / name)
+    refuse("is GGUF, but must be", "nobody/nothing:Q4_K_M")
     refuse("is quantized already", quantized(source, tmp_path / "int8", "int8"))
     refuse("nvfp4 needs K to be a multiple of 16", write_source(tmp_path / "odd", ODD["llama-odd"]), "out", "nvfp4")
     write_json(tmp_path / "odd/config.json", CONFIG | {"model_type": "gpt2"})

@@ -136,6 +136,7 @@ def test_templates(load):
         ({}, set()),
         ({"eos_token_id": 5}, {5}),  # the template's end of turn still counts
         ({"eot_token_id": 6, "eom_token_id": 7, "eos_token_id": 2**32 - 1}, {6, 7}),
+        ({"eos_token_ids": [8, 9, 700]}, {8, 9}),
     ],
 )
 def test_stop_tokens(load, changes, others):

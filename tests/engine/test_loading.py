@@ -53,6 +53,16 @@ def test_the_layout_of_released_qwen3_5(tmp_path, name, others):
 def test_a_stored_head_that_differs_from_the_embedding_is_used(tmp_path):
     oracle = random_model(CONFIG | {"tie_word_embeddings": False})
     assert error_of(write_model(tmp_path, CONFIG, arrays_of(oracle)), oracle) < 1e-3
+    model = nybble.Model.from_arrays(CONFIG, oracle.state_dict(), device="cpu")
+    assert relative_error(model.context().prefill(TOKENS, all_logits=True), oracle_logits(oracle, TOKENS)) < 1e-3
+
+
+@pytest.mark.parametrize("form", [lambda x: x, torch.clone, lambda x: nybble.quantize(x, "int8")])
+def test_a_head_that_equals_the_embedding_stays_tied(oracle, form):
+    arrays = oracle.state_dict()
+    arrays |= {name: form(arrays[name]) for name in ("lm_head.weight", "model.embed_tokens.weight")}
+    architecture = nybble.Model.from_arrays(CONFIG, arrays, device="cpu")._architecture
+    assert architecture.head == architecture.embedding
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

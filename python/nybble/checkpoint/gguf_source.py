@@ -39,6 +39,12 @@ def find_gguf(source: object) -> Path | None:
     return _download(on_hub["repo"], on_hub["file"])
 
 
+def is_gguf(source: str) -> bool:
+    """As `find_gguf` would tell, but without a download."""
+    on_hub = None if os.path.lexists(source) else _ON_HUB.fullmatch(without_host(source))
+    return source.endswith(".gguf") or bool(on_hub and on_hub["tag"]) or find_gguf(source) is not None
+
+
 def how_to_name(repo: str, files: Iterable[str]) -> str:
     """The end of an error about a repository with these files."""
     if tags := sorted({_tag_of(model) for model in _models(files)}):

@@ -14,11 +14,9 @@ import nybble
 from nybble import frameworks
 from nybble.checkpoint import Checkpoint
 from nybble.checkpoint.compressed import Scheme
-from nybble.checkpoint.quantized import QuantizedTensors
 from nybble.checkpoint.schemes import Schemes
 from nybble.checkpoint.tensors import naming
-from nybble.engine.loading import _with_stored_head
-from nybble.engine.values import check_names, checked, gathered, stored_tensors
+from nybble.engine.values import check_names, checked, gathered, stored_tensors, with_stored_head
 from nybble.models import describe
 from nybble.models.decoder import EMBEDDING, HEAD
 from nybble.models.description import EACH, Experts, Tensor
@@ -49,7 +47,7 @@ class Conversion:
             )
         quantized_tensors(describe(self._config), format, keep)  # refuses what it can before any weights are downloaded
         self._arrays = arrays = checkpoint.tensors()
-        model = _with_stored_head(describe(self._config, arrays), QuantizedTensors(arrays, checkpoint.folder))
+        model = with_stored_head(describe(self._config, arrays), arrays)
         check_names(model, arrays)
         for tensor in stored_tensors(model):
             checked(tensor, arrays[tensor.name], None)

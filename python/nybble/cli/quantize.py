@@ -12,8 +12,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 import nybble
-from nybble.checkpoint import Checkpoint, companions, compressed, find_gguf, writer
+from nybble.checkpoint import Checkpoint, companions, compressed, writer
 from nybble.checkpoint.destination import Destination, real_path
+from nybble.checkpoint.gguf_source import is_gguf
 from nybble.cli import comparison, options
 from nybble.cli.conversion import Conversion
 from nybble.engine.devices import _gpu
@@ -43,7 +44,7 @@ def quantize(
     if output and real_path(output) == real_path(model):
         raise ValueError(f"--output is {output!r}, which is the model itself; choose another folder")
     destination = Destination(output, overwrite)
-    if model.endswith(".gguf") or find_gguf(model):  # the name comes first, since finding may mean a download
+    if is_gguf(model):
         raise ValueError(f"{model} is GGUF, but must be a model with config.json and safetensors; start from that")
     checkpoint = Checkpoint(model)
     if Text.find(checkpoint) is None and text is not None:

@@ -54,6 +54,8 @@ def read_text(file: Gguf, vocab_size: int) -> tuple[Text | None, frozenset[int]]
     keys = file.metadata
     model, splitting = keys.get("tokenizer.ggml.model", "none"), keys.get("tokenizer.ggml.pre")
     stops = {_id(keys, role, vocab_size) for role in ("eos", "eot", "eom")}
+    if "tokenizer.ggml.eos_token_ids" in keys:  # Ollama's list
+        stops |= {token for token in _list(keys, "eos_token_ids", int) if 0 <= token < vocab_size}
     text = None
     if model not in ("none", "no_vocab"):
         if model != "gpt2":

@@ -1,10 +1,7 @@
 """From a hub id, a folder or a GGUF file to a `Model`."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from pathlib import Path
-
-import numpy as np
 
 from nybble.checkpoint import Checkpoint, Source, find_gguf
 from nybble.checkpoint.quantized import QuantizedTensors
@@ -13,10 +10,9 @@ from nybble.engine.devices import Placement
 from nybble.engine.model import Model
 from nybble.engine.stops import find_stop_tokens
 from nybble.engine.text import Text
-from nybble.engine.values import Value, stored_tensors
+from nybble.engine.values import Value, stored_tensors, with_stored_head
 from nybble.models import describe
-from nybble.models.decoder import HEAD
-from nybble.models.description import Architecture, Tensor
+from nybble.models.description import Architecture
 
 _Contents = tuple[Architecture, Mapping[str, Value], Text | None, frozenset[int]]
 
@@ -67,17 +63,6 @@ def _open_safetensors(checkpoint: Checkpoint, check: Callable[[Architecture], No
     stop_tokens = find_stop_tokens(config, checkpoint, text, architecture.vocab_size)
     tensors = QuantizedTensors(checkpoint.tensors(), checkpoint.folder)
     tensors.check_claim()
-    architecture = _with_stored_head(describe(config, tensors), tensors)
+    architecture = with_stored_head(describe(config, tensors), tensors)
     tensors.fetch(tensor.name for tensor in stored_tensors(architecture) if tensor.name in tensors)
     return architecture, tensors, text, stop_tokens
-
-
-def _with_stored_head(architecture: Architecture, tensors: QuantizedTensors) -> Architecture:
-    """A tied model's head may have been trained or quantized apart, with the config left as it was. Then it wins."""
-    embedding = architecture.embedding
-    if architecture.head != embedding or HEAD not in tensors or embedding.name not in tensors:
-        return architecture
-    is_dense = not (tensors.is_quantized(HEAD) or tensors.is_quantized(embedding.name))
-    if is_dense and np.array_equal(tensors[HEAD], tensors[embedding.name]):
-        return architecture
-    return replace(architecture, head=Tensor(HEAD, embedding.shape))

@@ -15,6 +15,7 @@ from nybble.engine.pieces import Detokenizer, StopFinder
 from nybble.engine.stops import find_stop_tokens
 from nybble.engine.stream import Reply, Stream
 from nybble.engine.text import Text
+from nybble.engine.values import with_stored_head
 from nybble.frameworks import Array, is_array
 from nybble.models import describe
 from nybble.models.description import Architecture
@@ -67,7 +68,7 @@ class Model:
         if not isinstance(arrays, Mapping):
             raise TypeError(f"arrays is a {type(arrays).__name__}, but must map tensor names to arrays")
         placement = Placement(device, blocks, quantize, keep)
-        architecture = describe(config, arrays)
+        architecture = with_stored_head(describe(config, arrays), arrays)
         Schemes(config, "config")  # refuses schemes that change more than the weights
         checkpoint = None if tokenizer is None else Checkpoint(tokenizer)
         text = Text.find(checkpoint) if checkpoint else None

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -52,6 +53,16 @@ class Values(Tensors[Value]):
 
 def stored_tensors(architecture: Architecture) -> list[Tensor]:
     return [part for tensor in architecture.tensors() for part in tensor.stored()]
+
+
+def with_stored_head(architecture: Architecture, arrays: Mapping[str, Value]) -> Architecture:
+    """A tied model's head may have been trained or quantized apart, with the config left as it was. Then it wins."""
+    embedding = architecture.embedding
+    if architecture.head != embedding or HEAD not in arrays or embedding.name not in arrays:
+        return architecture
+    if _are_equal(arrays[HEAD], arrays[embedding.name]):
+        return architecture
+    return replace(architecture, head=Tensor(HEAD, embedding.shape))
 
 
 def check_names(architecture: Architecture, arrays: Mapping[str, Value]) -> None:
@@ -109,6 +120,13 @@ def checked(tensor: Tensor, value: Value, gpu: int | None) -> Value:
     if tensor.name.endswith("conv1d.weight"):
         raise TypeError(f"{name} is a {value.format} Weight, but only matrices can be quantized")
     return value if stays else value.to(np.empty(0))
+
+
+def _are_equal(a: Value, b: Value) -> bool:
+    if isinstance(a, Weight) or isinstance(b, Weight):
+        return type(a) is type(b) and a._meta == b._meta and all(map(_are_equal, a._arrays, b._arrays))
+    shares_memory = a is b or (frameworks.kind(a) == frameworks.kind(b) == "torch" and a.data_ptr() == b.data_ptr())
+    return bool(shares_memory or np.array_equal(frameworks.to_numpy(a), frameworks.to_numpy(b)))
 
 
 def _is_zero(x: Value) -> bool:
