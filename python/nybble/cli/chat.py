@@ -24,21 +24,10 @@ Up, Down   Earlier lines, which Ctrl-R searches
 Alt-Enter  A new line. Pasted lines are one message too, and so are lines between two \"\"\""""
 
 
+@replies.with_flags
 def chat(
-    model: options.Source = options.DEFAULT_MODEL,
-    system: options.System = None,
-    think: options.Think = None,
+    flags: replies.Flags,
     max_tokens: Annotated[int | None, options.max_tokens_option(_MAX_TOKENS)] = None,
-    temperature: options.Temperature = None,
-    top_k: options.TopK = None,
-    top_p: options.TopP = None,
-    repetition_penalty: options.RepetitionPenalty = None,
-    seed: options.Seed = None,
-    stop: options.Stop = None,
-    quantize: options.Quantize = None,
-    keep: options.Keep = None,
-    device: options.Device = "auto",
-    blocks: options.Blocks = None,
     history: Annotated[bool, Option(help="Save what you type, for the arrow keys in later chats.")] = True,
 ) -> None:
     """Hold a conversation.
@@ -47,11 +36,10 @@ def chat(
     """
     if sys.stdin is None:
         raise ValueError("stdin is closed, but chat reads its turns from there")
-    flags = replies.Flags(max_tokens, temperature, top_k, top_p, repetition_penalty, seed, stop)
-    loaded = options.load_model(model, device, blocks, quantize, keep)
-    settings = flags.settings(model, loaded, _MAX_TOKENS)
-    opening, typed = replies.opening(system), sys.stdin.isatty()
-    conversation = Conversation(loaded, thinking_options(loaded, opening, think))
+    loaded = flags.load()
+    settings = flags.settings(loaded, max_tokens, _MAX_TOKENS)
+    opening, typed = flags.opening(), sys.stdin.isatty()
+    conversation = Conversation(loaded, thinking_options(loaded, opening, flags.think))
     conversation.check(opening)
     messages, unanswered = opening, 0
     for entry in _entries(typed, history):

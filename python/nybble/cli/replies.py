@@ -1,43 +1,58 @@
 """What `generate` and `chat` share: the flags that shape a reply, and printing one."""
 
+import functools
+import inspect
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import nybble
 from nybble._checks import one_line, show
+from nybble.cli import options
 from nybble.cli.terminal import note, write
 from nybble.engine.defaults import Defaults, Settings, checked_settings
 
 
+@dataclass
 class Flags:
     """Made before loading, so that a bad value is refused before a long download."""
 
-    def __init__(
-        self,
-        max_tokens: int | None,
-        temperature: float | None,
-        top_k: int | None,
-        top_p: float | None,
-        repetition_penalty: float | None,
-        seed: int | None,
-        stop: list[str] | None,
-    ) -> None:
-        self._seed = seed
-        self._chosen: dict[str, Any] = {
-            "max_new_tokens": max_tokens,
-            "temperature": temperature,
-            "top_k": top_k,
-            "top_p": top_p,
-            "repetition_penalty": repetition_penalty,
-            "stop_strings": stop or None,
-        }
-        self._alone = checked_settings(self._chosen, 1, seed).sampling
+    model: options.Source = options.DEFAULT_MODEL
+    system: options.System = None
+    think: options.Think = None
+    temperature: options.Temperature = None
+    top_k: options.TopK = None
+    top_p: options.TopP = None
+    repetition_penalty: options.RepetitionPenalty = None
+    seed: options.Seed = None
+    stop: options.Stop = None
+    quantize: options.Quantize = None
+    keep: options.Keep = None
+    device: options.Device = "auto"
+    blocks: options.Blocks = None
 
-    def settings(self, source: str, model: nybble.Model, max_tokens: int) -> Settings:
+    def __post_init__(self) -> None:
+        self._chosen: dict[str, Any] = {
+            "temperature": self.temperature,
+            "top_k": self.top_k,
+            "top_p": self.top_p,
+            "repetition_penalty": self.repetition_penalty,
+            "stop_strings": self.stop or None,
+        }
+        self._alone = checked_settings(self._chosen, 1, self.seed).sampling
+
+    def load(self) -> nybble.Model:
+        return options.load_model(self.model, self.device, self.blocks, self.quantize, self.keep)
+
+    def opening(self) -> list[dict[str, str]]:
+        return [] if self.system is None else [{"role": "system", "content": self.system}]
+
+    def settings(self, loaded: nybble.Model, max_tokens: int | None, usual_max_tokens: int) -> Settings:
         """The model's own defaults with the flags over them. Notes say what will have no effect."""
-        defaults = Defaults.read(source)
-        settings = defaults.settings(self._chosen, max_tokens, self._seed)
-        if unapplied := defaults.unapplied(self._chosen, settings.sampling, model._architecture.max_positions):
+        defaults, chosen = Defaults.read(self.model), self._chosen | {"max_new_tokens": max_tokens}
+        settings = defaults.settings(chosen, usual_max_tokens, self.seed)
+        if unapplied := defaults.unapplied(chosen, settings.sampling, loaded._architecture.max_positions):
             listed = ", ".join(f"{one_line(key)} = {show(value)}" for key, value in unapplied.items())
             note(f"nybble: {defaults.origin} has {listed}, which nybble does not apply")
         if not settings.sampling.temperature and (self._alone.top_k or self._alone.top_p < 1):
@@ -45,8 +60,17 @@ class Flags:
         return settings
 
 
-def opening(system: str | None) -> list[dict[str, str]]:
-    return [] if system is None else [{"role": "system", "content": system}]
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer reads options from a signature, so this gives it the fields of `Flags` in place of the first parameter."""
+    shared = inspect.signature(Flags).parameters
+    _, *own = inspect.signature(command).parameters.values()
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        command(Flags(**{name: values.pop(name) for name in shared}), **values)
+
+    run.__signature__ = inspect.Signature([*shared.values(), *own])  # type: ignore[attr-defined]
+    return run
 
 
 def print_reply(stream: nybble.Stream, read: int, start: float, max_tokens: int) -> None:
