@@ -195,10 +195,18 @@ def test_the_config_may_name_the_weights(folder, oracle):
         nybble.load(folder, device="cpu")
 
 
+def test_the_tensors_of_an_adapter_alone_open(folder):
+    write_json(folder / "adapter_config.json", {"peft_type": "LORA"})
+    (folder / "model.safetensors").rename(folder / "adapter_model.safetensors")
+    assert "model.norm.weight" in nybble.open_checkpoint(folder)
+
+
 def test_an_adapter_is_refused_with_or_without_its_base(folder):
     write_json(folder / "adapter_config.json", {"peft_type": "LORA"})
     with refused("has an adapter_config.json.*merge"):
         Checkpoint(folder).tensors()
+    with refused("has an adapter_config.json.*merge"):
+        nybble.open_checkpoint(folder)
     (folder / "config.json").unlink()
     with refused("has an adapter_config.json.*merge"):
         nybble.load(folder, device="cpu")

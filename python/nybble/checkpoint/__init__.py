@@ -70,8 +70,10 @@ def open_checkpoint(source: Source) -> Mapping[str, Any]:
 
 
 def _only_safetensors(folder: Path) -> Path | None:
-    """The one safetensors file of a folder without an index, unless it is one shard of several."""
+    """The one safetensors file of a folder without an index, unless it is one shard of several or an adapter's base."""
     files = list(folder.glob("*.safetensors"))
+    if is_present(folder / _ADAPTER) and folder / "adapter_model.safetensors" not in files:
+        return None
     return files[0] if len(files) == 1 and not re.search(r"\d-of-(?!0*1\.)\d+\.", files[0].name) else None
 
 
