@@ -71,7 +71,9 @@ def test_threads_get_their_own_answers():
         assert list(pool.map(lambda i: run("{{ i }}", i=i), range(200))) == list(map(str, range(200)))
 
 
-def test_an_interrupted_call_leaves_no_answer_for_the_next():
+def test_an_interrupted_call_leaves_no_answer_for_the_next(request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     threading.Timer(0.1, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         run(LOOPS)
