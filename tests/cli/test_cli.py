@@ -176,8 +176,16 @@ def test_a_long_generation_ends_quietly(folder, ending):
     assert process.returncode == (130 if ending == "interrupt" else 1)
 
 
-def test_version(run):
-    assert run("--version") == (0, f"nybble {metadata.version('nybble')}\n", "")
+@pytest.mark.parametrize("flag", ["--version", "-v"])
+def test_version(run, flag):
+    assert run(flag) == (0, f"nybble {metadata.version('nybble')}\n", "")
+
+
+@pytest.mark.parametrize("command", [(), ("chat",)])
+def test_the_short_flag_for_help(run, command):
+    status, out, _ = run(*command, "-h")
+    assert status == 0
+    assert out.startswith(" ".join(("Usage: nybble", *command)))
 
 
 def test_help_names_each_flag_in_full(run):

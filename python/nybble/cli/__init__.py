@@ -19,7 +19,11 @@ from nybble.cli.quantize import quantize
 from nybble.cli.terminal import note
 
 app = typer.Typer(
-    help="Run language models, fast.", add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+    help="Run language models, fast.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"]},
 )
 for _command in (generate, chat, quantize, bench, info):
     app.command()(_command)
@@ -33,7 +37,7 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _common(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+    version: Annotated[bool, typer.Option("--version", "-v", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """Declares the options that come before a command."""
 
