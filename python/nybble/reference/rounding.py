@@ -18,8 +18,9 @@ def rounded(x: Floats, dtype: str) -> Floats:
 
 
 def saturated(x: Floats, dtype: str) -> Floats:
-    from ml_dtypes import finfo
+    import ml_dtypes
 
+    finfo: Any = ml_dtypes.finfo  # which has no annotations
     largest = np.float32(finfo(dtype_named(dtype)).max)
     return np.asarray(x.clip(-largest, largest))
 
