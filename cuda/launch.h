@@ -25,45 +25,17 @@ struct TensorShape {
 
 namespace NYBBLE_TIER {
 
-void pack(const PackParams&, Stream);
-void decode(const megakernel::Launch&, int blocks, Stream);
-void prefill(const megakernel::Prefill&, Stream);
-void read(const void* memory, size_t bytes, Stream);
-void row_peaks(const RowPeaks&, Stream);
-void quantize(const QuantizeParams&, size_t bytes, Stream);
-void dequantize(const DequantizeParams&, Stream);
-void stage_input(const StageParams&, Stream);
-void run_linear(const LinearParams&, Stream);
-bool prefers_fp8(LayoutId, int64_t tokens);
 int linear_tiles();
-void attention(const AttentionParams&, Stream);
-void causal_conv(const ConvParams&, Stream);
-void delta_rule(const DeltaRuleParams&, Stream);
-void route(const RouteParams&, Stream);
-void moe_sort(const SortParams&, Stream);
-void moe_combine(const CombineParams&, Stream);
-void sigmoid_gate(const GateParams&, Stream);
-void grouped_linear(const GroupedLinearParams&, Stream);
-void run_moe(const MoeParams&, Stream);
-void convert_rows(const RowsParams&, Stream);
-void quantize_rows(const QuantizeRowsParams&, Stream);
-void rms_norm(const NormParams&, Stream);
-void rotate_and_cache(const RotaryParams&, Stream);
-void cache_latents(const LatentParams&, Stream);
-void paged_attention(const PagedParams&, Stream);
-void delta_steps(const DeltaStepsParams&, Stream);
-void activate_low_rank(const LowRankParams&, Stream);
-void mix_streams(const MixParams&, Stream);
-void mhc(const MhcParams&, Stream);
-void top_k(const TopKParams&, Stream);
-void indexed_logits(const IndexedParams&, Stream);
-void sample(const SampleParams&, Stream);
-void update_tail(const TailParams&, Stream);
-void all_reduce(const AllReduceParams&, Stream);
-void all_reduce_norm(const AllReduceNormParams&, Stream);
-void sharded_rms_norm(const ShardedNormParams&, Stream);
-void all_gather(const AllGatherParams&, Stream);
-void all_argmax(const AllArgmaxParams&, Stream);
+bool prefers_fp8(LayoutId, int64_t tokens);
+void pack(const PackParams&, Stream);
+void prefill(const megakernel::Prefill&, Stream);
+void decode(const megakernel::Launch&, int blocks, Stream);
+void quantize(const QuantizeParams&, size_t bytes, Stream);
+void read(const void* memory, size_t bytes, Stream);
+
+#define NYBBLE_DECLARE(name, Params) void name(const Params&, Stream);
+NYBBLE_LAUNCHERS(NYBBLE_DECLARE)
+#undef NYBBLE_DECLARE
 
 }  // namespace NYBBLE_TIER
 }  // namespace nybble

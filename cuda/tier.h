@@ -21,63 +21,66 @@ struct Stream {
   void* handle;
 };
 
-// Launchers enqueue work without waiting for it, and throw std::runtime_error if CUDA refuses, or TypeError for a
+// X(name, Params) for each `void name(const Params&, Stream)` that a tier defines. The fields of Tier, the declarations
+// in launch.h and the table in tier.cu all come from this list.
+//
+// Launchers enqueue work without waiting for it. They throw std::runtime_error if CUDA refuses, or TypeError for a
 // dtype that the tensor cores lack.
+#define NYBBLE_LAUNCHERS(X)               \
+  X(row_peaks, RowPeaks)                  \
+  X(dequantize, DequantizeParams)         \
+  X(stage_input, StageParams)             \
+  X(run_linear, LinearParams)             \
+  X(attention, AttentionParams)           \
+  X(causal_conv, ConvParams)              \
+  X(delta_rule, DeltaRuleParams)          \
+  X(delta_steps, DeltaStepsParams)        \
+  X(route, RouteParams)                   \
+  X(moe_sort, SortParams)                 \
+  X(moe_combine, CombineParams)           \
+  X(sigmoid_gate, GateParams)             \
+  X(grouped_linear, GroupedLinearParams)  \
+  X(run_moe, MoeParams)                   \
+  X(convert_rows, RowsParams)             \
+  X(quantize_rows, QuantizeRowsParams)    \
+  X(rms_norm, NormParams)                 \
+  X(rotate_and_cache, RotaryParams)       \
+  X(cache_latents, LatentParams)          \
+  X(paged_attention, PagedParams)         \
+  X(activate_low_rank, LowRankParams)     \
+  X(mix_streams, MixParams)               \
+  X(mhc, MhcParams)                       \
+  X(top_k, TopKParams)                    \
+  X(indexed_logits, IndexedParams)        \
+  X(sample, SampleParams)                 \
+  X(update_tail, TailParams)              \
+  X(all_reduce, AllReduceParams)          \
+  X(all_reduce_norm, AllReduceNormParams) \
+  X(sharded_rms_norm, ShardedNormParams)  \
+  X(all_gather, AllGatherParams)          \
+  X(all_argmax, AllArgmaxParams)
+
 struct Tier {
   const char* name;
   int oldest, newest;  // compute capabilities that can run it, as 10 * major + minor
   int cuda_version;    // that compiled it, as 1000 * major + 10 * minor
   Dtype native;        // bf16, or fp16 where the tensor cores take nothing else
   bool has_fp4;
+  int linear_tiles;
   int (*capability)(int device);
   int (*current_device)();
+  bool (*prefers_fp8)(LayoutId, int64_t tokens);
 
   void (*pack)(const PackParams&, Stream);
-  void (*decode)(const megakernel::Launch&, int blocks, Stream);
   void (*prefill)(const megakernel::Prefill&, Stream);
+  void (*decode)(const megakernel::Launch&, int blocks, Stream);
+  void (*quantize)(const QuantizeParams&, size_t bytes, Stream);
   void (*read)(const void* memory, size_t bytes, Stream);
   void (*copy)(void* to, const void* from, size_t bytes, Stream);
 
-  void (*row_peaks)(const RowPeaks&, Stream);
-  void (*quantize)(const QuantizeParams&, size_t bytes, Stream);
-  void (*dequantize)(const DequantizeParams&, Stream);
-
-  void (*stage_input)(const StageParams&, Stream);
-  void (*linear)(const LinearParams&, Stream);
-  bool (*prefers_fp8)(LayoutId, int64_t tokens);
-  int linear_tiles;
-
-  void (*attention)(const AttentionParams&, Stream);
-  void (*causal_conv)(const ConvParams&, Stream);
-  void (*delta_rule)(const DeltaRuleParams&, Stream);
-
-  void (*route)(const RouteParams&, Stream);
-  void (*moe_sort)(const SortParams&, Stream);
-  void (*moe_combine)(const CombineParams&, Stream);
-  void (*sigmoid_gate)(const GateParams&, Stream);
-  void (*grouped_linear)(const GroupedLinearParams&, Stream);
-  void (*moe)(const MoeParams&, Stream);
-
-  void (*convert_rows)(const RowsParams&, Stream);
-  void (*quantize_rows)(const QuantizeRowsParams&, Stream);
-  void (*rms_norm)(const NormParams&, Stream);
-  void (*rotate_and_cache)(const RotaryParams&, Stream);
-  void (*cache_latents)(const LatentParams&, Stream);
-  void (*paged_attention)(const PagedParams&, Stream);
-  void (*delta_steps)(const DeltaStepsParams&, Stream);
-  void (*activate_low_rank)(const LowRankParams&, Stream);
-  void (*mix_streams)(const MixParams&, Stream);
-  void (*mhc)(const MhcParams&, Stream);
-  void (*top_k)(const TopKParams&, Stream);
-  void (*indexed_logits)(const IndexedParams&, Stream);
-  void (*sample)(const SampleParams&, Stream);
-  void (*update_tail)(const TailParams&, Stream);
-
-  void (*all_reduce)(const AllReduceParams&, Stream);
-  void (*all_reduce_norm)(const AllReduceNormParams&, Stream);
-  void (*sharded_rms_norm)(const ShardedNormParams&, Stream);
-  void (*all_gather)(const AllGatherParams&, Stream);
-  void (*all_argmax)(const AllArgmaxParams&, Stream);
+#define NYBBLE_FIELD(name, Params) void (*name)(const Params&, Stream);
+  NYBBLE_LAUNCHERS(NYBBLE_FIELD)
+#undef NYBBLE_FIELD
 };
 
 }  // namespace nybble

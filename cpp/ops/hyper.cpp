@@ -103,7 +103,7 @@ struct HyperMix : OverStreams {
     auto multiply = [&](const FittedInput& input, const void* x, void* y, int y_stride) {
       LinearParams p = input.product(scratch, target, x);
       p.y = y, p.y_dtype = Dtype::kFloat32, p.y_stride = y_stride;
-      target.tier->linear(p, target.stream);
+      target.tier->run_linear(p, target.stream);
     };
     norm.y = {normed, dtype, 2 * columns, columns};
     if (combines) norm.sum = destination_of(results[2]);

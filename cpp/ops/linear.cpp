@@ -70,7 +70,7 @@ class Linear {
         part.bias = bias_->as<uint8_t>() + rows_before * part.bias_stride * (bias_->element.bits / 8);
       }
       if (!converts() || w.has_order) provide_input(part, w, staged_for, scratch, target);
-      target.tier->linear(part, target.stream);
+      target.tier->run_linear(part, target.stream);
     };
 
     if (!swiglu_) {

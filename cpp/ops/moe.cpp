@@ -137,7 +137,7 @@ struct Moe : Checks {
   void run(std::span<const View> results, Target target) {
     p.y = destination_of(results[0]), p.scratch = results[1].as<uint8_t>();
     if (p.packed.format != Rounding::kNone) p.x.dtype = tier(target).native;
-    if (p.tokens) tier(target).moe(p, target.stream);
+    if (p.tokens) tier(target).run_moe(p, target.stream);
   }
 };
 

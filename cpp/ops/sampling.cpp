@@ -129,7 +129,7 @@ struct HeadTopK : OverHead {
     LinearParams product = fit(scratch, target);
     product.outputs = p.rows, product.peak_rows = p.group_rows;
     product.y = scratch + peaks_at, product.y_dtype = Dtype::kFloat32, product.y_stride = groups;
-    target.tier->linear(product, target.stream);
+    target.tier->run_linear(product, target.stream);
 
     of_groups.candidates.values = {product.y, Dtype::kFloat32, groups, 1};
     of_groups.best = lists(groups_at, k), of_groups.scratch = of_rows.scratch = scratch + ranking_at;
