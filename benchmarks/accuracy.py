@@ -11,8 +11,8 @@ from pathlib import Path
 
 import nybble
 from nybble.checkpoint.compressed import FORMATS
-from nybble.cli.comparison import compare
 from nybble.cli.quantize import quantize
+from nybble.quantization.comparison import compare
 
 
 def main() -> None:

@@ -17,9 +17,9 @@ from tests.support.weights import random_stored
 
 import nybble
 from nybble.engine import speed
+from nybble.layers import Tensor
+from nybble.loading.precision import quantized_tensors
 from nybble.models import describe
-from nybble.models.description import Tensor
-from nybble.models.precision import quantized_tensors
 from nybble.runtime import driver, meters
 
 PROMPT, LONG_PROMPT, LONGEST_PROMPT, TOKENS = 520, 8192, 131072, 128

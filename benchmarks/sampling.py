@@ -17,7 +17,7 @@ from benchmarks.compiled import COLD_BYTES, Row, cloned, relative_l2
 from torch import Tensor
 
 import nybble
-from nybble.ops.dispatch import call
+from nybble.dispatch import call
 
 TOKENS = [1, 8]
 HEADS = [(248320, 1024), (62080, 5120)]

@@ -22,8 +22,8 @@ from tests.support.shapes import LLAMA_3_2_1B, QWEN3_5_0_8B, QWEN3_5_35B_A3B
 
 import nybble
 from nybble.engine import speed
+from nybble.layers import Attention
 from nybble.models import describe
-from nybble.models.description import Attention
 from nybble.runtime import driver, meters
 
 PROMPT, TOKENS = models.PROMPT, models.TOKENS

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nybble.layers import Architecture, Attention, DeltaNet
 from nybble.models import description
-from nybble.models.description import Architecture, Attention, DeltaNet
 
 
 def norm(x: Tensor, scale: Tensor) -> Tensor:

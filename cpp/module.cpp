@@ -15,16 +15,6 @@ using namespace nb::literals;
 namespace nybble {
 namespace {
 
-void pack(const Tier& tier, const Borrowed& source, uintptr_t target, uintptr_t factors, int64_t tile_step,
-          Stream stream) {
-  const auto dtype = source.element.as_float();
-  if (!dtype || source.shape.size() != 2 || !source.on_gpu() || source.device.device_id != stream.device)
-    fail("pack: the source must be a matrix of floats on the stream's GPU");
-  tier.pack({source.data, *dtype, source.shape[0], source.shape[1], source.strides[0], source.strides[1],
-             reinterpret_cast<uint16_t*>(target), reinterpret_cast<RowFactors*>(factors), tile_step},
-            stream);
-}
-
 template <class Record>
 Record from_bytes(const nb::bytes& bytes) {
   Record record;
@@ -37,12 +27,6 @@ void decode(const Tier& tier, const nb::bytes& bytes, int blocks, Stream stream)
   const auto launch = from_bytes<megakernel::Launch>(bytes);
   const Unlocked unlocked;
   tier.decode(launch, blocks, stream);
-}
-
-void prefill(const Tier& tier, const nb::bytes& bytes, Stream stream) {
-  const auto call = from_bytes<megakernel::Prefill>(bytes);
-  const Unlocked unlocked;
-  tier.prefill(call, stream);
 }
 
 }  // namespace
@@ -63,9 +47,7 @@ NB_MODULE(_core, m) {
       .def_ro("linear_tiles", &Tier::linear_tiles)
       .def_ro("cuda_version", &Tier::cuda_version)
       .def_prop_ro("has_bf16", [](const Tier& tier) { return tier.native == Dtype::kBfloat16; })
-      .def("pack", pack, "source"_a, "target"_a, "factors"_a, "tile_step"_a, "stream"_a)
       .def("decode", decode, "launch"_a, "blocks"_a, "stream"_a)
-      .def("prefill", prefill, "call"_a, "stream"_a)
       .def("read", [](const Tier& tier, uintptr_t address, size_t bytes, Stream stream) {
         tier.read(reinterpret_cast<const void*>(address), bytes, stream);
       });

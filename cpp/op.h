@@ -16,6 +16,7 @@ class Arguments {
 
   const View& array() { return take(arrays_); }
   int64_t integer() { return take(integers_); }
+  int64_t next_integer() const { return Arguments(*this).integer(); }
   const View* optional() { return integer() ? &array() : nullptr; }  // an integer says whether it is there
   float real() { return bit_cast<float>(static_cast<uint32_t>(integer())); }
   bool has_more() const { return !arrays_.empty() || !integers_.empty(); }

@@ -3,8 +3,7 @@
 
 #include "bindings.h"
 #include "formats/dense.h"
-#include "prefill/prefill.h"
-#include "recurrent/recurrent.h"
+#include "megakernel/plan.h"
 
 namespace nb = nanobind;
 
@@ -67,8 +66,8 @@ void bind_records(nb::module_& plan) {
                   FIELD(layout) FIELD(norm_width) FIELD(prologue) FIELD(epilogue))
   RECORD(Embed, FIELD(weights) FIELD(factors) FIELD(layout) FIELD(columns) FIELD(blocks) FIELD(scale))
   RECORD(Attention, FIELD(query_norm) FIELD(key_norm) FIELD(turns) FIELD(head_dim) FIELD(rotating_pairs) FIELD(group)
-                    FIELD(caches_per_kv_head) FIELD(query_stride) FIELD(key_offset) FIELD(value_offset)
-                    FIELD(first_cache) FIELD(splits) FIELD(page_shift) FIELD(round_pages) FIELD(eps) FIELD(scale))
+                    FIELD(groups_per_kv_head) FIELD(query_stride) FIELD(key_offset) FIELD(value_offset)
+                    FIELD(key_row) FIELD(value_row) FIELD(splits) FIELD(round_tiles) FIELD(eps) FIELD(scale))
   RECORD(Delta, FIELD(decay) FIELD(key_heads) FIELD(value_heads) FIELD(key_dim) FIELD(value_dim) FIELD(a_offset)
                 FIELD(b_offset) FIELD(tiled) FIELD(state))
   RECORD(Router, FIELD(experts) FIELD(top_k) FIELD(renormalize) FIELD(gate_offset))
@@ -78,16 +77,12 @@ void bind_records(nb::module_& plan) {
   RECORD(Share, FIELD(first) FIELD(count) FIELD(next))
   RECORD(Mailbox, FIELD(cancel) FIELD(status))
   RECORD(Sampling, FIELD(seed) FIELD(temperature) FIELD(top_p) FIELD(repetition_penalty) FIELD(top_k))
+  RECORD(Pages, FIELD(pool) FIELD(table) FIELD(pool_rows) FIELD(page_rows) FIELD(head_dim) FIELD(tile_shift))
   RECORD(Launch, FIELD(phases) FIELD(shares) FIELD(exchange) FIELD(residual) FIELD(phase_count) FIELD(vocabulary)
-                 FIELD(input_bytes) FIELD(slots) FIELD(laps_per_slot) FIELD(patience) FIELD(position) FIELD(caches)
-                 FIELD(cache_bytes) FIELD(state) FIELD(logits) FIELD(steps) FIELD(stop_count) FIELD(prompt)
+                 FIELD(input_bytes) FIELD(slots) FIELD(laps_per_slot) FIELD(patience) FIELD(position) FIELD(pages)
+                 FIELD(state) FIELD(logits) FIELD(steps) FIELD(stop_count) FIELD(prompt)
                  FIELD(all_logits) FIELD(sampling) FIELD(stop_tokens) FIELD(seen) FIELD(appended) FIELD(mailbox)
                  FIELD(timeline))
-  RECORD(Rows, FIELD(data) FIELD(stride) FIELD(dtype))
-  RECORD(Route, FIELD(input) FIELD(side) FIELD(output) FIELD(between))
-  RECORD(Prefill, FIELD(phases) FIELD(routes) FIELD(phase_count) FIELD(position) FIELD(caches) FIELD(cache_bytes)
-                  FIELD(state) FIELD(logits) FIELD(tokens) FIELD(all_logits) FIELD(prompt) FIELD(residual) FIELD(spare)
-                  FIELD(spare_bytes))
   // clang-format on
 }
 
@@ -134,8 +129,6 @@ void bind_plan(nb::module_ plan) {
       {"COPIES", kCopies},
       {"CHUNK_COLUMNS", kChunkColumns},
       {"MAX_SLOT_CHUNKS", kMaxSlotChunks},
-      {"DELTA_CHUNK", kDeltaChunk},
-      {"DELTA_CHUNK_BYTES", kDeltaChunkBytes},
       {"BATCH_CHUNKS", kBatchChunks},
       {"LOGIT_ROWS", kLogitRows},
       {"UNIT", kUnit},
@@ -143,6 +136,9 @@ void bind_plan(nb::module_ plan) {
       {"MAX_GROUP", kMaxGroup},
       {"MAX_SPLITS", kMaxSplits},
       {"ROUND_TOKENS", kRoundTokens},
+      {"PAGE_TOKENS", kPageTokens},
+      {"POOL_MARGIN", kPoolMargin},
+      {"RING_ALIGNMENT", kRingAlignment},
       {"QUERY_BYTES", kQueryBytes},
       {"PARTIAL_EXTRA", kPartialExtra},
       {"MAX_KEY_DIM", kMaxKeyDim},

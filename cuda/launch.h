@@ -27,8 +27,6 @@ namespace NYBBLE_TIER {
 
 int linear_tiles();
 bool prefers_fp8(LayoutId, int64_t tokens);
-void pack(const PackParams&, Stream);
-void prefill(const megakernel::Prefill&, Stream);
 void decode(const megakernel::Launch&, int blocks, Stream);
 void quantize(const QuantizeParams&, size_t bytes, Stream);
 void read(const void* memory, size_t bytes, Stream);

@@ -25,8 +25,6 @@ Tier tier() {
           .capability = capability,
           .current_device = current_device,
           .prefers_fp8 = prefers_fp8,
-          .pack = pack,
-          .prefill = prefill,
           .decode = decode,
           .quantize = quantize,
           .read = read,

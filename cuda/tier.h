@@ -8,10 +8,8 @@
 #include "linear/linear.h"
 #include "megakernel/plan.h"
 #include "moe/moe.h"
-#include "prefill/prefill.h"
 #include "recurrent/recurrent.h"
 #include "sampling/sampling.h"
-#include "weights/pack.h"
 #include "weights/quantize.h"
 
 namespace nybble {
@@ -26,38 +24,43 @@ struct Stream {
 //
 // Launchers enqueue work without waiting for it. They throw std::runtime_error if CUDA refuses, or TypeError for a
 // dtype that the tensor cores lack.
-#define NYBBLE_LAUNCHERS(X)               \
-  X(row_peaks, RowPeaks)                  \
-  X(dequantize, DequantizeParams)         \
-  X(stage_input, StageParams)             \
-  X(run_linear, LinearParams)             \
-  X(attention, AttentionParams)           \
-  X(causal_conv, ConvParams)              \
-  X(delta_rule, DeltaRuleParams)          \
-  X(delta_steps, DeltaStepsParams)        \
-  X(route, RouteParams)                   \
-  X(moe_sort, SortParams)                 \
-  X(moe_combine, CombineParams)           \
-  X(sigmoid_gate, GateParams)             \
-  X(grouped_linear, GroupedLinearParams)  \
-  X(run_moe, MoeParams)                   \
-  X(convert_rows, RowsParams)             \
-  X(quantize_rows, QuantizeRowsParams)    \
-  X(rms_norm, NormParams)                 \
-  X(rotate_and_cache, RotaryParams)       \
-  X(cache_latents, LatentParams)          \
-  X(paged_attention, PagedParams)         \
-  X(activate_low_rank, LowRankParams)     \
-  X(mix_streams, MixParams)               \
-  X(mhc, MhcParams)                       \
-  X(top_k, TopKParams)                    \
-  X(indexed_logits, IndexedParams)        \
-  X(sample, SampleParams)                 \
-  X(update_tail, TailParams)              \
-  X(all_reduce, AllReduceParams)          \
-  X(all_reduce_norm, AllReduceNormParams) \
-  X(sharded_rms_norm, ShardedNormParams)  \
-  X(all_gather, AllGatherParams)          \
+#define NYBBLE_LAUNCHERS(X)                 \
+  X(row_peaks, RowPeaks)                    \
+  X(dequantize, DequantizeParams)           \
+  X(gather_weight_rows, GatherWeightParams) \
+  X(gather_rows, GatherParams)              \
+  X(stage_input, StageParams)               \
+  X(run_linear, LinearParams)               \
+  X(attention, AttentionParams)             \
+  X(causal_conv, ConvParams)                \
+  X(delta_rule, DeltaRuleParams)            \
+  X(delta_steps, DeltaStepsParams)          \
+  X(route, RouteParams)                     \
+  X(moe_sort, SortParams)                   \
+  X(moe_combine, CombineParams)             \
+  X(sigmoid_gate, GateParams)               \
+  X(grouped_linear, GroupedLinearParams)    \
+  X(run_moe, MoeParams)                     \
+  X(convert_rows, RowsParams)               \
+  X(quantize_rows, QuantizeRowsParams)      \
+  X(rms_norm, NormParams)                   \
+  X(rotate_and_cache, RotaryParams)         \
+  X(cache_latents, LatentParams)            \
+  X(paged_attention, PagedParams)           \
+  X(activate_low_rank, LowRankParams)       \
+  X(mix_streams, MixParams)                 \
+  X(mhc, MhcParams)                         \
+  X(top_k, TopKParams)                      \
+  X(indexed_logits, IndexedParams)          \
+  X(adjust_logits, AdjustParams)            \
+  X(sample, SampleParams)                   \
+  X(race, RaceParams)                       \
+  X(logprobs, LogprobsParams)               \
+  X(update_tail, TailParams)                \
+  X(all_reduce, AllReduceParams)            \
+  X(all_reduce_norm, AllReduceNormParams)   \
+  X(sharded_rms_norm, ShardedNormParams)    \
+  X(all_gather, AllGatherParams)            \
   X(all_argmax, AllArgmaxParams)
 
 struct Tier {
@@ -71,8 +74,6 @@ struct Tier {
   int (*current_device)();
   bool (*prefers_fp8)(LayoutId, int64_t tokens);
 
-  void (*pack)(const PackParams&, Stream);
-  void (*prefill)(const megakernel::Prefill&, Stream);
   void (*decode)(const megakernel::Launch&, int blocks, Stream);
   void (*quantize)(const QuantizeParams&, size_t bytes, Stream);
   void (*read)(const void* memory, size_t bytes, Stream);

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from nybble.dispatch.choices import with_choice
 from nybble.ops.attention import arguments as attention_arguments
-from nybble.ops.choices import with_choice
 from nybble.ops.linear import arguments as linear_arguments
 from nybble.ops.moe import moe_arguments
 from nybble.ops.recurrent import delta_rule_arguments

@@ -25,7 +25,7 @@ def modules_after(code):
 def test_public_names():
     engine = {"load", "Model", "Context", "Reply", "Stream"}
     weights = {"Weight", "quantize", "dequantize", "open_checkpoint"}
-    ops = {"linear", "attention", "delta_rule", "causal_conv"}
+    ops = {"linear", "attention", "delta_rule", "causal_conv", "gather_rows"}
     ops |= {"moe", "Activations", "route", "moe_sort", "grouped_linear", "moe_combine", "sigmoid_gate"}
     ops |= {"rms_norm", "swiglu", "quantize_activations", "qk_norm_rope_cache", "paged_attention", "mla_cache_insert"}
     ops |= {"hyper_mix", "mhc", "topk", "head_topk", "indexed_logits", "sample", "DraftVocabulary"}

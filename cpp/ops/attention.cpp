@@ -21,7 +21,7 @@ class Attention {
 
     const Shape queries = with_batch(q, batched_).shape, keys = with_batch(k, batched_).shape;
     if (queries[2] % keys[2]) fail("attention: q has ", queries[2], " heads, but needs a multiple of k's ", keys[2]);
-    p_.sequences = queries[0], p_.queries = queries[1], p_.keys = keys[1];
+    p_.sequences = {.count = int(queries[0]), .tokens = int(queries[1])}, p_.keys = keys[1];
     p_.kv_heads = keys[2], p_.group = queries[2] / keys[2], p_.head_dim = queries[3];
     p_.scale = scale_from(a.integer(), p_.head_dim), p_.causal = a.integer();
     y_ = {q.element, q.shape, /*strided_rows=*/true};

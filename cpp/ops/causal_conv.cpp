@@ -1,4 +1,6 @@
-// causal_conv: (x, weight, state; silu) -> y
+// (x, weight, then if any offsets, slots, accepted and checkpoints, then the state and for replay the drafts;
+//  silu, has each of those four) -> y
+#include "ops/pools.h"
 #include "ops/sequences.h"
 
 namespace nybble {
@@ -6,56 +8,68 @@ namespace {
 
 constexpr char kName[] = "causal_conv";
 
-class CausalConv {
+template <bool kReplays>
+class CausalConv : public Checks {
  public:
-  explicit CausalConv(Arguments a) {
-    const Named x = {a.array(), kName, "x"}, weight = {a.array(), kName, "weight"}, state = {a.array(), kName, "state"};
-    p_.dtype = x.activation_dtype(), p_.weight_dtype = weight.float_dtype();
+  explicit CausalConv(Arguments a) : Checks(kName) {
+    const Named x = {a.array(), kName, "x"}, weight = {a.array(), kName, "weight"};
+    p_.dtype = x.activation_dtype(), p_.silu = a.integer();
     batched_ = x.is_batched(2, "tokens, channels");
     const View rows = as_one_head(x);
-    p_.sequences = rows.shape[0], p_.tokens = rows.shape[1], p_.channels = rows.shape[3];
+    p_.channels = rows.shape[3];
+    weight.float_dtype();
     if (weight.shape.size() != 2 || weight.shape[0] != p_.channels || !weight.shape[1])
-      fail("causal_conv: weight has shape ", weight.shape, ", but needs [", p_.channels,
-           ", taps], with at least one tap");
+      fail("weight has shape ", weight.shape, ", but needs [", p_.channels, ", taps], with at least one tap");
     weight.check_size_on_gpu(weight.shape[1], kMaxConvTaps, " taps");
-    state.check_state({p_.sequences, p_.channels, weight.shape[1] - 1}, "which is [sequences, channels, taps - 1]");
+    p_.weight = floats("weight", weight), p_.taps = weight.shape[1];
 
-    p_.taps = weight.shape[1], p_.weight = weight.data;
-    std::copy_n(weight.strides.begin(), 2, p_.weight_strides);
-    p_.history = state.as<float>(), p_.history_stride = p_.taps - 1;
-    p_.silu = a.integer();
+    const View *offsets = a.optional(), *slots = a.optional(), *accepted = a.optional(), *checkpoints = a.optional();
+    const bool is_pooled = offsets || slots || checkpoints || kReplays;
+    p_.state = read_pool(*this, "state", a.array(), "[slots, channels, taps - 1]",
+                         {is_pooled ? -1 : rows.shape[0], p_.channels, p_.taps - 1});
+    division_.emplace(*this, batched_ ? std::optional(rows.shape[0]) : std::nullopt, rows.shape[1], offsets, slots,
+                      p_.state.size);
+    p_.sequences = division_->sequences;
+    if (slots) p_.state.slots = index_list("slots", *slots, "[sequences]", p_.sequences.count, p_.state.size);
+    p_.checkpoints = read_checkpoints(*this, checkpoints, p_.sequences.count, p_.state.size);
+    if (kReplays) read_drafts(a.array());
+    if (accepted && !kReplays) fail("accepted needs drafts");
+    if (accepted) p_.accepted = index_list("accepted", *accepted, "[sequences]", p_.sequences.count, p_.draft_count);
+
     y_ = {x.element, x.shape, /*strided_rows=*/true};
     x_.emplace(rows, Rows::kContiguous, scratch_bytes_);
   }
 
   std::vector<Result> plan() const { return {y_, {kUint8, {scratch_bytes_}}}; }
 
-  void run(const View& y, uint8_t* scratch, Target target) const {
-    if (!target.tier) fail("causal_conv: the kernel needs arrays on a GPU");
-    if (!y.size()) return;
-    ConvParams p = p_;
-    p.x = x_->provide(scratch, target), p.y = heads_of<uint16_t>(as_one_head(y));
-    target.tier->causal_conv(p, target.stream);
+  void run(std::span<const View> results, Target target) {
+    const Tier& kernels = tier(target);
+    if (!results[0].size() && !kReplays) return;
+    p_.x = (*division_)(x_->provide(results[1].as<uint8_t>(), target));
+    p_.y = (*division_)(heads_of<uint16_t>(as_one_head(results[0])));
+    kernels.causal_conv(p_, target.stream);
   }
 
  private:
   View as_one_head(const View& view) const { return with_axis(with_batch(view, batched_), 2); }
 
+  void read_drafts(const View& drafts) {
+    p_.drafts = read_pool(*this, "drafts", drafts, "[slots, channels, tokens]", {p_.state.size, p_.channels, -1});
+    p_.draft_count = drafts.shape[2];
+    if (p_.draft_count < 1 || p_.draft_count > kMaxDrafts)
+      fail("drafts has shape ", drafts.shape, ", but must hold from 1 to ", kMaxDrafts, " tokens");
+  }
+
   ConvParams p_ = {};
   bool batched_;
+  std::optional<Division> division_;
   std::optional<Input> x_;
   Result y_;
   int64_t scratch_bytes_ = 0;
 };
 
-const Declaration causal_conv({
-    .name = kName,
-    .outputs = 1,
-    .states = 1,
-    .plan = [](Arguments a) { return CausalConv(a).plan(); },
-    .run = [](Arguments a, std::span<const View> results,
-              Target target) { CausalConv(a).run(results[0], results[1].as<uint8_t>(), target); },
-});
+const Declaration declarations[] = {declare<CausalConv<false>>(kName, 1, 1),
+                                    declare<CausalConv<true>>("conv_replay", 1, 2)};
 
 }  // namespace
 }  // namespace nybble

@@ -6,10 +6,6 @@
 namespace nybble {
 namespace {
 
-void run_on_host(const auto& job) {
-  for (int64_t item = 0, items = job.items(); item < items; ++item) job(item);
-}
-
 Shape without_last(const Shape& shape) { return {shape.begin(), shape.end() - 1}; }
 
 Shape with(Shape shape, std::initializer_list<int64_t> more) {

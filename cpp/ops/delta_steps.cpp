@@ -1,8 +1,8 @@
 // The delta rule on a pool of states.
 //
 // (q, k, v, log decay, beta, then if any offsets, slots, accepted, checkpoints, a_log and dt_bias, then the state and
-//  for replay the drafts; out dtype, scale, normalize, has each of those five, lower bound) -> y
-#include "ops/matrices.h"
+//  for replay the drafts; out dtype, scale, normalize, has each of those five, lower bound, tiled heads) -> y
+#include "ops/pools.h"
 #include "ops/sequences.h"
 
 namespace nybble {
@@ -20,26 +20,23 @@ struct Steps : Checks {
     p.scale = scale_from(a.integer(), p.key_dim), p.normalize = a.integer();
     const View *offsets = a.optional(), *slots = a.optional(), *accepted = a.optional(), *checkpoints = a.optional();
     if (const View* a_log = a.optional()) read_gates(*a_log, a.array());
-    p.lower_bound = a.real();
+    p.lower_bound = a.real(), p.tiled_heads = a.integer();
 
-    const View& state = a.array();
-    p.state = pool("state", state, "[slots, heads, value, key]", {-1, p.value_heads, p.value_dim, p.key_dim});
-    p.pool = state.shape[0];
+    const StatePool state =
+        read_pool(*this, "state", a.array(), "[slots, heads, value, key]", {-1, p.value_heads, p.value_dim, p.key_dim});
+    p.state = state.data, p.state_stride = state.stride, p.pool = state.size;
     if (kReplays) {
       const View& drafts = a.array();
-      p.drafts = pool("drafts", drafts, "[slots, heads, tokens, 2 * key + value + 1]",
-                      {p.pool, p.value_heads, -1, 2 * p.key_dim + p.value_dim + 1});
-      p.draft_count = drafts.shape[2];
+      const StatePool log = read_pool(*this, "drafts", drafts, "[slots, heads, tokens, 2 * key + value + 1]",
+                                      {p.pool, p.value_heads, -1, 2 * p.key_dim + p.value_dim + 1});
+      p.drafts = log.data, p.drafts_stride = log.stride, p.draft_count = drafts.shape[2];
       if (p.draft_count < 1 || p.draft_count > kMaxDrafts)
         fail("drafts has shape ", drafts.shape, ", but must hold from 1 to ", kMaxDrafts, " tokens");
     }
     read_sequences(offsets, slots);
     if (accepted && !kReplays && !p.snapshots) fail("accepted needs drafts, or slots of [sequences, tokens]");
     if (accepted) p.accepted = index_list("accepted", *accepted, "[sequences]", p.sequences, 0);
-    if (checkpoints) {
-      shape("checkpoints", *checkpoints, "[sequences, 2]", {p.sequences, 2});
-      p.checkpoints = indices("checkpoints", *checkpoints, p.pool);
-    }
+    p.checkpoints = read_checkpoints(*this, checkpoints, p.sequences, p.pool);
   }
 
   void read_tokens(const View& q, const View& k, const View& v, const View& log_decay, const View& beta) {
@@ -74,28 +71,14 @@ struct Steps : Checks {
       p.dt_bias.row_stride = bias.strides[0] * (bias.size() / heads), p.dt_bias.column_stride *= bias.size() != heads;
   }
 
-  float* pool(const char* name, const View& view, const char* meaning, const Shape& sizes) const {
-    if (view.element != kFloat32) fail<TypeError>(name, " is ", view.element.name(), ", but must be float32");
-    shape(name, view, meaning, sizes);
-    if (!view.is_contiguous())
-      fail(name, " has strides ", view.strides, ", but must be contiguous, since it is updated in place");
-    return view.as<float>();
-  }
-
   void read_sequences(const View* offsets, const View* slots) {
-    p.sequences = p.pool;
-    if (offsets)
-      p.offsets = index_list("offsets", *offsets, "[sequences + 1]", -1, p.tokens), p.sequences = p.offsets.columns - 1;
-    if (p.sequences < 0) fail("offsets is empty, but must be [sequences + 1]");
-    if (slots) {
-      const int64_t count = offsets ? p.sequences : -1;
-      p.snapshots = slots->shape.size() == 2 && !kReplays;
-      shape("slots", *slots, kReplays ? "[sequences] with drafts" : "[sequences] or [sequences, tokens]",
-            p.snapshots ? Shape{count, -1} : Shape{count});
-      p.slots = indices("slots", *slots, p.pool), p.sequences = slots->shape[0];
-    }
-    if (!offsets && (p.sequences ? p.tokens % p.sequences : p.tokens))
-      fail("q has ", p.tokens, " tokens, which ", p.sequences, " sequences cannot share equally; pass offsets");
+    const Division division(*this, std::nullopt, p.tokens, offsets, slots, p.pool);
+    p.offsets = division.sequences.offsets, p.sequences = division.sequences.count;
+    if (!slots) return;
+    p.snapshots = slots->shape.size() == 2 && !kReplays;
+    shape("slots", *slots, kReplays ? "[sequences] with drafts" : "[sequences] or [sequences, tokens]",
+          p.snapshots ? Shape{p.sequences, -1} : Shape{p.sequences});
+    p.slots = indices("slots", *slots, p.pool);
   }
 
   std::vector<Result> plan() const { return {y}; }

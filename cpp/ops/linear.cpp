@@ -8,6 +8,9 @@
 namespace nybble {
 namespace {
 
+enum class Gating { kNone, kHalves, kInterleavedTiles };
+enum class InputFormat { kNone, kFp8, kMxfp8, kNvfp4, kScaledFp16 };  // all but the last as in Rounding
+
 constexpr int64_t kScratchAlignment = 256;
 static_assert(Shape::kCapacity <= kMaxTokenDims + 1);
 
@@ -16,12 +19,16 @@ class Linear {
   Linear(Arguments a, bool is_packed) : x_(a.array()) {
     const Packing packing = is_packed ? a.choice(Packing::kTiles) : Packing::kNone;
     const View *scales = is_packed ? &a.array() : nullptr, *global_scale = is_packed ? a.optional() : nullptr;
-    y_dtype_ = a.choice(Dtype::kFloat32), swiglu_ = a.integer(), rounding_ = a.choice(Rounding::kNvfp4);
+    y_dtype_ = a.choice(Dtype::kFloat32);
+    const Gating gating = a.choice(Gating::kInterleavedTiles);
+    swiglu_ = gating != Gating::kNone, interleaved_ = gating == Gating::kInterleavedTiles;
+    const InputFormat format = a.choice(is_packed ? InputFormat::kNvfp4 : InputFormat::kScaledFp16);
+    scaled_fp16_ = format == InputFormat::kScaledFp16, rounding_ = scaled_fp16_ ? Rounding::kNone : Rounding(format);
     fp8_ = rounding_ == Rounding::kFp8 && !is_packed;
     if (a.integer()) bias_ = &a.array();
     choice_ = {static_cast<int>(a.integer()), static_cast<int>(a.integer())};
     do {
-      rows_ += weights_.emplace_back(a).view.rows;
+      rows_ += weights_.emplace_back(a, /*may_be_plain=*/true).view.rows;
     } while (a.has_more());
     const Checks checks("linear");
     if (is_packed) {
@@ -42,7 +49,7 @@ class Linear {
     for (const WeightArgument& w : weights_)
       if (needs_staging(w)) staged_width = std::max(staged_width, width(w));
     scales_at_ = round_up(tokens_ * staged_width * 2, kScratchAlignment);
-    gate_at_ = scales_at_ + (rounding_ != Rounding::kNone ? round_up(tokens_ * 4, kScratchAlignment) : 0);
+    gate_at_ = scales_at_ + (has_token_scales() ? round_up(tokens_ * 4, kScratchAlignment) : 0);
     converted_at_ = gate_at_ + (swiglu_ && !fuses_swiglu() ? round_up(tokens_ * outputs() * 4, kScratchAlignment) : 0);
     scratch_bytes_ = converted_at_ + (converts() ? tokens_ * converted_width() * 2 : 0);
   }
@@ -58,7 +65,7 @@ class Linear {
     if (!tokens_) return;
     LinearParams p = {};
     if (converts()) convert(p, scratch, target);
-    p.x_dtype = *x_.element.as_float(), p.tokens = tokens_, p.choice = choice_;
+    p.x_dtype = scaled_fp16_ ? Dtype::kFloat16 : *x_.element.as_float(), p.tokens = tokens_, p.choice = choice_;
     p.y = y.data, p.y_dtype = y_dtype_, p.y_stride = y.merged(1).strides[0];
     const int64_t y_bytes = y.element.bits / 8;
     const WeightArgument* staged_for = nullptr;
@@ -80,7 +87,7 @@ class Linear {
         before += w.view.rows;
       }
     } else if (fuses_swiglu()) {
-      p.up_offset = outputs();
+      p.up_offset = outputs(), p.interleaved = interleaved_;
       product(p, weights_[0], 0, 0, outputs());
     } else {
       LinearParams gate = p;
@@ -105,6 +112,7 @@ class Linear {
     }
     if (swiglu_ && (rows_ % 2 || weights_.size() > 2 || (weights_.size() == 2 && weights_[0].view.rows != rows_ / 2)))
       fail("linear: swiglu needs one weight with an even number of rows, or a gate and an up weight of one shape");
+    if (interleaved_ && !fuses_swiglu()) fail("linear: this order needs one weight, with a multiple of 16 rows");
     if (bias_ && !bias_->element.as_float())
       fail<TypeError>("linear: bias is ", bias_->element.name(), ", but must be bfloat16, float16 or float32");
     if (bias_ && bias_->shape != Shape{rows_})
@@ -112,6 +120,7 @@ class Linear {
   }
 
   int64_t outputs() const { return swiglu_ ? rows_ / 2 : rows_; }
+  bool has_token_scales() const { return rounding_ != Rounding::kNone || scaled_fp16_; }
   bool fuses_swiglu() const { return weights_.size() == 1 && outputs() % kTileRows == 0; }
   static int64_t width(const WeightArgument& w) { return round_up<int64_t>(w.stored_columns, 128); }
 
@@ -141,7 +150,7 @@ class Linear {
     const Shape &shape = x_rows_.shape, &strides = x_rows_.strides;
     const bool is_regular = shape.size() == 2 && shape[1] % 64 == 0 && strides[1] == 1 &&
                             (tokens_ <= 1 || (strides[0] >= shape[1] && strides[0] % 8 == 0));
-    return fp8_ || w.has_order || !is_regular || reinterpret_cast<uintptr_t>(x_.data) % 16;
+    return fp8_ || scaled_fp16_ || w.has_order || !is_regular || reinterpret_cast<uintptr_t>(x_.data) % 16;
   }
 
   // Points `p` at x, or at a staged copy. Weights that follow each other share one where they can.
@@ -153,18 +162,21 @@ class Linear {
       return;
     }
     auto as_bytes = [&](const WeightArgument& w) { return fp8_ && target.tier->prefers_fp8(w.view.layout, tokens_); };
-    float* scales = rounding_ != Rounding::kNone ? reinterpret_cast<float*>(scratch + scales_at_) : nullptr;
+    float* scales = has_token_scales() ? reinterpret_cast<float*>(scratch + scales_at_) : nullptr;
     p.x = scratch, p.x_is_fp8 = as_bytes(w), p.token_scales = scales;
     p.x_stride = width(w) * (p.x_is_fp8 ? 1 : 2), p.x_pieces = p.x_stride / 128;
     if (staged_for && staged_for->order == w.order && as_bytes(*staged_for) == p.x_is_fp8) return;
 
     StageParams stage = {};
-    stage.x = x_.as<uint16_t>(), stage.dtype = p.x_dtype, stage.tokens = tokens_;
+    stage.x = x_.as<uint16_t>(), stage.dtype = *x_.element.as_float(), stage.tokens = tokens_;
     stage.columns = x_.shape.back(), stage.column_stride = x_.strides.back();
     stage.token_dims = x_rows_.shape.size() - 1;
     std::copy_n(x_rows_.shape.begin(), stage.token_dims, stage.token_sizes);
     std::copy_n(x_rows_.strides.begin(), stage.token_dims, stage.token_strides);
-    stage.staging = p.x_is_fp8 ? Staging::kFp8 : fp8_ ? Staging::kRoundedToFp8 : Staging::kCopy;
+    stage.staging = p.x_is_fp8     ? Staging::kFp8
+                    : fp8_         ? Staging::kRoundedToFp8
+                    : scaled_fp16_ ? Staging::kScaledToFp16
+                                   : Staging::kCopy;
     stage.order = w.order, stage.width = width(w), stage.staged = scratch, stage.token_scales = scales;
     if (w.has_order && width(w) != w.stored_columns) fail("linear: dense weights cannot have an order of columns");
     target.tier->stage_input(stage, target.stream);
@@ -175,7 +187,7 @@ class Linear {
   Dtype y_dtype_;
   Rounding rounding_;
   RowsParams conversion_ = {};
-  bool swiglu_, fp8_;
+  bool swiglu_, interleaved_, fp8_, scaled_fp16_;
   const View* bias_ = nullptr;
   LinearChoice choice_;
   std::vector<WeightArgument> weights_;

@@ -6,14 +6,14 @@
 namespace nybble {
 namespace {
 
-enum class RowOrder { kGateUp, kUpGate, kInterleaved };
+enum class RowOrder { kGateUp, kUpGate, kInterleaved, kInterleavedTiles };
 
 using Weights = std::span<const WeightArgument>;
 
 std::vector<WeightArgument> read_stacks(const Checks& checks, Arguments& a) {
   std::vector<WeightArgument> weights;
   do {
-    if (const Shape& shape = weights.emplace_back(a).shape; shape.size() != 3 || !shape[0])
+    if (const Shape& shape = weights.emplace_back(a, /*may_be_plain=*/true).shape; shape.size() != 3 || !shape[0])
       checks.fail("a weight has shape ", shape, ", but must be a stack of experts, [E, N, K]");
   } while (a.has_more());
   return weights;
@@ -45,6 +45,13 @@ Projection gated(const Checks& checks, Weights weights, RowOrder order, float li
   }
   if (w.rows % 2) checks.fail("the gated weight has shape ", weights[0].shape, ", but needs an even number of rows");
   if (order == RowOrder::kInterleaved) return {w, {}, Pairing::kAdjacent, limit};
+  if (order == RowOrder::kInterleavedTiles) {
+    if (w.rows % (2 * kTileRows))
+      checks.fail("the gated weight has shape ", weights[0].shape, ", but this order needs a multiple of 16 rows");
+    Stack gate = w;
+    gate.rows /= 2, gate.tile_step = 2;
+    return {gate, gate.from_tile(1), Pairing::kTwins, limit};
+  }
   const bool gate_first = order == RowOrder::kGateUp;
   if (w.rows / 2 % kTileRows) return {w, {}, gate_first ? Pairing::kGateFirst : Pairing::kUpFirst, limit};
   Stack first = w;
@@ -61,7 +68,7 @@ struct GroupedLinear : Checks {
   explicit GroupedLinear(Arguments a) : Checks("grouped_linear"), y_dtype(a.choice(Dtype::kFloat32)) {
     const View &x = a.array(), &offsets = a.array();
     const bool swiglu = a.integer();
-    const RowOrder order = a.choice(RowOrder::kInterleaved);
+    const RowOrder order = a.choice(RowOrder::kInterleavedTiles);
     const float limit = a.real();
     const View* gather = a.optional();
     const auto weights = read_stacks(*this, a);
@@ -96,7 +103,7 @@ struct Moe : Checks {
 
   explicit Moe(Arguments a) : Checks("moe"), y_dtype(a.choice(Dtype::kFloat32)) {
     const View &x = a.array(), &ids = a.array(), &weights = a.array();
-    const RowOrder order = a.choice(RowOrder::kInterleaved);
+    const RowOrder order = a.choice(RowOrder::kInterleavedTiles);
     const float limit = a.real();
     p.rounding = a.choice(Rounding::kNvfp4);
     const Packing packing = a.choice(Packing::kTiles);

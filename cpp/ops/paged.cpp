@@ -1,7 +1,7 @@
 // Paged caches.
 #include <tuple>
 
-#include "ops/matrices.h"
+#include "ops/pools.h"
 #include "ops/sequences.h"
 
 namespace nybble {
@@ -50,11 +50,15 @@ struct Rotary : OverHeads {
     std::tie(p.caches[0], p.caches[1]) = caches(keys, values);
     p.sources[0] = rows("q", q), p.sources[1] = like_q("k", k, "[tokens, kv_heads, dim]", {tokens, keys.shape[2], dim});
     p.sources[2] = like_q("v", v, "like k", k.shape);
-    shape("rotary", table, "[positions, rotated dimensions]", {-1, -1});
-    if (table.shape[1] % 2 || table.shape[1] > dim)
-      fail("rotary has shape ", table.shape, ", but needs an even number of columns, up to ", dim);
-    p.table = floats("rotary", table), p.rotated = table.shape[1];
-    p.positions = index_list("positions", positions, "[tokens]", tokens, table.shape[0]);
+    p.has_frequencies = table.shape.size() == 1;
+    if (!p.has_frequencies) shape("rotary", table, "[positions, rotated dimensions] or [frequencies]", {-1, -1});
+    const int64_t rotated = p.has_frequencies ? 2 * table.shape[0] : table.shape[1];
+    if (rotated % 2 || rotated > dim)
+      fail("rotary has shape ", table.shape, ", but needs an even number of columns, up to ", dim,
+           ", or half as many frequencies");
+    p.table = floats("rotary", table), p.rotated = rotated;
+    p.positions =
+        index_list("positions", positions, "[tokens]", tokens, p.has_frequencies ? INT32_MAX : table.shape[0]);
     p.slots = index_list("slots", slots, "[tokens]", tokens, keys.shape[0] * keys.shape[1]);
     p.tokens = tokens, p.heads = heads, p.kv_heads = keys.shape[2], p.dim = dim, p.page_size = keys.shape[1];
   }
@@ -70,6 +74,8 @@ struct Rotary : OverHeads {
 // (q, the caches, page table, lengths, offsets and gate if any; scale, has offsets, has gate) -> y
 struct Paged : OverHeads {
   PagedParams p = {};
+  const View *gate = nullptr, *offsets = nullptr;
+  bool is_tiled;
 
   explicit Paged(Arguments a) : OverHeads("paged_attention", a) {
     const View &keys = a.array(), &values = a.array(), &table = a.array(), &lengths = a.array();
@@ -86,23 +92,53 @@ struct Paged : OverHeads {
     p.q = rows("q", q), p.pages = indices("page_table", table, keys.shape[0]), p.requests = table.shape[0];
     p.lengths = index_list("lengths", lengths, "[requests]", p.requests, table.shape[1] * keys.shape[1]);
     p.scale = scale_from(a.integer(), dim);
-    if (a.integer()) {
-      p.offsets = index_list("offsets", a.array(), "[requests + 1]", p.requests + 1, tokens);
+    if ((offsets = a.optional())) {
+      p.offsets = index_list("offsets", *offsets, "[requests + 1]", p.requests + 1, tokens);
     } else if (p.requests ? tokens % p.requests : tokens) {
       fail("q has ", tokens, " tokens, which ", p.requests, " requests cannot share equally; pass offsets");
     }
-    if (a.integer()) p.gate = like_q("gate", a.array(), "like q", q.shape);
+    if ((gate = a.optional())) p.gate = like_q("gate", *gate, "like q", q.shape);
     p.tokens = tokens, p.kv_heads = keys.shape[2], p.group = heads / p.kv_heads, p.dim = dim,
     p.page_size = keys.shape[1];
+    is_tiled = p.has_long_queries() && p.page_size % kPagedKeys == 0 && p.q.has_pairs(dim) &&
+               (!gate || gate->strides[2] == 1) && fits_32_bits(p.keys) && fits_32_bits(p.values);
   }
 
+  static bool fits_32_bits(const Cache& cache) { return std::abs(cache.token_stride) < INT32_MAX / 2 / kPagedKeys; }
+
   std::vector<Result> plan() const {
-    return {{q.element, q.shape, /*strided_rows=*/true}, {kUint8, {p.partial_bytes(p.splits())}}};
+    return {{q.element, q.shape, /*strided_rows=*/true}, {kUint8, {is_tiled ? 0 : p.partial_bytes(p.splits())}}};
   }
 
   void run(std::span<const View> results, Target target) {
+    if (!tokens) return;
+    if (is_tiled) return tier(target).attention(tiled(results[0]), target.stream);
     p.y = destination_of(results[0]), p.partials = results[1].as<float>();
-    if (tokens) tier(target).paged_attention(p, target.stream);
+    tier(target).paged_attention(p, target.stream);
+  }
+
+  AttentionParams tiled(const View& y) const {
+    const Division by_request(*this, std::nullopt, tokens, offsets, nullptr, p.requests);
+    auto queries = [&](const View& x) { return by_request(heads_of<const uint16_t>(with_axis(x, 0))); };
+    auto pages = [](const Cache& c) {
+      return Heads<const uint16_t>{c.data, c.sequence_stride, c.token_stride, c.head_stride};
+    };
+    return {.q = queries(q),
+            .k = pages(p.keys),
+            .v = pages(p.values),
+            .gate = gate ? queries(*gate) : Heads<const uint16_t>{},
+            .y = by_request(heads_of<uint16_t>(with_axis(y, 0))),
+            .dtype = p.q.dtype,
+            .sequences = by_request.sequences,
+            .kv_heads = p.kv_heads,
+            .group = p.group,
+            .head_dim = dim,
+            .scale = p.scale,
+            .causal = true,
+            .page_size = p.page_size,
+            .by_page = Divisor(p.page_size),
+            .page_table = p.pages,
+            .lengths = p.lengths};
   }
 };
 

@@ -74,7 +74,7 @@ struct Combine : Checks {
   }
 };
 
-// (y, x, w if any) -> out
+// (y, x, w if any, addend if any; whether there is a w) -> out
 struct Gate : Checks {
   const View& y;
   GateParams p = {};
@@ -83,7 +83,7 @@ struct Gate : Checks {
     const View& x = a.array();
     shape("y", y, "[tokens, columns]", {-1, -1});
     p.y = floats("y", y), p.tokens = y.shape[0];
-    if (a.has_more()) {
+    if (a.integer()) {
       const View& w = a.array();
       shape("x", x, "[tokens, inputs]", {p.tokens, -1});
       p.x_columns = x.shape[1];
@@ -94,6 +94,11 @@ struct Gate : Checks {
             x.shape.size() == 2 ? Shape{p.tokens, 1} : Shape{p.tokens});
     }
     p.x = floats("x", x), p.x.row_stride = x.strides[0];
+    if (a.has_more()) {
+      const View& addend = a.array();
+      shape("addend", addend, "that of y", y.shape);
+      p.addend = floats("addend", addend);
+    }
   }
 
   std::vector<Result> plan() const { return {{y.element, y.shape, /*strided_rows=*/true}}; }

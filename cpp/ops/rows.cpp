@@ -4,23 +4,25 @@
 namespace nybble {
 namespace {
 
-// (x, then if any weight, gate and the residual; eps, offset, has weight, gate: none, silu or sigmoid) -> y
+// (x, then if any weight, gate and the residual; eps, offset, has weight, gate: none, silu or sigmoid, out dtype) -> y
 template <bool kAdds>
 struct Norm : Checks {
   const View& x;
   NormParams p = {};
+  Dtype y_dtype;
 
   explicit Norm(Arguments a) : Checks("rms_norm"), x(a.array()) {
     p.x = rows("x", x), p.columns = x.shape.back(), p.rows = count_rows(x);
     p.eps = a.real(), p.offset = a.real();
     if (a.integer()) p.weight = vector("weight", a.array(), "[columns]", p.columns);
     if (const int64_t gate = a.integer()) p.gate = rows_like("gate", a.array(), x), p.sigmoid_gate = gate == 2;
+    y_dtype = a.choice(Dtype::kFloat32);
     if (!kAdds) return;
     const View& residual = a.array();
     p.residual = rows_like("residual", residual, x), p.sum = updated_rows("residual", residual);
   }
 
-  std::vector<Result> plan() const { return {{x.element, x.shape, /*strided_rows=*/true}}; }
+  std::vector<Result> plan() const { return {{Element::of(y_dtype), x.shape, /*strided_rows=*/true}}; }
 
   void run(std::span<const View> results, Target target) {
     p.y = destination_of(results[0]);

@@ -146,43 +146,118 @@ struct HeadTopK : OverHead {
   }
 };
 
-// (logits, then if any ids, top p, temperature, noise, noise index and positions; top k, has ids, top p or -1,
-// temperature or -1, has noise, has noise index, the seed's halves) -> tokens, ids, probabilities
+// (logits, and then the arrays that Python's `sample_arguments` lists) -> tokens, ids, probabilities, and with
+// kLogprobs the ids and their log-probabilities
+//
+// With a number for top_k the draw is from a ranked shortlist. Otherwise it is from all logits, and the ranking has no
+// columns.
+template <bool kLogprobs>
 struct Sample : Ranks {
   SampleParams p = {};
+  AdjustParams adjust = {};
+  Indices each_top_k = {};
+  TopKParams likeliest;
+  bool adjusts;
+  Arena arena;
+  int64_t adjusted_at, places_at, likeliest_at, ranking_at;
 
   explicit Sample(Arguments a) : Ranks("sample") {
-    top.candidates = read("logits", a.array()), set_k("top_k", a.integer()), top.nan_first = true;
+    top.candidates = read("logits", a.array()), likeliest = top, top.nan_first = true;
+    if (const int64_t k = a.integer()) set_k("top_k", k);
+    if (const View* ks = a.optional()) each_top_k = index_list("top_k", *ks, "a number or [rows]", top.rows, 0);
     if (const View* ids = a.optional()) top.candidates.ids = ids_for("ids", *ids, top.candidates.count);
-    auto setting = [&](const char* name, Strided& each, float& fixed) {
-      const int64_t bits = a.integer();
-      bits < 0 ? void(each = vector(name, a.array(), "a number or [rows]", top.rows))
-               : void(fixed = bit_cast<float>(uint32_t(bits)));
-    };
-    setting("top_p", p.top_p, p.fixed_top_p), setting("temperature", p.temperature, p.fixed_temperature);
-    const View *noise = a.optional(), *index = a.optional();
-    if (noise) {
-      shape("noise", *noise, "[rows, columns] or [columns]",
-            noise->shape.size() == 1 ? Shape{-1} : Shape{top.rows, -1});
-      p.noise = floats("noise", *noise), p.noise_columns = noise->shape.back(), p.has_noise = true;
-    } else {
-      p.positions = index_list("positions", a.array(), "[rows]", top.rows, 0);
-    }
-    if (index) p.noise_index = ids_for("noise_index", *index, top.candidates.count);
-    p.seed = a.integer(), p.seed |= uint64_t(a.integer()) << 32, p.rows = top.rows, p.k = top.k;
+    p.options.top_p = per_row("top_p", a), p.options.temperature = per_row("temperature", a);
+    p.options.min_p = per_row("min_p", a);
+    read_noise(a), read_adjustments(a);
+    likeliest.k = a.integer();
+    if (likeliest.k < 0 || likeliest.k > kMaxRanked) fail("logprobs must be from 0 to ", kMaxRanked);
+
+    adjusted_at = arena.take(adjusts ? int64_t{4} * top.rows * top.candidates.count : 0);
+    places_at = arena.take(int64_t{4} * top.rows * top.k);
+    likeliest_at = arena.take(int64_t{8} * top.rows * likeliest.k);
+    ranking_at = arena.take(greatest(top.scratch_bytes(), likeliest.scratch_bytes()));
   }
 
-  int64_t place_bytes() const { return int64_t{4} * top.rows * top.k; }
+  // An integer holds a float's bits, or is negative for an array.
+  PerRow per_row(const char* name, Arguments& a) const {
+    if (const int64_t bits = a.integer(); bits >= 0) return {.fixed = bit_cast<float>(uint32_t(bits))};
+    return {vector(name, a.array(), "a number or [rows]", top.rows)};
+  }
+
+  Strided per_logit(const char* name, const View& view, int64_t columns) const {
+    shape(name, view, "[rows, columns] or [columns]",
+          view.shape.size() == 1 ? Shape{columns} : Shape{top.rows, columns});
+    return floats(name, view);
+  }
+
+  void read_noise(Arguments& a) {
+    if (const View* noise = a.optional()) {
+      p.noise = per_logit("noise", *noise, -1), p.noise_columns = noise->shape.back(), p.has_noise = true;
+      if (!top.k) fail("noise needs a number for top_k");
+    } else {
+      p.options.positions = index_list("positions", a.array(), "[rows]", top.rows, 0);
+    }
+    if (const View* index = a.optional()) p.noise_index = ids_for("noise_index", *index, top.candidates.count);
+    if (const View* seeds = a.optional())
+      p.options.seeds = index_list("seed", *seeds, "a number or [rows]", top.rows, 0);
+    p.options.seed = a.integer(), p.options.seed |= uint64_t(a.integer()) << 32;
+  }
+
+  void read_adjustments(Arguments& a) {
+    const int count = top.candidates.count;
+    const View *history = a.optional(), *prompt_lengths = a.optional(), *bias = a.optional(), *mask = a.optional();
+    if (history) {
+      shape("history", *history, "[rows, tokens]", {top.rows, -1});
+      adjust.history = indices("history", *history, count);
+    }
+    if (prompt_lengths)
+      adjust.prompt_lengths = index_list("prompt_lengths", *prompt_lengths, "[rows]", top.rows, INT32_MAX);
+    if (bias) adjust.bias = per_logit("bias", *bias, count);
+    if (mask) {
+      if (mask->element != kInt32) fail<TypeError>("mask is ", mask->element.name(), ", but must be int32");
+      shape("mask", *mask, "[rows, a bit for each logit]", {top.rows, ceil_div(count, 32)});
+      adjust.mask = indices("mask", *mask, 0);
+    }
+    adjust.repetition_penalty = per_row("repetition_penalty", a),
+    adjust.presence_penalty = per_row("presence_penalty", a);
+    adjust.frequency_penalty = per_row("frequency_penalty", a);
+    adjusts = history || bias || mask;
+  }
 
   std::vector<Result> plan() const {
-    return {{kInt32, {top.rows}}, each(kInt32), each(kFloat32), {kUint8, {place_bytes() + top.scratch_bytes()}}};
+    std::vector<Result> results = {{kInt32, {top.rows}}, each(kInt32), each(kFloat32)};
+    if (kLogprobs)
+      for (const Element element : {kInt32, kFloat32}) results.push_back({element, {top.rows, 1 + likeliest.k}});
+    results.push_back({kUint8, {arena.bytes}});
+    return results;
   }
 
   void run(std::span<const View> results, Target target) {
     if (!top.rows) return;
-    p.ranked = top.best = {results[2].as<float>(), results[1].as<int32_t>(), results[3].as<int32_t>()};
-    p.tokens = results[0].as<int32_t>(), top.scratch = results[3].as<uint8_t>() + place_bytes();
-    tier(target).top_k(top, target.stream), target.tier->sample(p, target.stream);
+    const Tier& kernels = tier(target);
+    uint8_t* scratch = results.back().as<uint8_t>();
+    Candidates& c = top.candidates;
+    p.tokens = results[0].as<int32_t>(), top.scratch = likeliest.scratch = scratch + ranking_at;
+    if (adjusts) {
+      adjust.logits = c.values, adjust.rows = top.rows, adjust.count = c.count;
+      adjust.adjusted = reinterpret_cast<float*>(scratch + adjusted_at);
+      kernels.adjust_logits(adjust, target.stream);
+      c.values = {adjust.adjusted, Dtype::kFloat32, c.count, 1};
+    }
+    if (top.k) {
+      top.best = {results[2].as<float>(), results[1].as<int32_t>(), reinterpret_cast<int32_t*>(scratch + places_at)};
+      p.ranked = top.best, p.rows = top.rows, p.k = top.k;
+      kernels.top_k(top, target.stream), kernels.sample(p, target.stream);
+    } else {
+      kernels.race({c.values, top.rows, c.count, each_top_k, p.options, p.tokens}, target.stream);
+    }
+    if (!kLogprobs) return;
+    auto* values = reinterpret_cast<float*>(scratch + likeliest_at);
+    likeliest.best = {values, reinterpret_cast<int32_t*>(values + int64_t{top.rows} * likeliest.k)};
+    if (likeliest.k) kernels.top_k(likeliest, target.stream);
+    kernels.logprobs({likeliest.candidates.values, top.rows, c.count, likeliest.k, p.tokens, likeliest.best.ids,
+                      results[3].as<int32_t>(), results[4].as<float>()},
+                     target.stream);
   }
 };
 
@@ -232,9 +307,13 @@ struct DraftMerge : Ranks {
   }
 };
 
-const Declaration declarations[] = {
-    declare<TopK>("topk", 2),     declare<Indexed>("indexed_logits", 1),      declare<HeadTopK>("head_topk", 2),
-    declare<Sample>("sample", 3), declare<DraftUpdate>("draft_update", 1, 1), declare<DraftMerge>("draft_merge", 3)};
+const Declaration declarations[] = {declare<TopK>("topk", 2),
+                                    declare<Indexed>("indexed_logits", 1),
+                                    declare<HeadTopK>("head_topk", 2),
+                                    declare<Sample<false>>("sample", 3),
+                                    declare<Sample<true>>("sample_logprobs", 5),
+                                    declare<DraftUpdate>("draft_update", 1, 1),
+                                    declare<DraftMerge>("draft_merge", 3)};
 
 }  // namespace
 }  // namespace nybble

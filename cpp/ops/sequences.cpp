@@ -41,13 +41,6 @@ void Named::check_size_on_gpu(int64_t size, int64_t limit, const char* what) con
   if (on_gpu() && size > limit) fail(op, ": ", name, " has shape ", shape, ", but a GPU takes at most ", limit, what);
 }
 
-void Named::check_state(const Shape& needed, const char* axes) const {
-  if (element != kFloat32) fail<TypeError>(op, ": ", name, " is ", element.name(), ", but must be float32");
-  check_shape(needed, axes);
-  if (!is_contiguous())
-    fail(op, ": ", name, " has strides ", strides, ", but must be contiguous, since it is updated in place");
-}
-
 float scale_from(int64_t bits, int64_t dim) {
   return bits < 0 ? static_cast<float>(1 / std::sqrt(dim)) : bit_cast<float>(static_cast<uint32_t>(bits));
 }

@@ -18,7 +18,6 @@ struct Named : View {
   void check_dtype_of(const Named& other) const;
   void check_shape(const Shape& needed, const char* why) const;
   void check_size_on_gpu(int64_t size, int64_t limit, const char* what) const;
-  void check_state(const Shape& needed, const char* axes) const;
 };
 
 inline View with_batch(const View& view, bool is_batched) { return is_batched ? view : with_axis(view, 0); }

@@ -24,7 +24,16 @@ WeightView view_weight(LayoutId layout, const View& data, const View& factors, i
   return {layout, data.as<uint8_t>(), factors.as<RowFactors>(), matrices, rows, data.shape.end()[-2]};
 }
 
-WeightArgument::WeightArgument(Arguments& arguments) {
+WeightArgument::WeightArgument(Arguments& arguments, bool may_be_plain) {
+  if (may_be_plain && arguments.next_integer() == kPlainArray) {
+    for (int i = 0; i < 4; ++i) arguments.integer();
+    const View& matrix = arguments.array();
+    if (matrix.on_gpu() || matrix.element != kFloat32 || matrix.shape.size() < 2 || !matrix.size())
+      fail<TypeError>("a weight that is a plain array must be a float32 matrix on the CPU; else make a Weight of it");
+    shape = matrix.shape, stored_columns = shape.back(), has_order = false, order = nullptr;
+    view = {LayoutId::fp32, nullptr, nullptr, shape.size() > 2 ? shape[0] : 1, shape.end()[-2], 0};
+    return;
+  }
   const LayoutId layout = read_layout(arguments);
   const int64_t rows = arguments.integer(), columns = arguments.integer();
   has_order = arguments.integer();

@@ -20,6 +20,14 @@ std::vector<Result> plan_weight(LayoutId layout, const Shape& shape);
 
 WeightView view_weight(LayoutId layout, const View& data, const View& factors, int64_t rows);
 
+// Runs a job of cuda/weights/.
+void run_on_host(const auto& job) {
+  for (int64_t item = 0, items = job.items(); item < items; ++item) job(item);
+}
+
+// In place of a layout: the weight is a plain float32 array on the host, which only a NumPy reference reads.
+constexpr int64_t kPlainArray = -1;
+
 // Integers: layout, rows, columns, whether it has an order. Arrays: data, factors, and the order if so.
 struct WeightArgument {
   WeightView view;
@@ -28,7 +36,7 @@ struct WeightArgument {
   bool has_order;
   const int32_t* order;  // [stored_columns]
 
-  explicit WeightArgument(Arguments& arguments);
+  explicit WeightArgument(Arguments& arguments, bool may_be_plain = false);
 };
 
 }  // namespace nybble

@@ -6,7 +6,7 @@ namespace {
 
 template <class C>
 void launch_attention(const AttentionParams& p, Stream stream) {
-  const int64_t blocks = ceil_div<int64_t>(int64_t{p.queries} * p.group, C::kRows) * p.kv_heads * p.sequences;
+  const int64_t blocks = Tiling<C::kRows>{p.sequences, p.group}.tiles(p.sequences.is_ragged()) * p.kv_heads;
   const Grid grid = {.blocks = blocks, .threads = C::kThreads, .shared_bytes = C::kBytes, .overlaps = Arch::kClusters};
   if (blocks) launch_kernel<attention_kernel<C>>("attention", p, grid, stream);
 }
@@ -21,7 +21,8 @@ void pad_head_dim(const AttentionParams& p, Stream stream) {
 }  // namespace
 
 void attention(const AttentionParams& p, Stream stream) {
-  if (p.page_shift) return pad_head_dim<Native, true>(p, stream);
+  if (p.page_size)
+    return visit_operands("paged_attention", p.dtype, [&]<class T>(T) { pad_head_dim<T, true>(p, stream); });
   visit_operands("attention", p.dtype, [&]<class T>(T) { pad_head_dim<T>(p, stream); });
 }
 

@@ -1,10 +1,12 @@
 #pragma once
 
 #include "heads.h"
+#include "sequences.h"
 
 namespace nybble {
 
 constexpr int kMaxAttentionDim = 256;
+constexpr int kPagedKeys = 16;  // the tiled kernel looks up a page once for so many keys
 
 // y = softmax(scale * q k^T) v, times sigmoid(gate) if there is one. Query head h reads head h / group of k and v.
 //
@@ -14,14 +16,17 @@ struct AttentionParams {
   Heads<const uint16_t> q, k, v, gate;
   Heads<uint16_t> y;
   Dtype dtype;
-  int sequences, queries, keys;
+  Sequences sequences;  // of queries
+  int keys;
   int kv_heads, group, head_dim;
   float scale;  // not negative
   bool causal;  // query i then sees the first keys - queries + i + 1 keys, and gives zeros if there are none
 
-  // If not 0, k and v are the decode kernel's pages of 2^page_shift tokens, and their token stride is that of
-  // pages.
-  int page_shift;
+  // With a page size, which is a multiple of kPagedKeys, the sequences of k and v are pages and `lengths` replaces
+  // `keys`. Only then may the queries be ragged.
+  int page_size;
+  Divisor by_page;
+  Indices page_table, lengths;
 };
 
 }  // namespace nybble

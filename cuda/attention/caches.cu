@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "attention/angles.cuh"
 #include "rows/rounding.cuh"
 #include "runtime.cuh"
 
@@ -29,7 +30,15 @@ class Rotation {
  public:
   NYBBLE_DEVICE Rotation(const RotaryParams& p, int position, int column) : half_(p.rotated / 2), column_(column) {
     if (position < 0 || column >= p.rotated) return;
-    if constexpr (kRegular) {
+    if (p.has_frequencies) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const int own = least(column + i, p.rotated - 1);
+        const double turns_per_position = p.table(0, own < half_ ? own : own - half_) * kTurnsPerRadian;
+        rotation_at(turns_per_position, position, sine_.at[i], cosine_.at[i]);
+        sine_.at[i] *= own < half_ ? -1.0f : 1.0f;
+      }
+    } else if constexpr (kRegular) {
       const Row table(p.table, position, p.rotated);
       const int angle = column < half_ ? column : column - half_;
       table.prefetch(half_ + angle);

@@ -35,22 +35,27 @@ struct Config {
 template <class C>
 class Block {
   using T = typename C::T;
-  using Queries = SharedMatrix<C::kDim, false, Arch::kWgmma * C::kRows>;
-  using Matrix = SharedMatrix<C::kDim, C::kPaged, Arch::kWgmma * C::kKeys>;
+  using Queries = SharedMatrix<C::kDim, Arch::kWgmma * C::kRows>;
+  using Matrix = SharedMatrix<C::kDim, Arch::kWgmma * C::kKeys>;
   static constexpr int kDimTiles = C::kDim / 16;
 
  public:
   // The last rows see the most keys, so they start first.
-  NYBBLE_DEVICE explicit Block(const AttentionParams& p)
+  NYBBLE_DEVICE static int own_tile(const AttentionParams& p) { return (gridDim.x - 1 - blockIdx.x) / p.kv_heads; }
+
+  NYBBLE_DEVICE Block(const AttentionParams& p, const Span& span)
       : p_(p),
         lane_(threadIdx.x % 32),
         own_row_(own_warp() * 16 * C::kBands),
-        sequence_(blockIdx.x / p.kv_heads % p.sequences),
+        sequence_(span.sequence),
         kv_head_(blockIdx.x % p.kv_heads),
-        first_row_((gridDim.x - 1 - blockIdx.x) / (p.kv_heads * p.sequences) * C::kRows),
-        rows_(p.queries * p.group - first_row_) {}
+        first_row_(span.first * p.group + span.tile * C::kRows),
+        rows_(span.count * p.group - span.tile * C::kRows) {
+    if (C::kPaged && rows_ > 0) length_ = p.lengths.clamped(sequence_), end_token_ = span.first + span.count;
+  }
 
   NYBBLE_DEVICE void run() {
+    if (rows_ <= 0) return;
     const int end = visible(C::kRows - 1), own_end = own_row_ < rows_ ? visible(own_row_ + 16 * C::kBands - 1) : 0;
     const int unmasked = visible(own_row_);
     ptx::wait_for_previous_kernel();
@@ -62,6 +67,7 @@ class Block {
       ptx::wait_for_pieces<0>();
       ptx::fence_shared_for_copies();  // wgmma reads through the other proxy
       __syncthreads();
+      const uint32_t missing = missing_;
       typename Softmax<C>::Scores scores = {};
       if constexpr (Arch::kWgmma) {
         // The second warpgroup makes its requests first, which sets the two apart for the rest of the turn.
@@ -74,9 +80,10 @@ class Block {
         if (first >= own_end) continue;
         softmax_.score(scores, queries(), own_row_, staged(first, false), p_.head_dim);
       }
-      if (first + C::kKeys > unmasked) {
+      if (first + C::kKeys > unmasked || missing) {
         softmax_.mask(scores, [&](int row) {
-          return [limit = visible(own_row_ + row) - first - lane_ % 4 * 2](int key) { return key < limit; };
+          const int limit = visible(own_row_ + row) - first - lane_ % 4 * 2;
+          return [=](int key) { return key < limit && !(missing >> key / kPagedKeys & 1); };
         });
       }
       softmax_.weigh(scores, p_.scale);
@@ -103,21 +110,33 @@ class Block {
 
   // How many keys a row sees.
   NYBBLE_DEVICE int visible(int row) const {
-    return p_.causal ? least(p_.keys, p_.keys - p_.queries + (first_row_ + row) / p_.group + 1) : p_.keys;
+    const int keys = C::kPaged ? length_ : p_.keys, end_token = C::kPaged ? end_token_ : p_.sequences.tokens;
+    return p_.causal ? least(keys, keys - end_token + (first_row_ + row) / p_.group + 1) : keys;
   }
 
-  NYBBLE_DEVICE void request(int first, int end) const {
+  NYBBLE_DEVICE void request(int first, int end) {
     const unsigned thread = Arch::kWgmma ? threadIdx.x : ptx::own_thread();  // with two bands, no address can be kept
+    // Lane i looks up the page of the i-th kPagedKeys keys. The table stays in L1, which the copies bypass.
+    int page = -1, within = 0;
+    if constexpr (C::kPaged) {
+      const int key = first + thread % 32 * kPagedKeys, index = key / p_.by_page;
+      const bool is_wanted = key < least(first + C::kKeys, end);
+      if (is_wanted) page = p_.page_table(sequence_, index), within = key - index * p_.page_size;
+      missing_ = __ballot_sync(kAllLanes, is_wanted && page < 0);
+    }
 #pragma unroll 1
     for (int values = 0; values < 2 && first < end; ++values) {
       const Heads<const uint16_t>& array = values ? p_.v : p_.k;
-      const uint16_t* start = array(sequence_, first >> p_.page_shift, kv_head_);
-      const int64_t stride = array.token_stride;
-      auto source = [&, shift = p_.page_shift, dim = p_.head_dim](int row, int column) {
+      const uint16_t* start = !C::kPaged ? array(sequence_, first, kv_head_)
+                              : page < 0 ? nullptr
+                                         : array(page, within, kv_head_);
+      auto source = [&, stride = array.token_stride](int row, int column) -> const uint16_t* {
         if constexpr (!C::kPaged) return start + row * stride + column;
-        return start + (int(stride) * (row >> shift) + Dense::offset((first + row) & ((1 << shift) - 1), column, dim));
+        const auto run = __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(start), row / kPagedKeys);
+        return run ? reinterpret_cast<const uint16_t*>(run) + (row % kPagedKeys * int(stride) + column) : nullptr;
       };
-      staged(first, values).template request<C::kKeys, C::kThreads>(thread, end - first, p_.head_dim, source);
+      staged(first, values)
+          .template request<C::kKeys, C::kThreads, C::kPaged>(thread, end - first, p_.head_dim, source);
     }
     ptx::commit_pieces();
   }
@@ -138,8 +157,10 @@ class Block {
 #pragma unroll
       for (int j = 0; j < 2 * kDimTiles; ++j) {
         auto output = [&](int half) {
-          const float gate = p_.gate.data ? sigmoid(T::value(gates[j] >> 16 * half & 0xffff)) : 1.0f;
-          return softmax_.out[i / 2][j / 2][j % 2][i % 2 * 2 + half] * scale * gate;
+          const float y = softmax_.out[i / 2][j / 2][j % 2][i % 2 * 2 + half] * scale;
+          if (!p_.gate.data) return y;
+          // Both kernels of paged_attention round before the gate.
+          return (C::kPaged ? T::value(T::pack(y, 0) & 0xffff) : y) * sigmoid(T::value(gates[j] >> 16 * half & 0xffff));
         };
         store_pair(y + 8 * j, left - 8 * j, T::pack(output(0), output(1)));
       }
@@ -148,8 +169,21 @@ class Block {
 
   const AttentionParams& p_;
   int lane_, own_row_, sequence_, kv_head_, first_row_, rows_;
+  int length_ = 0, end_token_ = 0;
+  uint32_t missing_ = 0;  // a bit for each kPagedKeys keys of the latest request whose page is out of range
   Softmax<C> softmax_;
 };
+
+// Queries of no sequence give zeros.
+template <class C>
+NYBBLE_DEVICE void clear_padding(const AttentionParams& p, int tile) {
+#pragma unroll 1
+  for (int row = tile * C::kRows + threadIdx.x / 2; row < (tile + 1) * C::kRows; row += C::kThreads / 2) {
+    if (!p.sequences.is_padding(row / p.group)) continue;
+    uint16_t* y = p.y(0, row / p.group, blockIdx.x % p.kv_heads * p.group + row % p.group);
+    for (int column = threadIdx.x % 2 * 2; column < p.head_dim; column += 4) store_pair(y + column, 2, 0);
+  }
+}
 
 }  // namespace nybble::flash
 
@@ -159,7 +193,10 @@ template <class C>
 __global__ void __launch_bounds__(C::kThreads, C::kResident)
     attention_kernel(const __grid_constant__ AttentionParams p) {
   ptx::let_next_kernel_start();
-  flash::Block<C>(p).run();
+  if constexpr (C::kPaged) ptx::wait_for_previous_kernel();  // for the offsets and the lengths
+  const int tile = flash::Block<C>::own_tile(p);
+  flash::Block<C>(p, Tiling<C::kRows>{p.sequences, p.group}.locate(tile)).run();
+  if constexpr (C::kPaged) flash::clear_padding<C>(p, flash::Block<C>::own_tile(p));
 }
 
 }  // namespace nybble::NYBBLE_TIER

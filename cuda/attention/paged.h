@@ -14,7 +14,8 @@ using Cache = Heads<uint16_t>;
 struct RotaryParams {
   Strided sources[3];  // q, k and v
   Strided weights[2];  // of q and k; each may be null
-  Strided table;       // [cos | sin] for each position
+  Strided table;       // [cos | sin] for each position, or one row of frequencies
+  bool has_frequencies;
   Indices positions, slots;
   int tokens, heads, kv_heads, dim, rotated, page_size;
   float eps, offset;
@@ -53,6 +54,13 @@ struct PagedParams {
     if (!requests) return 0;
     return are_ragged ? int64_t{tokens} * group / kRows + requests
                       : int64_t{requests} * ceil_div(tokens / requests * group, kRows);
+  }
+
+  // Whether the tiled kernel of flash.cuh is faster. It reads the keys once for 128 rows where this one reads them for
+  // every 16, but it does not split them over blocks, so a long context needs enough rows to fill a GPU.
+  bool has_long_queries() const {
+    const int64_t rows = int64_t{tokens} * group;
+    return requests && rows >= int64_t{64} * requests && (rows * kv_heads >= 24 * 128 || lengths.limit <= 2048);
   }
 
   // Enough warps to fill a large GPU once, and more where a long request might lie among short ones.

@@ -120,7 +120,7 @@ auto visit_layout(LayoutId id, Visitor visitor) {
 struct WeightView {
   LayoutId layout;
   uint8_t* data;
-  RowFactors* factors;  // [matrices, 8 * tiles]; the engine's bf16 matrices have none
+  RowFactors* factors;  // [matrices, 8 * tiles]; the megakernel leaves them out for bf16
   int64_t matrices, rows, blocks;
 
   NYBBLE_HOST_DEVICE int64_t tiles() const { return ceil_div<int64_t>(rows, kTileRows); }

@@ -1,7 +1,6 @@
 // A 16-bit matrix in shared memory, and its 16 x 16 tiles as operands of mma.
 #pragma once
 
-#include "formats/dense.h"
 #include "formats/native.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/tensor_copy.cuh"
@@ -29,10 +28,9 @@ NYBBLE_DEVICE void round_tile(Operand& a, const Sums& sums) {
 NYBBLE_DEVICE int row_in_tile(int lane, int i) { return lane / 4 + i % 2 * 8; }
 NYBBLE_DEVICE int column_in_tile(int lane, int i) { return lane % 4 * 2 + i / 2 * 8; }
 
-// The 16-byte pieces of a row are swizzled, so that eight along a row or down a column meet in no bank. With kCores it
-// has the layout of formats/dense.h instead, since a copy is fast only where a line of its source stays together.
-// wgmma wants swizzled rows of 64 columns, so with kPanelRows the matrix lies in panels of that width and height.
-template <int kColumns, bool kCores = false, int kPanelRows = 0>
+// The 16-byte pieces of a row are swizzled, so that eight along a row or down a column meet in no bank. wgmma wants
+// swizzled rows of 64 columns, so with kPanelRows the matrix lies in panels of that width and height.
+template <int kColumns, int kPanelRows = 0>
 struct SharedMatrix {
   static_assert(kColumns == 16 || kColumns % 64 == 0);
   uint8_t* data;
@@ -52,11 +50,10 @@ struct SharedMatrix {
 
   // For wgmma, from a corner on: with the summed dimension along the rows, or down the columns.
   NYBBLE_DEVICE uint64_t along_rows(int row, int column) const {
-    return ptx::descriptor(data, kCores ? 128 : 16, kCores ? 16 * kColumns : 1024, !kCores) + corner(row, column) / 16;
+    return ptx::descriptor(data, 16, 1024, true) + corner(row, column) / 16;
   }
   NYBBLE_DEVICE uint64_t down_columns(int row) const {
-    return ptx::descriptor(data, kCores ? 16 * kColumns : 128 * kPanelRows, kCores ? 128 : 1024, !kCores) +
-           corner(row, 0) / 16;
+    return ptx::descriptor(data, 128 * kPanelRows, 1024, true) + corner(row, 0) / 16;
   }
 
   NYBBLE_DEVICE void store(const Sums& sums, int row, int column) const {
@@ -67,35 +64,31 @@ struct SharedMatrix {
       *reinterpret_cast<uint32_t*>(within(row + i % 2 * 8, column + i / 2 * 8, lane / 4, lane % 4 * 2)) = pairs[i];
   }
 
-  // Starts the copy of `rows` x `columns`, padded with zeros. source(row, column) is the address of 8 columns.
-  //
-  // Eight neighboring threads make one request to L2, so they run along a row, or down a core.
-  template <int kRows, int kThreads>
+  // Starts the copy of `rows` x `columns`, padded with zeros. source(row, column) is the address of 8 columns, or
+  // with kSparse null for a row of zeros. Eight neighboring threads make one request to L2, so they run along a row.
+  template <int kRows, int kThreads, bool kSparse = false>
   NYBBLE_DEVICE void request(unsigned thread, int rows, int columns, auto source) const {
     constexpr int kWide = least(kColumns, kThreads), kHigh = 8 * kThreads / kWide;
     static_assert(kRows % kHigh == 0);
-    const int own_row = kCores ? thread / kWide * 8 + thread % 8 : thread * 8 / kWide;
-    const int own_column = kCores ? thread % kWide / 8 * 8 : thread * 8 % kWide;
+    const int own_row = thread * 8 / kWide;
+    const int own_column = thread * 8 % kWide;
 #pragma unroll
     for (int i = 0; i < kRows / kHigh * (kColumns / kWide); ++i) {
       const int row = i / (kColumns / kWide) * kHigh, column = i % (kColumns / kWide) * kWide;
-      const bool valid = own_row < rows - row && own_column < columns - column;
-      ptx::copy_piece(within(row, column, own_row, own_column), source(own_row + row, own_column + column), valid);
+      const uint16_t* from = source(own_row + row, own_column + column);
+      const bool valid = own_row < rows - row && own_column < columns - column && (!kSparse || from);
+      ptx::copy_piece(within(row, column, own_row, own_column), from, valid);
     }
   }
 
  private:
   // In bytes, and before the swizzle.
   NYBBLE_DEVICE static unsigned corner(unsigned row, unsigned column) {
-    return 2 * (kCores ? row * kColumns + column * 8 : (column / 64 * kPanelRows + row) * 64 + column % 64);
+    return 2 * ((column / 64 * kPanelRows + row) * 64 + column % 64);
   }
 
   // A lane's place from a corner whose row is a multiple of 8. Only the corner's column within 64 meets the swizzle.
   NYBBLE_DEVICE uint16_t* within(int row, unsigned column, unsigned own_row, unsigned own_column) const {
-    if constexpr (kCores) {
-      return reinterpret_cast<uint16_t*>(data) + (row * kColumns + column * 8) +
-             Dense::offset<unsigned>(own_row, own_column, kColumns);
-    }
     if constexpr (kPanelRows != 0) {
       const unsigned own = corner(own_row, own_column) ^ own_row % 8 * 16;
       return reinterpret_cast<uint16_t*>(data + corner(row, column / 64 * 64) + (own ^ column % 64 * 2));

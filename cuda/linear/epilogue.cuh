@@ -81,8 +81,10 @@ NYBBLE_DEVICE void write_tokens(const Launch& p, const Work<C>& work, int first_
       if (p.bias) {
         float bias[4];
 #pragma unroll
-        for (int j = 0; j < 4; ++j)
-          bias[j] = load_float(p.bias, p.bias_dtype, (p.first_row + half * p.up_offset + output(j)) * p.bias_stride);
+        for (int j = 0; j < 4; ++j) {
+          const int before = p.interleaved ? (output(j) & -kTileRows) + half * kTileRows : half * p.up_offset;
+          bias[j] = load_float(p.bias, p.bias_dtype, (p.first_row + before + output(j)) * p.bias_stride);
+        }
         each([&](float& h, float, int, int j) { h += bias[j]; });
       }
       if (p.gate) each([&](float, float& y, int t, int j) { y = p.gate[int64_t{t} * p.outputs + output(j)]; });

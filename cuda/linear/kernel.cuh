@@ -28,7 +28,7 @@ class Consumer {
   NYBBLE_DEVICE void run() {
     Work<C> work(p_, blockIdx.x);
 #pragma unroll
-    for (int i = 0; i < kTiles && p_.w.factors; ++i) ptx::prefetch_to_l2(factors_of(work, i));
+    for (int i = 0; i < kTiles; ++i) ptx::prefetch_to_l2(factors_of(work, i));
     ptx::wait_for_previous_kernel();
     pipeline_.start(p_, work);
     load_factors(work);
@@ -85,7 +85,7 @@ class Consumer {
 
   NYBBLE_DEVICE void load_factors(const Work<C>& work) {
 #pragma unroll
-    for (int i = 0; i < kTiles; ++i) factors_[i] = p_.w.factors ? *factors_of(work, i) : RowFactors{1, 1};
+    for (int i = 0; i < kTiles; ++i) factors_[i] = *factors_of(work, i);
   }
 
   // Returns the last stage, which it has not released.

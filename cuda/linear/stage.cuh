@@ -84,9 +84,12 @@ __global__ void __launch_bounds__(kStageThreads) stage_kernel(const __grid_const
 #pragma unroll
       for (int i = 0; i < 8; ++i) pairs.at[i] = T::pack(rounded(2 * i), rounded(2 * i + 1));
     }
-    if (p.staging == Staging::kNative || (!Arch::kBf16 && p.staging == Staging::kScaledToFp16)) {
+    if (p.staging == Staging::kNative || p.staging == Staging::kScaledToFp16) {
+      const bool is_native = p.staging == Staging::kNative;
 #pragma unroll
-      for (int i = 0; i < 8; ++i) pairs.at[i] = Native::pack(scaled(2 * i), scaled(2 * i + 1));
+      for (int i = 0; i < 8; ++i)
+        pairs.at[i] =
+            is_native ? Native::pack(scaled(2 * i), scaled(2 * i + 1)) : Fp16::pack(scaled(2 * i), scaled(2 * i + 1));
     }
     static_cast<Words<8>*>(p.staged)[at] = pairs;
   }

@@ -1,15 +1,16 @@
-// One token's attention over a split of one cache, for the group of query heads that shares it.
+// One token's attention over a split of one KV head, for a group of the query heads that share it.
 //
-// A cache is a list of pages, each a Dense matrix of keys and one of values, and page i belongs to split i % splits.
-// So the work is even at every length, and only the block that writes a page ever reads it. Pages come through the
-// ring like weights, newest first; the current token's row is patched into that page where it lands.
+// The sequence is cut into KV tiles (pages.cuh), and tile i belongs to split i % splits. So the work is even at every
+// length, and a block reads only rows that it wrote itself or that an earlier launch wrote. Where a KV head has several
+// groups, each writes the same values. Tiles come through the ring like weights, newest first, and the current token's
+// row is patched into its tile where that lands.
 //
 // A round covers up to 128 tokens. First a warp scores 16 tokens against all heads; then a warp owns 16 output
 // dimensions for all tokens, so that no sum crosses warps. The merge phase joins the splits.
 #pragma once
 
-#include "formats/dense.h"
 #include "megakernel/consumer.cuh"
+#include "megakernel/pages.cuh"
 #include "megakernel/rotary.cuh"
 #include "ptx/convert.cuh"
 #include "ptx/mma.cuh"
@@ -23,30 +24,34 @@ constexpr int kQueryStride = kQueryBytes / 2 / kMaxGroup;  // the padding spread
 constexpr int kKeyWarp = kWarps - 2, kValueWarp = kWarps - 1;
 
 struct Split {
-  int cache;       // within the layer
-  int pages;       // 0 until the sequence reaches this split
-  int newest;      // page
-  int page_bytes;  // of the keys; the values follow
-  uint8_t* base;
+  int group;   // of query heads, within the layer
+  int tiles;   // 0 until the sequence reaches this split
+  int newest;  // tile
 
   NYBBLE_DEVICE Split(const Launch& launch, const Attention& p, int item, int position)
-      : cache(small_quotient(item, p.splits)) {
-    const int first = item - cache * p.splits;
-    pages = ((position >> p.page_shift) - first + p.splits) / p.splits;
-    newest = first + (pages - 1) * p.splits;
-    page_bytes = p.head_dim * 2 << p.page_shift;
-    base = launch.caches + (p.first_cache + cache) * launch.cache_bytes;
+      : group(small_quotient(item, p.splits)) {
+    const int first = item - group * p.splits;
+    tiles = ((position >> launch.pages.tile_shift) - first + p.splits) / p.splits;
+    newest = first + (tiles - 1) * p.splits;
   }
 
-  NYBBLE_DEVICE uint8_t* page(int index) const { return base + int64_t{index} * 2 * page_bytes; }
+  NYBBLE_DEVICE int kv_head(const Attention& p) const { return small_quotient(group, p.groups_per_kv_head); }
+  NYBBLE_DEVICE int first_row(const Attention& p, bool is_value) const {
+    return (is_value ? p.value_row : p.key_row) + kv_head(p) * kPageTokens;
+  }
 };
 
-NYBBLE_DEVICE void feed_attention(RingWriter& ring, const Task& task, const Launch& launch, int position) {
+// The page table is read before waiting for a free slot, which hides its latency.
+NYBBLE_DEVICE void feed_attention(RingWriter& ring, const Task& task, const MappedLaunch& launch, int position) {
+  const Attention& p = task.attention;
   for (int i = 0; i < task.share.count; ++i) {
-    const Split split(launch, task.attention, task.share.first + i, position);
-    ring.push(2 * split.pages, task.queue, [&](int half) -> Source {
-      const uint8_t* page = split.page(split.newest - (half >> 1) * task.attention.splits);
-      return {page + (half & 1) * split.page_bytes, split.page_bytes};
+    const Split split(launch, p, task.share.first + i, position);
+    const int key_row = split.first_row(p, false);
+    ring.for_own(2 * split.tiles, [&](int half) {
+      const int token = (split.newest - (half >> 1) * p.splits) << launch.pages.tile_shift;
+      const int row = pool_row(launch.pages, key_row + (half & 1) * (p.value_row - p.key_row), token);
+      ring.make_room(task.queue);
+      copy_tile(launch, row, ring.target(), ring.landed());
     });
   }
 }
@@ -63,54 +68,52 @@ NYBBLE_DEVICE void receive_head(const Consumer& self, const Task& task, int offs
   rotation.apply([&](int i) { return in[i][0]; }, store);
 }
 
-// Brings the queries into shared memory and, if this split has the newest page, the key and value into that page.
+// Brings the queries into shared memory and, if this split has the newest tile, the key and value into that tile.
 NYBBLE_DEVICE void receive_token(const Consumer& self, const Task& task, const Split& split, bool appends) {
   const Attention& p = task.attention;
+  const Pages& pages = self.launch.pages;
   const bool is_query = self.warp < p.group, is_value = self.warp == kValueWarp;
   if (!is_query && !(appends && self.warp >= kKeyWarp)) return;
 
-  int offset = (split.cache * p.group + self.warp) * p.query_stride, core_stride = 1;
-  auto* near = reinterpret_cast<uint16_t*>(input_memory()) + self.warp * kQueryStride;
+  int offset = (split.group * p.group + self.warp) * p.query_stride, swizzle = 0, panel_gap = 0;
+  uint8_t* near = input_memory() + self.warp * 2 * kQueryStride;
   uint16_t* far = nullptr;
   if (!is_query) {
     const Slot slot = self.ring.peek(is_value);
-    const int tokens = 1 << p.page_shift, row = self.position() & (tokens - 1);
-    auto* page = reinterpret_cast<uint16_t*>(self.ring.data(slot));
+    const int tokens = 1 << pages.tile_shift, row = self.position() & (tokens - 1);
+    far = pages.pool + int64_t{pool_row(pages, split.first_row(p, is_value), self.position())} * p.head_dim;
     self.ring.wait_until_full(slot);
     // The rows of later tokens get a probability of zero, but 0 x NaN is NaN.
-    for (int later = row + 1 + self.lane % 8; is_value && later < tokens; later += 8) {
+    for (int later = row + 1 + self.lane / 8; is_value && later < tokens; later += 4) {
 #pragma unroll 1
-      for (int column = self.lane / 8 * 8; column < p.head_dim; column += 32)
-        *reinterpret_cast<uint4*>(page + Dense::offset(later, column, p.head_dim)) = {};
+      for (int column = self.lane % 8 * 8; column < p.head_dim; column += kPanelColumns)
+        *reinterpret_cast<uint4*>(self.ring.data(slot) + tile_offset(pages, later, column)) = {};
     }
-    offset =
-        (is_value ? p.value_offset : p.key_offset) + small_quotient(split.cache, p.caches_per_kv_head) * p.head_dim;
-    core_stride = 8;
-    near = page + Dense::offset(row, 0, p.head_dim);
-    far = reinterpret_cast<uint16_t*>(split.page(split.newest) + is_value * split.page_bytes) + (near - page);
+    offset = (is_value ? p.value_offset : p.key_offset) + split.kv_head(p) * p.head_dim;
+    near = self.ring.data(slot) + row * kPanelRowBytes;
+    swizzle = row % 8 * 16, panel_gap = (tokens - 1) * kPanelRowBytes;
   }
   const float* norm = is_query ? p.query_norm : is_value ? nullptr : p.key_norm;
-  receive_head(self, task, offset, norm, is_value ? 0 : p.rotating_pairs, [&](int dimension, uint16_t bits) {
-    const int at = (dimension & ~7) * core_stride + (dimension & 7);
-    near[at] = bits;
-    if (far) far[at] = bits;
+  receive_head(self, task, offset, norm, is_value ? 0 : p.rotating_pairs, [&](unsigned dimension, uint16_t bits) {
+    *reinterpret_cast<uint16_t*>(near + (2 * dimension ^ swizzle) + dimension / kPanelColumns * panel_gap) = bits;
+    if (far) far[dimension] = bits;
   });
   if (far) ptx::fence_shared_for_copies();
 }
 
-// This lane's address for ldmatrix in 16 tokens x 16 dimensions of a page. The next 16 dimensions are 256 bytes on.
-NYBBLE_DEVICE const uint8_t* tile_row(const uint8_t* page, int token, int head_dim, int lane) {
-  return page + 2 * Dense::offset(token + lane % 16, lane / 16 * 8, head_dim);
+// This lane's offset for ldmatrix, in 16 tokens x 16 dimensions of a KV tile.
+NYBBLE_DEVICE int fragment_offset(const Consumer& self, int token, int column) {
+  return tile_offset(self.launch.pages, token + self.lane % 16, column + self.lane / 16 * 8);
 }
 
 // scores[head][token] for this warp's 16 tokens of the round, of which `visible` are not in the future.
-NYBBLE_DEVICE void score_tile(const Consumer& self, const Attention& p, const uint8_t* keys, int visible) {
-  const int g = self.lane / 4, c = self.lane % 4;
+NYBBLE_DEVICE void score_tokens(const Consumer& self, const Attention& p, const uint8_t* keys, int first, int visible) {
+  const int g = self.lane / 4, c = self.lane % 4, own = fragment_offset(self, first, 0);
   const auto* query = reinterpret_cast<const uint32_t*>(input_memory()) + g * kQueryStride / 2 + c;
   float sums[2][4] = {};
-  auto accumulate = [&](float (&sum)[4], int i) {
+  auto accumulate = [&](float (&sum)[4], unsigned i) {
     uint32_t a[4];
-    ptx::load_matrices(a, keys + i * 256);
+    ptx::load_matrices(a, keys + (own ^ i % 4 * 32) + (i / 4 * kPanelRowBytes << self.launch.pages.tile_shift));
     ptx::mma<Arch::kNative>(sum, a, query[i * 8], query[i * 8 + 4]);
   };
   const int steps = p.head_dim / 16;
@@ -162,32 +165,35 @@ NYBBLE_DEVICE void attend(Consumer& self, const Task& task, int item) {
   const Attention& p = task.attention;
   if constexpr (Arch::kVolta) self.forget_indices();  // its products have many addresses to work out
   const Split split(self.launch, p, item, self.position());
-  if (split.pages == 0) return;
-  const bool appends = split.newest == self.position() >> p.page_shift, has_output = self.warp * 16 < p.head_dim;
+  if (split.tiles == 0) return;
+  const int tile_shift = self.launch.pages.tile_shift;
+  const bool appends = split.newest == self.position() >> tile_shift, has_output = self.warp * 16 < p.head_dim;
   receive_token(self, task, split, appends);
   self.sync();
   self.record(task, Moment::kFed);
 
+  // A round's tokens are numbered in runs of 16, one MMA high.
   if constexpr (Arch::kVolta) self.forget_indices();
   RunningSoftmax softmax;
-  const int tile_shift = p.page_shift - 4;
-  auto first_token = [&](int tile) { return (tile & ((1 << tile_shift) - 1)) * 16; };
-  auto tile_of = [&](int tile, int is_value) {
-    const Slot slot = self.ring.peek(2 * (tile >> tile_shift) + is_value);
+  const int run_shift = tile_shift - 4, value_offset = fragment_offset(self, 0, self.warp * 16);
+  auto first_token = [&](int run) { return (run & ((1 << run_shift) - 1)) * 16; };
+  auto tile_of = [&](int run, int is_value) {
+    const Slot slot = self.ring.peek(2 * (run >> run_shift) + is_value);
     self.ring.wait_until_full(slot);
-    return tile_row(self.ring.data(slot), first_token(tile), p.head_dim, self.lane);
+    return self.ring.data(slot);
   };
-  for (int age = 0; age < split.pages; age += p.round_pages) {
-    const int pages = min(p.round_pages, split.pages - age), tiles = pages << tile_shift;
-    if (self.warp < tiles) {
-      const int page = split.newest - (age + (self.warp >> tile_shift)) * p.splits;
-      score_tile(self, p, tile_of(self.warp, 0), self.position() + 1 - (page << p.page_shift) - first_token(self.warp));
+  for (int age = 0; age < split.tiles; age += p.round_tiles) {
+    const int tiles = min(p.round_tiles, split.tiles - age), runs = tiles << run_shift;
+    if (self.warp < runs) {
+      const int tile = split.newest - (age + (self.warp >> run_shift)) * p.splits, first = first_token(self.warp);
+      score_tokens(self, p, tile_of(self.warp, 0), first, self.position() + 1 - (tile << tile_shift) - first);
     }
     self.sync();
-    if (has_output) softmax.add_round(self.lane, tiles, [&](int t) { return tile_of(t, 1) + self.warp * 256; });
+    auto values = [&](int run) { return tile_of(run, 1) + first_token(run) * kPanelRowBytes + value_offset; };
+    if (has_output) softmax.add_round(self.lane, runs, values);
     self.sync();
-    if (self.thread < 2 * pages) self.ring.release(self.ring.peek(self.thread));
-    self.ring.advance(2 * pages);
+    if (self.thread < 2 * tiles) self.ring.release(self.ring.peek(self.thread));
+    self.ring.advance(2 * tiles);
   }
 
   if (has_output) {
@@ -200,7 +206,7 @@ NYBBLE_DEVICE void attend(Consumer& self, const Task& task, int item) {
       if (column == 0) self.exchange().publish_copy(task.output, 0, at + p.head_dim, softmax.peak, total);
     }
   }
-  // The producer copies this page again in the next step. The fence is slow, so it comes after the hand-off.
+  // The producer copies this tile again in the next step. The fence is slow, so it comes after the hand-off.
   if (appends && self.warp >= kKeyWarp) ptx::fence_global_for_copies();
 }
 

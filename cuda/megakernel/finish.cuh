@@ -95,7 +95,7 @@ NYBBLE_DEVICE void finish_product(const Finisher& self, const Task& task) {
     const int tiles = least<int>(p.cuts.batch_tiles, task.share.count - done);
     const bool live = self.thread < tiles * 8, filtered = kEpilogue == kPublish && live && row < p.filter.filtered_rows;
     const bool activated = row < p.filter.activated_rows;
-    auto history = [&] { return reinterpret_cast<float4*>(self.launch.state + p.filter.history) + row; };
+    auto history = [&] { return self.launch.state + (p.filter.history + (kTaps - 1) * row); };
     int stored_row = row, output = kGates ? (row >> 4 << 3) + (row & 7) : row, pick = 0;
     if constexpr (kEpilogue == kPickedSwiglu) {
       const PickedTile tile(p.picked, task.share.first + done);
@@ -107,7 +107,10 @@ NYBBLE_DEVICE void finish_product(const Finisher& self, const Task& task) {
     const float multiplier = is_scaled ? __ldg(&p.factors[stored_row].multiplier) : 1.0f;
     float4 past = {}, taps = {0.0f, 0.0f, 0.0f, 1.0f};
     if (kAdds && live) past.x = __ldcg(self.launch.residual + row);
-    if (filtered) past = __ldcg(history()), taps = __ldg(reinterpret_cast<const float4*>(p.taps) + row);
+    if (filtered) {
+      past = {__ldcg(history()), __ldcg(history() + 1), __ldcg(history() + 2)};
+      taps = __ldg(reinterpret_cast<const float4*>(p.taps) + row);
+    }
     const RowSum sum(batch, self.thread, live ? Chunks(p).per_tile() : 0);
     const Outlet outlet = self.exchange().outlet(task.output, output);
     const float earlier = ptx::opaque(kAdds ? past.x : taps.x * past.x + taps.y * past.y + taps.z * past.z);
@@ -124,7 +127,7 @@ NYBBLE_DEVICE void finish_product(const Finisher& self, const Task& task) {
     } else {
       const float z = earlier + taps.w * y;
       if (live) outlet.publish(activated ? silu(z) : z);
-      if (filtered) *history() = {past.y, past.z, y, 0.0f};
+      if (filtered) history()[0] = past.y, history()[1] = past.z, history()[2] = y;
     }
   }
   // The next phase's batches may give a row to another thread.

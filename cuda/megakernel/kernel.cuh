@@ -27,7 +27,7 @@ NYBBLE_DEVICE bool await_step(int step) {
 }
 
 // Whether a step is the last is known as it begins, so the producer never starts a copy that nobody waits for.
-NYBBLE_DEVICE void produce(const Launch& launch, int warp) {
+NYBBLE_DEVICE void produce(const MappedLaunch& launch, int warp) {
   const int lane = threadIdx.x % 32;
   TaskReader tasks(launch, warp);
   RingWriter ring(launch, warp % kProducers);
@@ -116,7 +116,7 @@ NYBBLE_DEVICE void finish_products(const Launch& launch, int warp) {
 namespace nybble::NYBBLE_TIER {
 
 __global__ void __launch_bounds__(megakernel::kThreads, 1)
-    decode_kernel(const __grid_constant__ megakernel::Launch launch) {
+    decode_kernel(const __grid_constant__ megakernel::MappedLaunch launch) {
   using namespace megakernel;
   if (threadIdx.x < kMaxSlots) {
     control().full[threadIdx.x].init(ptx::kCopyLanes);

@@ -14,19 +14,19 @@ NYBBLE_DEVICE void run_merge(const Consumer& self, const Task& task) {
   constexpr int kDepth = kMaxSplits / 32;
   const Attention& p = task.attention;
   const Exchange exchange = self.exchange();
-  const int reached = min(p.splits, (self.position() >> p.page_shift) + 1);
+  const int reached = min(p.splits, (self.position() >> self.launch.pages.tile_shift) + 1);
   const bool gated = p.query_stride > p.head_dim;
 
   for (int unit = self.warp; unit < task.share.count; unit += kWarps) {
     const int output = (task.share.first + unit) * kUnit, head = small_quotient(output, p.head_dim);
-    const int column = output - head * p.head_dim, cache = small_quotient(head, p.group);
+    const int column = output - head * p.head_dim, group = small_quotient(head, p.group);
     Parcel<kUnit> parts[kDepth];
     Parcel<2> stats[kDepth];
     auto gate = exchange.expect<1>(task.side, head * p.query_stride + p.head_dim + column + self.lane / 8, gated);
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
-      const int split = i * 32 + self.lane, item = cache * p.splits + split;
-      const int at = ((item - cache) * p.group + head) * (p.head_dim + kPartialExtra);
+      const int split = i * 32 + self.lane, item = group * p.splits + split;
+      const int at = ((item - group) * p.group + head) * (p.head_dim + kPartialExtra);
       parts[i] = exchange.expect<kUnit>(task.input, at + column, split < reached);
       stats[i] = exchange.expect<2>(task.input, at + p.head_dim, split < reached);
     }

@@ -10,7 +10,8 @@ constexpr int kFinishers = 64;  // threads for the products' epilogues
 constexpr int kProducers = 2;   // warps
 constexpr int kThreads = kConsumers + kFinishers + 32 * kProducers;
 
-constexpr int kSlotBytes = 8192;  // of the ring
+constexpr int kSlotBytes = 8192;      // of the ring
+constexpr int kRingAlignment = 1024;  // as TMA's swizzle needs
 constexpr int kMaxSlots = 32;
 constexpr int kControlBytes = 16256;  // shared memory before the input vector and the ring
 
@@ -27,6 +28,8 @@ constexpr int kMaxHeadDim = 256;
 constexpr int kMaxGroup = 8;    // query heads that share one pass over a cache
 constexpr int kMaxSplits = 64;  // blocks that share one cache
 constexpr int kRoundTokens = 128;
+constexpr int kPageTokens = 64;
+constexpr int kPoolMargin = 128;  // bytes that a copy may read past the last page
 constexpr int kQueryBytes = kMaxGroup * (kMaxHeadDim + 8) * 2;
 constexpr int kPartialExtra = 8;  // words after a split's output: its maximum, its sum, and padding to a sector
 
@@ -70,7 +73,7 @@ enum class Epilogue : uint8_t {
 
 struct Filter {
   int32_t filtered_rows, activated_rows;
-  uint32_t history;  // its offset in the state
+  uint32_t history;  // the offset of [filtered_rows, kTaps - 1] in the state
 };
 
 // A product whose matrix is put together from the experts that a router has picked.
@@ -120,19 +123,18 @@ struct Embed {
   NYBBLE_HOST_DEVICE WeightView view() const { return {layout, weights, factors, 1, 0, blocks}; }
 };
 
-// For kAttention, shares count (cache, split) pairs; for kMerge, units of the output.
+// For kAttention, shares count (group, split) pairs; for kMerge, units of the output.
 struct Attention {
   const float* query_norm;  // [head_dim], or null
   const float* key_norm;
   const double* turns;  // per position, for each rotating pair
   int32_t head_dim, rotating_pairs;
-  int32_t group;  // query heads per cache
-  int32_t caches_per_kv_head;
+  int32_t group;  // query heads that share a pass over one KV head
+  int32_t groups_per_kv_head;
   int32_t query_stride, key_offset, value_offset;  // in the input; a query stride of 2 * head_dim means gates
-  int32_t first_cache;
+  int32_t key_row, value_row;                      // of the first head, within a page
   int32_t splits;
-  int32_t page_shift;  // log2 of the tokens in a page
-  int32_t round_pages;
+  int32_t round_tiles;
   float eps, scale;  // the scale includes log2(e)
 };
 
@@ -195,6 +197,14 @@ struct Sampling {
   int32_t top_k;  // 0 for none
 };
 
+// The pool of KV pages, as rows of `head_dim` values, and the pages of the sequence.
+struct Pages {
+  uint16_t* pool;
+  const int32_t* table;
+  int32_t pool_rows, page_rows, head_dim;
+  int32_t tile_shift;  // log2 of the tokens that one slot of the ring holds
+};
+
 struct Launch {
   // The model.
   const Phase* phases;
@@ -208,9 +218,8 @@ struct Launch {
 
   // The sequence.
   int32_t position;
-  uint8_t* caches;
-  uint64_t cache_bytes;  // of one
-  float* state;
+  Pages pages;
+  float* state;  // the sequence's slot of the pool
   float* logits;
 
   // The call.

@@ -97,9 +97,12 @@ class RingWriter : Ring {
     wait_until_free(next_);
   }
 
+  // For a copy that the caller starts.
+  NYBBLE_DEVICE uint8_t* target() const { return data(next_); }
+  NYBBLE_DEVICE ptx::Mbarrier& landed() const { return control().full[next_.index]; }
+
   NYBBLE_DEVICE void copy(int at, Source run, bool is_last) const {
-    ptx::copy_async(data(next_) + at, run.from, run.bytes, control().full[next_.index], ptx::evict_first(),
-                    threadIdx.x % 32, is_last);
+    ptx::copy_async(target() + at, run.from, run.bytes, landed(), ptx::evict_first(), threadIdx.x % 32, is_last);
   }
 
  private:

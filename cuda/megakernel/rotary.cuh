@@ -2,6 +2,7 @@
 // shuffle.
 #pragma once
 
+#include "attention/angles.cuh"
 #include "formats/native.cuh"
 #include "megakernel/plan.h"
 #include "ptx/approximate.cuh"
@@ -20,10 +21,8 @@ class HeadRotation {
     for (int i = 0; i < 2 * kPairs; ++i) weight_[i] = norm && holds(i) ? __ldg(norm + dimension(i)) : 1.0f;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      // Whole turns are dropped in fp64: at position 100,000 an fp32 angle is off by up to 0.004.
       const int pair = i * 32 + lane;
-      const double turns = pair < rotating_pairs ? __ldg(p.turns + pair) * position : 0.0;
-      __sincosf(static_cast<float>(turns - rint(turns)) * 6.2831853f, &sine_[i], &cosine_[i]);
+      rotation_at(pair < rotating_pairs ? __ldg(p.turns + pair) : 0.0, position, sine_[i], cosine_[i]);
     }
   }
 

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "megakernel/election.cuh"
-#include "sampling/noise.cuh"
+#include "sampling/noise.h"
 
 namespace nybble::megakernel {
 

@@ -36,9 +36,10 @@ struct Band {
     for (int i = 0; i < 2; ++i) {
       const bool is_twin = p.pairing == Pairing::kTwins, is_up = is_twin && i;
       const int tile = is_twin ? band : 2 * band + i;
-      const int64_t place = p.w.place(expert, least(tile, p.w.tiles() - 1));
+      const int64_t place = p.w.place(greatest(expert, 0), least(tile, p.w.tiles() - 1));
       data[i] = (is_up ? p.up.data : p.w.data) + place * p.w.blocks * L::kBlockBytes;
-      factors[i] = p.w.factors ? (is_up ? p.up.factors : p.w.factors)[place * kTileRows + lane / 4] : RowFactors{1, 1};
+      // Without this branch ptxas needs more than 64 registers.
+      factors[i] = expert < 0 ? RowFactors{1, 1} : (is_up ? p.up.factors : p.w.factors)[place * kTileRows + lane / 4];
     }
   }
 
@@ -137,7 +138,7 @@ __global__ void __launch_bounds__(moe::kDirectWarps * 32, moe::kDirectBlocks<L, 
     const unsigned term = item / p.by_parts, route = row * p.terms + term, source = route / p.assignment.divisor;
     const int first = (item - term * p.parts) * p.span, end = least(first + p.span, p.projection.w.blocks);
     const int expert = p.assignment.ids[route];
-    const Band<L> own(p.projection, greatest(expert, 0), band, lane);
+    const Band<L> own(p.projection, expert, band, lane);
     if (expert >= 0) own.template prefetch<kDirectAhead>(first, end, lane);
     const float weight = p.weights.data && expert >= 0 ? p.weights(row, term) : 0.0f;
     ptx::wait_for_previous_kernel();

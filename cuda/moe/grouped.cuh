@@ -32,7 +32,7 @@ class Consumer {
       float scales[2];
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const RowFactors f = p_.projection.w.factors ? factors[row(i)] : RowFactors{1, 1};
+        const RowFactors f = factors[row(i)];
         multiplier.gains[i] = f.exact_gain(), scales[i] = f.multiplier * (C::kFp4 ? 1.0f : inverse_of_gain(f.gain));
       }
       const Epilogue<C> epilogue(p_, job, warp_);

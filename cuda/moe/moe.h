@@ -47,7 +47,7 @@ struct GateParams {
 struct Stack {
   LayoutId layout;
   const uint8_t* data;
-  const RowFactors* factors;  // the engine's bf16 matrices have none
+  const RowFactors* factors;
   int experts, rows, blocks;
   int tile_step, expert_step;  // in tiles
   int ordered_columns;         // the size of `order`, or 0
@@ -60,7 +60,7 @@ struct Stack {
   Stack from_tile(int tile) const {
     Stack rest = *this;
     rest.data += int64_t{tile} * blocks * visit_layout(layout, []<class L>(L) { return L::kBlockBytes; });
-    if (factors) rest.factors += tile * kTileRows;
+    rest.factors += tile * kTileRows;
     return rest;
   }
 };

@@ -107,7 +107,7 @@ class Producer {
 
   NYBBLE_DEVICE void request_factors(const Job& job) const {
     const Stack& w = stack();
-    if (!w.factors || warp_ >= 2 * C::kTeams) return;
+    if (warp_ >= 2 * C::kTeams) return;
     const int tile = C::first_tile(p_.projection, job, warp_ / 2, warp_ % 2) + thread_ % 32 / 4;
     ptx::copy_piece(stages_.memory() + C::kFactorsAt + thread_ * 16,
                     w.factors + w.place(job.expert, tile) * kTileRows + thread_ % 4 * 2, tile < w.tiles());

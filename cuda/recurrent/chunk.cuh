@@ -44,30 +44,49 @@ struct Prepared {
 };
 static_assert(sizeof(Prepared) == kDeltaChunkBytes);
 
+// Some tokens of a sequence, numbered as its arrays are indexed.
+struct Chunk {
+  int first, count;
+};
+
+// One value head of one sequence. A checkpoint cuts the sequence in two, and each part has chunks of its own.
 struct Head {
   const DeltaRuleParams& p;
-  int sequence, value_head, key_head;
+  Span span;
+  int value_head, key_head, slot;
+  Checkpoint checkpoint;
 
-  NYBBLE_DEVICE Head(const DeltaRuleParams& p, int index)
+  NYBBLE_DEVICE Head(const DeltaRuleParams& p, const Span& span, int value_head)
       : p(p),
-        sequence(index / p.value_heads),
-        value_head(index % p.value_heads),
-        key_head(p.tiled ? value_head % p.key_heads : value_head / (p.value_heads / p.key_heads)) {}
+        span(span),
+        value_head(value_head),
+        key_head(p.tiled_heads ? value_head % p.key_heads : value_head / (p.value_heads / p.key_heads)),
+        slot(span.sequence < p.sequences.count ? p.state.slot(span.sequence) : -1),
+        checkpoint(Checkpoint::of(p.checkpoints, span)) {}
 
-  NYBBLE_DEVICE int64_t index() const { return int64_t{sequence} * p.value_heads + value_head; }
-  NYBBLE_DEVICE Prepared* prepared(int chunk) const {
-    return reinterpret_cast<Prepared*>(p.scratch) + index() * p.chunks() + chunk;
+  NYBBLE_DEVICE int chunks_to_checkpoint() const { return ceil_div(checkpoint.tokens, kDeltaChunk); }
+  NYBBLE_DEVICE int chunks() const {
+    return chunks_to_checkpoint() + ceil_div(span.count - checkpoint.tokens, kDeltaChunk);
+  }
+  NYBBLE_DEVICE Chunk chunk(int index) const {
+    const int later = index - chunks_to_checkpoint();
+    const int first = later < 0 ? index * kDeltaChunk : checkpoint.tokens + later * kDeltaChunk;
+    return {span.first + first, least((later < 0 ? checkpoint.tokens : span.count) - first, kDeltaChunk)};
+  }
+
+  NYBBLE_DEVICE Prepared* prepared(int index) const {
+    return reinterpret_cast<Prepared*>(p.scratch) + int64_t{p.chunks().number(span, index)} * p.value_heads +
+           value_head;
   }
 
   // The chunk's keys, and after them its queries.
-  NYBBLE_DEVICE void request_keys(uint8_t* to, int chunk, int thread) const {
-    const int first = chunk * kDeltaChunk;
+  NYBBLE_DEVICE void request_keys(uint8_t* to, Chunk chunk, int thread) const {
 #pragma unroll
     for (const bool queries : {false, true}) {
       const Heads<const uint16_t>& array = queries ? p.q : p.k;
-      const uint16_t* start = array(sequence, first, key_head);
+      const uint16_t* start = array(span.sequence, chunk.first, key_head);
       Keys{to + queries * kKeyBytes}.request<kDeltaChunk, kWarpThreads>(
-          thread, p.tokens - first, p.key_dim,
+          thread, chunk.count, p.key_dim,
           [&](int row, int column) { return start + row * array.token_stride + column; });
     }
   }

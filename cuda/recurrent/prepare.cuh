@@ -16,19 +16,21 @@ struct PrepareMemory {
 };
 
 // One warp, with two tokens to a lane. Those past the end neither decay nor write.
-NYBBLE_DEVICE void load_gates(const Head& head, int chunk, int lane, PrepareMemory& memory) {
+NYBBLE_DEVICE void load_gates(const Head& head, Chunk chunk, int lane, PrepareMemory& memory) {
   constexpr float kForgotten = -60.0f;  // lower values change nothing, but would cost the running sum its precision
   const DeltaRuleParams& p = head.p;
   float g[2] = {};
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    const int token = chunk * kDeltaChunk + 2 * lane + i;
+    const int sequence = head.span.sequence, token = chunk.first + 2 * lane + i;
     float beta = 0;
-    if (token < p.tokens) {
-      g[i] = load_float(p.log_decay.data, p.log_decay_dtype, p.log_decay.offset(head.sequence, token, head.value_head));
-      beta = load_float(p.beta.data, p.beta_dtype, p.beta.offset(head.sequence, token, head.value_head));
-      if (const float* decay = p.decay + 2 * head.value_head; p.decay)
-        g[i] = decay[0] * softplus(g[i] + decay[1]), beta = sigmoid(beta);
+    if (2 * lane + i < chunk.count) {
+      g[i] = load_float(p.log_decay.data, p.log_decay_dtype, p.log_decay.offset(sequence, token, head.value_head));
+      beta = load_float(p.beta.data, p.beta_dtype, p.beta.offset(sequence, token, head.value_head));
+      if (p.a_log.data) {
+        g[i] = -fast_exp(p.a_log(0, head.value_head)) * softplus(g[i] + p.dt_bias(0, head.value_head));
+        beta = sigmoid(beta);
+      }
     }
     memory.beta[2 * lane + i] = beta;
     g[i] = g[i] < kForgotten ? kForgotten : g[i];
@@ -99,6 +101,12 @@ NYBBLE_DEVICE void invert(const PrepareMemory& memory, const SharedMatrix<kDelta
   for (int i = 0; i < kDeltaChunk; ++i) *inverse.at(i, column) = Native::pack(x[i], 0.0f);
 }
 
+// Zeros for one token's result, from two threads.
+NYBBLE_DEVICE void clear_result(const DeltaRuleParams& p, int sequence, int token, int value_head) {
+  for (int row = threadIdx.x / kDeltaChunk * 2; row < p.value_dim; row += 4)
+    store_pair(p.y(sequence, token, value_head) + row, p.value_dim - row, 0);
+}
+
 }  // namespace nybble::delta
 
 namespace nybble::NYBBLE_TIER {
@@ -108,11 +116,15 @@ __global__ void __launch_bounds__(delta::kWarpThreads, Arch::kAsyncCopy ? 4 : 1)
   using namespace delta;
   auto& memory = *reinterpret_cast<PrepareMemory*>(ptx::dynamic_shared_memory());
   const int warp = own_warp(), lane = threadIdx.x % 32;
-  const int heads = p.sequences * p.value_heads, chunk = blockIdx.x / heads, token = threadIdx.x % kDeltaChunk;
-  const Head head(p, blockIdx.x % heads);
-  Prepared& prepared = *head.prepared(chunk);
-  ptx::let_next_kernel_start();
-  ptx::wait_for_previous_kernel();
+  const int tile = blockIdx.x / p.value_heads, token = threadIdx.x % kDeltaChunk;
+  ptx::follow_previous_kernel();
+  const Head head(p, p.chunks().locate(tile), blockIdx.x % p.value_heads);
+  const Chunk chunk = head.chunk(head.span.tile);
+  if (p.sequences.is_padding(tile * kDeltaChunk + token))
+    clear_result(p, 0, tile * kDeltaChunk + token, head.value_head);
+  if (head.slot < 0 && token < chunk.count) clear_result(p, head.span.sequence, chunk.first + token, head.value_head);
+  if (head.slot < 0 || chunk.count <= 0) return;
+  Prepared& prepared = *head.prepared(head.span.tile);
 
   head.request_keys(memory.keys, chunk, threadIdx.x);
   ptx::commit_pieces();

@@ -1,27 +1,55 @@
 #pragma once
 
 #include "heads.h"
-#include "rows/rows.h"
+#include "sequences.h"
 
 namespace nybble {
+
+constexpr int kMaxDrafts = 8;
+
+// States, each contiguous, that lie `stride` floats apart.
+struct StatePool {
+  float* data;
+  int64_t stride;
+  int size;
+  Indices slots;  // of each sequence; if null, sequence i has slot i
+
+  // -1 if it has none.
+  NYBBLE_HOST_DEVICE int slot(int sequence) const {
+    return slots.data ? slots(0, sequence) : sequence < size ? sequence : -1;
+  }
+};
+
+// A slot that also gets a sequence's state after its first `tokens` tokens, or -1.
+struct Checkpoint {
+  int tokens, slot;
+
+  NYBBLE_HOST_DEVICE static Checkpoint of(const Indices& checkpoints, const Span& span) {
+    const int64_t token = checkpoints.data && span.count > 0 ? checkpoints.raw(span.sequence, 0) : -1;
+    const int slot = token >= 0 && token < span.count ? checkpoints(span.sequence, 1) : -1;
+    return {slot < 0 ? 0 : int(token) + 1, slot};
+  }
+};
 
 constexpr int kMaxConvTaps = 4;
 
 // y[t, c] = sum over j of weight[c, j] * x[t + j - (taps - 1), c], and then SiLU if asked. What comes before the first
-// token is the history, [sequences, channels, taps - 1], oldest first, which is updated in place.
+// token is the state, [channels, taps - 1] with the oldest input first, which is updated in place.
 //
 // The channels of x and y are contiguous. Any alignment works, and rows that are aligned to 4 bytes are faster.
 struct ConvParams {
   Heads<const uint16_t> x;  // of one head
   Heads<uint16_t> y;
   Dtype dtype;
-  int sequences, tokens, channels, taps;
-  const void* weight;
-  Dtype weight_dtype;
-  int64_t weight_strides[2];
-  float* history;
-  int history_stride;  // between channels; sequences follow each other
+  Sequences sequences;
+  int channels, taps;
+  Strided weight;
   bool silu;
+  StatePool state;
+  // If not null, [channels, draft_count]. The accepted inputs in it join the state, and the new ones are only logged.
+  StatePool drafts;
+  int draft_count;
+  Indices accepted, checkpoints;  // each may be null
 };
 
 constexpr int kMaxDeltaKeyDim = 128;
@@ -36,24 +64,24 @@ struct DeltaRuleParams {
   Heads<const uint16_t> q, k, v;
   Heads<const void> log_decay, beta;  // one number for each value head
   Dtype log_decay_dtype, beta_dtype;
-  // [value_heads, 2], or null. With it the two above are the a and b of Gated DeltaNet, from which they are made as
-  // decay[0] * softplus(a + decay[1]) and sigmoid(b).
-  const float* decay;
+  // If not null, [value_heads] each. The two above are then raw, and the rule uses
+  // -exp(a_log) * softplus(log_decay + dt_bias) and sigmoid(beta).
+  Strided a_log, dt_bias;
   Heads<uint16_t> y;
   Dtype y_dtype;
-  float* state;  // [sequences, value_heads, value_dim, key_dim], updated in place
-  int sequences, tokens;
+  StatePool state;  // each [value_heads, value_dim, key_dim], updated in place
+  Sequences sequences;
+  Indices checkpoints;
+  bool has_checkpoints;
   int key_heads, value_heads, key_dim, value_dim;
-  bool tiled;      // value head j uses key head j % key_heads, instead of j / (value_heads / key_heads)
-  bool normalize;  // q and k are first divided by sqrt(sum of squares + 1e-6)
+  bool tiled_heads;  // value head j uses key head j % key_heads, instead of j / (value_heads / key_heads)
+  bool normalize;    // q and k are first divided by sqrt(sum of squares + 1e-6)
   float scale;
-  uint8_t* scratch;  // aligned to 16 bytes
+  uint8_t* scratch;  // kDeltaChunkBytes for each chunk and value head, aligned to 16 bytes
 
-  NYBBLE_HOST_DEVICE int chunks() const { return ceil_div(tokens, kDeltaChunk); }
-  int64_t scratch_bytes() const { return int64_t{sequences} * value_heads * chunks() * kDeltaChunkBytes; }
+  // A checkpoint ends a chunk early.
+  NYBBLE_HOST_DEVICE Tiling<kDeltaChunk> chunks() const { return {sequences, 1, 1 + has_checkpoints}; }
 };
-
-constexpr int kMaxDrafts = 8;
 
 // The same rule a token at a time, for short sequences whose states lie in a pool. Rows count (token, head).
 struct DeltaStepsParams {
@@ -63,12 +91,13 @@ struct DeltaStepsParams {
   float lower_bound;        // or 0 for softplus
   int tokens, sequences, pool;
   int key_heads, value_heads, key_dim, value_dim;
-  bool normalize;
+  bool tiled_heads, normalize;
   float scale;
   Indices offsets, slots, accepted, checkpoints;  // each may be null
   bool snapshots;                                 // `slots` has a column for each token
   float* state;                                   // [pool, value_heads, value_dim, key_dim]
   float* drafts;                                  // [pool, value_heads, draft_count, entry]: k, decay, v, beta; or null
+  int64_t state_stride, drafts_stride;            // from slot to slot
   int draft_count;
   Destination y;
 };

@@ -29,7 +29,7 @@ struct ScanMemory {
 
 NYBBLE_DEVICE void fetch_chunks(const Head& head, int first_row, ScanMemory& memory, int thread) {
   const DeltaRuleParams& p = head.p;
-  const int chunks = p.chunks();
+  const int chunks = head.chunks();
 #pragma unroll 1
   for (int chunk = 0; chunk < chunks + kScanStages - 1; ++chunk) {
     if constexpr (kScanStages > 1) {
@@ -37,11 +37,12 @@ NYBBLE_DEVICE void fetch_chunks(const Head& head, int first_row, ScanMemory& mem
     }
     if (chunk < chunks) {
       Stage& stage = memory.stages[chunk % kScanStages];
-      const int first = chunk * kDeltaChunk;
-      head.request_keys(stage.keys, chunk, thread);
+      const Chunk own = head.chunk(chunk);
+      head.request_keys(stage.keys, own, thread);
       Values{stage.values}.request<kDeltaChunk, kWarpThreads>(
-          thread, p.tokens - first, p.value_dim - first_row,
-          [&](int row, int column) { return p.v(head.sequence, first + row, head.value_head) + first_row + column; });
+          thread, own.count, p.value_dim - first_row, [&](int row, int column) {
+            return p.v(head.span.sequence, own.first + row, head.value_head) + first_row + column;
+          });
       const auto* from = reinterpret_cast<const uint8_t*>(head.prepared(chunk)) + thread * 16;
 #pragma unroll
       for (int at = 0; at < kDeltaChunkBytes; at += kWarpThreads * 16)
@@ -60,8 +61,9 @@ class Scanner {
       : head_(head), memory_(memory), first_row_(first_row), warp_(warp), lane_(lane) {}
 
   NYBBLE_DEVICE void run() {
-    each_of_state([](float& own, const float* stored) { own = *stored; });
-    const int chunks = head_.p.chunks();
+    each_of_state(head_.slot, [](float& own, const float* stored) { own = *stored; });
+    auto store = [](float own, float* stored) { *stored = own; };
+    const int chunks = head_.chunks();
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks; ++chunk) {
       Stage& stage = memory_.stages[chunk % kScanStages];
@@ -79,22 +81,23 @@ class Scanner {
       update(stage, factors[0].kept);
       multiply_triangle(y, stage.prepared.reads, memory_.writes);
       if constexpr (kScanStages == 1) __syncthreads();
-      write(chunk, y);
+      write(head_.chunk(chunk), y);
+      if (chunk + 1 == head_.chunks_to_checkpoint()) each_of_state(head_.checkpoint.slot, store);
     }
-    each_of_state([](float own, float* stored) { *stored = own; });
+    each_of_state(head_.slot, store);
   }
 
  private:
   NYBBLE_DEVICE static void sync() { ptx::named_sync<1, kWarpThreads>(); }
 
-  NYBBLE_DEVICE void each_of_state(auto visit) {
+  NYBBLE_DEVICE void each_of_state(int slot, auto visit) {
     const DeltaRuleParams& p = head_.p;
+    float* state = p.state.data + slot * p.state.stride + int64_t{head_.value_head} * p.value_dim * p.key_dim;
 #pragma unroll
     for (int n = 0; n < 16; ++n) {
       const int row = first_row_ + row_in_tile(lane_, n / 2);
       const int key = 32 * warp_ + column_in_tile(lane_, n / 2) + n % 2;
-      if (row < p.value_dim && key < p.key_dim)
-        visit(state_[n / 8][n / 4 % 2][n % 4], p.state + (head_.index() * p.value_dim + row) * p.key_dim + key);
+      if (row < p.value_dim && key < p.key_dim) visit(state_[n / 8][n / 4 % 2][n % 4], state + row * p.key_dim + key);
     }
   }
 
@@ -155,16 +158,15 @@ class Scanner {
     }
   }
 
-  NYBBLE_DEVICE void write(int chunk, const Sums& y) const {
+  NYBBLE_DEVICE void write(Chunk chunk, const Sums& y) const {
     const DeltaRuleParams& p = head_.p;
     Operand pairs;
     p.y_dtype == Dtype::kFloat16 ? round_tile<Fp16>(pairs, y) : round_tile<Bf16>(pairs, y);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int token = chunk * kDeltaChunk + 16 * warp_ + row_in_tile(lane_, i),
-                row = first_row_ + column_in_tile(lane_, i);
-      store_pair(p.y(head_.sequence, token, head_.value_head) + row, token < p.tokens ? p.value_dim - row : 0,
-                 pairs[i]);
+      const int token = 16 * warp_ + row_in_tile(lane_, i), row = first_row_ + column_in_tile(lane_, i);
+      store_pair(p.y(head_.span.sequence, chunk.first + token, head_.value_head) + row,
+                 token < chunk.count ? p.value_dim - row : 0, pairs[i]);
     }
   }
 
@@ -184,9 +186,9 @@ __global__ void __launch_bounds__(2 * delta::kWarpThreads)
   auto& memory = *reinterpret_cast<ScanMemory*>(ptx::dynamic_shared_memory());
   const int warp = own_warp(), slices = ceil_div(p.value_dim, kScanRows);
   const int first_row = blockIdx.x % slices * kScanRows;
-  const Head head(p, blockIdx.x / slices);
-  ptx::let_next_kernel_start();
-  ptx::wait_for_previous_kernel();
+  ptx::follow_previous_kernel();
+  const Head head(p, p.sequences.span(blockIdx.x / slices / p.value_heads), blockIdx.x / slices % p.value_heads);
+  if (head.slot < 0 || head.span.count <= 0) return;
   if (warp >= kTiles) return fetch_chunks(head, first_row, memory, threadIdx.x - kWarpThreads);
   Scanner(head, first_row, memory, warp, threadIdx.x % 32).run();
 }

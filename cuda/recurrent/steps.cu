@@ -22,10 +22,16 @@ struct alignas(16) Entry {
 enum Fields { kQuery = 1, kKey = 2, kValue = 4, kDecay = 8 };  // of an entry; beta and snapshot go with the value
 
 struct StepsLaunch : DeltaStepsParams {
-  int parts;  // blocks for a head
+  int parts;                       // blocks for a head
+  bool is_aligned;                 // every row of a state, to 16 bytes
+  Divisor by_group, by_key_heads;  // a head's key head is head / group % key_heads; tiled heads have groups of 1
 
   NYBBLE_DEVICE int first_token(int sequence) const {
     return offsets.data ? offsets.clamped(sequence) : sequence * (tokens / sequences);
+  }
+  NYBBLE_DEVICE int key_row(int token, int head) const {
+    const unsigned own = unsigned(head) / by_group;
+    return (token - own / by_key_heads) * key_heads + own;
   }
 };
 
@@ -114,17 +120,16 @@ class Head {
   NYBBLE_DEVICE void move_state(int slot) {
     if (slot < 0) return;
     const int key = lane_ * 4, first = row_ + warp_ * kWarpRows;
-    float* at = p_.state + ((int64_t{slot} * p_.value_heads + head_) * p_.value_dim + first) * p_.key_dim + key;
-    const bool is_whole = (reinterpret_cast<uintptr_t>(p_.state) | 4 * p_.key_dim) % 16 == 0;
+    float* at = p_.state + slot * p_.state_stride + ((head_ * p_.value_dim + first) * p_.key_dim + key);
     auto move = [](auto& memory, auto& own) { kStores ? memory = own : own = memory; };
 #pragma unroll
     for (int r = 0; r < kWarpRows; ++r, at += p_.key_dim) {
       const int count = first + r < p_.value_dim ? p_.key_dim - key : 0;
       if (!kStores) s_[r] = {};
-      if (is_whole && count > 0) move(*reinterpret_cast<float4*>(at), s_[r]);
+      if (p_.is_aligned && count > 0) move(*reinterpret_cast<float4*>(at), s_[r]);
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        if (!is_whole && i < count) move(at[i], (&s_[r].x)[i]);
+        if (!p_.is_aligned && i < count) move(at[i], (&s_[r].x)[i]);
     }
   }
 
@@ -132,7 +137,7 @@ class Head {
   template <bool kStores>
   NYBBLE_DEVICE void move_draft() const {
     const int keys = p_.key_dim, size = 2 * keys + p_.value_dim + 1;
-    float* draft = p_.drafts + ((int64_t{slot_} * p_.value_heads + head_) * p_.draft_count + warp_) * size;
+    float* draft = p_.drafts + slot_ * p_.drafts_stride + (int64_t{head_} * p_.draft_count + warp_) * size;
     const bool shares = !kStores || row_ + rows_ >= p_.value_dim;
     auto move = [&](int at, float& own, bool exists) {
       if (kStores && exists) draft[at] = own;
@@ -166,7 +171,7 @@ class Head {
 
   // All loads come first, so that they are in flight together.
   NYBBLE_DEVICE void prepare(int token, int fields) const {
-    const int row = (first_ + token) * p_.value_heads + head_, key_row = row / (p_.value_heads / p_.key_heads);
+    const int row = (first_ + token) * p_.value_heads + head_, key_row = p_.key_row(first_ + token, head_);
     const int column = least(lane_ * 4, p_.key_dim - 1), keys = p_.key_dim - lane_ * 4, first = row_ + lane_ * 4;
     const bool has_value = fields & kValue, has_gates = fields & kDecay && p_.a_log.data;
     const Four q(fields & kQuery, p_.q, key_row, column, keys), k(fields & kKey, p_.k, key_row, column, keys);
@@ -242,13 +247,14 @@ NYBBLE_DEVICE void prefetch(const StepsLaunch& p, int sequence) {
   auto floats = [](const float* first, int count) {
     for (int i = threadIdx.x * 32; i < count; i += blockDim.x * 32) ptx::prefetch_to_l2(first + i);
   };
-  if (const int64_t at = int64_t{slot} * p.value_heads + head; slot < p.pool) {
+  if (slot < p.pool) {
     const int first = blockIdx.x % p.parts * rows, log = p.draft_count * (2 * p.key_dim + p.value_dim + 1);
-    floats(p.state + (at * p.value_dim + first) * p.key_dim, least(rows, p.value_dim - first) * p.key_dim);
-    floats(p.drafts + at * log, log);
+    floats(p.state + slot * p.state_stride + (int64_t{head} * p.value_dim + first) * p.key_dim,
+           least(rows, p.value_dim - first) * p.key_dim);
+    floats(p.drafts + slot * p.drafts_stride + head * log, log);
   }
   if (token >= p.tokens) return;
-  const int row = token * p.value_heads + head, key_row = row / (p.value_heads / p.key_heads);
+  const int row = token * p.value_heads + head, key_row = p.key_row(token, head);
   auto values = [&](const Strided& x, int row, int columns) {
     const int64_t offset = x.offset(row) + lane * 32 * x.column_stride;
     if (x.data && lane * 32 < columns)
@@ -283,7 +289,9 @@ void delta_steps(const DeltaStepsParams& p, Stream stream) {
   const int parts = ceil_div(p.value_dim, kMaxDrafts * kWarpRows);
   const bool is_whole = p.drafts && (!Arch::kClusters || parts > 8);
   const int warps = is_whole ? least(parts * kMaxDrafts, kMostStepWarps) : kMaxDrafts;
-  const StepsLaunch launch = {p, is_whole ? 1 : parts};
+  const bool is_aligned = (reinterpret_cast<uintptr_t>(p.state) | 4 * (p.key_dim | p.state_stride)) % 16 == 0;
+  const Divisor by_group(p.tiled_heads ? 1 : p.value_heads / p.key_heads);
+  const StepsLaunch launch = {p, is_whole ? 1 : parts, is_aligned, by_group, Divisor(p.key_heads)};
   Grid grid = {.blocks = (int64_t{p.sequences} * p.value_heads + 1) * launch.parts,
                .threads = 32 * warps,
                .shared_bytes = kMaxDrafts * sizeof(Entry),

@@ -132,6 +132,15 @@ struct RowsParams {
   Destination y;
 };
 
+// y[t] = scale * table[ids[t]], or zeros for an id out of range.
+struct GatherParams {
+  Strided table;
+  Indices ids;
+  int rows;
+  float scale;
+  Destination y;
+};
+
 enum class ScaleLayout { kRows, kTiles, kColumns, kExponents };
 
 struct QuantizeRowsParams {

@@ -3,7 +3,7 @@
 #include "arch.cuh"
 #include "ptx/cluster.cuh"
 #include "runtime.cuh"
-#include "sampling/noise.cuh"
+#include "sampling/noise.h"
 #include "warp.cuh"
 
 namespace nybble::NYBBLE_TIER {
@@ -15,11 +15,11 @@ __global__ void __launch_bounds__(32) draw_kernel(const __grid_constant__ Sample
   const int row = blockIdx.x, lane = threadIdx.x;
   float* values = p.ranked.values + int64_t{row} * p.k;
   const int32_t *ids = p.ranked.ids + int64_t{row} * p.k, *places = p.ranked.places + int64_t{row} * p.k;
-  const float temperature = p.temperature.data ? p.temperature(0, row) : p.fixed_temperature, peak = values[0];
-  const float top_p = p.top_p.data ? p.top_p(0, row) : p.fixed_top_p;
-  const uint64_t key = p.has_noise ? 0 : splitmix(p.seed, p.positions.raw(0, row));
+  const float temperature = p.options.temperature(row), top_p = p.options.top_p(row), peak = values[0];
+  const float floor = temperature > 0 ? p.options.floor(row, peak) : -INFINITY;
+  const uint64_t key = p.has_noise ? 0 : p.options.noise_key(row);
   // If the best logit is not finite, the row is either fully masked or broken, and no token can be drawn.
-  auto is_drawable = [&](int i) { return i < p.k && values[i] > -INFINITY && peak < INFINITY; };
+  auto is_drawable = [&](int i) { return i < p.k && values[i] > -INFINITY && !(values[i] < floor) && peak < INFINITY; };
   auto mass = [&](int i) {
     if (!is_drawable(i)) return 0.0f;
     return temperature > 0 ? (values[i] == peak ? 1.0f : expf((values[i] - peak) / temperature)) : i == 0;

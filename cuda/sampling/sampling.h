@@ -3,6 +3,7 @@
 
 #include "formats/layouts.h"
 #include "rows/rows.h"
+#include "sampling/noise.h"
 
 namespace nybble {
 
@@ -53,17 +54,68 @@ struct IndexedParams {
   int32_t* group_ids;  // with groups, each output's row plus first_id, or -1
 };
 
+// A number for each row, or one for all.
+struct PerRow {
+  Strided values;
+  float fixed;
+
+  NYBBLE_HOST_DEVICE float operator()(int row) const { return values.data ? values(0, row) : fixed; }
+};
+
+// What both kinds of draw take.
+struct DrawOptions {
+  PerRow temperature, top_p, min_p;
+  Indices positions, seeds;  // without seeds, all rows have `seed`
+  uint64_t seed;
+
+  NYBBLE_HOST_DEVICE uint64_t noise_key(int row) const {
+    return splitmix(seeds.data ? seeds.raw(0, row) : seed, positions.raw(0, row));
+  }
+
+  // The least logit that min-p keeps.
+  NYBBLE_HOST_DEVICE float floor(int row, float peak) const {
+    const float share = min_p(row);
+    return share > 0 ? peak + temperature(row) * logf(fminf(share, 1)) : -INFINITY;
+  }
+};
+
+// A draw from ranked candidates.
 struct SampleParams {
   Ranking ranked;  // its values become probabilities
   int rows, k;
-  Strided top_p, temperature;  // of each row; if null, the two below
-  float fixed_top_p, fixed_temperature;
+  DrawOptions options;
   bool has_noise;  // or the seed and the positions make it
   Strided noise;
-  Indices noise_index, positions;
+  Indices noise_index;
   int noise_columns;
-  uint64_t seed;
   int32_t* tokens;
+};
+
+// A draw from all `count` logits of each row.
+struct RaceParams {
+  Strided logits;
+  int rows, count;
+  Indices top_k;  // may be null
+  DrawOptions options;
+  int32_t* tokens;
+};
+
+// adjusted = logits + bias, then penalized, then masked.
+struct AdjustParams {
+  Strided logits, bias;
+  int rows, count;
+  Indices history, prompt_lengths, mask;  // each may be null, as may the bias
+  PerRow repetition_penalty, presence_penalty, frequency_penalty;
+  float* adjusted;
+};
+
+// The log-softmax of each row's token, and then of its k likeliest ids.
+struct LogprobsParams {
+  Strided logits;
+  int rows, count, k;
+  const int32_t *tokens, *ranked_ids;
+  int32_t* ids;     // [rows, 1 + k]
+  float* logprobs;  // likewise
 };
 
 struct TailParams {

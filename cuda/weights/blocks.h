@@ -5,6 +5,7 @@
 #pragma once
 
 #include "formats/layouts.h"
+#include "rows/rows.h"
 
 namespace nybble {
 
@@ -96,8 +97,14 @@ struct Dequantize : DequantizeParams {
   NYBBLE_HOST_DEVICE void operator()(int64_t item) const {
     const Place at = Place::of(w, item / 4);
     if (at.row >= w.rows) return;
+    float* row = out + (at.matrix * w.rows + at.row) * columns;
+    for_each_value(at, item % 4, [&](int64_t column, float value) { row[column] = value; });
+  }
+
+  // Calls visit(true column, value) for a quarter of one row of one block.
+  NYBBLE_HOST_DEVICE void for_each_value(const Place& at, int quarter, auto visit) const {
     const BlockRow<L> source(w, at.matrix, at.row, at.block);
-    const int lane = item % 32;
+    const int lane = source.row * 4 + quarter;
     const auto registers = Codes::load(source.block, lane);
     const float multiplier = w.factors[at.matrix * w.tiles() * kTileRows + at.row].multiplier;
     NYBBLE_UNROLL
@@ -105,11 +112,9 @@ struct Dequantize : DequantizeParams {
       const Affine affine = source.scales().at(j / L::kPairsPerGroup);
       NYBBLE_UNROLL
       for (int half = 0; half < 2; ++half) {
-        const int64_t stored = at.block * L::kColumns + 8 * j + lane % 4 * 2 + half;
+        const int64_t stored = at.block * L::kColumns + 8 * j + quarter * 2 + half;
         const int64_t column = order ? order[stored] : stored;
-        if (column >= 0 && column < columns)
-          out[(at.matrix * w.rows + at.row) * columns + column] =
-              scaled(code(registers, j, half, lane), affine) * multiplier;
+        if (column >= 0 && column < columns) visit(column, scaled(code(registers, j, half, lane), affine) * multiplier);
       }
     }
   }
@@ -138,6 +143,28 @@ struct Dequantize : DequantizeParams {
   NYBBLE_HOST_DEVICE static float scaled(float code, Affine affine) {
     if (L::kForm == Form::kShifted) return affine.scale * code + affine.other;
     return affine.scale * (code - (L::kForm == Form::kZeroed ? affine.other : Codes::kCenter));
+  }
+};
+
+// y[t] = scale * w[ids[t]], or zeros for an id out of range.
+struct GatherWeightParams {
+  DequantizeParams table;
+  Indices ids;
+  float scale;
+  Destination y;
+};
+
+template <class L>
+struct GatherWeightRows : GatherWeightParams {
+  NYBBLE_HOST_DEVICE int64_t items() const { return ids.columns * table.w.blocks * 4; }
+  NYBBLE_HOST_DEVICE void operator()(int64_t item) const {
+    const int64_t token = item / 4 / table.w.blocks;
+    const int id = ids(0, token);
+    const Place at = {0, greatest(id, 0), item / 4 - token * table.w.blocks};
+    uint8_t* row = static_cast<uint8_t*>(y.data) + token * y.stride;
+    Dequantize<L, Bf16>{table}.for_each_value(at, item % 4, [&](int64_t column, float value) {
+      store_float(row, y.dtype, column, id < 0 ? 0.0f : value * scale);
+    });
   }
 };
 

@@ -28,6 +28,10 @@ void quantize(const QuantizeParams& p, size_t bytes, Stream stream) {
   visit_quantizer(p, [&](const auto& job) { run("quantize", job, stream); });
 }
 
+void gather_weight_rows(const GatherWeightParams& p, Stream stream) {
+  visit_layout(p.table.w.layout, [&]<class L>(L) { run("gather_rows", GatherWeightRows<L>{p}, stream); });
+}
+
 void dequantize(const DequantizeParams& p, Stream stream) {
   visit_layout(p.w.layout, [&]<class L>(L) { run("dequantize", Dequantize<L, Bf16>{p}, stream); });
 }

@@ -2,6 +2,7 @@
 // the host and the GPU to agree.
 #pragma once
 
+#include "formats/dense.h"
 #include "weights/blocks.h"
 
 namespace nybble {
@@ -151,11 +152,35 @@ struct Quantize : QuantizeParams {
   }
 };
 
+// Rounds to a 16-bit type. An item is the 16 bytes that one row has in one core.
+template <class T>
+struct RoundDense : QuantizeParams {
+  NYBBLE_HOST_DEVICE bool takes_group_size() const { return true; }
+  NYBBLE_HOST_DEVICE int64_t items() const {
+    return source.matrices * source.rows * ceil_div<int64_t>(source.columns, 8);
+  }
+  NYBBLE_HOST_DEVICE void operator()(int64_t item) const {
+    const int64_t cores = ceil_div<int64_t>(source.columns, 8), column = item % cores * 8;
+    const int64_t matrix = item / cores / source.rows, row = item / cores - matrix * source.rows;
+    const float multiplier = multipliers[item / cores];
+    auto value = [&](int i) {
+      return column + i < source.columns ? source(matrix, row, column + i) / multiplier : 0.0f;
+    };
+    auto pair = [&](int i) { return T::pack(value(2 * i), value(2 * i + 1)); };
+    const int64_t at = Dense::offset(matrix * w.tiles() * kTileRows + row, column, w.blocks * Dense::kColumnMultiple);
+    *reinterpret_cast<Words<4>*>(w.data + 2 * at) = {pair(0), pair(1), pair(2), pair(3)};
+  }
+};
+
 // Calls run(job) with the quantizer that writes p.w's layout, and returns whether there is one.
 bool visit_quantizer(const QuantizeParams& p, auto run) {
   auto attempt = [&]<class L, class Recipe>(L, Recipe) {
     if (p.w.layout != L::kId) return false;
-    run(Quantize<L, Recipe>{p});
+    if constexpr (L::kForm == Form::kBare) {
+      run(RoundDense<Recipe>{p});
+    } else {
+      run(Quantize<L, Recipe>{p});
+    }
     run(SetFactors<L>{p.w, p.multipliers});
     return true;
   };
@@ -164,7 +189,7 @@ bool visit_quantizer(const QuantizeParams& p, auto run) {
          attempt(e2m1_fp16_128{}, Fp4Recipe{}) || attempt(e2m1_e8m0_32{}, MxRecipe<E2M1>{}) ||
          attempt(e4m3_e8m0_32{}, MxRecipe<E4M3>{}) || attempt(e4m3_fp32_128{}, Fp8Recipe{}) ||
          attempt(int4_128{}, IntegerRecipe<4>{}) || attempt(int4_32{}, IntegerRecipe<4>{}) ||
-         attempt(int8_32{}, IntegerRecipe<8>{});
+         attempt(int8_32{}, IntegerRecipe<8>{}) || attempt(bf16{}, Bf16{}) || attempt(fp16{}, Fp16{});
 }
 
 }  // namespace nybble

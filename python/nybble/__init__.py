@@ -10,16 +10,19 @@ from nybble.frameworks.pinned import device_view, pinned_array
 from nybble.ngram import NgramServer, NgramTable, ngram_ids
 from nybble.ops.activations import Activations, quantize_activations, swiglu
 from nybble.ops.attention import attention
+from nybble.ops.conv import causal_conv
 from nybble.ops.device_info import DeviceInfo, device_info
 from nybble.ops.draft import DraftVocabulary
+from nybble.ops.gather import gather_rows
 from nybble.ops.hyper import hyper_mix, mhc
 from nybble.ops.linear import linear
 from nybble.ops.moe import grouped_linear, moe
 from nybble.ops.norms import rms_norm
 from nybble.ops.paged import mla_cache_insert, paged_attention, qk_norm_rope_cache
-from nybble.ops.recurrent import causal_conv, delta_rule
+from nybble.ops.recurrent import delta_rule
 from nybble.ops.routing import moe_combine, moe_sort, route, sigmoid_gate
-from nybble.ops.sampling import head_topk, indexed_logits, sample, topk
+from nybble.ops.sample import sample
+from nybble.ops.sampling import head_topk, indexed_logits, topk
 from nybble.ops.tuning import tune
 from nybble.weights import Weight, dequantize, quantize
 
@@ -42,6 +45,7 @@ __all__ = [
     "dequantize",
     "device_info",
     "device_view",
+    "gather_rows",
     "grouped_linear",
     "head_topk",
     "hyper_mix",

@@ -44,3 +44,17 @@ def gpu_index(name: str, device: object) -> int | None:
     if not (match := re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,4}))?", device)):
         raise ValueError(needed)
     return None if device == "cpu" else int(match[1] or 0)
+
+
+class NonFiniteLogitsError(RuntimeError):
+    def __init__(self) -> None:
+        super().__init__("the model produced NaN or infinite logits; check its weights, and reset the context")
+
+
+def valid_text(name: str, text: str) -> str:
+    """A Python string can hold half of a surrogate pair, which no tokenizer takes."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name} has {text[error.start]!r}, but must be valid Unicode text") from None
+    return text

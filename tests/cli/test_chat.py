@@ -12,7 +12,7 @@ import pytest
 
 import nybble
 from nybble.cli import editor
-from nybble.engine.cpu import CpuSequence
+from nybble.engine.eager import CpuSequence
 from support.command_line import COMMAND, ENDLESS, lines, message, replies_to, run_command, write_chat_model
 
 UP, LEFT, CTRL_C, CTRL_D = "\x1b[A", "\x1b[D", "\x03", "\x04"

@@ -6,7 +6,7 @@ import torch
 from tokenizers import processors
 
 import nybble
-from nybble.cli import comparison
+from nybble.quantization import comparison
 from support.checkpoints import END_OF_TEXT, byte_tokenizer, write_tokenizer
 from support.models import arrays_of, oracle_logits, random_model
 from support.quantizing import CONFIGS, quantized, write_source

@@ -13,7 +13,7 @@ import pytest
 
 import nybble
 from nybble.cli import piped
-from nybble.engine.cpu import CpuSequence
+from nybble.engine.eager import CpuSequence
 from support.checkpoints import write_json
 from support.command_line import COMMAND, message, run_command, write_chat_model
 

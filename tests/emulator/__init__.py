@@ -16,7 +16,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from nybble import _core
-from nybble.runtime.driver import Buffer
+from nybble.runtime.driver import Buffer, Device
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
@@ -80,19 +80,22 @@ def _stubs(link, trial):
     return [f"-Wl,--defsym={name}=left_out" for name in missing if "nybble" in name]
 
 
+def _protect(address, nbytes, access):
+    assert _libc.mprotect(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), access) == 0
+
+
 class EmulatedDevice:
     """Stands in for `nybble.runtime.driver.Device`. New memory is full of NaN, and ends at a guard page."""
 
     index, name, tier, has_watchdog = 0, "an emulated GPU", "emulated", False
     stream, stream_handle = _core.Stream(0, 0), 0
+    granularity, out_of_memory = mmap.PAGESIZE, Device.out_of_memory
 
     def __init__(self, kernels, multiprocessors=3, shared_memory=227 * 1024):
         self.multiprocessors, self.shared_memory = multiprocessors, shared_memory
         self.lock = threading.RLock()
         self.kernels = SimpleNamespace(
-            pack=partial(_stream.submit, kernels.pack),
             decode=partial(_stream.submit, kernels.decode),
-            prefill=lambda *arguments: _stream.submit(kernels.prefill, *arguments).result(),
             linear_tiles=kernels.linear_tiles,
             has_bf16=kernels.has_bf16,
         )
@@ -102,10 +105,32 @@ class EmulatedDevice:
         size = -(-padded // mmap.PAGESIZE) * mmap.PAGESIZE
         memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
         memory[:] = 0xFF
-        assert _libc.mprotect(ctypes.c_void_p(memory.ctypes.data + size), ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+        _protect(memory.ctypes.data + size, mmap.PAGESIZE, 0)
         return Buffer(memory.ctypes.data + size - padded, nbytes, lambda: _stream.submit(len, memory))
 
     allocate_pinned = allocate
+
+    def memory(self):
+        return 1 << 32, 1 << 32
+
+    def reserve(self):
+        memory = np.frombuffer(mmap.mmap(-1, self.memory()[1], mmap.MAP_PRIVATE, mmap.PROT_READ), np.uint8)
+        _protect(memory.ctypes.data, memory.nbytes, 0)
+        return Buffer(memory.ctypes.data, memory.nbytes, lambda: _stream.submit(len, memory))
+
+    def map(self, addresses, offset, nbytes, purpose):
+        def unmap():
+            _stream.submit(lambda: _protect(addresses.address + offset, nbytes, 0))
+
+        _stream.submit(_protect, addresses.address + offset, nbytes, mmap.PROT_READ | mmap.PROT_WRITE)
+        _stream.submit(ctypes.memset, addresses.address + offset, 0xFF, nbytes)
+        return Buffer(addresses.address + offset, nbytes, unmap)
+
+    def launch(self, launch):
+        _stream.submit(launch.enqueue, 0).result()
+
+    def capture(self, launches):
+        return SimpleNamespace(replay=lambda: [self.launch(launch) for launch in launches])
 
     def upload(self, address, array):
         data = np.ascontiguousarray(array).tobytes()
@@ -114,11 +139,11 @@ class EmulatedDevice:
     def download(self, array, address):
         _stream.submit(ctypes.memmove, array.ctypes.data, address, array.nbytes).result()
 
-    def zero(self, buffer):
-        _stream.submit(ctypes.memset, buffer.address, 0, buffer.nbytes)
+    def zero(self, address, nbytes):
+        _stream.submit(ctypes.memset, address, 0, nbytes)
 
-    def copy(self, target, source):
-        _stream.submit(ctypes.memmove, target.address, source.address, source.nbytes)
+    def copy(self, target, source, nbytes):
+        _stream.submit(ctypes.memmove, target, source, nbytes)
 
     def copy_rows(self, target, pitch, source, width, rows, from_host):
         for row in range(rows):

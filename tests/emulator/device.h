@@ -121,6 +121,7 @@ void __stcg(T* to, T value) {
   *to = value;
 }
 inline uint32_t atomicAdd(uint32_t* to, uint32_t value) { return (*to += value) - value; }
+inline uint32_t atomicOr(uint32_t* to, uint32_t value) { return std::exchange(*to, *to | value); }
 inline uint32_t atomicExch(uint32_t* to, uint32_t value) { return std::exchange(*to, value); }
 
 using std::max, std::min;

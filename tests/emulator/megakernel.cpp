@@ -4,4 +4,3 @@
 // clang-format on
 
 #include "megakernel/launch.cu"
-#include "prefill/prefill.cu"

@@ -4,5 +4,6 @@
 // clang-format on
 
 #include "rows/convert.cu"
+#include "rows/gather.cu"
 #include "rows/norm.cu"
 #include "rows/quantize.cu"

@@ -6,3 +6,4 @@
 #include "sampling/draw.cu"
 #include "sampling/indexed.cu"
 #include "sampling/top_k.cu"
+#include "sampling/vocabulary.cu"

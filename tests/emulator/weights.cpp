@@ -4,4 +4,3 @@
 // clang-format on
 
 #include "weights/jobs.cu"
-#include "weights/pack.cu"

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import nybble
-from nybble.engine.backend import NonFiniteLogitsError
+from nybble._checks import NonFiniteLogitsError
 from support.errors import refused
 from support.models import TINY, arrays_of, oracle_logits, random_model, random_tokens, relative_error
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import nybble
-from nybble.engine.backend import Sampling
 from nybble.engine.conversation import Conversation
-from nybble.engine.cpu import CpuSequence
+from nybble.engine.eager import CpuSequence
+from nybble.layers import Sampling
 from support.checkpoints import CHATML, write_tokenizer
 from support.errors import refused
 from support.models import SMOL, TINY, arrays_of, oracle_logits, random_model, random_tokens, relative_error

@@ -6,12 +6,13 @@ import torch
 import transformers
 
 import nybble
-from nybble.engine import cpu
+from nybble.layers import delta_net
 from support.models import (
     GRANITE_DENSE,
     MOE,
     ODD,
     SMOL,
+    SMOLLM3,
     TINY,
     arrays_of,
     oracle_logits,
@@ -26,6 +27,8 @@ CONFIGS = {
     **ODD,
     **MOE,
     "granite": GRANITE_DENSE,
+    "smollm3": SMOLLM3,
+    "smollm3-by-default": {k: v for k, v in SMOLLM3.items() if "rope" not in k} | {"num_hidden_layers": 5},
     "qwen3_moe-every-other": MOE["qwen3_moe"]
     | {"decoder_sparse_step": 2, "mlp_only_layers": [], "norm_topk_prob": True},
     "granitemoe-all-chosen": MOE["granitemoe"] | {"num_experts_per_tok": 7, "intermediate_size": 5},
@@ -91,15 +94,15 @@ def test_an_interrupted_prefill_changes_nothing(monkeypatch, failing_call):
     model, tokens = on_cpu(HYBRID, random_model(HYBRID)), random_tokens(HYBRID, 600)
     context = model.context()
     context.prefill(tokens[:5])
-    untouched, calls, delta_rule = context.copy(), [], cpu.delta_rule
+    untouched, calls, delta_rule = context.copy(), [], delta_net.delta_rule
 
-    def interrupted(*arguments):
-        calls.append(delta_rule(*arguments))
+    def interrupted(*arguments, **options):
+        calls.append(delta_rule(*arguments, **options))
         if len(calls) == failing_call:
             raise KeyboardInterrupt
         return calls[-1]
 
-    monkeypatch.setattr(cpu, "delta_rule", interrupted)
+    monkeypatch.setattr(delta_net, "delta_rule", interrupted)
     with pytest.raises(KeyboardInterrupt):
         context.prefill(tokens)
     assert len(context) == 5

@@ -10,8 +10,8 @@ import transformers
 
 import nybble
 from nybble.engine import speed
-from nybble.engine.rounding import rounding
-from nybble.engine.values import gathered
+from nybble.loading.quantizing import rounding
+from nybble.loading.values import gathered
 from nybble.models import describe
 from support.checkpoints import stored_as, write_model
 from support.errors import refused

@@ -10,8 +10,8 @@ import torch
 import nybble
 from nybble import frameworks
 from nybble.engine import speed
-from nybble.engine.cpu import CpuBackend
-from nybble.engine.rounding import rounding
+from nybble.engine.eager import CpuBackend
+from nybble.loading.quantizing import rounding
 from nybble.models import describe
 from support.errors import refused
 from support.exports import stored_bytes
@@ -99,7 +99,7 @@ def test_tiled_value_heads():
     for tiled in (False, True):
         layers = (replace(first, mixer=replace(mixer, tiled=tiled)), *architecture.layers[1:])
         changed = replace(architecture, layers=layers)
-        error = error_of(nybble.Model(changed, CpuBackend(changed, arrays, lambda _: None)), oracle)
+        error = error_of(nybble.Model(changed, CpuBackend(changed, arrays, lambda: None)), oracle)
         assert error < 1e-4 if tiled else error > 0.1
 
 

@@ -5,7 +5,7 @@ from random import Random
 import pytest
 from tokenizers import AddedToken, normalizers
 
-from nybble.engine.text import Text
+from nybble.text import Text
 from support.checkpoints import CHATML
 from support.tokenizer_folders import (
     KINDS,

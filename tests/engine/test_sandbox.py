@@ -9,7 +9,7 @@ from datetime import datetime
 
 import pytest
 
-from nybble.engine import sandbox
+from nybble.text import sandbox
 from support.errors import refused
 
 LOOPS = "{% for a in range(100000) %}{% for b in range(100000) %}{% endfor %}{% endfor %}"
@@ -91,7 +91,7 @@ def test_a_worker_that_was_killed_is_replaced():
 def test_a_forked_process_has_workers_of_its_own():
     program = """
 import datetime, os
-from nybble.engine import sandbox
+from nybble.text import sandbox
 ask = lambda i: sandbox.run("{{ i }}", {"i": i}, datetime.datetime.now())
 ask(0)
 child = os.fork()

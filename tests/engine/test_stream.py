@@ -11,12 +11,12 @@ from tokenizers import Tokenizer, decoders, models
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 import nybble
+from nybble._checks import NonFiniteLogitsError
 from nybble.checkpoint import Checkpoint
-from nybble.engine.backend import NonFiniteLogitsError
-from nybble.engine.pieces import Detokenizer, StopFinder
-from nybble.engine.stops import find_stop_tokens
-from nybble.engine.text import Text
 from nybble.models import describe
+from nybble.text import Text
+from nybble.text.detokenizer import Detokenizer, StopFinder
+from nybble.text.stops import find_stop_tokens
 from support.checkpoints import IM_END, byte_tokenizer, write_json, write_tokenizer
 from support.errors import refused
 from support.models import TINY

@@ -7,8 +7,8 @@ import transformers
 from tokenizers import processors
 
 from nybble.checkpoint import Checkpoint
-from nybble.engine.pieces import Detokenizer
-from nybble.engine.text import Text
+from nybble.text import Text
+from nybble.text.detokenizer import Detokenizer
 from support.checkpoints import write_json, write_tokenizer
 from support.tokenizer_folders import (
     KINDS,

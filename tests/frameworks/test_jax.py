@@ -6,10 +6,10 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import nybble
-from nybble.ops import choices
+from nybble.dispatch import choices
 from nybble.ops.linear import arguments
 from support.errors import refused
-from support.frameworks import BF16, JAX, error, in_each, normal, product, swiglu
+from support.frameworks import BF16, JAX, error, gate_rows_first, in_each, normal, product, swiglu
 from support.gradients import expected_gradient
 from support.weights import random_weight
 
@@ -131,6 +131,18 @@ def test_gradient_with_respect_to_x(framework, activation):
         dx = framework.get(jax.jit(transform)(*arguments))
         assert dx.dtype == BF16
         assert error(dx, expected) < 2 * TOLERANCE
+
+
+@in_each(JAX)
+def test_gradient_with_eight_rows_of_the_gate_and_of_up_in_turn(framework):
+    x, bias, dy, (w, values) = normal(2, 3, K), normal(N, seed=1), normal(2, 3, N // 2, seed=2), weight(framework)
+
+    def loss(x, w):
+        return (nybble.linear(x, w, framework.put(bias), activation="swiglu", order="interleaved_8") * dy).sum()
+
+    expected = expected_gradient(x, values[gate_rows_first(N)], bias[gate_rows_first(N)], dy, "swiglu")
+    for each in [w] if framework.on_gpu else [w, framework.put(values)]:
+        assert error(framework.get(jax.jit(jax.grad(loss))(framework.put(x), each)), expected) < 2 * TOLERANCE
 
 
 @in_each(["jax"])

@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import nybble
 from nybble.frameworks import torch as adapter
-from nybble.ops.recurrent import causal_conv_arguments
+from nybble.ops.conv import causal_conv_arguments
 from support.errors import refused
 from support.frameworks import JAX, STREAMED, TORCH, cuda, error, in_each
 from support.pools import SCENARIOS, Call

@@ -8,7 +8,7 @@ import nybble
 from nybble.frameworks import torch as adapter
 from nybble.ops.linear import arguments
 from support.errors import refused
-from support.frameworks import TORCH, error, in_each, normal, product, swiglu
+from support.frameworks import TORCH, error, gate_rows_first, in_each, normal, product, swiglu
 from support.gradients import expected_gradient
 from support.weights import random_weight
 
@@ -143,6 +143,38 @@ def test_gradient_with_respect_to_x(framework, activation, compiled):
     y.backward(framework.put(dy))
     expected = expected_gradient(x, np.concatenate([first, second]), bias, dy, activation)
     assert error(framework.get(tensor.grad), expected) < 2 * TOLERANCE
+
+
+@in_each(TORCH)
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_gradient_with_eight_rows_of_the_gate_and_of_up_in_turn(framework, compiled):
+    x, bias, dy, (w, values) = normal(2, 3, K), normal(N, seed=1), normal(2, 3, N // 2, seed=2), weight(framework)
+
+    def layer(x, bias):
+        return nybble.linear(x, w, bias, activation="swiglu", order="interleaved_8", input_format="fp16")
+
+    tensor, rows = framework.put(x).requires_grad_(), gate_rows_first(N)
+    y = torch.compile(layer, fullgraph=True, backend="aot_eager", disable=not compiled)(tensor, framework.put(bias))
+    y.backward(framework.put(dy))
+    assert (
+        error(framework.get(tensor.grad), expected_gradient(x, values[rows], bias[rows], dy, "swiglu")) < 2 * TOLERANCE
+    )
+
+
+@in_each(["torch"])
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_a_tensor_as_the_weight(framework, compiled):
+    x, matrix, dy = (normal(*shape, dtype=np.float32, seed=shape[0]) for shape in [(3, K), (N, K), (3, N)])
+    tensor, layer = (
+        framework.put(x).requires_grad_(),
+        torch.compile(nybble.linear, fullgraph=True, dynamic=True, backend="aot_eager", disable=not compiled),
+    )
+    y = layer(tensor, framework.put(matrix))
+    y.backward(framework.put(dy))
+    assert error(framework.get(y), product(x, matrix)) < 1e-6
+    assert error(framework.get(tensor.grad), product(dy, matrix.T)) < 1e-6
+    with refused("only with respect to x", TypeError):
+        nybble.linear(tensor, framework.put(matrix).requires_grad_()).sum().backward()
 
 
 @in_each(["torch"])

@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 
+from nybble.layers import Attention
 from nybble.models import describe
-from nybble.models.description import Attention
 from support.errors import refused
 from support.models import GRANITE_DENSE, MOE, ODD, TINY, arrays_of, random_model
 from support.shapes import GRANITE_1B_A400M, QWEN3_5_35B_A3B

@@ -6,14 +6,25 @@ import pytest
 import torch
 
 from nybble import _core
+from nybble.dispatch import call
+from nybble.dispatch.declared import OPS
 from nybble.ops.attention import arguments as attention_arguments
-from nybble.ops.declared import OPS
-from nybble.ops.dispatch import call
+from nybble.ops.conv import causal_conv_arguments
 from nybble.ops.linear import arguments, packed_arguments
 from nybble.ops.moe import grouped_arguments, moe_arguments
-from nybble.ops.recurrent import causal_conv_arguments, delta_rule_arguments
+from nybble.ops.recurrent import delta_rule_arguments
 from nybble.ops.routing import route_arguments
-from support import cases_hyper, cases_ngram, cases_paged, cases_pools, cases_rows, cases_sampling, experts, sequences
+from support import (
+    cases_hyper,
+    cases_ngram,
+    cases_paged,
+    cases_pools,
+    cases_rows,
+    cases_sampling,
+    draws,
+    experts,
+    sequences,
+)
 from support.cases import Case, joined
 from support.frameworks import ALL, Foreign, NumPy, Torch, error, in_each, normal, product
 from support.weights import random_stored, random_weight
@@ -135,7 +146,7 @@ CASES = {
         *(packed_linear, route, moe_sort, moe_combine, sigmoid_gate, grouped_linear, moe),
     )
 }
-for family in (cases_rows, cases_paged, cases_pools, cases_hyper, cases_sampling, cases_ngram):
+for family in (cases_rows, cases_paged, cases_pools, cases_hyper, cases_sampling, draws, cases_ngram):
     CASES |= family.CASES
 
 

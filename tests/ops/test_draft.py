@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 import nybble
 from nybble import DraftVocabulary
-from nybble.ops.dispatch import call
+from nybble.dispatch import call
 from support import sampling
 from support.cases_sampling import MERGES, UPDATES, distinct, exponential, integers
 from support.errors import refused

@@ -56,5 +56,23 @@ def test_latents(tier, tokens, heads, padded):
     ids=["long", "drafts", "batch", "many", "with-prefill"],
 )
 def test_attention(tier, lengths, queries, dim, kv_heads, group, dtype):
-    inputs = paged.attention_inputs(lengths, queries, dim=dim, kv_heads=kv_heads, group=group, dtype=dtype)
+    sizes = {"dim": dim, "kv_heads": kv_heads, "group": group, "page_size": 8 if isinstance(queries, list) else 16}
+    inputs = paged.attention_inputs(lengths, queries, dtype=dtype, **sizes)
     assert paged.check_attention(tier, inputs).tobytes() == paged.check_attention(tier, inputs).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("lengths", "queries", "dim", "kv_heads", "group", "page_size", "dtype"),
+    [
+        ([2100], 2100, 64, 1, 2, 256, F16),
+        ([5000], 520, 256, 2, 4, 64, BF16),
+        ([9000, 700, 1, 2049], [1, 700, 1, 130], 128, 2, 3, 16, BF16),
+        (list(range(40, 140)), list(range(100)), 64, 2, 2, 48, F16),
+    ],
+    ids=["prompt", "chunk", "with-decodes", "many"],
+)
+def test_attention_of_long_queries(tier, lengths, queries, dim, kv_heads, group, page_size, dtype):
+    sizes = {"dim": dim, "kv_heads": kv_heads, "group": group, "page_size": page_size}
+    inputs = paged.attention_inputs(lengths, queries, dtype=dtype, **sizes)
+    first, second = (paged.check_attention(tier, inputs, tiled=True) for _ in range(2))
+    assert first.tobytes() == second.tobytes()

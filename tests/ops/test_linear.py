@@ -9,6 +9,7 @@ import torch
 
 import nybble
 from support.errors import refused
+from support.experts import random_packed
 from support.frameworks import (
     ALL,
     BF16,
@@ -18,6 +19,7 @@ from support.frameworks import (
     NumPy,
     Torch,
     error,
+    gate_rows_first,
     in_each,
     normal,
     product,
@@ -93,6 +95,49 @@ def test_lists_of_weights_and_swiglu(framework, parts, activation):
     y = framework.linear(framework.put(x), weights, framework.put(bias), activation=activation)
     h = product(x, values) + bias
     assert error(framework.get(y), swiglu(h) if activation else h) < 2 * TOLERANCE
+
+
+@in_each(ALL)
+def test_eight_rows_of_the_gate_and_of_up_in_turn(framework):
+    x, bias, (w, values) = normal(2, 3, K), normal(N, dtype=np.float32, seed=1), weight(framework)
+    options = {"activation": "swiglu", "order": "interleaved_8"}
+    y = framework.linear(framework.put(x), w, framework.put(bias), **options)
+    assert error(framework.get(y), swiglu((product(x, values) + bias)[..., gate_rows_first(N)])) < TOLERANCE
+    for gated in ([w, w], weight(framework, n=24)[0]):
+        with refused("this order needs one weight, with a multiple of 16 rows"):
+            framework.linear(framework.put(x), gated, **options)
+
+
+@in_each(["numpy", "torch", "jax", "dlpack"])
+def test_float32_arrays_serve_as_weights_on_the_host(framework):
+    x, matrix, (w, values) = (
+        normal(3, K, dtype=np.float32),
+        normal(N, K, dtype=np.float32, seed=1) / 16,
+        weight(framework),
+    )
+    given, plain = framework.put_all([x, matrix])
+    assert error(framework.get(nybble.linear(given, plain)), product(x, matrix)) < 1e-6
+    y = nybble.linear(given, [plain, w], activation="swiglu")
+    assert error(framework.get(y), swiglu(product(x, np.concatenate([matrix, values])))) < 1e-6
+
+
+def test_an_array_as_the_weight_may_have_any_strides_and_packed_input():
+    matrix, (x, x_values) = normal(K, N, dtype=np.float32).T[::-1], random_packed("nvfp4", 3, K, "rows")
+    assert error(nybble.linear(x, matrix, out_dtype="float32"), x_values @ matrix.T) < 1e-6
+
+
+@in_each(GPU)
+def test_an_array_is_no_weight_on_a_gpu(framework):
+    with refused("must be a float32 matrix on the CPU; else make a Weight", TypeError):
+        framework.linear(*framework.put_all([normal(3, K), normal(N, K, dtype=np.float32)]))
+
+
+@in_each(ALL)
+def test_fp16_input_takes_rows_of_any_size(framework):
+    x, (w, values) = (normal(3, K) * np.c_[[1e12, 1, 1e-12]]).astype(BF16), weight(framework)
+    y = framework.get(framework.linear(framework.put(x), w, input_format="fp16"))
+    assert y.dtype == BF16
+    assert max(map(error, y, product(x, values))) < TOLERANCE
 
 
 @in_each(ALL)
@@ -242,7 +287,16 @@ def test_read_only_out():
         ({"bias": 1.0}, TypeError, "got a float"),
         ({"out": [0]}, TypeError, "out: got a list"),
         ({"activation": "gelu"}, ValueError, "activation is 'gelu'"),
-        ({"input_format": "int8"}, ValueError, "must be None, 'fp8', 'mxfp8' or 'nvfp4'"),
+        ({"input_format": "int8"}, ValueError, "must be None, 'fp8', 'mxfp8', 'nvfp4' or 'fp16'"),
+        ({"order": "interleaved_8"}, ValueError, "that needs the activation 'swiglu'"),
+        ({"order": "up_gate", "activation": "swiglu"}, ValueError, "must be 'gate_up' or 'interleaved_8'"),
+        ({"order": np.ones(2)}, ValueError, "order is array"),
+        ({"w": np.ones(K, np.float32)}, TypeError, "w is a ndarray.*float32 matrix"),
+        ({"w": np.ones((N, K), np.float16)}, TypeError, "w is a ndarray.*float32 matrix"),
+        ({"w": np.ones((0, K), np.float32)}, TypeError, "must be a float32 matrix"),
+        ({"w": np.ones((2, N, K), np.float32)}, ValueError, "must be one matrix"),
+        ({"w": np.ones((N, K + 1), np.float32)}, ValueError, "x has shape"),
+        ({"x": random_packed("fp8", 1, K, "rows")[0], "input_format": "fp16"}, ValueError, "input_format is 'fp16'"),
         ({"input_format": "int3"}, ValueError, "input_format is 'int3'"),
         ({"out_dtype": np.float64}, TypeError, "out_dtype is .*float64"),
         ({"stream": 0}, ValueError, "the arrays are on the CPU"),

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import nybble
-from nybble.ops.choices import with_choice
+from nybble.dispatch.choices import with_choice
 from nybble.ops.linear import arguments, packed_arguments
 from support import kernels
-from support.experts import expected_rounding, random_packed
-from support.frameworks import BF16, error, normal, product, swiglu
+from support.experts import expected_rounding, expected_swiglu, random_packed
+from support.frameworks import BF16, error, gate_rows_first, normal, product, swiglu
 from support.kernels import HOST, both_dtypes, run_kernels
 from support.tiers import REAL
 from support.weights import E4M3, FORMATS, k_multiple, random_weight
@@ -30,8 +30,21 @@ TIERS_AND_FORMATS = [
 ]
 
 
-def linear(device, x, w, bias=None, *, activation=None, input_format=None, out_dtype=None, choice=(0, 0), gap=0):
-    arrays, integers = arguments(x, w, bias, activation, input_format, DTYPES.index(np.dtype(out_dtype or x.dtype)))
+def linear(
+    device,
+    x,
+    w,
+    bias=None,
+    *,
+    activation=None,
+    order="gate_up",
+    input_format=None,
+    out_dtype=None,
+    choice=(0, 0),
+    gap=0,
+):
+    dtype = DTYPES.index(np.dtype(out_dtype or x.dtype))
+    arrays, integers = arguments(x, w, bias, activation, input_format, dtype, order)
     return run_kernels(device, "linear", arrays, with_choice(integers, choice), gap=gap)[0]
 
 
@@ -90,6 +103,27 @@ def test_every_epilogue(tier, name, n, options):
         check_rows(y, (swiglu(h) if "activation" in options else h)[:m])
 
 
+@pytest.mark.parametrize(("name", "n"), [("bf16", 16), ("bf16", 272), ("int4", 272), ("gptq-act-order", 80)])
+def test_eight_rows_of_the_gate_and_of_up_in_turn(tier, name, n):
+    (w, values), x, bias = random_weight(name, n, 256), normal(70, 256), normal(n, dtype=np.float32, seed=1)
+    h, options = product(x, values)[:, gate_rows_first(n)], {"activation": "swiglu", "order": "interleaved_8"}
+    for tile in tiles(tier):
+        m = 70 if tile == tiles(tier)[-1] else 9
+        check_rows(
+            linear(tier, x[:m], w, bias, choice=(tile, 1 + tile % 2), **options),
+            swiglu(h + bias[gate_rows_first(n)])[:m],
+        )
+    check_rows(linear(tier, x, w, choice=(tiles(tier)[-1], 0), **options), swiglu(h))
+
+
+def test_rounded_input_with_eight_rows_in_turn(fp4_tier):
+    (w, values), x, bias = random_weight("nvfp4", 144, 256), normal(70, 256), normal(144, seed=1)
+    h = (expected_rounding(x, "nvfp4") @ values.T + bias.astype(float))[:, gate_rows_first(144)]
+    options = {"activation": "swiglu", "order": "interleaved_8", "input_format": "nvfp4"}
+    for m in 3, 70:
+        check_rows(linear(fp4_tier, x[:m], w, bias, **options), swiglu(h[:m]))
+
+
 @pytest.mark.parametrize("spare", [3, -3])
 def test_about_one_block_for_each_multiprocessor(any_gpu, spare):
     (w, values), x = random_weight("int4", 64 * (any_gpu.multiprocessors - spare), 512), normal(3, 512)
@@ -108,6 +142,13 @@ def test_a_few_tokens_past_whole_waves(any_gpu, name, options):
     (w, values), x, bias = random_weight(name, n, k), normal(1024 + 7, k), normal(n, dtype=np.float32, seed=1)
     h = product(x, values) + bias
     check_rows(linear(any_gpu, x, w, bias, **options), swiglu(h) if "activation" in options else h)
+
+
+def test_a_few_tokens_past_whole_waves_in_scaled_fp16_with_eight_rows_in_turn(any_gpu):
+    n, k, m = 32 * any_gpu.multiprocessors, 2048, 1024 + 7
+    (w, values), x = random_weight("nvfp4", n, k), (normal(m, k) * 2.0 ** (np.arange(m)[:, None] % 24)).astype(BF16)
+    y = linear(any_gpu, x, w, activation="swiglu", order="interleaved_8", input_format="fp16")
+    check_rows(y, expected_swiglu(product(x, values), "interleaved_8"))
 
 
 def test_a_few_tokens_past_whole_waves_keep_their_gates_and_scales(any_gpu):

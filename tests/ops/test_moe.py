@@ -52,6 +52,34 @@ def test_float32_is_not_rounded(gate_up, order, limit):
     check_rows(y, layer.expected(order=order, limit=limit), 1e-6)
 
 
+def test_eight_rows_of_the_gate_and_of_up_in_turn():
+    layer = random_layer(9, HIDDEN, WIDTH, dtype=F32)
+    check_rows(nybble.moe(*layer.arguments, order="interleaved_8"), layer.expected(order="interleaved_8"), 1e-6)
+    with refused("this order needs a multiple of 16 rows"):
+        nybble.moe(*random_layer(9, HIDDEN, 12, down="bf16").arguments, order="interleaved_8")
+
+
+@in_each(["numpy", "torch", "jax", "dlpack"])
+@pytest.mark.parametrize("order", ["gate_up", "interleaved_8"])
+def test_float32_arrays_serve_as_weights_on_the_host(framework, order):
+    layer, offsets = random_layer(9, HIDDEN, WIDTH, dtype=F32), np.int32([0, 2, 2, 8])
+    x, ids, weights, gate_up, down = framework.put_all([*layer.arguments[:3], layer.gate_up_values, layer.down_values])
+    y = nybble.moe(x, ids, weights, gate_up, down, order=order)
+    check_rows(framework.get(y), layer.expected(order=order), 1e-6)
+    options = {"activation": "swiglu", "order": order}
+    h = nybble.grouped_linear(x, gate_up, framework.put(offsets), **options)
+    assert error(framework.get(h), experts.expected_grouped(layer.x, layer.gate_up_values, offsets, **options)) < 1e-6
+
+
+def test_arrays_and_weights_in_one_layer():
+    layer = random_layer(9, HIDDEN, WIDTH, dtype=F32)
+    gate, up = np.split(layer.gate_up_values, 2, axis=1)
+    for weights in [((gate, nybble.Weight.from_dense(up)), layer.down), (layer.gate_up, layer.down_values)]:
+        check_rows(nybble.moe(*layer.arguments[:3], *weights), layer.expected(), 1e-6)
+    with refused("must be a stack of experts"):
+        nybble.moe(*layer.arguments[:4], layer.down_values[0])
+
+
 def test_the_parts_make_the_whole():
     layer = random_layer(9, HIDDEN, WIDTH)
     layer.ids[4, 0] = -1
@@ -307,7 +335,7 @@ def test_bad_input_to_moe():
         ({"gate_up": (half, gate_up)}, "two alike"),
         ({"gate_up": (half, half), "order": "up_gate"}, r"always \(gate, up\)"),
         ({"down": down.slice(0, 0, 2)}, r"down has shape \[2, 144, 48\]"),
-        ({"order": "gate"}, "order is 'gate', but must be 'gate_up', 'up_gate' or 'interleaved'"),
+        ({"order": "gate"}, "order is 'gate', but must be 'gate_up', 'up_gate', 'interleaved' or 'interleaved_8'"),
         ({"order": one}, "order is array"),
         *(({"limit": limit}, "limit is .*, but must be above 0") for limit in (0, -1, np.nan, 1e300)),
         ({"input_format": "int8"}, "input_format is 'int8'"),
@@ -337,7 +365,7 @@ def test_bad_input_to_moe():
         ({"topk_ids": ids.astype(np.int16)}, "topk_ids is int16"),
         ({"topk_ids": torch.tensor(ids)}, "another input is of torch"),
         ({"topk_weights": ids}, "topk_weights is int32"),
-        ({"gate_up": layer.gate_up_values}, "gate_up is a ndarray, but must be a Weight"),
+        ({"gate_up": layer.gate_up_values.astype(F16)}, "gate_up is a ndarray, but must be a Weight"),
         ({"down": [down]}, "down is a list"),
         ({"limit": "10"}, "limit is '10'"),
         ({"input_scales": one, "input_format": "fp8"}, "must be a pair"),

@@ -13,7 +13,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import nybble
-from nybble.ops.declared import OPS
+from nybble.dispatch.declared import OPS
 from nybble.ops.moe import grouped_arguments, moe_arguments
 from support import kernels
 from support.experts import (
@@ -129,8 +129,10 @@ def test_all_numbers_of_rows_at_once(tier, empty):
     check_grouped(tier, layer.x, (layer.gate_up, layer.gate_up_values), offsets_of(counts))
 
 
-@pytest.mark.parametrize("width", [40, 37])  # the halves of the second meet inside a tile of rows
-@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize(
+    ("order", "width"),
+    [*combinations(ORDERS, [40, 37]), ("interleaved_8", 8), ("interleaved_8", 72)],  # 37 ends inside a tile of rows
+)
 def test_orders_and_limit(tier, order, width):
     layer = random_layer(*((5, 112) if is_emulated(tier) else (70, 400)), width, down="bf16")
     check_moe(tier, layer, order=order, limit=0.7)
@@ -255,7 +257,7 @@ def test_nvfp4_input(fp4_tier, kind, dtype):
 
 
 @pytest.mark.parametrize("kind", ["own", "each"])
-@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("order", [*ORDERS, "interleaved_8"])
 def test_nvfp4_input_over_several_blocks(fp4_tier, order, kind):
     sizes = (4, 144, 144) if is_emulated(fp4_tier) else (300, 1040, 400)
     options = {"input_format": "nvfp4", "input_scales": given_scales("nvfp4", kind, 2), "order": order, "limit": 2}
@@ -399,6 +401,7 @@ def test_grouped_linear_gathers(tier, counts):
     ("names", "width", "options"),
     [
         *(("nvfp4", width, {"order": order}) for width, order in combinations([136, 37], ORDERS)),
+        *((name, 136, {"order": "interleaved_8"}) for name in ("nvfp4", "bf16", "gptq-act-order")),
         (("nvfp4", "nvfp4"), 37, {}),
         (("bf16", "gptq-act-order"), 37, {}),
     ],

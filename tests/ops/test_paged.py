@@ -10,6 +10,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 import nybble
 from ops.test_paged_kernels import *  # noqa: F403
+from ops.test_paged_prefill_kernel import *  # noqa: F403
 from support import paged
 from support.experts import F16, F32
 from support.frameworks import ALL, JAX, error, in_each, normal
@@ -192,3 +193,28 @@ def test_bad_latents():
         ({"page_size": None}, "page_size is None"),
     ]
     check_refusals(nybble.mla_cache_insert, good, values, types)
+
+
+@pytest.mark.parametrize(
+    ("requests", "queries", "context", "tiled"),
+    [
+        (1, 15, 64, False),
+        (1, 16, 64, True),
+        (4, 15, 64, False),
+        (1, 16, 2048, True),
+        (1, 383, 2064, False),
+        (1, 384, 2064, True),
+    ],
+)
+def test_the_choice_of_kernel_is_the_documented_one(requests, queries, context, tiled):
+    inputs = paged.attention_inputs([1] * requests, queries, kv_heads=2, group=4, spare=context // 16 - 1)
+    assert paged.is_tiled(inputs) == tiled
+
+
+def test_frequencies_turn_as_the_rotary_embedding_of_qwen3_5():
+    embedding = qwen.Qwen3_5TextRotaryEmbedding(Qwen3_5TextConfig(head_dim=32))
+    inputs = paged.rope_inputs(5, 32, 8, dtype=F32) | {"q_weight": None, "k_weight": None, "offset": 0}
+    q = torch.tensor(inputs["q"])[None]
+    cos, sin = embedding(q, torch.tensor(inputs["positions"]).expand(3, 1, -1))
+    expected = qwen.apply_rotary_pos_emb(q, q, cos, sin, unsqueeze_dim=2)[0][0]
+    assert error(nybble.qk_norm_rope_cache(**inputs | {"rotary": embedding.inv_freq.numpy()})[0], expected) < 1e-5

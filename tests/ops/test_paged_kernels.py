@@ -1,4 +1,7 @@
-"""The kernels of `qk_norm_rope_cache`, `paged_attention` and `mla_cache_insert`, on each tier, emulated and real."""
+"""The kernels of `qk_norm_rope_cache`, `paged_attention` and `mla_cache_insert`, on each tier, emulated and real.
+
+test_paged_prefill_kernel.py has the kernel that `paged_attention` takes for long queries.
+"""
 
 import numpy as np
 import pytest
@@ -8,38 +11,19 @@ from support.frameworks import BF16, normal
 from support.kernels import both_dtypes, on_real_tiers
 from support.paged import (
     attention_inputs,
+    changed,
     check_attention,
     check_latents,
     check_rope,
-    heads_first,
-    in_one_buffer,
+    each_cache_layout,
+    each_index,
     latent_inputs,
+    out_of_range,
     rope_inputs,
+    rotary_frequencies,
+    with_caches,
 )
 from support.sequences import LAYOUTS
-
-CACHE_LAYOUTS = {
-    "heads-first": lambda *caches: map(heads_first, caches),
-    "by-page": lambda *caches: in_one_buffer(*caches, 1),
-    "by-head": lambda *caches: in_one_buffer(*caches, 3),
-    "unlike": lambda keys, values: (LAYOUTS["aligned-slice"](keys), LAYOUTS["backwards"](heads_first(values))),
-}
-each_cache_layout = pytest.mark.parametrize("layout", CACHE_LAYOUTS.values(), ids=CACHE_LAYOUTS)
-each_index = pytest.mark.parametrize("index", [np.int32, np.int64])
-
-
-def with_caches(inputs, layout):
-    keys, values = layout(inputs["key_cache"], inputs["value_cache"])
-    return inputs | {"key_cache": keys, "value_cache": values}
-
-
-def changed(inputs, change, *names):
-    return inputs | {name: change(inputs[name]) for name in names}
-
-
-def out_of_range(index, limit):
-    """Four indices, of which those in int64 would be valid if they were cut to 32 bits."""
-    return np.array([-1, limit, np.iinfo(index).min + 1, 2**32 + 1 if index is np.int64 else 2**31 - 1], index)
 
 
 def with_bad_places(inputs, index, slots):
@@ -92,6 +76,30 @@ def test_rope_skips_places_out_of_range(tier, index):
     check_rope(tier, with_bad_places(rope_inputs(11, 32, 16), index, 16))
 
 
+def far_out(inputs, width, dtype=F32):
+    positions = np.resize(np.int32([0, 1, 4097, 262_143, 1_000_003, 9_999_991, 2**31 - 2]), len(inputs["q"]))
+    return inputs | {"rotary": rotary_frequencies(width, dtype), "positions": positions}
+
+
+@both_dtypes
+@pytest.mark.parametrize(("dim", "width"), [(256, 64), (128, 128), (96, 24), (30, 6), (7, 2), (64, 0)])
+def test_rope_from_frequencies(tier, dim, width, dtype):
+    check_rope(tier, far_out(rope_inputs(7, dim, width, dtype=dtype), width))
+
+
+def test_frequencies_of_any_type_and_stride(tier):
+    for dtype in BF16, F16, F32:
+        check_rope(tier, changed(far_out(rope_inputs(7, 32, 16), 16, dtype), scattered, "rotary"))
+    check_rope(tier, changed(far_out(rope_inputs(7, 32, 16), 16), LAYOUTS["unaligned"], "q"))
+
+
+@each_index
+def test_frequencies_skip_positions_out_of_range(tier, index):
+    inputs = changed(far_out(rope_inputs(7, 32, 16), 16), lambda x: x.astype(index), "positions")
+    inputs["positions"][1:5] = out_of_range(index, 2**31 - 1)
+    check_rope(tier, inputs)
+
+
 @both_dtypes
 @pytest.mark.parametrize("dim", [8, 24, 64, 72, 128, 200, 256])
 def test_attention(tier, dim, dtype):
@@ -113,7 +121,9 @@ def test_contexts_that_are_split(tier, lengths, spare):
     ("queries", "kv_heads", "group"), [(1, 5, 1), (1, 1, 16), (1, 1, 17), (1, 1, 71), (4, 2, 4), (5, 1, 6), (8, 1, 8)]
 )
 def test_queries_of_a_request_are_causal(tier, queries, kv_heads, group):
-    check_attention(tier, attention_inputs([queries, 66, 3], queries, kv_heads=kv_heads, group=group))
+    page_size = 16 if queries * group < 64 else 8  # which the tiled kernel cannot take
+    inputs = attention_inputs([queries, 66, 3], queries, kv_heads=kv_heads, group=group, page_size=page_size)
+    check_attention(tier, inputs)
 
 
 @both_dtypes

@@ -10,7 +10,18 @@ from nybble.ops.delta_steps import steps_arguments
 from support.experts import scattered
 from support.frameworks import BF16
 from support.kernels import both_dtypes, on_real_tiers, run_kernels
-from support.pools import F16, F32, SCENARIOS, TOLERANCES, Call, assert_near, expected_steps, random_call, speculate
+from support.pools import (
+    F16,
+    F32,
+    SCENARIOS,
+    TOLERANCES,
+    Call,
+    assert_near,
+    expected_steps,
+    random_call,
+    speculate,
+    with_gaps,
+)
 from support.sequences import LAYOUTS
 from support.tiers import REAL
 
@@ -102,6 +113,16 @@ def test_states_aligned_only_to_their_elements(tier):
     call = verification(1, 2, 32, 8, replay=True)
     state, drafts = (np.append(np.float32(np.nan), x)[1:].reshape(x.shape) for x in call.states)
     check(tier, replace(call, state=state).having(drafts=drafts))
+
+
+@each_mode
+@pytest.mark.parametrize("gap", [4, 3])  # with the second, a slot is not aligned to 16 bytes
+def test_pools_with_gaps_between_their_slots(tier, gap, replay):
+    call = verification(2, 2, 16, 4, replay=replay)
+    spaced = replace(call, state=with_gaps(call.state, gap))
+    if replay:
+        spaced = spaced.having(drafts=with_gaps(call.options["drafts"], gap + 1))
+    assert bits(run(tier, spaced)) == bits(check(tier, call))
 
 
 def test_a_batch_gives_the_bits_of_each_sequence_alone(tier):

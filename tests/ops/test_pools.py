@@ -11,7 +11,7 @@ import torch
 import nybble
 from support.errors import refused
 from support.frameworks import ALL, GPU, SLICEABLE, WRITABLE, NumPy, error, in_each, normal
-from support.pools import F16, F32, SCENARIOS, random_call, speculate
+from support.pools import CHUNKED_SCENARIOS, F16, F32, SCENARIOS, random_call, speculate
 from support.sequences import exact, expected_delta_rule
 
 
@@ -35,6 +35,22 @@ def of_transformers(q, k, v, log_decay, beta, state, normalize=True):
 def test_scenario(name):
     call = SCENARIOS[name]()
     call.check(run(call))
+
+
+@pytest.mark.parametrize("name", CHUNKED_SCENARIOS)
+def test_scenario_in_chunks(name):
+    """The host goes token by token whatever it is told, and is as exact."""
+    call = CHUNKED_SCENARIOS[name]()
+    call.having(chunked=False).check(run(call))
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_tiled_heads_equal_transformers_on_heads_put_back_in_groups(chunked):
+    call = random_call(5, 1, key_heads=2, group=3, dtype=F32, normalize=True, tiled_heads=True, chunked=chunked)
+    (q, k, *others), grouped = call.inputs, [0, 2, 4, 1, 3, 5]
+    expected = of_transformers(q, k, *(x[:, grouped] for x in (*others, call.state)))
+    for result, values in zip(run(call), expected, strict=True):
+        assert error(result[:, grouped], values) < 1e-5
 
 
 @pytest.mark.parametrize("replay", [False, True], ids=["snapshots", "replay"])
@@ -86,9 +102,31 @@ def test_frameworks(framework, name):
 
 
 @in_each(ALL)
+@pytest.mark.parametrize("name", ["checkpoints-of-a-ragged-batch", "tiled-heads"])
+def test_frameworks_in_chunks(framework, name):
+    call = CHUNKED_SCENARIOS[name]()
+    call.check(run(call, framework))
+
+
+@in_each(SLICEABLE)
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_pool_may_be_part_of_each_row_of_a_larger_one(framework, chunked):
+    call = random_call(6, 3, slots=[2, 0], chunked=chunked)
+    wide = framework.put(np.stack([-call.state, call.state], 1))
+    slots = framework.put(call.options["slots"])
+    y, _ = nybble.delta_rule(*framework.put_all(call.inputs), wide[:, 1], slots=slots, chunked=chunked)
+    call.check([framework.get(y), framework.get(wide)[:, 1]])
+    np.testing.assert_array_equal(framework.get(wide)[:, 0], -call.state)
+
+
+@in_each(ALL)
 def test_no_state_is_zeros_for_each_sequence(framework):
-    for call in (random_call(5, 3, offsets=[0, 2, 2, 5]), random_call(3, 1, channels=True)):
-        options = {name: framework.put(x) for name, x in call.options.items()}
+    for call in (
+        random_call(5, 3, offsets=[0, 2, 2, 5]),
+        random_call(3, 1, channels=True),
+        CHUNKED_SCENARIOS["tokens-of-no-sequence"](),
+    ):
+        options = {name: framework.put(x) if name == "offsets" else x for name, x in call.options.items()}
         results = nybble.delta_rule(*framework.put_all(call.inputs), **options)
         replace(call, state=np.zeros_like(call.state)).check([*map(framework.get, results)])
 
@@ -110,10 +148,10 @@ def test_out_and_both_states_are_filled_and_returned(framework):
 
 
 @in_each(SLICEABLE)
-def test_states_with_gaps_or_in_common_are_refused(framework):
+def test_slots_with_gaps_or_in_common_are_refused(framework):
     call = random_call(2, 1, room=2)
     inputs, (state, drafts) = framework.put_all(call.inputs), framework.put_all(call.states)
-    with refused("drafts has strides .*, but must be contiguous"):
+    with refused("drafts has strides .*, but each slot must be contiguous"):
         nybble.delta_rule(*inputs, state, drafts=framework.put(call.states[1].repeat(2, -1))[..., ::2])
     with refused("overlaps"):
         nybble.delta_rule(*inputs, state, drafts=state.reshape(-1)[: 4 * 55].reshape(drafts.shape))
@@ -149,6 +187,16 @@ def floats(*shape):
         ({"lower_bound": -5}, ValueError, "lower_bound is given, but needs a_log and dt_bias"),
         ({"a_log": floats(2), "dt_bias": floats(2), "lower_bound": 0}, ValueError, "lower_bound is 0, but must be"),
         ({"a_log": floats(2), "dt_bias": floats(2), "lower_bound": "-5"}, TypeError, "lower_bound is '-5'"),
+        ({"tiled_heads": 1}, TypeError, "tiled_heads is 1, but must be True or False"),
+        ({"chunked": "yes"}, TypeError, "chunked is 'yes', but must be True or False"),
+        ({"chunked": True, "drafts": floats(2, 2, 3, 55)}, ValueError, "chunked is True, but drafts needs"),
+        ({"chunked": True, "out_dtype": "float32"}, ValueError, "chunked is True, but out_dtype needs"),
+        ({"chunked": True, "slots": [[0], [1]]}, ValueError, "slots has shape .* in chunks"),
+        ({"chunked": True, "slots": [0, 1, 0]}, ValueError, "4 tokens"),
+        ({"chunked": True, "offsets": []}, ValueError, "offsets is empty"),
+        ({"chunked": True, "offsets": [0, 4], "checkpoints": [0, 1]}, ValueError, "checkpoints has shape"),
+        ({"chunked": True, "a_log": floats(2)}, ValueError, "dt_bias is None"),
+        ({"chunked": True, "a_log": floats(2), "dt_bias": floats(2, 24)}, ValueError, "dt_bias has shape .* in chunks"),
         ({"out_dtype": "int8"}, TypeError, "out_dtype is 'int8'"),
     ],
     ids=lambda value: "+".join(value) if isinstance(value, dict) else "",
@@ -162,6 +210,14 @@ def test_bad_inputs():
     call = random_call(4, 2, channels=True)
     with refused("merge the batch into the tokens"):
         nybble.delta_rule(*(x.reshape(2, 2, *x.shape[1:]) for x in call.inputs), call.state)
+    with refused("chunked is True, but a decay for each channel needs"):
+        nybble.delta_rule(*call.inputs, call.state, chunked=True)
+    with refused("offsets need arrays without a batch axis"):
+        run(replace(call, inputs=[x[None] for x in random_call(4, 2).inputs]).having(offsets=[0, 4], chunked=True))
+    with refused("each slot must be contiguous and apart from the others"):
+        nybble.delta_rule(
+            *call.inputs, np.lib.stride_tricks.as_strided(call.state, strides=(4, *call.state.strides[1:]))
+        )
     with refused("state is None, but slots"):
         nybble.delta_rule(*call.inputs, slots=np.int32([0]))
     with refused("state has shape"):

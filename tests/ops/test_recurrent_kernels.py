@@ -5,7 +5,8 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from nybble.ops.recurrent import causal_conv_arguments, delta_rule_arguments
+from nybble.ops.conv import causal_conv_arguments
+from nybble.ops.recurrent import delta_rule_arguments
 from support.frameworks import BF16, error
 from support.kernels import both_dtypes, check_rows, on_real_tiers, run_kernels
 from support.sequences import LAYOUTS, conv_inputs, delta_inputs, expected_causal_conv, expected_delta_rule

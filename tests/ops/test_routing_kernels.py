@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from nybble.ops.options import DTYPES
+from nybble.dispatch.options import DTYPES
 from nybble.ops.routing import route_arguments
 from support.experts import F16, F32, expected_combine, expected_gate, expected_route, expected_sort, scattered
 from support.frameworks import BF16, normal

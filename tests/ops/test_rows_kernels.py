@@ -47,6 +47,15 @@ def test_each_form_of_the_norm(tier, dtype):
     check_norm(tier, x.astype(F32), residual=gate)
 
 
+@pytest.mark.parametrize("out_dtype", [BF16, F16, F32], ids=str)
+@pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
+def test_a_norm_is_rounded_once_to_out_dtype(tier, dtype, out_dtype):
+    for columns, gap in (264, 0), (77, 3):
+        x, weight = varied(3, columns, dtype=dtype), normal(columns, seed=1)
+        check_norm(tier, x, weight, out_dtype=out_dtype, gap=gap)
+        check_norm(tier, x, weight, gate=x[::-1], residual=normal(3, columns, dtype=dtype), out_dtype=out_dtype)
+
+
 @both_dtypes
 def test_norms_of_large_small_and_zero_rows(tier, dtype):
     x = (normal(4, 136, dtype=F32).clip(-3, 3) * np.float32([[2e4], [1e-3], [1e-6], [0]])).astype(dtype)

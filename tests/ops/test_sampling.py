@@ -10,8 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import nybble
-from nybble.ops.dispatch import call
-from nybble.reference.sampling import sample as engine_sample
+from nybble.dispatch import call
 from support import sampling
 from support.cases_sampling import BAD_IDS, DRAWS, EXACT_HEADS, RANKINGS, exponential, integers
 from support.errors import refused
@@ -85,10 +84,11 @@ def test_a_top_p_of_one_keeps_what_the_sum_loses():
     np.testing.assert_allclose(probabilities, np.exp([[0, -50, -60]]), rtol=1e-6)
 
 
-def test_a_seed_draws_what_the_engine_draws():
+def test_a_shortlist_draws_what_the_whole_vocabulary_draws():
     logits, options = normal(60, 301, dtype=F32), {"top_k": 40, "top_p": 0.9, "temperature": 0.8, "seed": 2**63 + 5}
     tokens = nybble.sample(logits, positions=np.arange(60), **options)[0]
-    assert tokens.tolist() == [engine_sample(row, [0] * position, **options) for position, row in enumerate(logits)]
+    whole = nybble.sample(logits, positions=np.arange(60), **options | {"top_k": np.full(60, 40)})[0]
+    assert tokens.tolist() == whole.tolist()
     assert (tokens != logits.argmax(1)).mean() > 0.5
 
 
@@ -187,7 +187,8 @@ _SEEDED = {"noise": None, "seed": 1, "positions": IDS[:, 0]}
         (nybble.indexed_logits, {"ids": IDS[1:]}, ValueError, "ids has shape"),
         (nybble.indexed_logits, {"ids": NOISE}, TypeError, "ids is float32"),
         (nybble.indexed_logits, {"x": X[:, 1:]}, ValueError, "x has shape"),
-        (nybble.sample, {"top_k": None}, TypeError, "top_k is None"),
+        (nybble.sample, {"top_k": None}, ValueError, "got noise, which needs a number for top_k"),
+        (nybble.sample, {"top_k": 513}, ValueError, "top_k is 513"),
         (nybble.sample, {"top_p": 0}, ValueError, "top_p is 0, but must be above 0 and at most 1"),
         (nybble.sample, {"top_p": np.nan}, ValueError, "top_p is nan"),
         (nybble.sample, {"top_p": [1, 1, 1]}, TypeError, r"top_p is \[1, 1, 1\], but must be a number or an array"),

@@ -6,8 +6,9 @@ from itertools import product as combinations
 import numpy as np
 import pytest
 
-from nybble.ops.sampling import indexed_arguments, sample_arguments
-from support import sampling
+from nybble.ops.sample import sample_arguments
+from nybble.ops.sampling import indexed_arguments
+from support import draws, sampling
 from support.cases_sampling import BAD_IDS, DRAWS, EXACT_HEADS, MERGES, RANKINGS, UPDATES, exponential, integers
 from support.experts import F16, F32, scattered
 from support.frameworks import BF16, normal
@@ -132,8 +133,21 @@ def test_sample_of_many(run, rows, width, top_k):
     check_sample(run, logits, seed=2**64 - 1, positions=np.arange(rows), **options)
 
 
+@pytest.mark.parametrize("case", draws.DRAWS)
+def test_sample_with_more_options(run, case):
+    draws.check_draws(run, **draws.DRAWS[case])
+
+
+@on_real_tiers
+def test_sample_from_a_large_vocabulary(run):
+    options = draws.everything(3, 248320, top_k=np.int32([0, 3000, 0]), logprobs=20, min_p=np.float32([0, 0, 0.01]))
+    first, second = (draws.check_draws(run, **options | {"top_p": np.float32([1, 0.5, 0.7])}) for _ in range(2))
+    assert [x.tobytes() for x in first] == [x.tobytes() for x in second]
+
+
 @on_real_tiers
 def test_frequencies(run):
+    sampling.check_frequencies(run, top_k=np.full(6000, 5), seed=np.arange(6000), positions=np.full(6000, 9))
     sampling.check_frequencies(run, noise=exponential(6000, 6))
     sampling.check_frequencies(run, seed=3, positions=np.arange(6000))
 

@@ -131,7 +131,7 @@ def test_bad_states(framework, family):
     with refused("state is bfloat16, but must be float32", TypeError):
         family.function(*framework.put_all([*inputs, state.astype(BF16)]))
     for wrong in (state[0], np.concatenate([state, state]), state.swapaxes(-1, -2)):
-        with refused(r"state has shape .*, but needs \[1, .*which is \[sequences, "):
+        with refused(r"state has shape .*, but must be \[slots, .*here \[1, "):
             family.function(*framework.put_all([*inputs, wrong]))
     with refused("state: got a list", TypeError):
         family.function(*framework.put_all(inputs), [0.0])
@@ -139,9 +139,9 @@ def test_bad_states(framework, family):
 
 @in_each(SLICEABLE)
 @each_recurrence
-def test_a_state_with_gaps_is_refused(framework, family):
+def test_a_slot_with_gaps_is_refused(framework, family):
     *inputs, state = family.inputs(5)
-    with refused("state has strides .*, but must be contiguous"):
+    with refused("state has strides .*, but each slot must be contiguous"):
         family.function(*framework.put_all(inputs), framework.put(state.repeat(2, -1))[..., ::2])
 
 

@@ -10,8 +10,9 @@ import torch
 
 import nybble
 from nybble import _core
-from nybble.ops import choices, timing
-from nybble.ops.declared import OPS
+from nybble.dispatch import choices
+from nybble.dispatch.declared import OPS
+from nybble.ops import timing
 from nybble.ops.linear import arguments
 from nybble.runtime import driver
 from support.errors import refused
@@ -77,6 +78,29 @@ def on_scripted(name="nvfp4", n=N):
 
 def choice_for(rows, w, swiglu=0):
     return tuple(choices.tuned("linear", (rows, K), (0, swiglu, 0, 0, 0, 0, *w._integers))[4:6])
+
+
+@pytest.mark.parametrize(
+    "options", [{"activation": "swiglu", "order": "interleaved_8"}, {"input_format": "fp16"}], ids=str
+)
+def test_a_choice_serves_the_order_and_input_format_that_it_was_measured_for(scripted, options):
+    w = on_scripted()
+    nybble.tune(w, tokens=16, **options)
+    activation, input_format, order = (
+        options.get("activation"),
+        options.get("input_format"),
+        options.get("order", "gate_up"),
+    )
+    assert choices.tuned("linear", (16, K), arguments(None, w, None, activation, input_format, 0, order)[1])[4:6] == (
+        2,
+        4,
+    )
+    assert choice_for(16, w) == choice_for(16, w, swiglu=1) == (0, 0)
+
+
+def test_an_array_is_not_tuned(scripted):
+    with refused("the weights must all be on one GPU"):
+        nybble.tune(normal(N, K, dtype=np.float32))
 
 
 def test_the_fastest_choice_serves_like_products_only(scripted):

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from nybble.reference import moe, rounding
+from nybble.reference import activations, moe, rounding
 from support.experts import BAD_SCALES, F32, INPUT_FORMATS, expected_rounding, random_routing
 from support.frameworks import BF16, error, normal
 from support.weights import E4M3, hard_matrix
@@ -51,7 +51,7 @@ def test_clamped_experts():
 
     edges = np.float32([0, 9.99, 10, 10.01, 65504])
     h = np.stack(np.meshgrid(*[[*edges, *-edges]] * 2)).reshape(2, -1).T
-    np.testing.assert_allclose(moe.swiglu(h, limit=10), experts._apply_gate(torch.tensor(h)), rtol=1e-6)
+    np.testing.assert_allclose(activations.swiglu(h, limit=10), experts._apply_gate(torch.tensor(h)), rtol=1e-6)
 
 
 def test_a_sigmoid_router_with_a_bias():

@@ -5,9 +5,10 @@ import torch.nn.functional as F
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
 from nybble.reference.activations import sigmoid, silu, softplus
-from nybble.reference.attention import attention, rotary
+from nybble.reference.attention import attention
 from nybble.reference.norms import l2_norm, rms_norm
-from nybble.reference.recurrent import causal_conv, delta_rule
+from nybble.reference.paged import look_up, turn_halves
+from nybble.reference.recurrent import Batch, Tokens, causal_conv, steps
 from support.models import relative_error
 
 
@@ -15,6 +16,15 @@ from support.models import relative_error
 def normal():
     rng = np.random.default_rng(0)
     return lambda *shape: rng.standard_normal(shape, np.float32)
+
+
+def one_sequence(tokens):
+    return Batch(offsets=np.array([0, tokens]), slots=np.array([0]))
+
+
+def delta_rule(q, k, v, log_decay, beta, state):
+    pool = state[None].copy()
+    return steps(Tokens.of(q, k, v, log_decay[..., None], beta), one_sequence(len(q)), pool), pool[0]
 
 
 @pytest.mark.filterwarnings("error")
@@ -35,7 +45,8 @@ def test_rotary_is_a_complex_product_even_far_out(normal):
     x, positions, frequencies = normal(2, 3, 10), [5, 200_001], [0.7, 0.3, 0.001]
     turned = (x[..., :3] + 1j * x[..., 3:6]) * np.exp(1j * np.outer(positions, frequencies))[:, None]
     expected = np.concatenate([turned.real, turned.imag, x[..., 6:]], axis=-1)
-    assert relative_error(rotary(x, positions, frequencies), expected) < 1e-6
+    angles, _ = look_up(np.array(frequencies), np.array(positions))
+    assert relative_error(turn_halves(x, angles), expected) < 1e-6
 
 
 @pytest.mark.parametrize("count", [1, 4, 9])
@@ -47,13 +58,11 @@ def test_attention(normal, count):
 
 
 @pytest.mark.parametrize("taps", [1, 2, 4])
-def test_causal_conv_carries_its_history(normal, taps):
+def test_causal_conv_carries_its_state(normal, taps):
     x, weight = normal(7, 5), normal(5, taps)
     expected = F.conv1d(torch.tensor(x.T), torch.tensor(weight[:, None]), padding=taps - 1, groups=5).T[:7]
-    history, parts = np.zeros((taps - 1, 5), np.float32), []
-    for part in np.split(x, [1, 3]):
-        y, history = causal_conv(part, weight, history)
-        parts.append(y)
+    pool = np.zeros((1, 5, taps - 1), np.float32)
+    parts = [causal_conv(part, weight, one_sequence(len(part)), pool) for part in np.split(x, [1, 3])]
     assert relative_error(np.concatenate(parts), expected) < 1e-6
 
 

@@ -1,69 +1,79 @@
+"""The host's draw from the whole vocabulary, against the logits processors of transformers."""
+
 import math
 
 import numpy as np
 import pytest
 import torch
-from transformers import RepetitionPenaltyLogitsProcessor, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+import transformers
 
-from nybble.reference.sampling import candidates, gumbel, penalize, sample
+import nybble
+from nybble.reference.sampling import Options, candidates, gumbel, penalized
+from support import draws
+from support.sampling import splitmix64
 
 LOGITS = np.random.default_rng(0).normal(0, 2, 301).astype(np.float32)
-HISTORY = [int(LOGITS.argmax()), int(LOGITS.argmin()), 7, 7, 7, 12]
+HISTORY = np.array([[LOGITS.argmax(), LOGITS.argmin(), 7, 7, 7, 12]])
 
 
-def probabilities(temperature, top_k, top_p, repetition_penalty):
+def probabilities(temperature, top_k, top_p, min_p, repetition_penalty):
     scores = torch.tensor(LOGITS)[None]
     for step in (
-        RepetitionPenaltyLogitsProcessor(repetition_penalty),
-        TemperatureLogitsWarper(temperature),
-        TopKLogitsWarper(top_k or len(LOGITS)),
-        TopPLogitsWarper(top_p),
+        transformers.RepetitionPenaltyLogitsProcessor(repetition_penalty),
+        transformers.TemperatureLogitsWarper(temperature),
+        transformers.MinPLogitsWarper(min_p),
+        transformers.TopKLogitsWarper(top_k or len(LOGITS)),
+        transformers.TopPLogitsWarper(top_p),
     ):
-        scores = step(torch.tensor([HISTORY]), scores)
+        scores = step(torch.tensor(HISTORY), scores)
     return scores[0].double().softmax(0).numpy()
 
 
 @pytest.mark.parametrize("temperature", [0.3, 1.0, 2.5])
-@pytest.mark.parametrize("top_k", [None, 1, 20, 1000])
-@pytest.mark.parametrize("top_p", [1e-6, 0.5, 0.95, 1.0])
-def test_kept_tokens_are_those_of_transformers(temperature, top_k, top_p):
-    kept = candidates(penalize(LOGITS, HISTORY, 1.3), temperature=temperature, top_k=top_k, top_p=top_p)
-    assert kept.tolist() == np.flatnonzero(probabilities(temperature, top_k, top_p, 1.3)).tolist()
+@pytest.mark.parametrize("top_k", [0, 1, 20, 1000])
+@pytest.mark.parametrize(
+    ("top_p", "min_p"), [(1e-6, 0.0), (0.5, 0.0), (0.95, 0.0), (1.0, 0.0), (1.0, 0.05), (0.8, 0.2)]
+)
+def test_kept_tokens_are_those_of_transformers(temperature, top_k, top_p, min_p):
+    """This also checks the oracle that the kernels' tests use."""
+    expected = np.flatnonzero(probabilities(temperature, top_k, top_p, min_p, 1.3)).tolist()
+    (logits,) = penalized(LOGITS[None], HISTORY, None, *np.float32([[[1.3]], [[0]], [[0]]]))
+    floor = Options(*np.float32([top_p, temperature, min_p])).floor(logits.max())
+    assert candidates(logits, floor, top_k, top_p, temperature).tolist() == expected
+    (row,) = draws.adjusted(LOGITS[None], HISTORY, repetition_penalty=1.3).tolist()
+    assert draws.kept_tokens(row, temperature, top_k, top_p, min_p) == expected
 
 
-@pytest.mark.parametrize(("temperature", "top_k", "top_p", "penalty"), [(1.0, None, 1.0, 1.0), (1.7, 20, 0.8, 1.5)])
-def test_frequencies(temperature, top_k, top_p, penalty):
-    options = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "repetition_penalty": penalty}
-    draws = [sample(LOGITS, HISTORY, seed=seed, **options) for seed in range(5000)]
-    counts, expected = np.bincount(draws, minlength=len(LOGITS)), probabilities(**options) * len(draws)
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p", "min_p", "penalty"), [(1.0, 0, 1.0, 0.0, 1.0), (1.7, 20, 0.8, 0.3, 1.5)]
+)
+def test_frequencies(temperature, top_k, top_p, min_p, penalty):
+    rows, options = 5000, {"temperature": temperature, "top_p": top_p, "min_p": min_p, "repetition_penalty": penalty}
+    each = {"top_k": np.full(rows, top_k), "seed": np.arange(rows), "positions": np.full(rows, 6)}
+    tokens = nybble.sample(np.tile(LOGITS, (rows, 1)), history=HISTORY.repeat(rows, 0), **each, **options)[0]
+    counts, expected = np.bincount(tokens, minlength=len(LOGITS)), probabilities(top_k=top_k, **options) * rows
     assert not counts[expected == 0].any()
     assert (abs(counts - expected) <= 4 * np.sqrt(expected) + 2).all()
 
 
 def test_positions_draw_independently():
-    draws = np.array([sample(np.zeros(2, np.float32), [0] * length, temperature=1) for length in range(600)])
-    assert 0.42 < draws.mean() < 0.58
-    assert 0.42 < (draws[1:] == draws[:-1]).mean() < 0.58
+    tokens = nybble.sample(np.zeros((600, 2), np.float32), seed=0, positions=np.arange(600))[0]
+    assert 0.42 < tokens.mean() < 0.58
+    assert 0.42 < (tokens[1:] == tokens[:-1]).mean() < 0.58
 
 
 def test_ties():
     values = np.array([1, 3, 0, 3, 2, 2], np.float32)
-    assert sample(values, []) == 1
-    assert candidates(values, temperature=1, top_k=3, top_p=1).tolist() == [1, 3, 4, 5]
-    assert candidates(values, temperature=1, top_k=None, top_p=0.01).tolist() == [1, 3]
+    assert nybble.sample(**draws.seeded(values[None]), temperature=0)[0] == 1
+    assert candidates(values, -np.inf, top_k=3, top_p=1, temperature=1).tolist() == [1, 3, 4, 5]
+    assert candidates(values, -np.inf, top_k=0, top_p=0.01, temperature=1).tolist() == [1, 3]
 
 
-def test_penalty_applies_once_and_to_greedy_choice():
-    assert penalize(np.array([4, -4, 3], np.float32), [0, 0, 1], 2).tolist() == [2, -8, 3]
-    assert sample(np.array([4, -4, 3], np.float32), [0], repetition_penalty=2) == 2
-
-
-def splitmix64(seed, index):
-    """Output number `index` of the generator, in Python's integers."""
-    z = (seed + 0x9E3779B97F4A7C15 * (index + 1)) % 2**64
-    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-    z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
-    return z ^ z >> 31
+def test_the_repetition_penalty_applies_once_and_the_others_only_to_the_reply():
+    logits, history = np.float32([[4, -4, 3, 1]]), np.array([[1, 0, 0, 0, 3]])
+    penalties = np.float32([[[2]], [[0.5]], [[0.25]]])
+    assert penalized(logits, history, np.array([2]), *penalties).tolist() == [[1, -8, 3, -0.25]]
+    assert nybble.sample(**draws.seeded(logits), history=history, repetition_penalty=2, temperature=0)[0] == 2
 
 
 @pytest.mark.filterwarnings("error")

@@ -18,20 +18,26 @@ class Case:
     logits: np.ndarray
     bf16_error: float
     worst_bf16_error: float  # at one position
+    can_flip: bool  # rounding may select other experts
 
     @classmethod
-    def of(cls, config, model, tokens):
+    def of(cls, config, model, tokens, separated=False):
         exact = oracle_logits(model, tokens)
         rounded = copy.deepcopy(model)
         for weight in rounded.parameters():  # not the buffers: transformers keeps the rotary frequencies in float32
             weight.data = weight.data.to(torch.bfloat16)
         theirs = oracle_logits(rounded, tokens)
         errors = relative_error(theirs, exact), max(map(relative_error, theirs, exact))
-        return cls(config, arrays_of(model), tokens, exact, *errors)
+        return cls(config, arrays_of(model), tokens, exact, *errors, bool(routers_of(model)) and not separated)
 
     @classmethod
     def random(cls, config, length, device="cpu"):
         return cls.of(config, random_model(config, device=device), random_tokens(config, length))
+
+    @classmethod
+    def separated(cls, config, length):
+        model = random_model(config)
+        return cls.of(config, model, tokens_without_near_ties(config, model, length), separated=True)
 
     def model(self, **options):
         return nybble.Model.from_arrays(self.config, self.arrays, device="cuda", **options)
@@ -43,5 +49,32 @@ class Case:
         assert error <= 1.5 * self.bf16_error
         # A fault at one position, such as the edge of a page, must not drown in the mean. Among thousands of positions
         # a few are ill-conditioned, for transformers too.
-        assert max(map(relative_error, logits, expected)) <= max(8 * self.bf16_error, 1.5 * self.worst_bf16_error)
+        most = max(8 * self.bf16_error, 1.5 * self.worst_bf16_error)
+        most = most if self.can_flip else min(most, 2 * self.worst_bf16_error)
+        assert max(map(relative_error, logits, expected)) <= most
         return error
+
+
+def routers_of(model):
+    names = (name.removesuffix(".weight") for name, _ in model.named_parameters())
+    return [model.get_submodule(name) for name in names if name.endswith(("mlp.gate", "router", "router.layer"))]
+
+
+def tokens_without_near_ties(config, model, length, margin=0.06):
+    """At each of them, every router's last selected logit leads the next by several times its error in bf16."""
+    top_k, gaps, rng = config["num_experts_per_tok"], [], np.random.default_rng(0)
+
+    def note(router, inputs):
+        logits = (inputs[0].reshape(length, -1) @ router.weight.T).sort(descending=True).values
+        gaps.append((logits[:, top_k - 1] - logits[:, top_k : top_k + 1].sum(1)).abs().numpy())
+
+    hooks = [router.register_forward_pre_hook(note) for router in routers_of(model)]
+    tokens, close = np.zeros(length, int), np.ones(length, bool)
+    while close.any():
+        tokens[close] = rng.integers(config["vocab_size"], size=close.sum())
+        gaps.clear()
+        oracle_logits(model, tokens)
+        close = np.min(gaps, axis=0) < margin
+    for hook in hooks:
+        hook.remove()
+    return tokens.tolist()

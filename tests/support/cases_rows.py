@@ -1,15 +1,17 @@
-"""The cases of norms and activations for tests/ops/test_declared.py."""
+"""The cases of norms, activations and gathers for tests/ops/test_declared.py."""
 
 import numpy as np
 
 import nybble
+from nybble.dispatch.options import float_bits
 from nybble.ops.activations import swiglu_arguments
+from nybble.ops.gather import gather_arguments
 from nybble.ops.norms import rms_norm_arguments
-from nybble.ops.options import float_bits
 from support import rows
 from support.cases import Case, joined
 from support.experts import F32, expected_rounding
 from support.frameworks import normal
+from support.weights import random_weight
 
 
 def rms_norm():
@@ -37,4 +39,18 @@ def quantize_activations():
     return Case([x], (4, none, 0, 0, 2, 0, 0, 0, none, 0), expected_rounding(x, "nvfp4"), values)
 
 
-CASES = {case.__name__: case for case in (rms_norm, add_rms_norm, swiglu, quantize_activations)}
+def gather_rows():
+    table, ids = normal(9, 72), np.int32([8, -1, 3, 3, 9, 0])
+    arguments = gather_arguments(table, ids, scale=-0.5, out_dtype="float32")[1:]
+    return Case(*arguments, rows.expected_gather(table, ids, -0.5))
+
+
+def gather_weight_rows():
+    (w, values), ids = random_weight("gptq-act-order", 24, 256), np.int32([23, -1, 3, 3, 24, 0])
+    return Case(*gather_arguments(w, ids, scale=4)[1:], rows.expected_gather(values, ids, 4), tolerance=1e-7)
+
+
+CASES = {
+    case.__name__: case
+    for case in (rms_norm, add_rms_norm, swiglu, quantize_activations, gather_rows, gather_weight_rows)
+}

@@ -3,7 +3,8 @@
 import numpy as np
 
 from nybble import Weight
-from nybble.ops.sampling import head_arguments, indexed_arguments, sample_arguments, topk_arguments
+from nybble.ops.sample import sample_arguments
+from nybble.ops.sampling import head_arguments, indexed_arguments, topk_arguments
 from support import sampling
 from support.cases import Case, joined
 from support.experts import F16, F32, scattered

@@ -2,8 +2,11 @@
 
 import functools
 
+import numpy as np
+
+from support import draws
 from support.accuracy import Case
-from support.models import MOE, TINY
+from support.models import MOE, SMOLLM3, TINY
 
 HYBRID = "qwen3_5-ratio3"
 ONE_LAYER = {**TINY["llama"], "num_hidden_layers": 1, "intermediate_size": 40}
@@ -11,6 +14,7 @@ ONE_MOE_LAYER = {**MOE["granitemoe"], "num_hidden_layers": 1}
 CONFIGS = {
     **TINY,
     **MOE,
+    "smollm3": SMOLLM3,
     "all-experts": {**MOE["qwen3_5_moe"], "num_experts": 4, "num_experts_per_tok": 4},  # no choice can flip
     "wide-experts": {**ONE_MOE_LAYER, "hidden_size": 35, "intermediate_size": 1024, "num_local_experts": 3},
     "many-experts": {**ONE_MOE_LAYER, "intermediate_size": 8, "num_local_experts": 512, "num_experts_per_tok": 16},
@@ -29,6 +33,12 @@ def case(name, length=70):
     return Case.random(CONFIGS[name], length)
 
 
+def next_token(logits, history, *, seed, temperature=0.0, repetition_penalty=1.0, **cuts):
+    """What an oracle in plain Python draws."""
+    (row,) = draws.adjusted(logits[None], np.array([history]), repetition_penalty=repetition_penalty)
+    return draws.drawn_token(row.tolist(), seed, len(history), temperature, **cuts)
+
+
 def emulated(device):
     return device.tier == "emulated"
 
@@ -38,14 +48,10 @@ def prefilled(model, tokens, capacity=None):
     return context, context.prefill(tokens)
 
 
-def whole_case(name, device):
-    """The case of a config, and the tokens to feed.
-
-    A near tie between experts that rounding decides the other way moves all later logits, in transformers' bf16 too.
-    Its error and ours can be compared only over enough tokens to have many of those.
-    """
-    is_sparse = "moe" in name or "experts" in name
-    if not emulated(device):
-        whole = case(name, 1500 if is_sparse else 70)
-        return whole, whole.tokens
-    return case(name), case(name).tokens[: 5 if is_sparse or name.startswith("wid") else 70]
+@functools.cache
+def whole_case(name, device_is_emulated):
+    """The case of a config. A mixture's tokens have well-separated router logits, so it meets a dense model's bound."""
+    length = 8 if device_is_emulated and name.startswith("wid") else 70
+    if "moe" in name or "experts" in name:
+        return Case.separated(CONFIGS[name], min(length, 24 if device_is_emulated else 70))
+    return case(name, length)

@@ -110,6 +110,7 @@ def expected_swiglu(h, order="gate_up", limit=None):
         "gate_up": (h[:, :half], h[:, half:]),
         "up_gate": (h[:, half:], h[:, :half]),
         "interleaved": (h[:, 0::2], h[:, 1::2]),
+        "interleaved_8": (h[:, np.arange(2 * half) % 16 < 8], h[:, np.arange(2 * half) % 16 >= 8]),
     }[order]
     gate = gate.clip(None, limit)
     return gate * (1 + np.tanh(gate / 2)) / 2 * up.clip(-limit, limit)

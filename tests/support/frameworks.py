@@ -41,6 +41,11 @@ def swiglu(h):
     return gate / (1 + np.exp(-gate)) * up
 
 
+def gate_rows_first(n):
+    """The rows of a weight in the order "interleaved_8" that make up the gate and then up."""
+    return np.argsort(np.arange(n) % 16 >= 8, kind="stable")
+
+
 def error(actual, expected):
     """The relative L2 error, which is NaN if any element is."""
     actual, expected = np.asarray(actual).astype(np.float64), np.asarray(expected).astype(np.float64)

@@ -42,7 +42,12 @@ def real_layer():
     with torch.no_grad():
         model(torch.tensor([tokens]), use_cache=False)
         x = seen[0][0].bfloat16().float()
-        y, (_, weights, ids) = block(x[None])[0], block.router(x)
+        y, routed = block(x[None])[0], block.router(x)
+    # The order of a router's results differs between releases of transformers.
+    weights, ids = sorted(
+        (part for part in routed if part.shape != (len(x), len(block.router.weight))),
+        key=lambda part: not part.is_floating_point(),
+    )
     exact = (block.router.weight, block.experts.gate_up_proj, block.experts.down_proj, x)
     rounded = (array.detach().numpy().astype(ml_dtypes.bfloat16) for array in exact)
     return RealLayer(*rounded, y.numpy(), ids.int().numpy(), weights.numpy())

@@ -9,9 +9,9 @@ import pytest
 from numpy.lib.array_utils import byte_bounds
 
 from nybble import _core
-from nybble.frameworks.numpy import dtype_named
-from nybble.ops.declared import OPS
-from nybble.ops.dispatch import call
+from nybble.dispatch import call
+from nybble.dispatch.declared import OPS
+from nybble.runtime.dtypes import dtype_named
 from support.frameworks import BF16, error
 from support.tiers import REAL
 
@@ -38,14 +38,15 @@ HOST = SimpleNamespace(tier="host")
 """Stands in for a device of the `tier` fixture, so that the tests of an op's kernels also test its reference."""
 
 
-def run_kernels(device, name, arrays, integers, *, gap=0):
+def run_kernels(device, name, arrays, integers, *, gap=0, casts=True):
     """The op's outputs and then its states. `arrays` stay as they are.
 
     Each array keeps its strides and alignment, and gets an allocation of its own, for guard pages and memcheck. States
     that interleave share one, and their gaps must not change. The outputs and the scratch start as NaN, or as no valid
-    index, and an output's rows lie `gap` elements apart.
+    index, and an output's rows lie `gap` elements apart. Unless `casts` is false, a tier without bf16 gets its products
+    in fp16.
     """
-    if name in PRODUCTS and device is not HOST and not device.kernels.has_bf16 and arrays[0].dtype == BF16:
+    if casts and name in PRODUCTS and device is not HOST and not device.kernels.has_bf16 and arrays[0].dtype == BF16:
         return _run_in_fp16(device, name, arrays, integers, gap)
     op, buffers = OPS[name], []
     inputs, states = arrays[: len(arrays) - op.states], arrays[len(arrays) - op.states :]

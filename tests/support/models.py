@@ -89,13 +89,16 @@ MOE = {
 
 GRANITE_DENSE = _config("granite", vocab=269, hidden=64, mlp=88, layers=2, heads=(4, 2, 16), tied=True, **_MULTIPLIERS)
 
+SMOLLM3 = _config("smollm3", vocab=277, hidden=64, mlp=88, layers=3, heads=(4, 2, 16), tied=True, rope_theta=5e3,
+                  no_rope_layers=[1, 0, 1], pad_token_id=0, bos_token_id=None, eos_token_id=None)
+
 ODD = {
     "qwen3_5-odd": _qwen3_5(vocab=97, hidden=35, mlp=51, layers=4, heads=(3, 1, 24), tied=False,
                             keys=(3, 7), values=(6, 11), linear_conv_kernel_dim=3),
     "qwen3-odd": _config("qwen3", vocab=101, hidden=37, mlp=1, layers=1, heads=(7, 1, 6), tied=True),
     "llama-odd": _config("llama", vocab=53, hidden=30, mlp=45, layers=2, heads=(3, 3, 10), tied=True),
 }
-"""Sizes that only the CPU runs."""
+"""Sizes that the megakernel declines."""
 # fmt: on
 
 

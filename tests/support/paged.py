@@ -1,15 +1,20 @@
 """Inputs and float64 oracles for the ops on paged caches, and checks of a device against them."""
 
+import cmath
+
 import numpy as np
+import pytest
 import torch
 
 import nybble
+from nybble.dispatch.declared import OPS
+from nybble.frameworks.numpy import view
 from nybble.ops import paged
 from support.experts import E4M3_VALUES, F16, F32, nearest
 from support.frameworks import BF16, normal
 from support.kernels import check_rounded_once, check_rows
 from support.rows import expected_norm, run_on, varied
-from support.sequences import exact
+from support.sequences import LAYOUTS, exact
 
 TOLERANCES = {BF16: 5e-3, F16: 1e-3, F32: 1e-5}
 
@@ -24,7 +29,13 @@ def _places(tokens, positions, slots):
     return rng.integers(0, positions, tokens, np.int32), rng.permutation(slots)[:tokens].astype(np.int32)
 
 
+def rotary_frequencies(width, dtype=F32):
+    return (1e6 ** -np.linspace(0, 1, width // 2)).astype(dtype)
+
+
 def _turns(rotary, position):
+    if rotary.ndim == 1:
+        return np.array([cmath.rect(1, position * frequency) for frequency in rotary.astype(float).tolist()])
     return np.array([1, 1j]) @ rotary[position].astype(float).reshape(2, rotary.shape[1] // 2)
 
 
@@ -35,6 +46,30 @@ def in_one_buffer(keys, values, axis):
 
 def heads_first(cache):
     return np.ascontiguousarray(cache.swapaxes(1, 2)).swapaxes(1, 2)
+
+
+CACHE_LAYOUTS = {
+    "heads-first": lambda *caches: map(heads_first, caches),
+    "by-page": lambda *caches: in_one_buffer(*caches, 1),
+    "by-head": lambda *caches: in_one_buffer(*caches, 3),
+    "unlike": lambda keys, values: (LAYOUTS["aligned-slice"](keys), LAYOUTS["backwards"](heads_first(values))),
+}
+each_cache_layout = pytest.mark.parametrize("layout", CACHE_LAYOUTS.values(), ids=CACHE_LAYOUTS)
+each_index = pytest.mark.parametrize("index", [np.int32, np.int64])
+
+
+def with_caches(inputs, layout):
+    keys, values = layout(inputs["key_cache"], inputs["value_cache"])
+    return inputs | {"key_cache": keys, "value_cache": values}
+
+
+def changed(inputs, change, *names):
+    return inputs | {name: change(inputs[name]) for name in names}
+
+
+def out_of_range(index, limit):
+    """Four indices, of which those in int64 would be valid if they were cut to 32 bits."""
+    return np.array([-1, limit, np.iinfo(index).min + 1, 2**32 + 1 if index is np.int64 else 2**31 - 1], index)
 
 
 def rope_inputs(tokens, dim, width, *, heads=3, kv_heads=2, page_size=4, dtype=BF16):
@@ -59,14 +94,14 @@ def expected_rope(q, k, v, positions, rotary, slots, key_cache, value_cache, q_w
 
     def prepared(x, weight, position):
         x = (x if weight is None else expected_norm(x, weight, **options).astype(F32).astype(x.dtype)).astype(float)
-        half = rotary.shape[1] // 2
-        turned = (x[:, :half] + 1j * x[:, half : 2 * half]) * _turns(rotary, position)
+        half = len(turns := _turns(rotary, position))
+        turned = (x[:, :half] + 1j * x[:, half : 2 * half]) * turns
         return np.hstack([turned.real, turned.imag, x[:, 2 * half :]])
 
     y, keys, values = np.zeros(q.shape), key_cache.astype(float), value_cache.astype(float)
     written = np.zeros(keys.shape[:2], bool)
     for t, (position, slot) in enumerate(zip(positions.tolist(), slots.tolist(), strict=True)):
-        if position in range(len(rotary)):
+        if position in range(len(rotary) if rotary.ndim == 2 else 2**31 - 1):
             y[t] = prepared(q[t], q_weight, position)
             if slot in range(written.size):
                 at = divmod(slot, keys.shape[1])
@@ -127,7 +162,15 @@ def expected_attention(q, key_cache, value_cache, page_table, lengths, offsets=N
     return y if gate is None else y * exact(gate).sigmoid().numpy()
 
 
-def check_attention(device, inputs, gap=0):
+def is_tiled(inputs):
+    """Whether the call takes the tiled kernel, which is the one that needs no scratch."""
+    arrays, integers = paged.attention_arguments(**inputs)
+    return not np.prod(OPS["paged_attention"].plan([*map(view, arrays)], integers)[-1][0])
+
+
+def check_attention(device, inputs, gap=0, *, tiled=False):
+    """`tiled` is the kernel that the test means to run, so that a change of the choice leaves neither untested."""
+    assert not len(inputs["q"]) or is_tiled(inputs) == tiled
     y = run_on(device, paged, nybble.paged_attention, gap=gap, **inputs)
     assert y.dtype == inputs["q"].dtype
     check_heads(y, expected_attention(**inputs), TOLERANCES[y.dtype])

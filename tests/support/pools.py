@@ -1,4 +1,4 @@
-"""Calls of the token-by-token `delta_rule`, and a float64 oracle for them."""
+"""Calls of `delta_rule` on a pool of states, and a float64 oracle for them."""
 
 from dataclasses import dataclass, replace
 from itertools import count
@@ -12,6 +12,7 @@ from support.sequences import delta_inputs, exact
 
 F16, F32 = np.dtype(np.float16), np.dtype(np.float32)
 TOLERANCES = {BF16: 5e-3, F16: 1e-3, F32: 1e-5}
+IN_CHUNKS = 1e-2  # for the result and the state
 _INDICES = ("offsets", "slots", "accepted", "checkpoints")
 
 
@@ -48,12 +49,22 @@ class Call:
         """Each token and each head's state is near the oracle's, and what is not to be written has its old bits."""
         (y, *states), (expected, *expected_states) = results, self.expected()
         assert y.dtype == self.options.get("out_dtype", self.inputs[2].dtype)
-        assert_near(y, expected, TOLERANCES[y.dtype])
+        in_chunks = self.options.get("chunked")
+        assert_near(y, expected, IN_CHUNKS if in_chunks else TOLERANCES[y.dtype])
         for state, values, before in zip(states, expected_states, self.states, strict=True):
             kept = (values == before) | np.isnan(values)
             assert state[kept].tobytes() == before[kept].tobytes()
-            assert_near(np.where(kept, 0, state), np.where(kept, 0, values), TOLERANCES[F32])
+            assert_near(
+                np.where(kept, 0, state), np.where(kept, 0, values), IN_CHUNKS if in_chunks else TOLERANCES[F32]
+            )
         return results
+
+
+def with_gaps(pool, gap):
+    """The same states, with `gap` floats of NaN before each slot."""
+    wide = np.full((len(pool), gap + pool[0].size), np.nan, F32)
+    wide[:, gap:] = pool.reshape(len(pool), -1)
+    return wide[:, gap:].reshape(pool.shape)
 
 
 def assert_near(actual, expected, tolerance):
@@ -90,9 +101,23 @@ def _update(state, k, decay, v, beta):
     return state @ torch.diag_embed(decay) @ erase + torch.einsum("h,hv,hk->hvk", beta[:, 0], v, k)
 
 
-def _per_token(q, k, v, log_decay, beta, *, scale=None, normalize=False, a_log=None, dt_bias=None, lower_bound=None):
-    heads, key = v.shape[1], k.shape[2]
-    q, k = (exact(x).repeat_interleave(heads // x.shape[1], 1) for x in (q, k))
+def _per_token(
+    q,
+    k,
+    v,
+    log_decay,
+    beta,
+    *,
+    scale=None,
+    normalize=False,
+    tiled_heads=False,
+    a_log=None,
+    dt_bias=None,
+    lower_bound=None,
+):
+    heads, (key_heads, key) = v.shape[1], k.shape[1:]
+    key_head_of = [h % key_heads if tiled_heads else h * key_heads // heads for h in range(heads)]
+    q, k = (exact(x)[:, key_head_of] for x in (q, k))
     g, beta = exact(log_decay if log_decay.ndim == 3 else log_decay[..., None]), exact(beta)[..., None]
     if normalize:
         q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
@@ -102,7 +127,7 @@ def _per_token(q, k, v, log_decay, beta, *, scale=None, normalize=False, a_log=N
     return q * (key**-0.5 if scale is None else scale), (k, g.exp().expand_as(k), exact(v), beta)
 
 
-def expected_steps(q, k, v, log_decay, beta, state, *, drafts=None, out_dtype=None, **options):
+def expected_steps(q, k, v, log_decay, beta, state, *, drafts=None, out_dtype=None, chunked=None, **options):
     offsets, slots, accepted, checkpoints = (options.pop(name, None) for name in _INDICES)
     q, updates = _per_token(q, k, v, log_decay, beta, **options)
     y, pool, log = np.zeros(v.shape), state.astype(float), None if drafts is None else drafts.astype(float)
@@ -208,9 +233,49 @@ SCENARIOS = {
     "channels-with-a-bias-for-each": lambda: random_call(4, 2, channels=True, raw=(24,)),
     "channels-with-a-flat-bias": lambda: random_call(4, 2, channels=True, raw=()).having(dt_bias=normal(48)),
     "channels-replayed": lambda: random_call(4, 2, channels=True, raw=(24,), lower_bound=-5, room=2, accepted=[2, 1]),
+    "tiled-heads": lambda: random_call(4, 2, key_heads=2, group=3, tiled_heads=True, raw=()),
+    "tiled-heads-replayed": lambda: random_call(4, 2, key_heads=3, tiled_heads=True, room=2, accepted=[2, 1]),
     "a-decay-of-zero": _cleared,
     "keys-of-any-length": _keys_of_any_length,
     "a-state-of-a-million": _a_state_of_a_million,
+}
+
+
+def _chunks(tokens, pool, key=16, value=16, **options):
+    return random_call(tokens, pool, key, value, chunked=True, **{"group": 1} | options)
+
+
+def _many_chunked():
+    """More sequences than a warp has lanes, since those search the offsets."""
+    offsets = np.cumsum([1, *np.random.default_rng(0).integers(0, 4, 35)], dtype=np.int32)
+    return _chunks(offsets[-1] + 1, 35, offsets=offsets)
+
+
+CHUNKED_SCENARIOS = {
+    "equal-sequences-in-slots": lambda: _chunks(140, 4, slots=[3, 1], scale=0.3),
+    "equal-sequences-of-the-pool": lambda: _chunks(9, 3, raw=()),
+    "ragged": lambda: _chunks(200, 6, offsets=[0, 1, 1, 65, 195, 200], slots=[4, 0, 2, 5, 1], normalize=True),
+    "ragged-on-the-borders": lambda: _chunks(256, 4, offsets=[0, 64, 127, 128, 256], dtype=F16),
+    "many-sequences": _many_chunked,
+    "tokens-of-no-sequence": lambda: _chunks(210, 2, value=7, group=2, offsets=[70, 75, 80]),
+    "offsets-are-clamped": lambda: _chunks(4, 4, offsets=np.int64([-_FAR, -1, 1, _FAR + 2, _FAR + 3])),
+    "more-sequences-than-slots": lambda: _chunks(70, 2, offsets=[0, 1, 2, 70]),
+    "slots-out-of-range": lambda: _chunks(15, 3, slots=np.int64([-1, 3, 2, _FAR, -_FAR + 1])),
+    "empty-sequences-share-a-slot": lambda: _chunks(5, 1, offsets=[0, 0, 5, 5], slots=[0, 0, 0]),
+    "no-sequences": lambda: _chunks(70, 2, offsets=[0], slots=[]),
+    "no-tokens": lambda: _chunks(0, 2, offsets=[0, 0, 0], checkpoints=[[0, 1], [0, 0]]),
+    "no-slots": lambda: _chunks(2, 0, slots=[0]),
+    "checkpoints": lambda: _chunks(210, 7, slots=[0, 1, 2], checkpoints=[[0, 6], [63, 4], [69, 3]]),
+    "checkpoints-of-a-ragged-batch": lambda: _chunks(
+        204, 8, offsets=[1, 67, 68, 68, 203], slots=[0, 1, 2, 3], checkpoints=[[64, 7], [0, 6], [0, 5], [2, 4]]
+    ),
+    "checkpoints-out-of-range": lambda: _chunks(
+        12, 7, slots=[0, 1, 2, 3, 4, -1], checkpoints=np.int64([[-1, 5], [2, 5], [_FAR, 5], [0, 7], [1, -1], [0, 6]])
+    ),
+    "a-checkpoint-of-a-skipped-sequence": lambda: _chunks(70, 2, slots=[-1], checkpoints=[[30, 1]]),
+    "raw-gates": lambda: _chunks(70, 2, group=3, raw=(), normalize=True, slots=[1]),
+    "raw-gates-saturate": lambda: _saturated_gates(chunked=True),
+    "tiled-heads": lambda: _chunks(9, 1, key_heads=2, group=3, tiled_heads=True, raw=()),
 }
 
 

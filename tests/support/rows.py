@@ -55,14 +55,19 @@ def expected_sum(x, residual):
     return (x.astype(float) + residual.astype(float)).astype(F32).astype(residual.dtype)
 
 
-def check_norm(device, x, weight=None, *, residual=None, gap=0, **options):
-    y = run_on(device, norms, nybble.rms_norm, x, weight, residual=residual, gap=gap, **options)
+def check_norm(device, x, weight=None, *, residual=None, out_dtype=None, gap=0, **options):
+    y = run_on(device, norms, nybble.rms_norm, x, weight, residual=residual, out_dtype=out_dtype, gap=gap, **options)
     total = x if residual is None else expected_sum(x, residual)
     if residual is not None:
         y, residual = y
         assert residual.tobytes() == total.tobytes()
-    assert y.dtype == x.dtype
+    assert y.dtype == (out_dtype or x.dtype)
     check_rounded_once(y, expected_norm(total, weight, **options))
+
+
+def expected_gather(table, ids, scale=1):
+    rows = [table[i] if i in range(len(table)) else np.zeros(table.shape[1]) for i in ids.tolist()]
+    return np.array([row.astype(float) for row in rows]).reshape(len(ids), table.shape[1]) * scale
 
 
 def expected_swiglu(x, up=None, *, order="gate_up", limit=None, row_weights=None, counts=None):

@@ -10,7 +10,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from nybble.ops.sampling import head_arguments, indexed_arguments, sample_arguments, topk_arguments
+from nybble.ops.sample import sample_arguments
+from nybble.ops.sampling import head_arguments, indexed_arguments, topk_arguments
 from support.frameworks import product
 
 LOWEST, LAST_ID = float(np.finfo(np.float32).min), 2**31 - 2
@@ -19,6 +20,14 @@ EXACT, LINEAR = 2e-5, 5e-3  # of a row's typical logit: float32 sums, and `linea
 
 def each_row(array, rows):
     return np.broadcast_to(array, (rows, array.shape[-1])).tolist()
+
+
+def for_each_row(value, rows):
+    return np.broadcast_to(np.float32(value), rows).tolist()
+
+
+def integer_for_each_row(value, rows):
+    return [value] * rows if isinstance(value, int) else value.tolist()
 
 
 def ranked(values, ids, k):
@@ -58,6 +67,15 @@ def gumbel(seed, position, token):
     return -math.log(-math.log1p(-((splitmix64(splitmix64(seed, position), token) >> 32) + 0.5) / 2**32))
 
 
+def likely_enough(values, min_p, temperature):
+    """The values, which come best first, that min-p keeps."""
+    if not (min_p > 0 and temperature > 0):
+        return values
+    ratios = [math.exp((value - values[0]) / temperature) for value in values]
+    assert not any(0 < abs(ratio / min_p - 1) < 1e-5 for ratio in ratios), "float32 could cut this case elsewhere"
+    return [value for value, ratio in zip(values, ratios, strict=True) if ratio >= min(min_p, 1)]
+
+
 def distribution(values, top_p, temperature):
     """The probabilities of the values that stay, which come best first."""
     if not temperature > 0:
@@ -79,11 +97,22 @@ def winner(scores):
 
 
 def expected_sample(
-    logits, *, top_k, top_p=1.0, temperature=1.0, ids=None, noise=None, noise_index=None, seed=None, positions=None
+    logits,
+    *,
+    top_k,
+    top_p=1.0,
+    min_p=0.0,
+    temperature=1.0,
+    ids=None,
+    noise=None,
+    noise_index=None,
+    seed=None,
+    positions=None,
 ):
     rows, width = logits.shape
     ids, index = (each_row(np.arange(width) if array is None else array, rows) for array in (ids, noise_index))
-    top_p, temperature = (np.broadcast_to(np.float32(value), rows).tolist() for value in (top_p, temperature))
+    top_p, min_p, temperature = (for_each_row(value, rows) for value in (top_p, min_p, temperature))
+    seeds = integer_for_each_row(0 if seed is None else seed, rows)
     tokens, best_ids = np.full(rows, -1, np.int32), np.full((rows, top_k), -1, np.int32)
     probabilities = np.zeros((rows, top_k))
     for t, row in enumerate(logits.astype(float).tolist()):
@@ -93,13 +122,13 @@ def expected_sample(
         unmasked = [row[c] for c in columns if row[c] != -math.inf]
         if not unmasked or math.inf in unmasked:
             continue
-        kept = distribution(unmasked, top_p[t], temperature[t])
+        kept = distribution(likely_enough(unmasked, min_p[t], temperature[t]), top_p[t], temperature[t])
         probabilities[t, : len(kept)] = kept
         if len(kept) == 1:
             scores = [0]
         elif noise is None:
             gaps = [(row[c] - row[columns[0]], ids[t][c]) for c in columns[: len(kept)]]
-            scores = [gap + temperature[t] * gumbel(seed, int(positions[t]), token) for gap, token in gaps]
+            scores = [gap + temperature[t] * gumbel(seeds[t], int(positions[t]), token) for gap, token in gaps]
         else:
             table, places = noise[t] if noise.ndim == 2 else noise, [index[t][c] for c in columns]
             scores = [p / float(table[i]) if 0 <= i < len(table) else 0 for p, i in zip(kept, places, strict=False)]
@@ -184,10 +213,10 @@ def check_sample(run, logits, **options):
     assert_drawn(run("sample", *sample_arguments(logits, **options)), expected_sample(logits, **options))
 
 
-def check_frequencies(run, **draw):
+def check_frequencies(run, top_k=5, **draw):
     """`draw` is the randomness of 6000 rows."""
     logits = np.broadcast_to(np.log(np.float32([0.05, 0.4, 0.01, 0.3, 0.2, 0.04])) / 2, (6000, 6))
-    tokens = run("sample", *sample_arguments(logits, top_k=5, top_p=0.93, temperature=0.5, **draw))[0]
+    tokens = run("sample", *sample_arguments(logits, top_k=top_k, top_p=0.93, temperature=0.5, **draw))[0]
     expected = np.array([0.05, 0.4, 0, 0.3, 0.2, 0]) / 0.95 * len(tokens)
     assert (abs(np.bincount(tokens, minlength=6) - expected) <= 4 * np.sqrt(expected)).all()
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import nybble
 from nybble import Weight, _core
-from nybble.ops.dispatch import call
+from nybble.dispatch import call
 from support.exports import assert_values
 from support.weights import (
     BF16,

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from nybble._checks import show
 from nybble.checkpoint.gguf_header import Header, Record
 from nybble.checkpoint.tensors import Tensors, naming
-from nybble.frameworks.numpy import dtype_named
+from nybble.runtime.dtypes import dtype_named
 from nybble.weights import Weight
 from nybble.weights.arguments import float_scales, row_multipliers
 from nybble.weights.gguf import DENSE

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from nybble._checks import integer, show
 from nybble.checkpoint.schemes import Settings
-from nybble.frameworks.numpy import dtype_named
+from nybble.runtime.dtypes import dtype_named
 from nybble.weights.arguments import FLOATS, check_dtype, check_shape, finite
 
 _FLOAT_CODES = {4: ("float4_e2m1fn", 6), 8: ("float8_e4m3fn", 448)}  # with their largest values

@@ -43,6 +43,8 @@ def bench(
     sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": 0}
     context = model.context(prompt_tokens + tokens)
     prompt = np.random.default_rng(0).integers(architecture.vocab_size, size=prompt_tokens - 1)  # a run adds one
+    if on_gpu:  # the first prompt of a size captures its graph
+        context.copy().prefill(prompt)
     began = time.perf_counter()
     context.prefill(prompt)
     print(f"Prefill  {len(prompt) / (time.perf_counter() - began):,.0f} tokens/s")
@@ -65,11 +67,14 @@ def bench(
 
 
 def _write_trace(path: Path, model: Model, decode: Callable[[], object]) -> None:
-    from nybble.engine.cuda.backend import CudaBackend
-    from nybble.engine.cuda.timeline import Timeline
+    from nybble.engine.gpu import GpuBackend
+    from nybble.megakernel.timeline import Timeline
 
-    assert isinstance(model._backend, CudaBackend)
-    timeline = Timeline.record(model._backend, decode)
+    backend = model._backend
+    assert isinstance(backend, GpuBackend)
+    if not backend.megakernel:
+        raise ValueError(f"--trace records the megakernel, but this model decodes from graphs: {backend.declined}")
+    timeline = Timeline.record(backend.megakernel, decode)
     path.write_text(json.dumps({"traceEvents": list(timeline.events()), "displayTimeUnit": "ns"}))
     print(f"\n{'Phase':<34} count  us in all  of them working")
     for name, count, elapsed, working in timeline.totals():

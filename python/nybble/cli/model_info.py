@@ -3,8 +3,8 @@
 from nybble._checks import one_line
 from nybble.cli.terminal import write
 from nybble.engine import memory
-from nybble.engine.summary import Summary, obstacle_on_every_gpu, obstacles, summarize
-from nybble.models.description import Architecture, Attention, Experts
+from nybble.engine.summary import Summary, decline_reason, obstacle_on_every_gpu, obstacles, summarize
+from nybble.layers import Architecture, Attention, Experts
 
 
 def model_info(source: str) -> None:
@@ -21,6 +21,7 @@ def model_info(source: str) -> None:
         "Context": f"{architecture.max_positions:,} tokens",
         "On a CPU": _needs(4 * parameters, 4 * cached),
         "On a GPU": f"will not run: {limit}" if limit else on_gpu,
+        **({} if limit else {"Decodes": _path(decline_reason(summary))}),
         **{
             f"Here, {device}": f"will not run: {reason}" if reason else "the weights fit"
             for device, reason in found.items()
@@ -30,6 +31,10 @@ def model_info(source: str) -> None:
         write(f"{label:<14}{one_line(text)}")
     if all(found.values()):
         raise RuntimeError(f"{source} will not run on this machine")
+
+
+def _path(reason: str) -> str:
+    return f"from CUDA graphs, since {reason}" if reason else "in the megakernel"
 
 
 def _needs(weights: int, cache: int) -> str:

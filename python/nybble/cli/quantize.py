@@ -15,10 +15,11 @@ import nybble
 from nybble.checkpoint import Checkpoint, companions, compressed, writer
 from nybble.checkpoint.destination import Destination, real_path
 from nybble.checkpoint.gguf_source import is_gguf
-from nybble.cli import comparison, options
-from nybble.cli.conversion import Conversion
+from nybble.cli import options
 from nybble.engine.devices import _gpu
-from nybble.engine.text import Text
+from nybble.quantization import comparison
+from nybble.quantization.conversion import Conversion
+from nybble.text import Text
 from nybble.weights.arguments import choice, either
 
 _LOG_SECONDS = 5

@@ -5,8 +5,8 @@ from math import prod
 
 from nybble import _core
 from nybble.collectives.calls import Call
-from nybble.frameworks.numpy import dtype_named
-from nybble.ops.declared import OPS
+from nybble.dispatch.declared import OPS
+from nybble.runtime.dtypes import dtype_named
 
 
 def run(peers: Sequence[int], call: Call, views: list[_core.View], outs: list[_core.View], stream: int) -> None:

@@ -5,13 +5,13 @@ from math import prod
 from typing import Any, NamedTuple
 
 from nybble import _core, frameworks
-from nybble.frameworks import Array, dlpack
+from nybble.dispatch.adapters import check_framework
+from nybble.dispatch.adapters.dlpack import view_of
+from nybble.dispatch.declared import OPS, Shape
+from nybble.frameworks import Array, is_traced
 from nybble.frameworks.imports import IMPORTED
-from nybble.frameworks.numpy import dtype_named
-from nybble.ops.declared import OPS, Shape
-from nybble.ops.routes import check_framework
-from nybble.ops.routes.dlpack import view_of
-from nybble.weights.arguments import is_traced
+from nybble.runtime.arrays import DeviceArray
+from nybble.runtime.dtypes import dtype_named
 
 MOST_BYTES = 128 << 20  # of max_bytes
 
@@ -150,7 +150,7 @@ def _current_stream(kind: str, gpu: int) -> int:
 
 def _empty(kind: str, x: Array, gpu: int, shape: Shape, dtype: str) -> Array:
     if kind == "dlpack":
-        return dlpack.DeviceArray(shape, dtype, gpu)
+        return DeviceArray.empty(shape, dtype, gpu)
     if kind == "torch":
         return x.new_empty(shape, dtype=getattr(IMPORTED["torch"], dtype))
     with x.device:

@@ -8,16 +8,15 @@ from functools import partial
 from math import ceil, prod
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
+from nybble import dispatch
 from nybble._checks import gpu_index, integer, number, one_line, show
 from nybble.collectives import alone, calls, host
 from nybble.collectives.calls import MOST_BYTES, Call, outline
 from nybble.collectives.group import group_from
+from nybble.dispatch.declared import OPS
+from nybble.dispatch.options import checked, choice, eps_bits, given, offset_bits
 from nybble.frameworks import Array
 from nybble.frameworks.imports import IMPORTED
-from nybble.ops import dispatch
-from nybble.ops.declared import OPS
-from nybble.ops.norms import eps_bits, offset_bits
-from nybble.ops.options import checked, choice, given
 
 if TYPE_CHECKING:
     from nybble.collectives.buffers import Buffers

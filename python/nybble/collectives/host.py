@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 from nybble import frameworks
 from nybble.collectives import calls
 from nybble.collectives.calls import Call
+from nybble.dispatch.adapters.dlpack import view_of
+from nybble.dispatch.declared import TRAITS
+from nybble.dispatch.options import float_from
 from nybble.frameworks import Array, dlpack
-from nybble.frameworks.numpy import dtype_named
-from nybble.ops.declared import TRAITS
-from nybble.ops.options import float_from
-from nybble.ops.routes.dlpack import view_of
 from nybble.reference import collectives as reference
+from nybble.runtime.dtypes import dtype_named
 
 Host = NDArray[Any]
 Exchange = Callable[[str, Any], list[Any]]

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from nybble import _core
+from nybble import _core, dispatch
 from nybble.collectives.calls import Call, nbytes
-from nybble.ops import dispatch
-from nybble.ops.options import float_from
+from nybble.dispatch.options import float_from
 
 Tensors = list[torch.Tensor]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Set
 
 from nybble import frameworks
 from nybble._checks import integer, number, show
-from nybble.engine.backend import Sampling
+from nybble.layers import Sampling
 
 _TINY = 1e-30  # smaller values change nothing more, and would vanish in the kernel's float32
 
@@ -57,12 +57,3 @@ def stop_strings(stop: object) -> tuple[str, ...]:
     if "" in strings:
         raise ValueError("stop has an empty string, but each must have at least one character")
     return tuple(map(str, strings))
-
-
-def valid_text(name: str, text: str) -> str:
-    """A Python string can hold half of a surrogate pair, which no tokenizer takes."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"{name} has {text[error.start]!r}, but must be valid Unicode text") from None
-    return text

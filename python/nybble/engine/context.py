@@ -7,9 +7,9 @@ from contextlib import closing
 import numpy as np
 
 from nybble import frameworks
-from nybble._checks import integer
+from nybble._checks import NonFiniteLogitsError, integer
 from nybble.engine import arguments
-from nybble.engine.backend import NonFiniteLogitsError, Sequence
+from nybble.engine.sequence import Sequence
 from nybble.frameworks import Array
 
 

@@ -6,9 +6,11 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any, TypeVar
 
-from nybble.engine import arguments, backend
+from nybble.engine import arguments
 from nybble.engine.model import Model
+from nybble.engine.sequence import Sequence as Caches
 from nybble.engine.stream import Stream
+from nybble.layers import Sampling
 
 _NEXT_TURN = ({"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Why?"})
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # of Qwen and SmolLM3; of Granite
@@ -41,8 +43,8 @@ class Conversation:
 
     def __init__(self, model: Model, template_options: Mapping[str, Any] | None = None) -> None:
         self._model, self._options = model, template_options or {}
-        self._snapshot: backend.Sequence | None = None
-        self._latest: backend.Sequence | None = None
+        self._snapshot: Caches | None = None
+        self._latest: Caches | None = None
         self._stream: Stream | None = None
         self.length = 0  # of the last prompt
         self.reused = 0  # its tokens that did not have to be read
@@ -71,7 +73,7 @@ class Conversation:
         return kept
 
     def stream(
-        self, messages: Sequence[Mapping[str, Any]], max_tokens: int, sampling: backend.Sampling, stops: tuple[str, ...]
+        self, messages: Sequence[Mapping[str, Any]], max_tokens: int, sampling: Sampling, stops: tuple[str, ...]
     ) -> Stream:
         """Takes checked options, and closes the previous stream."""
         if self._stream:
@@ -86,7 +88,7 @@ class Conversation:
     def _tokenize(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> list[int]:
         return self._model.tokenize(messages, template_options={**self._options, **options})
 
-    def _prefill(self, ids: list[int], capacity: int, lasting: int) -> backend.Sequence:
+    def _prefill(self, ids: list[int], capacity: int, lasting: int) -> Caches:
         sequence, self._latest = self._resumed(ids, capacity), None
         self.reused = len(sequence.tokens)
         if lasting > self.reused:
@@ -97,7 +99,7 @@ class Conversation:
         self._latest = sequence
         return sequence
 
-    def _resumed(self, ids: list[int], capacity: int) -> backend.Sequence:
+    def _resumed(self, ids: list[int], capacity: int) -> Caches:
         """A new sequence that holds as many of `ids` as have been read before, but not all."""
         for kept in (self._latest, self._snapshot):
             if kept and _shared(kept.tokens, ids) == len(kept.tokens) < len(ids):

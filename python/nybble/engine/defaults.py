@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from nybble._checks import integer
 from nybble.checkpoint import Checkpoint, Source, find_gguf
 from nybble.engine import arguments
-from nybble.engine.backend import Sampling
+from nybble.layers import Sampling
 from nybble.models.config import Config
 
 _FILE, _GGUF_PREFIX = "generation_config.json", "general.sampling."

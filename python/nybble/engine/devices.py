@@ -8,13 +8,14 @@ from math import prod
 from typing import TYPE_CHECKING
 
 from nybble._checks import gpu_index, integer
-from nybble.engine.backend import Advance, Backend
-from nybble.engine.cpu import CpuBackend
+from nybble.engine.eager import CpuBackend
+from nybble.engine.limits import check_limits
 from nybble.engine.memory import check_host_memory
-from nybble.engine.rounding import Read, rounding
-from nybble.engine.values import Value, Values, check_names, gathered
-from nybble.models.description import EACH, Architecture, Tensor
-from nybble.models.precision import check_options, quantized_tensors
+from nybble.engine.sequence import Backend
+from nybble.layers import EACH, Architecture, Tensor
+from nybble.loading.precision import check_options, quantized_tensors
+from nybble.loading.quantizing import Read, quantizing
+from nybble.loading.values import Advance, Value, Values, check_names, gathered
 
 if TYPE_CHECKING:
     from nybble.runtime import driver
@@ -34,10 +35,8 @@ class Placement:
 
     def check(self, architecture: Architecture) -> None:
         """Refuse a model that is too large for the device. This needs no tensors, so it can precede a download."""
+        check_limits(architecture, on_gpu=self._gpu is not None)
         if self._gpu is not None:
-            from nybble.engine.cuda.limits import check_gpu_limits
-
-            check_gpu_limits(architecture, self._gpu.shared_memory)
             return
         rounded = 0
         if self._format:  # the CPU rounds ahead, and holds the results until the last matrix has been loaded
@@ -57,15 +56,15 @@ class Placement:
         with ExitStack() as stack:
             read: Read = stored
             if self._format:
-                read = stack.enter_context(rounding(architecture, stored, self._format, self._keep, index))
+                read = stack.enter_context(quantizing(architecture, stored, self._format, self._keep, index))
             values = Values(architecture.tensors(), read)
             self.low_bit_bytes = values.low_bit_bytes
             advance = stack.enter_context(_progress(values.share_read))
             if self._gpu is None:
                 return CpuBackend(architecture, values, advance)
-            from nybble.engine.cuda import CudaBackend
+            from nybble.engine.gpu import GpuBackend
 
-            return CudaBackend(architecture, values, advance, self._gpu, self._blocks)
+            return GpuBackend(architecture, values, advance, self._gpu, self._blocks)
 
 
 def _gpu(device: object) -> "driver.Device | None":
@@ -84,11 +83,11 @@ def _gpu(device: object) -> "driver.Device | None":
 def _progress(share: Callable[[], float]) -> Iterator[Advance]:
     """A bar on stderr, if that is a terminal."""
     if not (sys.stderr and sys.stderr.isatty()):
-        yield lambda _: None
+        yield lambda: None
         return
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn
 
     with Progress("Loading", BarColumn(), TaskProgressColumn(), console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("", total=1)
-        yield lambda _: bar.update(task, completed=share())
+        yield lambda: bar.update(task, completed=share())

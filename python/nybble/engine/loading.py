@@ -8,11 +8,11 @@ from nybble.checkpoint.quantized import QuantizedTensors
 from nybble.checkpoint.schemes import Schemes
 from nybble.engine.devices import Placement
 from nybble.engine.model import Model
-from nybble.engine.stops import find_stop_tokens
-from nybble.engine.text import Text
-from nybble.engine.values import Value, stored_tensors, with_stored_head
+from nybble.layers import Architecture
+from nybble.loading.values import Value, stored_tensors, with_stored_head
 from nybble.models import describe
-from nybble.models.description import Architecture
+from nybble.text import Text
+from nybble.text.stops import find_stop_tokens
 
 _Contents = tuple[Architecture, Mapping[str, Value], Text | None, frozenset[int]]
 
@@ -45,8 +45,8 @@ def load(
 
 def _open_gguf(path: Path) -> _Contents:
     from nybble.checkpoint.gguf import Gguf
-    from nybble.engine.gguf_text import read_text
     from nybble.models.gguf import GgufModel
+    from nybble.text.gguf import read_text
 
     file = Gguf(path)
     tensors = GgufModel(file)

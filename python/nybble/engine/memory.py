@@ -8,7 +8,7 @@ from contextlib import suppress
 from math import inf, prod
 from pathlib import Path
 
-from nybble.models.description import Architecture, Attention
+from nybble.layers import Architecture, Attention
 
 _ROOT = Path("/")  # of /proc and /sys
 

@@ -7,18 +7,18 @@ from nybble._checks import integer, show
 from nybble.checkpoint import Checkpoint, Source
 from nybble.checkpoint.schemes import Schemes
 from nybble.engine import arguments
-from nybble.engine.backend import Backend, Sampling
-from nybble.engine.backend import Sequence as Caches
 from nybble.engine.context import Context
 from nybble.engine.devices import Placement
-from nybble.engine.pieces import Detokenizer, StopFinder
-from nybble.engine.stops import find_stop_tokens
+from nybble.engine.sequence import Backend
+from nybble.engine.sequence import Sequence as Caches
 from nybble.engine.stream import Reply, Stream
-from nybble.engine.text import Text
-from nybble.engine.values import with_stored_head
 from nybble.frameworks import Array, is_array
+from nybble.layers import Architecture, Sampling
+from nybble.loading.values import with_stored_head
 from nybble.models import describe
-from nybble.models.description import Architecture
+from nybble.text import Text
+from nybble.text.detokenizer import Detokenizer, StopFinder
+from nybble.text.stops import find_stop_tokens
 from nybble.weights import Weight
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Array

@@ -8,7 +8,7 @@ from typing import Any
 
 from nybble.engine.context import Context
 from nybble.engine.memory import cached_values
-from nybble.models.description import Architecture, Experts
+from nybble.layers import Architecture, Experts
 
 
 def bytes_per_token(architecture: Architecture, position: int, low_bit_bytes: Mapping[str, int] | None = None) -> int:

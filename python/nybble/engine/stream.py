@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from inspect import GEN_RUNNING, getgeneratorstate
 from typing import Literal, Self
 
-from nybble.engine.pieces import Detokenizer, StopFinder
+from nybble.text.detokenizer import Detokenizer, StopFinder
 
 FinishReason = Literal["stop", "length", "error"]
 

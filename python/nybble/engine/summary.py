@@ -11,15 +11,16 @@ from nybble.checkpoint import Checkpoint, find_gguf
 from nybble.checkpoint.quantized import QuantizedTensors
 from nybble.checkpoint.schemes import Schemes
 from nybble.engine import loading
+from nybble.engine.limits import check_limits
 from nybble.engine.memory import check_host_memory, size_text
-from nybble.engine.text import Text
-from nybble.engine.values import Value, check_names, checked, stored_tensors
+from nybble.layers import Architecture, Tensor
+from nybble.layers.parameters import TILE_ROWS
+from nybble.loading.precision import quantized_tensors
+from nybble.loading.values import Value, check_names, checked, stored_tensors
 from nybble.models import describe
-from nybble.models.description import Architecture, Tensor
-from nybble.models.precision import quantized_tensors
+from nybble.text import Text
 from nybble.weights import Weight
 
-_TILE_ROWS = 8  # a Weight's rows are padded to a multiple of this
 _MOST_SHARED_MEMORY = 227 << 10  # for one block, on any GPU
 
 
@@ -52,22 +53,35 @@ def obstacles(summary: Summary) -> dict[str, str]:
     """For each device of this machine, why the model will not run there; empty if nothing is known to stop it."""
     from nybble.runtime import driver
 
-    found = {"cpu": _failure(check_host_memory, summary.architecture)}
+    found = {"cpu": _failure(_check_cpu, summary)}
     return found | {f"cuda:{index}": _failure(_check_gpu, summary, index) for index in range(driver.device_count())}
 
 
 def obstacle_on_every_gpu(summary: Summary) -> str:
-    from nybble.engine.cuda.limits import check_gpu_limits
+    return _failure(check_limits, summary.architecture, True)
 
-    return _failure(check_gpu_limits, summary.architecture, _MOST_SHARED_MEMORY)
+
+def decline_reason(summary: Summary) -> str:
+    """Why the model decodes from graphs, and not in the megakernel: on this machine's GPU, or else on any."""
+    from nybble.megakernel.limits import check_layers
+    from nybble.runtime import driver
+
+    shared_memory = _MOST_SHARED_MEMORY
+    with suppress(RuntimeError):
+        shared_memory = driver.Device.get(0).shared_memory
+    return _failure(check_layers, summary.architecture, shared_memory)
+
+
+def _check_cpu(summary: Summary) -> None:
+    check_limits(summary.architecture, on_gpu=False)
+    check_host_memory(summary.architecture)
 
 
 def _check_gpu(summary: Summary, index: int) -> None:
-    from nybble.engine.cuda.limits import check_gpu_limits
     from nybble.runtime import driver
 
     gpu = driver.Device.get(index)
-    check_gpu_limits(summary.architecture, gpu.shared_memory)
+    check_limits(summary.architecture, on_gpu=True)
     if summary.gpu_bytes > (free := gpu.memory()[0]):
         raise MemoryError(f"the weights need {size_text(summary.gpu_bytes)}, but {gpu.name} has {size_text(free)} free")
 
@@ -94,8 +108,8 @@ def _offline() -> Iterator[None]:
 
 def _of_gguf(path: Path) -> Summary:
     from nybble.checkpoint.gguf import Gguf
-    from nybble.engine.gguf_text import read_text
     from nybble.models.gguf import GgufModel
+    from nybble.text.gguf import read_text
 
     model = GgufModel(file := Gguf(path))
     read_text(file, model.architecture.vocab_size)  # which may refuse the tokenizer
@@ -139,7 +153,7 @@ def _from_samples(kind: str, architecture: Architecture, samples: Mapping[Tensor
 
 
 def _tiles(shape: tuple[int, ...]) -> int:
-    return prod(shape[:-2]) * -(-shape[-2] // _TILE_ROWS)
+    return prod(shape[:-2]) * -(-shape[-2] // TILE_ROWS)
 
 
 def _of_config(checkpoint: Checkpoint) -> Summary:

@@ -30,6 +30,11 @@ def is_array(x: object) -> bool:
     return isinstance(x, getattr(IMPORTED["jax"], "Array", ()))  # its tracers export nothing
 
 
+def is_traced(x: Array) -> bool:
+    jax = IMPORTED["jax"]
+    return jax is not None and isinstance(x, jax.core.Tracer)
+
+
 def kind(x: object, name: str = "the argument") -> str:
     """Whose array `x` is: "numpy", "torch", "cupy" or "jax", and otherwise "dlpack"."""
     for framework, cls in _ARRAY_CLASSES.items():

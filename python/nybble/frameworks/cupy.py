@@ -5,7 +5,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble import _core
-from nybble.frameworks.numpy import name_of
+from nybble.runtime.dtypes import name_of
 
 
 def to_numpy(x: cupy.ndarray) -> NDArray[Any]:

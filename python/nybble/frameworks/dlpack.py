@@ -1,43 +1,21 @@
 """Any other DLPack producer, and bare capsules, which are read but never consumed."""
 
 from dataclasses import dataclass
-from math import prod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nybble import _core
-from nybble.frameworks.numpy import dtype_named
 from nybble.frameworks.numpy import to_numpy as in_native_order
+from nybble.runtime.arrays import CUDA, DeviceArray
+from nybble.runtime.dtypes import dtype_named
 
 if TYPE_CHECKING:
     from nybble.runtime.driver import Device
 
-_CUDA, _CUDA_MANAGED = 2, 13
+_CUDA_MANAGED = 13
 _NO_STREAM, _LEGACY_STREAM = -1, 1  # as DLPack spells them
-
-
-class DeviceArray:
-    """A contiguous array on a GPU, for callers who have no framework to hold one. Whoever fills it waits for that, so
-    it is ready on every stream."""
-
-    def __init__(self, shape: tuple[int, ...], dtype: str, device: int) -> None:
-        self.shape, self.dtype, self.device = shape, dtype_named(dtype), device
-        self.nbytes = prod(shape) * self.dtype.itemsize
-        self._memory = _gpu(device).allocate(self.nbytes, "an array")
-        self._view = _core.View.from_address(self._memory.address, shape, dtype, device)
-
-    def __dlpack__(self, *, dl_device: object = None, copy: bool | None = None, **_: object) -> object:
-        if copy or dl_device not in (None, self.__dlpack_device__()):
-            raise BufferError("this array exports only its own memory; copy it in the framework that imports it")
-        return self._view.to_capsule(self._memory)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return _CUDA, self.device
-
-    def __repr__(self) -> str:
-        return f"<{self.dtype.name}{list(self.shape)} on cuda:{self.device}>"
 
 
 def view(x: Any, stream: int | None = None, *, writes: bool = False) -> _core.View:
@@ -73,8 +51,8 @@ def to_numpy(x: Any, *, writes: bool = False) -> NDArray[Any]:
 def like(array: NDArray[Any], x: object) -> NDArray[Any] | DeviceArray:
     if (index := cuda_device(x)) is None:
         return np.array(array)
-    copy, device = DeviceArray(array.shape, array.dtype.name, index), _gpu(index)
-    device.upload(copy._view.address, in_native_order(array))
+    copy, device = DeviceArray.empty(array.shape, array.dtype.name, index), _gpu(index)
+    device.upload(copy.address, in_native_order(array))
     device.synchronize()
     return copy
 
@@ -91,7 +69,7 @@ def cuda_device(x: Any) -> int | None:
     if not hasattr(x, "__dlpack__") or type(x).__name__ == "StridedMemoryView":
         return view(x).device
     kind, index = x.__dlpack_device__()
-    return int(index) if kind in (_CUDA, _CUDA_MANAGED) else None
+    return int(index) if kind in (CUDA, _CUDA_MANAGED) else None
 
 
 @dataclass(frozen=True)

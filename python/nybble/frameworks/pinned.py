@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from nybble import _core, frameworks
 from nybble._checks import gpu_index, integer, show
 from nybble.frameworks import Array
-from nybble.frameworks.dlpack import DeviceArray
-from nybble.frameworks.numpy import dtype_named, name_of
+from nybble.runtime.arrays import DeviceArray
+from nybble.runtime.dtypes import dtype_named, name_of
 
 if TYPE_CHECKING:
     from nybble.runtime.driver import Device
@@ -50,7 +50,8 @@ def device_view(array: Array) -> DeviceArray:
     place = driver.locate_pinned(first)
     if host.size and not (place and driver.locate_pinned(end - 1)):
         raise ValueError("device_view: array is in ordinary memory, but must be pinned; make it with pinned_array")
-    return _PinnedView(host, *(place or (0, 0)))
+    index, address = place or (0, 0)
+    return DeviceArray(address, host.shape, name_of(host.dtype), index, host, host.strides)
 
 
 def gpu_named(op: str, device: object) -> "Device | None":
@@ -72,13 +73,6 @@ def zeros(nbytes: int, gpu: "Device | None") -> NDArray[np.uint8]:
         raise MemoryError(f"{nbytes / 1e9:.2f} GB of host memory cannot be pinned") from None
     memory.fill(0)
     return memory
-
-
-class _PinnedView(DeviceArray):
-    def __init__(self, host: NDArray[Any], device: int, address: int) -> None:
-        self.shape, self.dtype, self.device, self.nbytes = host.shape, host.dtype, device, host.nbytes
-        self._memory: Any = host
-        self._view = _core.View.from_address(address, host.shape, name_of(host.dtype), device, host.strides)
 
 
 def _element(dtype: Any) -> np.dtype[Any]:

@@ -28,7 +28,8 @@ def synchronize(device: int, stream: int) -> None:
 
 
 def synchronize_all(device: int) -> None:
-    Device.get(device)._call(cu.cuCtxSynchronize)
+    with (gpu := Device.get(device)).lock:  # waiting for every stream would break a capture
+        gpu._call(cu.cuCtxSynchronize)
 
 
 class Scratch:

@@ -1,34 +1,16 @@
-"""From config.json to an `Architecture`. A new architecture is one short file and one row of `_ARCHITECTURES`."""
+"""From config.json to an `Architecture`. A new architecture is one short file, and its name in an import here."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from nybble._checks import show
-from nybble.models import granite, llama, qwen3, qwen3_5
+from nybble.layers import Architecture
+from nybble.models import granite, llama, qwen3, qwen3_5, smollm3  # noqa: F401 - each registers itself
 from nybble.models.config import Config
 from nybble.models.decoder import EMBEDDING, HEAD, Decoder, refuse_unsupported
-from nybble.models.description import Architecture
+from nybble.models.registry import FAMILIES
 
-_ARCHITECTURES: dict[str, Callable[[Decoder], Architecture]] = {
-    "llama": llama.describe,
-    "qwen3": qwen3.describe,
-    "qwen3_5": qwen3_5.describe,
-    "qwen3_5_text": qwen3_5.describe,
-    "qwen3_moe": qwen3.describe_moe,
-    "qwen3_5_moe": qwen3_5.describe_moe,
-    "qwen3_5_moe_text": qwen3_5.describe_moe,
-    "granite": granite.describe,
-    "granitemoe": granite.describe_moe,
-}
-_CLASSES = (
-    *(
-        f"{name}ForCausalLM"
-        for name in ("Llama", "Qwen3", "Qwen3Moe", "Qwen3_5", "Qwen3_5Moe", "Granite", "GraniteMoe")
-    ),
-    "Qwen3_5ForConditionalGeneration",
-    "Qwen3_5MoeForConditionalGeneration",
-)
 _PREFIXES = ("model.", "model.language_model.", "language_model.", "")
 # Some releases of transformers add "language_model." again each time that they save a Qwen3.5.
 _REPEATED_PREFIX = re.compile(r"(model\.)*(language_model\.)*")
@@ -40,7 +22,7 @@ def describe(config: Mapping[str, Any], names: Collection[str] = ()) -> Architec
     """The text model of `config`, with its tensors named as they are among a checkpoint's `names`."""
     top = Config(config)
     top.get("model_type")
-    describe_decoder = _ARCHITECTURES[top.choice("model_type", *_ARCHITECTURES)]
+    describe_decoder = FAMILIES[top.choice("model_type", *FAMILIES)].describe
     _check_classes(top)
     top.refuse("settings that depend on the version of transformers", "configuration_files")
     text = top.section("text_config") or top
@@ -56,10 +38,11 @@ def describe(config: Mapping[str, Any], names: Collection[str] = ()) -> Architec
 def _check_classes(config: Config) -> None:
     """Classifiers and models with their own code keep the model_type of what they were made from."""
     classes = config.get("architectures", [])
+    known = dict.fromkeys(name for family in FAMILIES.values() for name in family.classes)
     if not isinstance(classes, list | tuple) or any(
-        str(name).replace("LLaMA", "Llama") not in _CLASSES for name in classes
+        str(name).replace("LLaMA", "Llama") not in known for name in classes
     ):
-        raise ValueError(f"config.architectures is {show(classes)}, but nybble supports only {', '.join(_CLASSES)}")
+        raise ValueError(f"config.architectures is {show(classes)}, but nybble supports only {', '.join(known)}")
 
 
 def _prefix(names: Collection[str]) -> str:

@@ -1,9 +1,11 @@
 """Typed access to config.json."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from nybble._checks import integer, number, show
+
+_Choice = TypeVar("_Choice", str, int)
 
 
 class Config:
@@ -52,11 +54,11 @@ class Config:
             raise ValueError(f"{self.name}.{key} is {show(value)}, but nybble supports only {_listed(supported)}")
         return value
 
-    def choices(self, key: str, default: list[str], *supported: str) -> list[str]:
+    def choices(self, key: str, default: list[_Choice], *supported: _Choice) -> list[_Choice]:
         """A list as long as `default`, of which every entry is supported."""
         values = self.get(key, default)
         if not isinstance(values, list | tuple) or len(values) != len(default):
-            raise ValueError(f"{self.name}.{key} is {show(values)}, but must be a list of {len(default)} names")
+            raise ValueError(f"{self.name}.{key} is {show(values)}, but must be a list of {len(default)} entries")
         for value in values:
             if value not in supported:
                 raise ValueError(f"{self.name}.{key} has {show(value)}, but nybble supports only {_listed(supported)}")

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
+from nybble.layers import Architecture, Attention, DeltaNet, Experts, Layer, Mlp, Norm, Tensor
 from nybble.models import rotary
 from nybble.models.config import Config
-from nybble.models.description import Architecture, Attention, DeltaNet, Experts, Layer, Mlp, Norm, Tensor
 
 EMBEDDING = "embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -55,9 +55,16 @@ class Decoder:
         return self.config.choices("layer_types", default or ["full_attention"] * self.depth, "full_attention", *others)
 
     def attention(
-        self, layer: int, *, head_dim: int, normed: bool = False, gated: bool = False, rotated: float | None = None
+        self,
+        layer: int,
+        *,
+        head_dim: int,
+        normed: bool = False,
+        gated: bool = False,
+        rotated: float | None = None,
+        theta: float = 1e4,
     ) -> Attention:
-        """`head_dim` and `rotated` are the architecture's defaults, which the config overrides."""
+        """`head_dim`, the `rotated` share of it and `theta` are defaults, which the config overrides."""
         at = f"layers.{layer}.self_attn"
         heads, kv_heads = self.config.heads("num_attention_heads", "num_key_value_heads")
         head_dim = self.config.size("head_dim", head_dim, limit=4096)
@@ -70,7 +77,7 @@ class Decoder:
             kv_heads=kv_heads,
             head_dim=head_dim,
             scale=head_dim**-0.5,
-            frequencies=rotary.frequencies(self.config, head_dim, partial=rotated),
+            frequencies=rotary.frequencies(self.config, head_dim, theta, partial=rotated),
             query_norm=self.norm(f"{at}.q_norm", head_dim) if normed else None,
             key_norm=self.norm(f"{at}.k_norm", head_dim) if normed else None,
             gated=gated,

@@ -1,7 +1,7 @@
 """Mixtures of experts, under the names of each way in which checkpoints store them."""
 
+from nybble.layers import EACH, Experts
 from nybble.models.decoder import Decoder
-from nybble.models.description import EACH, Experts
 
 
 def count(decoder: Decoder) -> int:

@@ -12,19 +12,12 @@ from numpy.typing import NDArray
 from nybble._checks import show
 from nybble.checkpoint.gguf import Gguf
 from nybble.checkpoint.tensors import Tensors, naming
+from nybble.layers import Architecture, Attention, DeltaNet, Experts, Layer, Mlp, Norm, Tensor
 from nybble.models import describe
 from nybble.models.config import Config
-from nybble.models.description import Architecture, Attention, DeltaNet, Experts, Layer, Mlp, Norm, Tensor
+from nybble.models.registry import FAMILIES
 
-_MODEL_TYPES = {
-    "llama": "llama",
-    "qwen3": "qwen3",
-    "qwen35": "qwen3_5_text",
-    "qwen3moe": "qwen3_moe",
-    "qwen35moe": "qwen3_5_moe_text",
-    "granite": "granite",
-    "granitemoe": "granitemoe",
-}
+_MODEL_TYPES = {family.gguf.architecture: name for name, family in FAMILIES.items() if family.gguf}
 _HYBRIDS, _GRANITES = ("qwen35", "qwen35moe"), ("granite", "granitemoe")
 _EMBEDDING, _HEAD, _DIVISORS = "token_embd.weight", "output.weight", "rope_freqs.weight"
 # Ollama keeps the vision tower, its projector and the MTP head in the text model's file.
@@ -81,7 +74,7 @@ class GgufModel(Tensors[Any]):
         """Value heads keep the file's order: moving the output's columns would cut its blocks."""
         if isinstance(mixer, DeltaNet):
             return replace(mixer, tiled="ssm.v_head_reordered" not in keys or keys.flag("ssm.v_head_reordered"))
-        if _DIVISORS not in self._file:
+        if _DIVISORS not in self._file or not mixer.frequencies:
             return mixer
         origin = _Origin(_DIVISORS, (len(mixer.frequencies),), restore=_positive)
         self._check(origin)
@@ -235,12 +228,14 @@ def _origins(architecture: Architecture, kind: str, file: Gguf) -> Iterator[_Pai
 
 
 def _layer(layer: Layer, at: str, kind: str, file: Gguf) -> Iterator[_Pair]:
+    names = FAMILIES[_MODEL_TYPES[kind]].gguf
+    assert names
     yield _norm(layer.mixer_norm, f"{at}.attn_norm.weight")
     if isinstance(layer.mixer, Attention):
-        yield from _attention(layer.mixer, at, file, adjacent=kind in ("llama", *_GRANITES))
+        yield from _attention(layer.mixer, at, file, adjacent=names.adjacent_pairs)
     else:
         yield from _delta_net(layer.mixer, at, file)
-    yield _norm(layer.mlp_norm, f"{at}.{'post_attention_norm' if kind in _HYBRIDS else 'ffn_norm'}.weight")
+    yield _norm(layer.mlp_norm, f"{at}.{names.mlp_norm}.weight")
     yield from _mlp(layer.mlp, at) if isinstance(layer.mlp, Mlp) else _experts(layer.mlp, at, file)
 
 

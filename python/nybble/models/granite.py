@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from nybble.layers import Architecture, Experts
 from nybble.models import experts
 from nybble.models.decoder import Decoder
-from nybble.models.description import Architecture, Experts
+from nybble.models.registry import GgufNames, register
 
 
+@register("granite", classes=("GraniteForCausalLM",), gguf=GgufNames("granite", adjacent_pairs=True))
 def describe(decoder: Decoder, mlp: Callable[[int], Experts] | None = None) -> Architecture:
     config = decoder.config
     head_dim, scale = decoder.hidden // config.size("num_attention_heads"), config.positive("attention_multiplier", 1)
@@ -22,6 +24,7 @@ def describe(decoder: Decoder, mlp: Callable[[int], Experts] | None = None) -> A
     )
 
 
+@register("granitemoe", classes=("GraniteMoeForCausalLM",), gguf=GgufNames("granitemoe", adjacent_pairs=True))
 def describe_moe(decoder: Decoder) -> Architecture:
     def mlp(layer: int) -> Experts:
         at = f"layers.{layer}.block_sparse_moe"

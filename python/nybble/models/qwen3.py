@@ -1,14 +1,17 @@
 """Qwen3: Llama with normalized queries and keys. Qwen3-MoE has experts in some layers or in all."""
 
+from nybble.layers import Architecture, Attention, Experts, Mlp
 from nybble.models import experts
 from nybble.models.decoder import Decoder
-from nybble.models.description import Architecture, Attention, Experts, Mlp
+from nybble.models.registry import GgufNames, register
 
 
+@register("qwen3", classes=("Qwen3ForCausalLM",), gguf=GgufNames("qwen3"))
 def describe(decoder: Decoder) -> Architecture:
     return decoder.assemble(_mixers(decoder, head_dim=128), max_positions=32768)
 
 
+@register("qwen3_moe", classes=("Qwen3MoeForCausalLM",), gguf=GgufNames("qwen3moe"))
 def describe_moe(decoder: Decoder) -> Architecture:
     config = decoder.config
     step, dense = config.size("decoder_sparse_step", 1), config.indices("mlp_only_layers", decoder.depth)

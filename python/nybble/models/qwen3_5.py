@@ -3,11 +3,18 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from nybble.layers import Architecture, DeltaNet, Experts
 from nybble.models import experts
 from nybble.models.decoder import Decoder
-from nybble.models.description import Architecture, DeltaNet, Experts
+from nybble.models.registry import GgufNames, register
 
 
+@register(
+    "qwen3_5",
+    "qwen3_5_text",
+    classes=("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration"),
+    gguf=GgufNames("qwen35", mlp_norm="post_attention_norm"),
+)
 def describe(decoder: Decoder, mlp: Callable[[int], Experts] | None = None) -> Architecture:
     decoder = replace(decoder, norm_offset=1.0)
     decoder.config.choice("attn_output_gate", True)
@@ -23,6 +30,12 @@ def describe(decoder: Decoder, mlp: Callable[[int], Experts] | None = None) -> A
     return decoder.assemble(mixers, mlp, max_positions=32768)
 
 
+@register(
+    "qwen3_5_moe",
+    "qwen3_5_moe_text",
+    classes=("Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration"),
+    gguf=GgufNames("qwen35moe", mlp_norm="post_attention_norm"),
+)
 def describe_moe(decoder: Decoder) -> Architecture:
     config = decoder.config
     config.refuse("dense layers in this architecture", "mlp_only_layers")

@@ -10,8 +10,8 @@ _MULTIMODAL = ("mrope_section", "mrope_interleaved")
 _LLAMA3 = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
-def frequencies(config: Config, head_dim: int, *, partial: float | None = None) -> tuple[float, ...]:
-    """Radians per position. `partial` is the default share of a head that turns, where the architecture has one."""
+def frequencies(config: Config, head_dim: int, theta: float, *, partial: float | None = None) -> tuple[float, ...]:
+    """Radians per position. `theta` and `partial`, the share of a head that turns, are the architecture's defaults."""
     rope = config.section("rope_scaling") or config.section("rope_parameters")
     kind = rope.choice("rope_type" if "rope_type" in rope else "type", "default", "llama3")
     rope.refuse_others(*_COMMON, *_MULTIMODAL, *(_LLAMA3 if kind == "llama3" else ()))
@@ -27,7 +27,7 @@ def frequencies(config: Config, head_dim: int, *, partial: float | None = None) 
     if width == 0 or width % 2:
         raise ValueError(f"{config.name} rotates {width} of {head_dim} head dimensions, but needs an even number")
 
-    theta = holder("rope_theta").positive("rope_theta", 10_000, low=1)
+    theta = holder("rope_theta").positive("rope_theta", theta, low=1)
     plain = tuple(theta ** (-i / width) for i in range(0, width, 2))
     return _llama3(plain, rope) if kind == "llama3" else plain
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from nybble import frameworks
 from nybble._checks import integer, show
+from nybble.dispatch import call
+from nybble.dispatch.declared import TRAITS, Shape, Traits
+from nybble.dispatch.options import checked, given
 from nybble.frameworks import Array
-from nybble.ops.declared import TRAITS, Shape, Traits
-from nybble.ops.dispatch import call
-from nybble.ops.options import checked, given
 
 Integers = Sequence[int] | Array
 

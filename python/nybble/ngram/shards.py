@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble._checks import integer, show
-from nybble.ops.options import choice
+from nybble.dispatch.options import choice
 
 # Values and bytes in a block, in the order of RowFormat::Kind.
 BLOCKS = {"fp8": (1, 1), "IQ4_NL": (32, 18), "bfloat16": (1, 2), "float16": (1, 2)}

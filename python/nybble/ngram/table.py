@@ -8,12 +8,12 @@ import numpy as np
 
 from nybble import _core, frameworks
 from nybble._checks import integer, show
+from nybble.dispatch.options import flag
 from nybble.frameworks import Array, pinned
 from nybble.frameworks.numpy import view
 from nybble.ngram import shards
 from nybble.ngram.ids import Integers, hash_of
 from nybble.ngram.server import NgramServer
-from nybble.ops.options import flag
 
 File = str | os.PathLike[str]
 

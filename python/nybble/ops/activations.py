@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble._checks import integer, number, show
+from nybble.dispatch import call
+from nybble.dispatch.declared import TRAITS, Shape, Traits
+from nybble.dispatch.options import checked, choice, flag, float_bits, float_from, given
 from nybble.frameworks import Array
 from nybble.frameworks.numpy import dtype_name
-from nybble.ops.declared import TRAITS, Shape, Traits
-from nybble.ops.dispatch import call
-from nybble.ops.options import checked, choice, flag, float_bits, float_from, given
 from nybble.ops.packed import FORMATS, SCALE_LAYOUTS, codes_of
 from nybble.ops.packed import Activations as Activations
-from nybble.reference import encoding, moe, rounding
+from nybble.reference import activations, encoding, rounding
 from nybble.reference.types import Floats
 
 ORDERS = ("gate_up", "up_gate", "interleaved")
@@ -176,7 +176,7 @@ def _rows(arrays: list[NDArray[Any]], integers: Sequence[int], *, saturates: boo
     x = np.concatenate([part.astype(np.float32) for part in islice(rest, 2 if pairing == _SEPARATE else 1)], -1)
     h = np.ascontiguousarray(x).reshape(prod(x.shape[:-1]), x.shape[-1])
     if pairing != _UNPAIRED:
-        h = moe.swiglu(h, ORDERS[pairing % _SEPARATE], float_from(limit))
+        h = activations.swiglu(h, ORDERS[pairing % _SEPARATE], float_from(limit))
     if has_weights:
         h = (rounding.saturated(h, "float32") if saturates else h) * next(rest).astype(np.float32).reshape(-1, 1)
     if saturates and pairing != _UNPAIRED:

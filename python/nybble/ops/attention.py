@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nybble.dispatch import call
+from nybble.dispatch.declared import TRAITS, Traits
+from nybble.dispatch.options import checked, flag, given
 from nybble.frameworks import Array
-from nybble.ops.declared import TRAITS, Traits
-from nybble.ops.dispatch import call
-from nybble.ops.options import checked, flag, given
 from nybble.ops.sequences import as_batch, scale_bits, scale_from
 from nybble.reference import attention as reference
 from nybble.reference.activations import sigmoid

@@ -1,6 +1,7 @@
 """The token-by-token form of `delta_rule`, for sequences in a pool of states."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,10 @@ from numpy.typing import NDArray
 
 from nybble import frameworks
 from nybble._checks import number
+from nybble.dispatch.declared import TRAITS, Shape, Traits
+from nybble.dispatch.options import DTYPES, checked, dtype_code, flag, float_bits, float_from, given
 from nybble.frameworks import Array
-from nybble.ops.declared import TRAITS, Shape, Traits
-from nybble.ops.options import DTYPES, checked, dtype_code, flag, float_bits, float_from, given
-from nybble.ops.sequences import scale_bits, scale_from
+from nybble.ops.sequences import read_batch, scale_bits, scale_from
 from nybble.reference import recurrent as reference
 from nybble.reference.activations import sigmoid
 from nybble.reference.norms import l2_norm
@@ -30,6 +31,7 @@ def steps_arguments(
     *,
     scale: object = None,
     normalize: object = False,
+    tiled_heads: object = False,
     offsets: Array | None = None,
     slots: Array | None = None,
     accepted: Array | None = None,
@@ -50,24 +52,33 @@ def steps_arguments(
             f"{_OP}: q has shape {list(shape)}, but these options need [tokens, heads, key]; merge the batch into the "
             "tokens, which needs no offsets"
         )
-    if (a_log is None) != (dt_bias is None):
-        missing = "a_log" if a_log is None else "dt_bias"
-        raise ValueError(f"{_OP}: {missing} is None, but a_log and dt_bias must be given together")
+    check_gates(a_log, dt_bias)
     if lower_bound is not None and a_log is None:
         raise ValueError(f"{_OP}: lower_bound is given, but needs a_log and dt_bias")
     integers = (
         *(dtype_code(_OP, out_dtype, out, v), scale_bits(_OP, scale), flag(f"{_OP}: normalize", normalize)),
         *(0 if array is None else 1 for array in (offsets, slots, accepted, checkpoints, a_log)),
         0 if lower_bound is None else float_bits(number(f"{_OP}: lower_bound", lower_bound, *_LOWER_BOUNDS)),
+        flag(f"{_OP}: tiled_heads", tiled_heads),
     )
     return "delta_steps" if drafts is None else "delta_replay", arrays, integers
 
 
-def _reference(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any], ...]:
-    _, scale, normalize, *has, is_raw, lower_bound = integers
-    q, k, v, log_decay, beta = (array.astype(np.float32) for array in arrays[:5])
-    rest = iter(arrays[5:])
-    offsets, slots, accepted, checkpoints = (next(rest).astype(np.int64) if present else None for present in has)
+def check_gates(a_log: Array | None, dt_bias: Array | None) -> None:
+    if (a_log is None) != (dt_bias is None):
+        missing = "a_log" if a_log is None else "dt_bias"
+        raise ValueError(f"{_OP}: {missing} is None, but a_log and dt_bias must be given together")
+
+
+def run_on_host(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any], ...]:
+    """The reference. It also takes a batch axis, for the sake of the chunked form."""
+    _, scale, normalize, *has_indices, is_raw, lower_bound, tiled_heads = integers
+    shape, rest = arrays[2].shape, iter(arrays[5:])
+    q, k, v, log_decay, beta = (
+        x.astype(np.float32, copy=False).reshape(prod(shape[:-2]), *x.shape[len(shape) - 2 :]) for x in arrays[:5]
+    )
+    state, *drafts = arrays[5 + sum(has_indices) + 2 * is_raw :]
+    batch = read_batch(rest, has_indices, shape[:-2], len(state))
     if log_decay.ndim == 2:
         log_decay = log_decay[..., None]
     if is_raw:
@@ -76,18 +87,13 @@ def _reference(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDA
         beta = sigmoid(beta)
     if normalize:
         q, k = l2_norm(q), l2_norm(k)
-    state, *drafts = rest
-    if slots is None:
-        slots = np.arange(len(state) if offsets is None else len(offsets) - 1)
-    if offsets is None:
-        offsets = np.arange(len(slots) + 1) * (len(v) // max(len(slots), 1))
-    tokens = reference.Tokens.of(q * scale_from(scale, q.shape[-1]), k, v, log_decay, beta)
-    batch = reference.Batch(offsets, slots, accepted, checkpoints)
-    return reference.replay(tokens, batch, state, drafts[0]) if drafts else reference.steps(tokens, batch, state)
+    tokens = reference.Tokens.of(q * scale_from(scale, q.shape[-1]), k, v, log_decay, beta, bool(tiled_heads))
+    y = reference.replay(tokens, batch, state, drafts[0]) if drafts else reference.steps(tokens, batch, state)
+    return y.reshape(shape), state, *drafts
 
 
 def _sizes(shapes: list[Shape], integers: Sequence[int]) -> list[tuple[Shape, str]]:
     return [(shapes[2], DTYPES[integers[0]])]
 
 
-TRAITS["delta_steps"] = TRAITS["delta_replay"] = Traits(sizes=_sizes, reference=_reference)
+TRAITS["delta_steps"] = TRAITS["delta_replay"] = Traits(sizes=_sizes, reference=run_on_host)

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from nybble import frameworks
 from nybble._checks import integer, show
+from nybble.dispatch import adapter_of, call
+from nybble.dispatch.declared import TRAITS, Shape, Traits
+from nybble.dispatch.options import checked, given
 from nybble.frameworks import Array
-from nybble.ops.declared import TRAITS, Shape, Traits
-from nybble.ops.dispatch import call, route_of
-from nybble.ops.options import checked, given
 from nybble.ops.sampling import head_rows, head_topk, indexed_logits, shard_start
 from nybble.reference import draft as reference
 from nybble.reference.ranking import rows_of
@@ -78,8 +78,8 @@ class DraftVocabulary:
         arrays = [self._mask, *checked(op, observed=observed), *given(op, candidates=candidates)]
         # On the host, NumPy holds the vocabulary of a caller whose framework is unknown.
         is_foreign = isinstance(self._mask, np.ndarray) and frameworks.kind(observed) == "dlpack"
-        route = route_of(observed if is_foreign else self._mask, op)
-        _, tail = route.update("draft_update", arrays + checked(op, tail=self.tail), (self._first_id,), None, None)
+        adapter = adapter_of(observed if is_foreign else self._mask, op)
+        _, tail = adapter.update("draft_update", arrays + checked(op, tail=self.tail), (self._first_id,), None, None)
         return self if tail is self.tail else self._assemble(self._first_id, (*self._arrays[:-1], tail))
 
     def topk(self, x: Array, k: int) -> tuple[Array, Array, Array]:

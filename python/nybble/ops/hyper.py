@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from nybble._checks import integer, number, show
 from nybble.collectives import Communicator
+from nybble.dispatch import call
+from nybble.dispatch.declared import TRAITS, Shape, Traits
+from nybble.dispatch.options import checked, float_bits, float_from, given
 from nybble.frameworks import Array
 from nybble.frameworks.numpy import dtype_name
-from nybble.ops.declared import TRAITS, Shape, Traits
-from nybble.ops.dispatch import call
-from nybble.ops.options import checked, float_bits, float_from, given
 from nybble.reference import hyper as reference
 from nybble.reference.rounding import rounded
 from nybble.weights import Weight

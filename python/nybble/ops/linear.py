@@ -1,33 +1,38 @@
 """The product with a Weight."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nybble._checks import show
+from nybble.dispatch import adapter_of, call
+from nybble.dispatch.declared import TRAITS, Algebra, Shape, Traits
+from nybble.dispatch.options import DTYPES, choice, dtype_code
 from nybble.frameworks import Array
-from nybble.ops.declared import TRAITS, Algebra, Shape, Traits
-from nybble.ops.dispatch import call, route_of
-from nybble.ops.options import DTYPES, choice, dtype_code
+from nybble.ops.operands import INTEGERS, append_weight, read_weights
 from nybble.ops.packed import FORMATS, INPUT_FORMATS, Activations, native_input
 from nybble.reference import linear as reference
+from nybble.reference.activations import swiglu
 from nybble.reference.rounding import round_input, unpack_input
 from nybble.reference.types import Floats
 from nybble.weights import Weight
 
-# The op's integers are (out dtype, swiglu, input format, has bias, tile, splits), and then four for each weight.
-# Those of packed_linear start with two more: (packing, has a global scale).
-_OPTIONS, _PER_WEIGHT = 6, 4
+# The op's integers are (out dtype, 0 or 1 + the order of a SwiGLU, input format, has bias, tile, splits), and then the
+# weights' own. Those of packed_linear start with two more: (packing, has a global scale).
+_OPTIONS = 6
+_ORDERS = ("gate_up", "interleaved_8")
+_INPUT_FORMATS = (*INPUT_FORMATS, "fp16")
 
 
 def linear(
     x: Array | Activations,
-    w: Weight | Sequence[Weight],
+    w: Weight | Array | Sequence[Weight | Array],
     bias: Array | None = None,
     *,
     activation: str | None = None,
+    order: str = "gate_up",
     input_format: str | None = None,
     out_dtype: Any = None,
     out: Array | None = None,
@@ -39,75 +44,88 @@ def linear(
         x: ``[..., K]`` in bfloat16 or float16, or on the CPU also float32, with any strides. Or ``[M, K]``
             `Activations`, which give bfloat16 by default.
         w: An ``[N, K]`` weight in the framework and on the device of ``x``. Several, of any formats, count as one
-            with the rows of all.
+            with the rows of all. On the CPU a float32 array will do, which saves dequantizing at every call.
         bias: ``[N]``.
         activation: ``"swiglu"`` gives ``silu(first half) * second half``, and so ``N / 2`` columns. It takes one
             weight, or a ``(gate, up)`` pair.
+        order: With "swiglu", "interleaved_8" says that the rows of ``w`` are 8 of the gate and 8 of up in turn.
         input_format: "fp8", "mxfp8" or "nvfp4" first rounds ``x``, with a scale for each row: for "fp8" its peak /
-            448, and for the others as `quantize_activations` does.
+            448, and for the others as `quantize_activations` does. "fp16" scales each row by a power of two into the
+            range of float16, which lets Turing and Volta take bfloat16.
         out_dtype: bfloat16, float16 or float32, by name or as a dtype. By default that of ``out``, or else of ``x``.
         out: ``[..., N]`` destination, which may have gaps between its rows. By default a new array like ``x``.
         stream: The CUDA stream to run on, with ``out``. By default the current one of the framework of ``x``.
     """
     if isinstance(x, Activations):
-        arrays, integers = packed_arguments(x, w, bias, activation, input_format, out_dtype, out)
+        arrays, integers = packed_arguments(x, w, bias, activation, input_format, out_dtype, out, order)
         return call("packed_linear", arrays, integers, out=out, stream=stream)[0]
-    route = route_of(x, "linear: x")
-    dtype = dtype_code("linear", out_dtype, out, x, route)
-    arrays, integers = arguments(x, w, bias, activation, input_format, dtype)
-    return route.run("linear", arrays, integers, out, stream)[0]
+    adapter = adapter_of(x, "linear: x")
+    dtype = dtype_code("linear", out_dtype, out, x, adapter)
+    arrays, integers = arguments(x, w, bias, activation, input_format, dtype, order)
+    return adapter.run("linear", arrays, integers, out, stream)[0]
 
 
 def arguments(
-    x: Array, w: object, bias: Array | None, activation: object, input_format: object, dtype: int
+    x: Array,
+    w: object,
+    bias: Array | None,
+    activation: object,
+    input_format: object,
+    dtype: int,
+    order: object = "gate_up",
 ) -> tuple[list[Array], tuple[int, ...]]:
     """The arrays and integers of the native op, with the choice of kernel left open."""
     if activation is not None and activation != "swiglu":
         raise ValueError(f"linear: activation is {show(activation)}, but must be None or 'swiglu'")
-    format = 0 if input_format is None else choice("linear: input_format", input_format, INPUT_FORMATS)
+    gating = 1 if activation else 0
+    if not isinstance(order, str) or order != "gate_up":
+        gating += choice("linear: order", order, _ORDERS)
+        if not activation:
+            raise ValueError(f"linear: order is {show(order)}, but that needs the activation 'swiglu'")
+    format = 0 if input_format is None else choice("linear: input_format", input_format, _INPUT_FORMATS)
     arrays = [x] if bias is None else [x, bias]
-    integers: tuple[int, ...] = (dtype, 1 if activation else 0, format, len(arrays) - 1, 0, 0)
-    for weight in w if isinstance(w, (list, tuple)) and w else (w,):
-        if not isinstance(weight, Weight):
-            raise TypeError(
-                f"linear: w is {_describe(weight)}, but must be a Weight or a list of them; make one with "
-                "nybble.quantize or Weight.from_dense"
-            )
-        arrays.extend(weight._native)
-        integers += weight._integers
+    integers: tuple[int, ...] = (dtype, gating, format, len(arrays) - 1, 0, 0)
+    if isinstance(w, (list, tuple)) and not w:
+        raise TypeError("linear: w is empty, but must be a Weight or a list of them")
+    for weight in w if isinstance(w, (list, tuple)) else (w,):
+        integers = append_weight("linear: w", weight, arrays, integers)
     return arrays, integers
 
 
 def packed_arguments(
-    x: Activations, w: object, bias: Array | None, activation: object, input_format: object, out_dtype: Any, out: Any
+    x: Activations,
+    w: object,
+    bias: Array | None,
+    activation: object,
+    input_format: object,
+    out_dtype: Any,
+    out: Any,
+    order: object = "gate_up",
 ) -> tuple[list[Array], tuple[int, ...]]:
     packed, _, packing = native_input("linear", x, input_format)
     dtype = dtype_code("linear", out_dtype, out, packed[0])
-    arrays, integers = arguments(None, w, bias, activation, x.format, dtype)
+    arrays, integers = arguments(None, w, bias, activation, x.format, dtype, order)
     return packed + arrays[1:], (packing, len(packed) - 2, *integers)
 
 
-def _describe(value: object) -> str:
-    return "empty" if isinstance(value, (list, tuple)) and not value else f"a {type(value).__name__}"
+def _dequantized(arrays: list[Array], integers: Sequence[int]) -> list[Array]:
+    if len(arrays) == 2:  # x and one float32 matrix, as in every step of a model on the CPU
+        return arrays[1:]
+    return [weight.values() for weight in read_weights(iter(arrays[1 + integers[3] :]), integers[_OPTIONS:])]
 
 
-def _dequantized(arrays: list[Array], integers: Sequence[int], convert: Callable[[Array], Array]) -> list[Array]:
-    matrices, first = [], 1 + integers[3]
-    for at in range(_OPTIONS, len(integers), _PER_WEIGHT):
-        weight = integers[at : at + _PER_WEIGHT]
-        last = first + 2 + weight[-1]  # data, factors and perhaps an order
-        matrices.append(convert(call("dequantize", arrays[first:last], (*weight, 0))[0]))
-        first = last
-    return matrices
-
-
-def _product(x: Floats, scale: Floats, arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any]]:
-    bias = arrays[1].astype(np.float32) if integers[3] else None
-    return (reference.linear(x, scale, _dequantized(arrays, integers, np.asarray), bias, swiglu=bool(integers[1])),)
+def _product(
+    x: Floats, scale: Floats | None, arrays: list[NDArray[Any]], integers: Sequence[int]
+) -> tuple[NDArray[Any]]:
+    h = reference.linear(
+        x, scale, _dequantized(arrays, integers), arrays[1].astype(np.float32) if integers[3] else None
+    )
+    return (swiglu(h, _ORDERS[integers[1] - 1]) if integers[1] else h,)
 
 
 def _reference(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any]]:
-    return _product(*round_input(arrays[0].astype(np.float32), INPUT_FORMATS[integers[2]]), arrays, integers)
+    x, format = arrays[0].astype(np.float32, copy=False), _INPUT_FORMATS[integers[2]]
+    return _product(*round_input(x, format), arrays, integers) if format else _product(x, None, arrays, integers)
 
 
 def _packed_reference(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any]]:
@@ -118,8 +136,8 @@ def _packed_reference(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tu
 
 
 def _packed_sizes(shapes: list[Shape], integers: Sequence[int]) -> list[tuple[Shape, str]]:
-    dtype, swiglu = integers[2:4]
-    return [((*shapes[0][:1], sum(integers[_OPTIONS + 3 :: _PER_WEIGHT]) // (1 + swiglu)), DTYPES[dtype])]
+    dtype, gating = integers[2:4]
+    return [((*shapes[0][:1], sum(integers[_OPTIONS + 3 :: INTEGERS]) // (2 if gating else 1)), DTYPES[dtype])]
 
 
 def _gradient(algebra: Algebra, arrays: list[Array], integers: Sequence[int], dy: Array) -> Array:
@@ -127,10 +145,13 @@ def _gradient(algebra: Algebra, arrays: list[Array], integers: Sequence[int], dy
     dtype = arrays[0].dtype
     if integers[1]:
         (h,) = call("linear", arrays, (DTYPES.index("float32"), 0, *integers[2:]))
-        gate, up = h[..., : dy.shape[-1]], h[..., dy.shape[-1] :]
+        run = dy.shape[-1] if _ORDERS[integers[1] - 1] == "gate_up" else 8  # of the gate's rows, and then as many of up
+        runs = (*dy.shape[:-1], dy.shape[-1] // run)
+        dy, pairs = dy.reshape(*runs, run), h.reshape(*runs, 2 * run)
+        gate, up = pairs[..., :run], pairs[..., run:]
         s = algebra.sigmoid(gate)
-        dy = algebra.concatenate([dy * up * s * (1 + gate * (1 - s)), dy * gate * s], -1)
-    matrices = _dequantized(arrays, integers, lambda matrix: algebra.cast(matrix, dtype))
+        dy = algebra.concatenate([dy * up * s * (1 + gate * (1 - s)), dy * gate * s], -1).reshape(h.shape)
+    matrices = [algebra.cast(matrix, dtype) for matrix in _dequantized(arrays, integers)]
     return algebra.cast(dy, dtype) @ (matrices[0] if len(matrices) == 1 else algebra.concatenate(matrices, 0))
 
 

@@ -8,27 +8,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble._checks import show
+from nybble.dispatch import call
+from nybble.dispatch.declared import TRAITS, Shape, Traits
+from nybble.dispatch.options import DTYPES, checked, choice, dtype_code, float_from, given
 from nybble.frameworks import Array
 from nybble.frameworks.numpy import dtype_name
 from nybble.ops.activations import NO_LIMIT, ORDERS, limit_bits
-from nybble.ops.declared import TRAITS, Shape, Traits
-from nybble.ops.dispatch import call
-from nybble.ops.options import DTYPES, checked, choice, dtype_code, float_from, given
+from nybble.ops.operands import INTEGERS, append_weight, read_weights
 from nybble.ops.packed import FORMATS, INPUT_FORMATS, Activations, native_input
+from nybble.reference import activations, rounding
 from nybble.reference import moe as reference
-from nybble.reference import rounding
 from nybble.weights import Weight
 
-# So many integers come before those of the weights, of which each has four.
-_MOE_OPTIONS, _GROUPED_OPTIONS, _PER_WEIGHT = 10, 5, 4
+_MOE_OPTIONS, _GROUPED_OPTIONS = 10, 5  # so many integers come before those of the weights
+_ORDERS = (*ORDERS, "interleaved_8")
 
 
 def moe(
     x: Array | Activations,
     topk_ids: Array,
     topk_weights: Array,
-    gate_up: Weight | Sequence[Weight],
-    down: Weight,
+    gate_up: Weight | Array | Sequence[Weight | Array],
+    down: Weight | Array,
     *,
     order: str = "gate_up",
     limit: float | None = None,
@@ -49,8 +50,9 @@ def moe(
         topk_ids: int32 or int64 ``[M, k]``, with k at most 32. An id out of range adds nothing.
         topk_weights: ``[M, k]`` in bfloat16, float16 or float32.
         gate_up: An ``[E, 2 * I, D]`` weight, or a ``(gate, up)`` pair of any formats, each ``[E, I, D]``.
-        down: An ``[E, D, I]`` weight.
-        order: That of the rows of a single ``gate_up``: "gate_up", "up_gate", or "interleaved" with the gate's even.
+        down: An ``[E, D, I]`` weight. On the CPU float32 arrays will do for both, as in `linear`.
+        order: That of the rows of a single ``gate_up``: "gate_up", "up_gate", "interleaved" with the gate's even,
+            or "interleaved_8" with 8 of the gate and 8 of up in turn.
         limit: Before the activation, cap the gate at this number, and clip up to within it of zero.
         input_format: "fp8", "mxfp8" or "nvfp4" first rounds each product's input. `Activations` imply their own.
         input_scales: For "fp8" and "nvfp4", the multipliers of the first and of the second product's rounded input.
@@ -110,16 +112,16 @@ def moe_arguments(
     first = _gated("moe: gate_up", gate_up)
     integers = (
         dtype_code("moe", out_dtype, out, x),
-        *_swiglu_options("moe", order, limit, first),
+        *_swiglu_options("moe", order, limit, len(first)),
         *(format, packing, len(for_x), len(for_h), choice("moe: expert_format", expert_format, (None, "fp8"))),
         *(path, chunk),
     )
-    return _with_weights(arrays, integers, [*first, _weight("moe: down", down)])
+    return _with_weights(arrays, integers, {**first, "moe: down": down})
 
 
 def grouped_linear(
     x: Array,
-    w: Weight | Sequence[Weight],
+    w: Weight | Array | Sequence[Weight | Array],
     offsets: Array,
     *,
     gather: Array | None = None,
@@ -163,7 +165,7 @@ def grouped_arguments(
     op = "grouped_linear"
     arrays = checked(op, x=x, offsets=offsets) + given(op, gather=gather)
     swiglu, weights = choice(f"{op}: activation", activation, (None, "swiglu")), _gated(f"{op}: w", w)
-    options = _swiglu_options(op, order, limit, weights)
+    options = _swiglu_options(op, order, limit, len(weights))
     if not swiglu and (len(weights) > 1 or options != (0, NO_LIMIT)):
         raise ValueError(f"{op}: activation is None, but must be 'swiglu' for an order, a limit or a pair of weights")
     return _with_weights(arrays, (dtype_code(op, out_dtype, out, x), swiglu, *options, len(arrays) - 2), weights)
@@ -177,46 +179,32 @@ def _input_scales(scales: object) -> tuple[list[Array], list[Array]]:
     return given("moe", **{"input_scales[0]": scales[0]}), given("moe", **{"input_scales[1]": scales[1]})
 
 
-def _weight(name: str, w: object) -> Weight:
-    if not isinstance(w, Weight):
-        raise TypeError(
-            f"{name} is a {type(w).__name__}, but must be a Weight; make one with nybble.quantize or Weight.from_dense"
-        )
-    return w
-
-
-def _gated(name: str, w: object) -> list[Weight]:
+def _gated(name: str, w: object) -> dict[str, object]:
+    """The weights, by the names that an error gives them."""
     if not isinstance(w, (list, tuple)):
-        return [_weight(name, w)]
+        return {name: w}
     if len(w) != 2:
         raise ValueError(f"{name} has {len(w)} items, but must be one Weight or a (gate, up) pair")
-    return [_weight(f"{name}[0]", w[0]), _weight(f"{name}[1]", w[1])]
+    return {f"{name}[0]": w[0], f"{name}[1]": w[1]}
 
 
-def _swiglu_options(op: str, order: object, limit: object, weights: list[Weight]) -> tuple[int, int]:
-    code = choice(f"{op}: order", order, ORDERS)
-    if code and len(weights) > 1:
+def _swiglu_options(op: str, order: object, limit: object, weights: int) -> tuple[int, int]:
+    code = choice(f"{op}: order", order, _ORDERS)
+    if code and weights > 1:
         raise ValueError(f"{op}: order is {show(order)}, but a pair of weights is always (gate, up); leave it out")
     return code, limit_bits(f"{op}: limit", limit)
 
 
 def _with_weights(
-    arrays: list[Array], integers: tuple[int, ...], weights: list[Weight]
+    arrays: list[Array], integers: tuple[int, ...], weights: dict[str, object]
 ) -> tuple[list[Array], tuple[int, ...]]:
-    for weight in weights:
-        arrays.extend(weight._native)
-        integers += weight._integers
+    for name, weight in weights.items():
+        integers = append_weight(name, weight, arrays, integers)
     return arrays, integers
 
 
 def _stacks(arrays: Iterator[NDArray[Any]], integers: Sequence[int]) -> list[reference.Stack]:
-    def stack(weight: Sequence[int]) -> reference.Stack:
-        data, factors, *order = islice(arrays, 2 + weight[-1])
-        return reference.Stack(
-            len(data), weight[1], lambda e: call("dequantize", [data[e], factors[e], *order], (*weight, 0))[0]
-        )
-
-    return [stack(integers[at : at + _PER_WEIGHT]) for at in range(0, len(integers), _PER_WEIGHT)]
+    return [reference.Stack(len(w.arrays[0]), w.integers[1], w.values) for w in read_weights(arrays, integers)]
 
 
 def _joined(stacks: list[reference.Stack]) -> reference.Stack:
@@ -246,7 +234,7 @@ def _moe(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[A
         _joined(gate_up),
         down,
         dtype=dtype,
-        order=ORDERS[order],
+        order=_ORDERS[order],
         limit=float_from(limit),
         input_format=INPUT_FORMATS[format],
         input_scales=(for_x, for_h),
@@ -262,16 +250,16 @@ def _grouped_linear(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tupl
     x, offsets, *gather = islice(rest, 2 + has_gather)
     w = _joined(_stacks(rest, integers[_GROUPED_OPTIONS:]))
     y = reference.grouped_linear(x.astype(np.float32), w, offsets, *gather)
-    return (reference.swiglu(y, ORDERS[order], float_from(limit)) if swiglu else y,)
+    return (activations.swiglu(y, _ORDERS[order], float_from(limit)) if swiglu else y,)
 
 
 def _moe_sizes(shapes: list[Shape], integers: Sequence[int]) -> list[tuple[Shape, str]]:
-    return [((*shapes[0][:1], integers[1 - _PER_WEIGHT]), DTYPES[integers[0]])]
+    return [((*shapes[0][:1], integers[1 - INTEGERS]), DTYPES[integers[0]])]
 
 
 def _grouped_sizes(shapes: list[Shape], integers: Sequence[int]) -> list[tuple[Shape, str]]:
     dtype, swiglu, _, _, has_gather = integers[:_GROUPED_OPTIONS]
-    columns = sum(integers[_GROUPED_OPTIONS + 1 :: _PER_WEIGHT]) // (1 + swiglu)
+    columns = sum(integers[_GROUPED_OPTIONS + 1 :: INTEGERS]) // (1 + swiglu)
     return [((*shapes[2 if has_gather else 0][:1], columns), DTYPES[dtype])]
 
 

@@ -6,15 +6,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nybble._checks import number, show
+from nybble._checks import show
+from nybble.dispatch import call
+from nybble.dispatch.declared import TRAITS, Shape, Traits
+from nybble.dispatch.options import (
+    DTYPES,
+    checked,
+    choice,
+    dtype_code,
+    eps_bits,
+    float_from,
+    given,
+    offset_bits,
+)
 from nybble.frameworks import Array
-from nybble.ops.declared import TRAITS, Traits
-from nybble.ops.dispatch import call
-from nybble.ops.options import checked, choice, float_bits, float_from, given
 from nybble.reference import norms as reference
 from nybble.reference.activations import sigmoid, silu
-
-_LARGEST = 1e30
 
 
 def rms_norm(
@@ -26,10 +33,11 @@ def rms_norm(
     gate: Array | None = None,
     gate_activation: str = "silu",
     residual: Array | None = None,
+    out_dtype: Any = None,
     out: Array | None = None,
     stream: Any = None,
 ) -> Array:
-    """Compute ``x / sqrt(mean(x * x) + eps) * (offset + weight)`` in float32, with the shape and dtype of ``x``.
+    """Compute ``x / sqrt(mean(x * x) + eps) * (offset + weight)`` in float32, with the shape of ``x``.
 
     Each array is bfloat16, float16 or float32.
 
@@ -40,10 +48,18 @@ def rms_norm(
         gate: Of the shape of ``x``. The result is multiplied by its ``gate_activation``, "silu" or "sigmoid".
         residual: Of the shape of ``x``, in evenly spaced, contiguous rows. ``x`` is added to it, in place except in
             JAX, and the sum is normalized as it was stored. The result is then ``(y, residual)``.
-        out, stream: As for `linear`.
+        out_dtype, out, stream: As for `linear`.
     """
     name, arrays, integers = rms_norm_arguments(
-        x, weight, eps=eps, offset=offset, gate=gate, gate_activation=gate_activation, residual=residual
+        x,
+        weight,
+        eps=eps,
+        offset=offset,
+        gate=gate,
+        gate_activation=gate_activation,
+        residual=residual,
+        out_dtype=out_dtype,
+        out=out,
     )
     results = call(name, arrays, integers, out=out, stream=stream)
     return results[0] if residual is None else results
@@ -58,6 +74,8 @@ def rms_norm_arguments(
     gate: Array | None = None,
     gate_activation: object = "silu",
     residual: Array | None = None,
+    out_dtype: Any = None,
+    out: Array | None = None,
 ) -> tuple[str, list[Array], tuple[int, ...]]:
     """The name, the arrays and the integers of the native op."""
     arrays = checked("rms_norm", x=x) + given("rms_norm", weight=weight, gate=gate, residual=residual)
@@ -65,20 +83,13 @@ def rms_norm_arguments(
     integers = eps_bits("rms_norm", eps), offset_bits("rms_norm", offset), 0 if weight is None else 1
     if offset and weight is None:
         raise ValueError(f"rms_norm: offset is {show(offset)}, but there is no weight to add it to; leave it out")
-    return "rms_norm" if residual is None else "add_rms_norm", arrays, (*integers, 0 if gate is None else activation)
-
-
-def eps_bits(op: str, eps: object) -> int:
-    return float_bits(number(f"{op}: eps", eps, 0, _LARGEST))
-
-
-def offset_bits(op: str, offset: object) -> int:
-    return float_bits(number(f"{op}: offset", offset, -_LARGEST, _LARGEST))
+    options = *integers, 0 if gate is None else activation, dtype_code("rms_norm", out_dtype, out, x)
+    return "rms_norm" if residual is None else "add_rms_norm", arrays, options
 
 
 def _rms_norm(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any]]:
-    eps, offset, has_weight, activation = integers
-    x, *others = (array.astype(np.float32) for array in arrays)
+    eps, offset, has_weight, activation, _ = integers
+    x, *others = (array.astype(np.float32, copy=False) for array in arrays)
     if not x.size:
         return (x,)
     y = reference.rms_norm(x, others[0] if has_weight else None, eps=float_from(eps), offset=float_from(offset))
@@ -87,9 +98,13 @@ def _rms_norm(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDAr
 
 def _add_rms_norm(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any], NDArray[Any]]:
     x, *others, residual = arrays
-    total = (residual.astype(np.float32) + x.astype(np.float32)).astype(residual.dtype)
-    return *_rms_norm([total, *others], integers), total
+    np.add(residual, x, out=residual, dtype=np.float32, casting="unsafe")
+    return *_rms_norm([residual, *others], integers), residual
 
 
-TRAITS["rms_norm"] = Traits(like=0, reference=_rms_norm)
-TRAITS["add_rms_norm"] = Traits(like=0, reference=_add_rms_norm)
+def _sizes(shapes: list[Shape], integers: Sequence[int]) -> list[tuple[Shape, str]]:
+    return [(shapes[0], DTYPES[integers[-1]])]
+
+
+TRAITS["rms_norm"] = Traits(sizes=_sizes, reference=_rms_norm)
+TRAITS["add_rms_norm"] = Traits(sizes=_sizes, reference=_add_rms_norm)

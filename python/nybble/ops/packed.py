@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from nybble import frameworks
 from nybble._checks import show
+from nybble.dispatch import adapter_of
+from nybble.dispatch.options import choice, given
 from nybble.frameworks import Array
 from nybble.frameworks.imports import IMPORTED
-from nybble.ops.dispatch import route_of
-from nybble.ops.options import choice, given
 
 FORMATS = ("fp8", "mxfp8", "nvfp4", "int8", "q8_1")
 INPUT_FORMATS = (None, *FORMATS[:3])  # of products
@@ -89,7 +89,7 @@ def native_input(op: str, x: Activations, input_format: object) -> tuple[list[Ar
 
 
 def _as_bytes(name: str, x: Array, minifloat: str | None) -> Array:
-    if route_of(x, name).dtype_name(x) != minifloat or not hasattr(x, "view"):
+    if adapter_of(x, name).dtype_name(x) != minifloat or not hasattr(x, "view"):
         return x
     torch = IMPORTED["torch"]
     return x.view(torch.uint8 if torch is not None and isinstance(x, torch.Tensor) else "uint8")

@@ -8,12 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble._checks import integer
+from nybble.dispatch import adapter_of, call
+from nybble.dispatch.declared import TRAITS, Shape, Traits
+from nybble.dispatch.options import checked, eps_bits, float_from, given, offset_bits
 from nybble.frameworks import Array
 from nybble.frameworks.numpy import dtype_name
-from nybble.ops.declared import TRAITS, Shape, Traits
-from nybble.ops.dispatch import call, route_of
-from nybble.ops.norms import eps_bits, offset_bits
-from nybble.ops.options import checked, float_from, given
 from nybble.ops.sequences import scale_bits, scale_from
 from nybble.reference import paged as reference
 from nybble.reference.activations import sigmoid
@@ -48,7 +47,8 @@ def qk_norm_rope_cache(
         k, v: ``[T, kv_heads, dim]``, of the same dtype.
         positions: int32 or int64 ``[T]``, rows of ``rotary``. One out of range gives a zero query and stores nothing.
         rotary: ``[P, R]`` of any float type, R/2 cosines and then R/2 sines. Dimension ``i < R/2`` turns with
-            ``i + R/2``, and those from R on stay.
+            ``i + R/2``, and those from R on stay. Or ``[R/2]`` frequencies, in radians per position, which serve
+            the positions from 0 to ``2**31 - 2``.
         slots: int32 or int64 ``[T]``. A token goes to row ``slot % B`` of page ``slot // B``, if there is one.
         key_cache, value_cache: ``[pages, B, kv_heads, dim]``, of the dtype of ``q`` and with a contiguous last axis.
             They are updated in place, except in JAX.
@@ -161,7 +161,7 @@ def mla_cache_insert(
     Args:
         q: ``[T, H, dim]`` in bfloat16 or float16. ``dim`` is at most 1024, n a multiple of 64, and R one of 8.
         kv: ``[T, dim]``, of the same dtype.
-        positions, rotary: As for `qk_norm_rope_cache`.
+        positions, rotary: As for `qk_norm_rope_cache`, with a table.
         slots: As there, but it may leave out the last tokens, which are then not stored.
         cache: uint8 ``[pages, bytes]`` with contiguous rows, updated in place except in JAX. A page holds each token's
             n codes and R 16-bit values, and then each token's E8M0 scales, padded with zeros to a multiple of 8.
@@ -191,7 +191,7 @@ def latent_arguments(
 ) -> tuple[list[Array], tuple[int, ...]]:
     """The arrays and integers of the native op."""
     op = "mla_cache_insert"
-    if route_of(q, f"{op}: q").dtype_name(q) == "float32":
+    if adapter_of(q, f"{op}: q").dtype_name(q) == "float32":
         raise TypeError(
             f"{op}: q is float32, but must be bfloat16 or float16, since the cache holds values of its dtype"
         )
@@ -208,22 +208,28 @@ def _rope_cache(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[ND
     q, k, v, positions, rotary, slots = islice(rest, 6)
     angles, known = reference.look_up(rotary, positions)
 
-    def prepared(heads: NDArray[Any], has_weight: int) -> NDArray[Any]:
-        x = heads.astype(np.float32)
-        if has_weight:
-            x = rounded(rms_norm(x, next(rest).astype(np.float32), eps=eps, offset=offset), dtype_name(heads))
-        return np.where(known[:, None, None], reference.turn_halves(x, angles), 0)
+    def normalized(heads: NDArray[Any], has_weight: int) -> NDArray[Any]:
+        if not has_weight:
+            return heads
+        x, weight = heads.astype(np.float32, copy=False), next(rest).astype(np.float32, copy=False)
+        return rounded(rms_norm(x, weight, eps=eps, offset=offset), dtype_name(heads))
 
-    q, k = prepared(q, integers[2]), prepared(k, integers[3])
-    slots = np.where(known, slots, -1)
-    return q, *(reference.stored(cache, slots, rows) for cache, rows in zip(rest, (k, v), strict=True))
+    both = np.concatenate([normalized(q, integers[2]), normalized(k, integers[3])], axis=1, dtype=np.float32)
+    both = reference.turn_halves(both, angles)
+    if not known.all():
+        both[~known], slots = 0, np.where(known, slots, -1)
+    caches = list(rest)
+    reference.store(caches, slots, [both[:, q.shape[1] :], v])
+    return both[:, : q.shape[1]], *caches
 
 
 def _paged_attention(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any]]:
     scale, has_offsets, has_gate = integers
     q, keys, values, table, lengths, *others = arrays
     offsets = others[0] if has_offsets else np.arange(len(table) + 1) * (len(q) // max(len(table), 1))
-    y = reference.attention(q.astype(np.float32), keys, values, table, lengths, offsets, scale_from(scale, q.shape[-1]))
+    y = reference.attention(
+        q.astype(np.float32, copy=False), keys, values, table, lengths, offsets, scale_from(scale, q.shape[-1])
+    )
     return (rounded(y, dtype_name(q)) * sigmoid(others[-1].astype(np.float32)) if has_gate else y,)
 
 
@@ -234,7 +240,8 @@ def _latent_insert(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple
     y[known, : q.shape[1]] = reference.turn_pairs(rms_norm(q.astype(np.float32), eps=float_from(eps)), angles)[known]
     latents = reference.turn_pairs(kv.astype(np.float32)[:, None], angles)[: len(slots), 0].astype(kv.dtype)
     slots = np.where(known[: len(slots)], slots, -1)
-    return y, reference.stored_latents(cache, page_size, slots, latents, rotary.shape[1])
+    reference.store_latents(cache, page_size, slots, latents, rotary.shape[1])
+    return y, cache
 
 
 def _latent_sizes(shapes: list[Shape], integers: Sequence[int]) -> list[tuple[Shape, None]]:

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble._checks import integer
+from nybble.dispatch import call
+from nybble.dispatch.declared import TRAITS, Shape, Traits
+from nybble.dispatch.options import DTYPES, checked, choice, dtype_code, flag, given
 from nybble.frameworks import Array
-from nybble.ops.declared import TRAITS, Shape, Traits
-from nybble.ops.dispatch import call
-from nybble.ops.options import DTYPES, checked, choice, dtype_code, flag, given
 from nybble.reference import moe as reference
 
 _MOST_CHOSEN, _MOST_EXPERTS = 32, 2**20
@@ -84,8 +84,16 @@ def moe_combine(
     return call("moe_combine", arrays, [dtype_code("moe_combine", out_dtype, out, y)], out=out, stream=stream)[0]
 
 
-def sigmoid_gate(y: Array, x: Array, w: Array | None = None, *, out: Array | None = None, stream: Any = None) -> Array:
-    """Compute ``y * sigmoid(x @ w)``, the gate of a shared expert, with the shape and dtype of ``y``.
+def sigmoid_gate(
+    y: Array,
+    x: Array,
+    w: Array | None = None,
+    *,
+    addend: Array | None = None,
+    out: Array | None = None,
+    stream: Any = None,
+) -> Array:
+    """Compute ``y * sigmoid(x @ w) + addend``, the gate of a shared expert, with the shape and dtype of ``y``.
 
     Each array is bfloat16, float16 or float32.
 
@@ -93,10 +101,11 @@ def sigmoid_gate(y: Array, x: Array, w: Array | None = None, *, out: Array | Non
         y: ``[M, D]``.
         x: ``[M, K]``. Without ``w`` it holds the logits themselves, as ``[M]`` or ``[M, 1]``.
         w: An array, ``[K]`` or ``[1, K]``.
+        addend: ``[M, D]``, such as the sum of the routed experts.
         out, stream: As for `linear`.
     """
-    arrays = checked("sigmoid_gate", y=y, x=x) + given("sigmoid_gate", w=w)
-    return call("sigmoid_gate", arrays, (), out=out, stream=stream)[0]
+    arrays = checked("sigmoid_gate", y=y, x=x) + given("sigmoid_gate", w=w, addend=addend)
+    return call("sigmoid_gate", arrays, (int(w is not None),), out=out, stream=stream)[0]
 
 
 def _route(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any], ...]:
@@ -117,7 +126,8 @@ def _moe_combine(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[N
 
 
 def _sigmoid_gate(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any]]:
-    return (reference.sigmoid_gate(*(array.astype(np.float32) for array in arrays)),)
+    floats, gating = [array.astype(np.float32) for array in arrays], 2 + integers[0]
+    return (sum(floats[gating:], reference.sigmoid_gate(*floats[:gating])),)
 
 
 def _route_sizes(shapes: list[Shape], integers: Sequence[int]) -> list[tuple[Shape, str]]:

@@ -1,25 +1,23 @@
-"""From a hidden state to a token: the best logits of a head, rankings, and the draw."""
+"""The best logits of a head, and rankings."""
 
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nybble._checks import integer, number, show
-from nybble.frameworks import Array, is_array
-from nybble.ops.declared import TRAITS, Shape, Traits
-from nybble.ops.dispatch import call
-from nybble.ops.options import checked, float_bits, float_from, given
-from nybble.reference import ranking, sampling
+from nybble._checks import integer
+from nybble.dispatch import call
+from nybble.dispatch.declared import TRAITS, Shape, Traits
+from nybble.dispatch.options import checked, given
+from nybble.frameworks import Array
+from nybble.reference import ranking
 from nybble.reference.types import Floats
 from nybble.weights import Weight
 
 Arguments = tuple[list[Array], tuple[int, ...]]
 
-_MOST_RANKED, _HOTTEST = 512, 1e6
-_PER_ROW = -1  # in place of a float's bits
+MOST_RANKED = 512
 
 
 def topk(
@@ -82,65 +80,15 @@ def indexed_logits(
     return call("indexed_logits", *indexed_arguments(x, w, ids, first_id=first_id), out=out, stream=stream)[0]
 
 
-def sample(
-    logits: Array,
-    *,
-    top_k: int,
-    top_p: Array | float = 1.0,
-    temperature: Array | float = 1.0,
-    ids: Array | None = None,
-    noise: Array | None = None,
-    noise_index: Array | None = None,
-    seed: int | None = None,
-    positions: Array | None = None,
-    out: Array | None = None,
-    stream: Any = None,
-) -> tuple[Array, Array, Array]:
-    """Draw a token for each row, and return ``(tokens, ids, probabilities)``.
-
-    ``tokens`` is int32 ``[M]``, and -1 where none can be drawn. ``ids`` and the float32 ``probabilities`` are
-    ``[M, top_k]``: the candidates as `topk` ranks them, and the distribution that the token was drawn from. The draw
-    needs either ``noise``, or ``seed`` and ``positions``.
-
-    Args:
-        logits: ``[M, V]`` in bfloat16, float16 or float32. Minus infinity masks a token. A row with NaN or plus
-            infinity gets the token -1.
-        top_k: From 1 to 512.
-        top_p: Above 0 and at most 1, or floats ``[M]``. A candidate stays if it is the first, or if those before it
-            have less mass than this.
-        temperature: Divides the logits: up to 1e6, or floats ``[M]``. Unless it is above 0, the first candidate wins.
-        ids: As for `topk`.
-        noise: Exp(1) floats, ``[M, n]`` or ``[n]``. The winner has the largest probability over its noise.
-        noise_index: int32 or int64 ``[M, V]``: the column of ``noise`` for each logit, by default its own. One that is
-            out of range scores 0.
-        seed: From 0 to ``2**64 - 1``. The noise is then that of `Context.decode`, a hash of seed, position and id.
-        positions: int32 or int64 ``[M]``: how many tokens come before the one that is drawn.
-        out, stream: As for `linear`. ``out`` takes the tokens.
-    """
-    arguments = sample_arguments(
-        logits,
-        top_k=top_k,
-        top_p=top_p,
-        temperature=temperature,
-        ids=ids,
-        noise=noise,
-        noise_index=noise_index,
-        seed=seed,
-        positions=positions,
-    )
-    tokens, best_ids, probabilities = call("sample", *arguments, out=out, stream=stream)
-    return tokens, best_ids, probabilities
-
-
 def topk_arguments(values: Array, k: object, *, ids: Array | None = None) -> Arguments:
     """The arrays and integers of the native op, here and below."""
-    return checked("topk", values=values) + given("topk", ids=ids), (integer("topk: k", k, 1, _MOST_RANKED),)
+    return checked("topk", values=values) + given("topk", ids=ids), (integer("topk: k", k, 1, MOST_RANKED),)
 
 
 def head_arguments(x: Array, w: Weight, k: object, *, vocab_size: object = None, first_id: object = 0) -> Arguments:
     rows = head_rows("head_topk: w", w)
     return [*checked("head_topk", x=x), *w._native], (
-        integer("head_topk: k", k, 1, _MOST_RANKED),
+        integer("head_topk: k", k, 1, MOST_RANKED),
         rows if vocab_size is None else integer("head_topk: vocab_size", vocab_size, 1, rows),
         shard_start("head_topk", first_id, rows),
         *w._integers,
@@ -150,47 +98,6 @@ def head_arguments(x: Array, w: Weight, k: object, *, vocab_size: object = None,
 def indexed_arguments(x: Array, w: Weight, ids: Array, *, first_id: object = 0) -> Arguments:
     start = shard_start("indexed_logits", first_id, head_rows("indexed_logits: w", w))
     return [*checked("indexed_logits", x=x, ids=ids), *w._native], (start, *w._integers)
-
-
-def sample_arguments(
-    logits: Array,
-    *,
-    top_k: object,
-    top_p: Any = 1.0,
-    temperature: Any = 1.0,
-    ids: Array | None = None,
-    noise: Array | None = None,
-    noise_index: Array | None = None,
-    seed: object = None,
-    positions: Array | None = None,
-) -> Arguments:
-    if (noise is None) == (seed is None):
-        came = "neither noise nor seed" if noise is None else "both noise and seed"
-        raise ValueError(f"sample: got {came}, but needs exactly one of them")
-    if (seed is None) != (positions is None):
-        came = "positions without a seed" if seed is None else "a seed without positions"
-        raise ValueError(f"sample: got {came}, but they go together")
-    if noise is None and noise_index is not None:
-        raise ValueError("sample: got noise_index with a seed, but it needs noise")
-    key = 0 if seed is None else integer("sample: seed", seed, 0, 2**64 - 1)
-    arrays, bits = checked("sample", logits=logits) + given("sample", ids=ids), [_PER_ROW, _PER_ROW]
-    if _is_number("top_p", top_p):
-        bits[0] = float_bits(number("sample: top_p", top_p, 0, 1, above=True))
-    else:
-        arrays.append(top_p)
-    if _is_number("temperature", temperature):
-        bits[1] = float_bits(number("sample: temperature", temperature, 0, _HOTTEST)) if temperature > 0 else 0
-    else:
-        arrays.append(temperature)
-    return arrays + given("sample", noise=noise, noise_index=noise_index, positions=positions), (
-        integer("sample: top_k", top_k, 1, _MOST_RANKED),
-        int(ids is not None),
-        *bits,
-        int(noise is not None),
-        int(noise_index is not None),
-        key % 2**32,
-        key // 2**32,
-    )
 
 
 def head_rows(name: str, w: object) -> int:
@@ -205,14 +112,6 @@ def head_rows(name: str, w: object) -> int:
 
 def shard_start(op: str, first_id: object, rows: int) -> int:
     return integer(f"{op}: first_id", first_id, 0, ranking.ID_LIMIT - rows)
-
-
-def _is_number(name: str, value: object) -> bool:
-    if isinstance(value, Real) and not isinstance(value, bool):
-        return True
-    if not is_array(value):
-        raise TypeError(f"sample: {name} is {show(value)}, but must be a number or an array of floats")
-    return False
 
 
 def _matrix(arrays: list[NDArray[Any]], integers: Sequence[int]) -> Floats:
@@ -234,23 +133,6 @@ def _indexed_logits(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tupl
     return (ranking.indexed_logits(x.astype(np.float32), _matrix(weight, integers[1:]), ids, integers[0]),)
 
 
-def _sample(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any], ...]:
-    top_k, has_ids, top_p, temperature, has_noise, has_noise_index, low, high = integers
-    logits, rest = arrays[0].astype(np.float32), iter(arrays[1:])
-    ids = next(rest) if has_ids else np.arange(logits.shape[1])
-    settings = [
-        next(rest).astype(np.float32)[:, None] if bits == _PER_ROW else np.full((1, 1), float_from(bits), np.float32)
-        for bits in (top_p, temperature)
-    ]
-    ids, columns, probabilities = sampling.shortlist(logits, ids, top_k, *settings)
-    if has_noise:
-        table = next(rest).astype(np.float32)
-        noise = ranking.take(table, ranking.take(next(rest), columns, -1) if has_noise_index else columns, np.inf)
-    else:
-        noise = sampling.seeded_noise(high << 32 | low, next(rest), ids)
-    return sampling.race(ids, probabilities, noise), ids, probabilities
-
-
 def _ranking_sizes(shapes: list[Shape], integers: Sequence[int]) -> list[tuple[Shape, str]]:
     return [((*shapes[0][:1], integers[0]), dtype) for dtype in ("float32", "int32")]
 
@@ -259,11 +141,6 @@ def _indexed_sizes(shapes: list[Shape], integers: Sequence[int]) -> list[tuple[S
     return [((*shapes[0][:1], *shapes[1][-1:]), "float32")]
 
 
-def _sample_sizes(shapes: list[Shape], integers: Sequence[int]) -> list[tuple[Shape, str]]:
-    return [(shapes[0][:1], "int32"), *reversed(_ranking_sizes(shapes, integers))]
-
-
 TRAITS["topk"] = Traits(sizes=_ranking_sizes, reference=_topk)
 TRAITS["head_topk"] = Traits(sizes=_ranking_sizes, reference=_head_topk)
 TRAITS["indexed_logits"] = Traits(sizes=_indexed_sizes, reference=_indexed_logits)
-TRAITS["sample"] = Traits(sizes=_sample_sizes, reference=_sample)

@@ -7,12 +7,12 @@ from statistics import median
 import numpy as np
 
 from nybble import _core
+from nybble.dispatch.adapters.dlpack import view_of
+from nybble.dispatch.choices import Choice, with_choice
+from nybble.dispatch.declared import OPS
 from nybble.frameworks import Array, streams
-from nybble.frameworks.numpy import dtype_named
-from nybble.ops.choices import Choice, with_choice
-from nybble.ops.declared import OPS
-from nybble.ops.routes.dlpack import view_of
 from nybble.runtime.driver import Buffer, Device
+from nybble.runtime.dtypes import dtype_named
 
 MAX_SPLITS = 8
 _EVICTION_BYTES = 256 << 20  # several times any L2 cache

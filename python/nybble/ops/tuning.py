@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from nybble import _core, frameworks
 from nybble._checks import integer, one_line, show
-from nybble.ops import choices
-from nybble.ops.choices import Choice, Problem
+from nybble.dispatch import choices
+from nybble.dispatch.choices import Choice, Problem
 from nybble.ops.linear import arguments
 from nybble.weights import Weight
 
@@ -28,6 +28,7 @@ def tune(
     *weights: Weight | Sequence[Weight],
     tokens: int | Iterable[int] = (1, 16, 128),
     activation: str | None = None,
+    order: str = "gate_up",
     input_format: str | None = None,
     path: str | os.PathLike[str] | None = None,
 ) -> None:
@@ -36,15 +37,14 @@ def tune(
     Args:
         weights: Each is what `linear` takes as ``w``, on a GPU. Those of one format and shape are measured once.
         tokens: Numbers of rows of ``x``. Each stands for all that round up to the same power of two.
-        activation: As for `linear`.
-        input_format: As for `linear`.
+        activation, order, input_format: As for `linear`.
         path: A file of choices. Those in it are loaded instead of measured, and new ones are added to it.
     """
     from nybble.ops import timing
     from nybble.runtime.driver import Device
 
     counts = [integer("tokens", n, 1, 1 << 20) for n in (tokens if isinstance(tokens, Iterable) else [tokens])]
-    products = [arguments(None, w, None, activation, input_format, 0) for w in weights]
+    products = [arguments(None, w, None, activation, input_format, 0, order) for w in weights]
     places = {frameworks.cuda_device(array) for arrays, _ in products for array in arrays[1:]}
     if None in places or len(places) > 1:
         raise ValueError("tune: the weights must all be on one GPU; move them there with w.to(x)")

@@ -1,20 +1,15 @@
 """Rotary positions and grouped-query attention."""
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from nybble.reference.types import Floats
 
-_QUERIES = 256  # at a time, so that the scores take memory in proportion to the keys
-
-
-def rotary(x: Floats, positions: ArrayLike, frequencies: ArrayLike) -> Floats:
-    """Turn dimension ``i`` of ``x [T, heads, dim]`` with ``i + len(frequencies)``. Later dimensions stay."""
-    angles = np.outer(np.asarray(positions, np.float64), np.asarray(frequencies))[:, None]  # float32 drifts far out
-    return turned(x, np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32))
+_QUERIES = 64  # at a time, so that the scores stay in the cache, and few of them are masked
 
 
 def turned(x: Floats, cos: Floats, sin: Floats) -> Floats:
+    """Turn dimension ``i`` of ``x [T, heads, dim]`` with ``i + half``. Later dimensions stay."""
     half = cos.shape[-1]
     a, b, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
     return np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)
@@ -42,8 +37,10 @@ def _attend(q: Floats, k: Floats, v: Floats, seen: NDArray[np.intp], scale: floa
     (count, heads, dim), (length, kv_heads, _) = q.shape, k.shape
     grouped = q.transpose(1, 0, 2).reshape(kv_heads, -1, dim)
     scores = (grouped * scale @ k.transpose(1, 2, 0)).reshape(heads, count, length)
-    np.copyto(scores, -np.inf, where=np.arange(length) >= seen[:, None])
-    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    weights /= weights.sum(axis=-1, keepdims=True)
-    y: Floats = weights.reshape(kv_heads, -1, length) @ v.transpose(1, 0, 2)
-    return y.reshape(heads, count, -1).transpose(1, 0, 2)
+    if (fewest := seen[0]) < length:
+        np.copyto(scores[..., fewest:], -np.inf, where=np.arange(fewest, length) >= seen[:, None])
+    scores -= scores.max(axis=-1, keepdims=True)
+    weights = np.exp(scores, out=scores)
+    y: Floats = (weights.reshape(kv_heads, -1, length) @ v.transpose(1, 0, 2)).reshape(heads, count, -1)
+    y /= weights.sum(axis=-1, keepdims=True)
+    return y.transpose(1, 0, 2)

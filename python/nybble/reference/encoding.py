@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nybble.frameworks.numpy import dtype_named
 from nybble.reference.rounding import e4m3, in_groups, joined, mxfp8_parts, nvfp4_parts, peaks
 from nybble.reference.types import Floats
+from nybble.runtime.dtypes import dtype_named
 
 Bytes = NDArray[np.uint8]
 

@@ -2,18 +2,16 @@
 
 import numpy as np
 
-from nybble.reference.activations import silu
 from nybble.reference.types import Floats
 
 
-def linear(x: Floats, scale: Floats, matrices: list[Floats], bias: Floats | None, *, swiglu: bool) -> Floats:
-    """`x @ concatenate(matrices).T * scale + bias`. With `swiglu`, its first half gates its second."""
+def linear(x: Floats, scale: Floats | None, matrices: list[Floats], bias: Floats | None) -> Floats:
+    """`x @ concatenate(matrices).T * scale + bias`."""
     rows = x.reshape(-1, x.shape[-1])
-    products = np.concatenate([rows @ matrix.T for matrix in matrices], axis=-1)
-    h: Floats = products.reshape(*x.shape[:-1], products.shape[-1]) * scale
+    products = rows @ matrices[0].T if len(matrices) == 1 else np.hstack([rows @ matrix.T for matrix in matrices])
+    h: Floats = products.reshape(*x.shape[:-1], products.shape[-1])
+    if scale is not None:
+        h *= scale
     if bias is not None:
         h += bias
-    if not swiglu:
-        return h
-    gate, up = np.split(h, 2, axis=-1)
-    return silu(gate) * up
+    return h

@@ -65,12 +65,6 @@ def sigmoid_gate(y: Floats, x: Floats, w: Floats | None = None) -> Floats:
     return y * activations.sigmoid(logits.reshape(len(y), 1))
 
 
-def swiglu(h: Floats, order: str = "gate_up", limit: float = np.inf) -> Floats:
-    first, second = (h[:, ::2], h[:, 1::2]) if order == "interleaved" else np.split(h, 2, axis=-1)
-    gate, up = (second, first) if order == "up_gate" else (first, second)
-    return activations.silu(np.minimum(gate, limit)) * np.clip(up, -limit, limit)
-
-
 def grouped_linear(x: Floats, w: Stack, offsets: Indices, gather: Indices | None = None) -> Floats:
     if gather is not None:
         valid = (gather >= 0) & (gather < len(x))
@@ -111,7 +105,7 @@ def moe(
             values, scale = as_input(x[tokens], input_scales[0], expert)
         else:
             values, scale = x[tokens], _each(packed_scales, len(x))[tokens]
-        h = rounded(swiglu(values @ gate_up.matrix(expert).T * scale, order, limit), dtype)
+        h = rounded(activations.swiglu(values @ gate_up.matrix(expert).T * scale, order, limit), dtype)
         values, scale = as_input(h, input_scales[1], expert)
         y[rows] = rounded(values @ down.matrix(expert).T * scale, dtype)
     return moe_combine(round_output(y) if expert_fp8 else y, positions, weights)

@@ -1,5 +1,6 @@
 """Caches in pages. An index out of range reads nothing and writes nothing."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,11 @@ _LATENT_GROUP, _LEAST_LATENT_SCALE = 64, 2.0**-22  # the power of two above a pe
 
 
 def look_up(table: NDArray[Any], positions: Indices) -> tuple[Floats, NDArray[np.bool_]]:
-    """The rows of a rotary table as ``[T, 1, R]``, and whether each position has one."""
+    """Cosines and then sines, ``[T, 1, R]``, and whether each position has them. `table` may be frequencies."""
+    if table.ndim == 1:
+        angles = positions[:, None, None] * table.astype(np.float64)  # float32 drifts far out
+        rows = np.concatenate([np.cos(angles), np.sin(angles)], axis=-1, dtype=np.float32)
+        return rows, (positions >= 0) & (positions < 2**31 - 1)
     known = (positions >= 0) & (positions < len(table))
     rows = np.zeros((len(positions), 1, table.shape[1]), np.float32)
     rows[known, 0] = table[positions[known]]
@@ -23,7 +28,8 @@ def look_up(table: NDArray[Any], positions: Indices) -> tuple[Floats, NDArray[np
 
 
 def turn_halves(x: Floats, angles: Floats) -> Floats:
-    return turned(x, *np.split(angles, 2, axis=-1))
+    half = angles.shape[-1] // 2
+    return turned(x, angles[..., :half], angles[..., half:])
 
 
 def turn_pairs(x: Floats, angles: Floats) -> Floats:
@@ -34,27 +40,27 @@ def turn_pairs(x: Floats, angles: Floats) -> Floats:
     return y
 
 
-def stored(cache: NDArray[Any], slots: Indices, rows: NDArray[Any]) -> NDArray[Any]:
-    """A copy of ``cache [pages, B, ...]`` with each row in its slot."""
-    cache, valid = cache.copy(), (slots >= 0) & (slots < len(cache) * cache.shape[1])
-    cache[np.divmod(slots[valid], cache.shape[1])] = rows[valid]
-    return cache
+def store(caches: list[NDArray[Any]], slots: Indices, rows: list[NDArray[Any]]) -> None:
+    """Put each row in its slot of its ``cache [pages, B, ...]``."""
+    valid = (slots >= 0) & (slots < len(caches[0]) * caches[0].shape[1])
+    places = np.divmod(slots[valid], caches[0].shape[1])
+    for cache, values in zip(caches, rows, strict=True):
+        cache[places] = values[valid]
 
 
-def stored_latents(
+def store_latents(
     cache: NDArray[np.uint8], page_size: int, slots: Indices, latents: NDArray[Any], turning: int
-) -> NDArray[np.uint8]:
-    """A copy of ``cache [pages, bytes]`` with the 16-bit `latents`, of which all but the last `turning` become E4M3."""
+) -> None:
+    """Put the 16-bit `latents` in ``cache [pages, bytes]``. All but their last `turning` values become E4M3."""
     plain, kept = np.split(latents, [latents.shape[1] - turning], axis=1)
     codes, scales = encode_scaled(
         plain.astype(np.float32), "fp8", _LATENT_GROUP, power_of_two=True, least=_LEAST_LATENT_SCALE
     )
-    cache, start = cache.copy(), 0
+    start = 0
     for rows in np.hstack([codes, np.ascontiguousarray(kept).view(np.uint8)]), exponents(scales, 8):
         part = cache[:, start : start + page_size * rows.shape[1]]
-        part[...] = stored(part.reshape(len(cache), page_size, rows.shape[1]), slots, rows).reshape(part.shape)
+        store([part.reshape(len(cache), page_size, rows.shape[1])], slots, [rows])  # splitting an axis never copies
         start += part.shape[1]
-    return cache
 
 
 def attention(
@@ -67,12 +73,29 @@ def attention(
     scale: float,
 ) -> Floats:
     """Request ``n`` has the queries ``offsets[n]:offsets[n + 1]``, which are the last of its tokens."""
-    y, size, offsets = np.zeros_like(q), keys.shape[1], offsets.clip(0, len(q))
-    for pages, length, start, stop in zip(table, lengths.tolist(), offsets[:-1], offsets[1:], strict=True):
+    y, size = np.zeros(q.shape, np.float32), keys.shape[1]
+    bounds = pairwise(min(max(offset, 0), len(q)) for offset in offsets.tolist())
+    for pages, length, (start, stop) in zip(table, lengths.tolist(), bounds, strict=True):
         length = min(max(length, 0), len(pages) * size)
-        page_of = pages.repeat(size)[:length]
-        tokens = np.flatnonzero((page_of >= 0) & (page_of < len(keys)))
-        k, v = (cache[page_of[tokens], tokens % size].astype(np.float32) for cache in (keys, values))
-        seen = np.searchsorted(tokens, np.arange(length - (stop - start), length), "right")
-        y[start:stop] = attend(q[start:stop], k, v, seen, scale)
+        tokens, k, v = _cached(keys, values, pages[: -(-length // size)], length)
+        seen = tokens.searchsorted(np.arange(length - (stop - start), length), "right")
+        y[start:stop] = attend(
+            q[start:stop], k.astype(np.float32, copy=False), v.astype(np.float32, copy=False), seen, scale
+        )
     return y
+
+
+def _cached(keys: NDArray[Any], values: NDArray[Any], pages: Indices, length: int) -> tuple[NDArray[Any], ...]:
+    """The positions, keys and values of a request's tokens. Pages that follow each other are not copied."""
+    size, listed = keys.shape[1], pages.tolist()
+    if (
+        listed
+        and listed[0] >= 0
+        and listed[-1] < len(keys)
+        and listed == list(range(listed[0], listed[0] + len(listed)))
+    ):
+        runs = (cache[listed[0] : listed[-1] + 1].reshape(-1, *cache.shape[2:])[:length] for cache in (keys, values))
+        return np.arange(length), *runs
+    page_of = pages.repeat(size)[:length]
+    tokens = np.flatnonzero((page_of >= 0) & (page_of < len(keys)))
+    return tokens, *(cache[page_of[tokens], tokens % size] for cache in (keys, values))

@@ -1,4 +1,4 @@
-"""The two recurrences of Gated DeltaNet. Each returns its new state and leaves the old one as it was."""
+"""The two recurrences of Gated DeltaNet, for sequences whose states lie in a pool and are updated in place."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,35 +10,6 @@ from nybble.reference.activations import sigmoid, softplus
 from nybble.reference.types import Floats
 
 Indices = NDArray[np.int64]
-
-
-def causal_conv(x: Floats, weight: Floats, history: Floats) -> tuple[Floats, Floats]:
-    """Filter each channel of ``x [T, C]`` with ``weight [C, taps]``, whose last tap meets the current token.
-
-    ``history [taps - 1, C]`` holds the inputs before ``x``, oldest first.
-    """
-    inputs = np.concatenate([history, x])
-    y = np.zeros_like(x)
-    for tap in range(weight.shape[1]):
-        y += inputs[tap : tap + len(x)] * weight[:, tap]
-    return y, inputs[len(x) :].copy()
-
-
-def delta_rule(
-    q: Floats, k: Floats, v: Floats, log_decay: Floats, beta: Floats, state: Floats
-) -> tuple[Floats, Floats]:
-    """The gated delta rule, token by token.
-
-    Args:
-        q, k: ``[T, key_heads, key]``. Value head ``j`` uses key head ``j // (heads // key_heads)``.
-        v: ``[T, heads, value]``.
-        log_decay, beta: ``[T, heads]``.
-        state: ``[heads, value, key]``.
-    """
-    tokens, y = Tokens.of(q, k, v, log_decay[..., None], beta), np.empty_like(v)
-    for t in range(len(v)):
-        state, y[t] = tokens.step(t, state)
-    return y, state
 
 
 def forget_gate(raw: Floats, a_log: Floats, dt_bias: Floats, lower_bound: float | None = None) -> Floats:
@@ -63,9 +34,18 @@ class Tokens:
     updates: tuple[Floats, Floats, Floats, Floats]
 
     @classmethod
-    def of(cls, q: Floats, k: Floats, v: Floats, log_decay: Floats, beta: Floats) -> "Tokens":
-        """As `delta_rule` takes them, but ``log_decay`` is ``[T, heads, 1 or key]``."""
-        q, k = (np.repeat(x, v.shape[1] // x.shape[1], axis=1) for x in (q, k))
+    def of(
+        cls, q: Floats, k: Floats, v: Floats, log_decay: Floats, beta: Floats, tiled_heads: bool = False
+    ) -> "Tokens":
+        """
+        Args:
+            q, k: ``[T, key_heads, key]``. Value head ``j`` uses key head ``j // (heads // key_heads)``, or with
+                `tiled_heads` ``j % key_heads``.
+            v: ``[T, heads, value]``.
+            log_decay, beta: ``[T, heads, 1 or key]`` and ``[T, heads]``.
+        """
+        ratio = v.shape[1] // k.shape[1]
+        q, k = (np.tile(x, (1, ratio, 1)) if tiled_heads else np.repeat(x, ratio, axis=1) for x in (q, k))
         return cls(q, (k, np.broadcast_to(np.exp(log_decay), k.shape), v, beta[..., None]))
 
     def step(self, t: int, state: Floats) -> tuple[Floats, Floats]:
@@ -98,9 +78,33 @@ class Batch:
         return [self.checkpoints[i, 1]] if self.checkpoints is not None and self.checkpoints[i, 0] == t else []
 
 
-def steps(tokens: Tokens, batch: Batch, pool: Floats) -> tuple[Floats, Floats]:
-    """The results and the new pool, which holds each sequence's last state, or with ``[N, n]`` slots its snapshots."""
-    y, new = np.zeros_like(tokens.updates[2]), pool.copy()
+def causal_conv(x: Floats, weight: Floats, batch: Batch, pool: Floats, drafts: Floats | None = None) -> Floats:
+    """Convolve each channel of ``x [T, C]`` with ``weight [C, taps]``, whose last tap meets the current token.
+
+    A slot of `pool` holds the ``[C, taps - 1]`` inputs before a sequence's, oldest first. With ``drafts [slots, C, n]``
+    it takes only the accepted ones of those, and the new inputs are logged there.
+    """
+    y, past = np.zeros_like(x), pool.shape[2]
+    for i, span in batch.sequences(len(x)):
+        if not 0 <= (slot := batch.slots[i]) < len(pool):
+            continue
+        before, own = pool[slot].T, x[span.start : span.stop]
+        if drafts is not None:
+            accepted = drafts[slot].T[: 0 if batch.accepted is None else max(batch.accepted[i], 0)]
+            before = np.concatenate([before, accepted])[len(accepted) :]
+            drafts[slot, :, : len(own)] = own[: drafts.shape[2]].T
+        inputs = np.concatenate([before, own])
+        for tap in range(past + 1):
+            y[span.start : span.stop] += inputs[tap : tap + len(own)] * weight[:, tap]
+        for t in range(len(own) if batch.checkpoints is not None else 0):
+            _store(pool, batch.checkpoint(i, t), inputs[t + 1 : t + 1 + past].T)
+        pool[slot] = (inputs[len(own) :] if drafts is None else inputs[:past]).T
+    return y
+
+
+def steps(tokens: Tokens, batch: Batch, pool: Floats) -> Floats:
+    """The gated delta rule. `pool` gets each sequence's last state, or with ``[N, n]`` slots its snapshots."""
+    y = np.zeros_like(tokens.updates[2])
     for i, span in batch.sequences(len(y)):
         slots, column = np.atleast_1d(batch.slots[i]), 0 if batch.accepted is None else int(batch.accepted[i]) - 1
         if not (0 <= column < len(slots) and 0 <= slots[column] < len(pool)):
@@ -108,20 +112,20 @@ def steps(tokens: Tokens, batch: Batch, pool: Floats) -> tuple[Floats, Floats]:
         state = pool[slots[column]]
         for t, token in enumerate(span):
             state, y[token] = tokens.step(token, state)
-            _store(new, batch.checkpoint(i, t), state)
+            _store(pool, batch.checkpoint(i, t), state)
             if batch.slots.ndim == 2:
-                _store(new, slots[t : t + 1].tolist(), state)
+                _store(pool, slots[t : t + 1].tolist(), state)
             elif token == span[-1]:
-                new[slots[0]] = state
-    return y, new
+                pool[slots[0]] = state
+    return y
 
 
-def replay(tokens: Tokens, batch: Batch, pool: Floats, drafts: Floats) -> tuple[Floats, Floats, Floats]:
-    """The results, the pool with the accepted drafts applied, and the drafts with the new tokens in their place.
+def replay(tokens: Tokens, batch: Batch, pool: Floats, drafts: Floats) -> Floats:
+    """The same with drafts: `pool` gets only the accepted ones applied, and the new tokens are logged in their place.
 
     ``drafts`` is ``[slots, heads, n, 2 * key + value + 1]``, and an entry is the arguments of `advance` side by side.
     """
-    y, new, logged = np.zeros_like(tokens.updates[2]), pool.copy(), drafts.copy()
+    y = np.zeros_like(tokens.updates[2])
     (value, key), room = pool.shape[2:], drafts.shape[2]
     for i, span in batch.sequences(len(y)):
         if not 0 <= (slot := batch.slots[i]) < len(pool):
@@ -129,14 +133,16 @@ def replay(tokens: Tokens, batch: Batch, pool: Floats, drafts: Floats) -> tuple[
         state = pool[slot]
         for t in range(0 if batch.accepted is None else min(batch.accepted[i], room)):
             state = advance(state, *np.split(drafts[slot, :, t], [key, 2 * key, 2 * key + value], axis=-1))
-        new[slot] = state
+        pool[slot] = state
         for t, token in enumerate(span):
             state, y[token] = tokens.step(token, state)
-            _store(new, batch.checkpoint(i, t), state)
+            _store(pool, batch.checkpoint(i, t), state)
             if t < room:
-                logged[slot, :, t] = np.concatenate([x[token] for x in tokens.updates], axis=-1)
-    return y, new, logged
+                drafts[slot, :, t] = np.concatenate([x[token] for x in tokens.updates], axis=-1)
+    return y
 
 
 def _store(pool: Floats, slots: list[int], state: Floats) -> None:
-    pool[[slot for slot in slots if 0 <= slot < len(pool)]] = state
+    for slot in slots:
+        if 0 <= slot < len(pool):
+            pool[slot] = state

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nybble.frameworks.numpy import dtype_named
 from nybble.reference.types import Floats
+from nybble.runtime.dtypes import dtype_named
 
 _E2M1_MAX, _E4M3_MAX = np.float32(6), np.float32(448)
 _SMALLEST, _LARGEST = np.float32(2.0**-100), np.float32(2.0**100)  # of a scale, and of a peak that gets one
@@ -14,7 +14,7 @@ _ONE = np.ones((), np.float32)
 
 
 def rounded(x: Floats, dtype: str) -> Floats:
-    return x.astype(dtype_named(dtype)).astype(np.float32)
+    return x.astype(dtype_named(dtype), copy=False).astype(np.float32, copy=False)
 
 
 def saturated(x: Floats, dtype: str) -> Floats:
@@ -34,6 +34,9 @@ def round_input(x: Floats, format: str | None, scale: Floats | None = None) -> t
     """Without a `scale`, each row of "fp8" or "nvfp4" gets the one that puts its peak at the top of the range."""
     if format is None:
         return x, _ONE
+    if format == "fp16":  # the power of two that brings a row's peak into [2^14, 2^15)
+        powers = np.ldexp(_ONE, np.maximum(np.frexp(peaks(x))[1] - 15, -60))
+        return rounded(x / powers, "float16"), powers
     if format == "mxfp8":
         return joined(np.multiply(*mxfp8_parts(x)), x), _ONE
     scale = own_scales(x, format) if scale is None else usable(scale)

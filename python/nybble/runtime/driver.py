@@ -6,7 +6,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,7 @@ from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
 from nybble import _core
+from nybble.runtime.arena import Launch
 
 _NO_DRIVER, _NO_GPU = "no NVIDIA driver was found", "no GPU is visible"
 
@@ -82,10 +83,6 @@ class Buffer:
         process = os.getpid()  # the child of a fork cannot call the driver
         weakref.finalize(self, lambda: os.getpid() == process and free()).atexit = False
 
-    def part(self, start: int, nbytes: int) -> "Buffer":
-        """Some of its bytes. The part keeps the whole alive."""
-        return Buffer(self.address + start, nbytes, lambda: self)
-
     def host_view(self) -> NDArray[np.uint8]:
         """The bytes of a pinned buffer. The view keeps it alive."""
         memory: Any = (ctypes.c_uint8 * self.nbytes).from_address(self.address)
@@ -118,6 +115,17 @@ class Event:
         if status := ctypes.CDLL("libcuda.so.1").cuEventElapsedTime(ctypes.byref(milliseconds), *events):
             raise RuntimeError(f"cuEventElapsedTime failed with {cu.CUresult(status).name}")
         return milliseconds.value / 1e3
+
+
+class Graph:
+    """Kernels that the driver launches together, with little work for the host."""
+
+    def __init__(self, handle: Any, device: "Device") -> None:
+        self._handle, self._device = handle, device
+        weakref.finalize(self, cu.cuGraphExecDestroy, handle).atexit = False
+
+    def replay(self) -> None:
+        self._device._call(cu.cuGraphLaunch, self._handle, self._device.stream_handle)
 
 
 def pauses() -> Iterator[None]:
@@ -164,7 +172,9 @@ class Device:
             )
         self.lock = threading.RLock()  # held over several calls that must not be interleaved with another thread's
         self._context = _call(cu.cuDevicePrimaryCtxRetain, handle)
-        self.stream_handle = int(self._call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self.stream_handle, self._capturing = (
+            int(self._call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)) for _ in range(2)
+        )
         self.stream = _core.Stream(index, self.stream_handle)
 
     @contextmanager
@@ -189,11 +199,54 @@ class Device:
         try:
             address = int(self._call(cu.cuMemAlloc, max(nbytes, 1)))
         except MemoryError:
-            raise MemoryError(
-                f"too little GPU memory for {purpose}: {nbytes / 1e9:.2f} GB are needed, and {self.name} has "
-                f"{self.memory()[0] / 1e9:.2f} GB free"
-            ) from None
+            raise self.out_of_memory(nbytes, purpose) from None
         return Buffer(address, nbytes, lambda: self._free(cu.cuMemFree, address))
+
+    def out_of_memory(self, nbytes: int, purpose: str) -> MemoryError:
+        return MemoryError(
+            f"too little GPU memory for {purpose}: {nbytes / 1e9:.2f} GB are needed, and {self.name} has "
+            f"{self.memory()[0] / 1e9:.2f} GB free"
+        )
+
+    @functools.cached_property
+    def granularity(self) -> int:
+        """Of `map`, in bytes."""
+        least = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        return int(self._call(cu.cuMemGetAllocationGranularity, self._own_memory(), least))
+
+    def reserve(self) -> Buffer:
+        """As many addresses as the GPU has bytes, with no memory behind them yet."""
+        nbytes = self.memory()[1] // self.granularity * self.granularity
+        address = int(self._call(cu.cuMemAddressReserve, nbytes, 0, 0, 0))
+        return Buffer(address, nbytes, lambda: self._call(cu.cuMemAddressFree, address, nbytes))
+
+    def map(self, addresses: Buffer, offset: int, nbytes: int, purpose: str) -> Buffer:
+        """Puts memory behind some reserved addresses, for as long as the result lives."""
+        kind, access = self._own_memory(), cu.CUmemAccessDesc()
+        access.location, access.flags = kind.location, cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        if offset + nbytes > addresses.nbytes:
+            raise self.out_of_memory(nbytes, purpose)
+        try:
+            memory = self._call(cu.cuMemCreate, nbytes, kind, 0)
+            try:
+                self._call(cu.cuMemMap, addresses.address + offset, nbytes, 0, memory, 0)
+            finally:
+                self._call(cu.cuMemRelease, memory)  # the mapping holds it
+            mapped = Buffer(
+                addresses.address + offset,
+                nbytes,
+                lambda: self._free(cu.cuMemUnmap, addresses.address + offset, nbytes),
+            )
+            self._call(cu.cuMemSetAccess, mapped.address, nbytes, [access], 1)
+        except MemoryError:
+            raise self.out_of_memory(nbytes, purpose) from None
+        return mapped
+
+    def _own_memory(self) -> Any:
+        kind = cu.CUmemAllocationProp()
+        kind.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        kind.location.type, kind.location.id = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, self.index
+        return kind
 
     def allocate_pinned(self, nbytes: int) -> Buffer:
         address = int(self._call(cu.cuMemHostAlloc, nbytes, cu.CU_MEMHOSTALLOC_DEVICEMAP))
@@ -204,7 +257,7 @@ class Device:
         address = int(self._call(cu.cuMemHostAlloc, nbytes, cu.CU_MEMHOSTALLOC_DEVICEMAP | cu.CU_MEMHOSTALLOC_PORTABLE))
 
         def free() -> None:
-            with self.current():
+            with self.lock, self.current():
                 cu.cuCtxSynchronize()
                 cu.cuMemFreeHost(address)
 
@@ -218,10 +271,10 @@ class Device:
         at_least = int(cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_GEQ)
         self._call(cu.cuStreamWaitValue32, stream, address, 1, at_least)
 
-    def _free(self, function: Callable[[int], object], address: int) -> None:
+    def _free(self, function: Callable[..., object], *arguments: int) -> None:
         with self.current():
             cu.cuStreamSynchronize(self.stream_handle)
-            function(address)
+            function(*arguments)
 
     def upload(self, address: int, array: NDArray[Any]) -> None:
         """The driver stages pageable memory before it returns, so `array` may change afterwards."""
@@ -233,11 +286,12 @@ class Device:
         """Fill a contiguous, pageable array. The driver returns once that is done."""
         self._call(cu.cuMemcpyDtoHAsync, array.ctypes.data, address, array.nbytes, self.stream_handle)
 
-    def zero(self, buffer: Buffer) -> None:
-        self._call(cu.cuMemsetD8Async, buffer.address, 0, buffer.nbytes, self.stream_handle)
+    def zero(self, address: int, nbytes: int) -> None:
+        if nbytes:
+            self._call(cu.cuMemsetD8Async, address, 0, nbytes, self.stream_handle)
 
-    def copy(self, target: Buffer, source: Buffer) -> None:
-        self._call(cu.cuMemcpyDtoDAsync, target.address, source.address, source.nbytes, self.stream_handle)
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        self._call(cu.cuMemcpyDtoDAsync, target, source, nbytes, self.stream_handle)
 
     def copy_rows(self, target: int, pitch: int, source: int, width: int, rows: int, *, from_host: bool) -> None:
         """Copy rows of `width` bytes that follow each other, to places `pitch` bytes apart."""
@@ -249,6 +303,24 @@ class Device:
         copy.dstMemoryType, copy.dstDevice = cu.CUmemorytype.CU_MEMORYTYPE_DEVICE, target
         copy.srcPitch, copy.dstPitch, copy.WidthInBytes, copy.Height = width, pitch, width, rows
         self._call(cu.cuMemcpy2DAsync, copy, self.stream_handle)
+
+    def launch(self, launch: Launch) -> None:
+        with self.current():
+            launch.enqueue(self.stream_handle)
+
+    def capture(self, launches: Sequence[Launch]) -> Graph:
+        """The capture has a stream of its own, so that it takes in nothing that another thread enqueues."""
+        with self.lock, self.current():
+            _call(cu.cuStreamBeginCapture, self._capturing, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+            try:
+                for launch in launches:
+                    launch.enqueue(self._capturing)
+            finally:
+                graph = _call(cu.cuStreamEndCapture, self._capturing)
+            try:
+                return Graph(_call(cu.cuGraphInstantiate, graph, 0), self)
+            finally:
+                cu.cuGraphDestroy(graph)
 
     def record(self) -> Event:
         event = Event(self._call(cu.cuEventCreate, 0))

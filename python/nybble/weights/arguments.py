@@ -27,13 +27,8 @@ def choice(name: str, value: object, choices: Collection[str]) -> str:
     return value
 
 
-def is_traced(x: Array) -> bool:
-    jax = IMPORTED["jax"]
-    return jax is not None and isinstance(x, jax.core.Tracer)
-
-
 def check_has_values(name: str, x: Array) -> None:
-    if is_traced(x):
+    if frameworks.is_traced(x):
         raise TypeError(f"{name} is traced by JAX, so its values are unknown; do this outside jit and other transforms")
     if getattr(x, "is_meta", False):
         raise ValueError(f"{name} is on the meta device, so it has no values; load them first")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from nybble.frameworks import Array
-from nybble.frameworks.numpy import dtype_named
+from nybble.runtime.dtypes import dtype_named
 from nybble.weights.arguments import check_matrices, on_host
 from nybble.weights.fields import Export, Fields, Kind, ones
 

@@ -7,7 +7,7 @@ from enum import Enum
 import numpy as np
 
 from nybble.frameworks import Array
-from nybble.frameworks.numpy import dtype_named
+from nybble.runtime.dtypes import dtype_named
 from nybble.weights import arguments, dense
 from nybble.weights.fields import Export, Fields, Host, Kind, ones, shared_multipliers
 from nybble.weights.gguf_types import BlockType, block_types

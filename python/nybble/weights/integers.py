@@ -6,7 +6,7 @@ import numpy as np
 
 from nybble._checks import integer
 from nybble.frameworks import Array
-from nybble.frameworks.numpy import dtype_named
+from nybble.runtime.dtypes import dtype_named
 from nybble.weights import arguments
 from nybble.weights.arguments import FLOATS, WORDS, check_matrices, check_shape, on_host
 from nybble.weights.fields import (

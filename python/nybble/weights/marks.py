@@ -18,8 +18,8 @@ from zlib import crc32
 import numpy as np
 
 from nybble import _core
-from nybble.ops.declared import TRAITS, Traits
-from nybble.ops.dispatch import call
+from nybble.dispatch import call
+from nybble.dispatch.declared import TRAITS, Traits
 from nybble.weights.fields import Host, Kind
 
 VERSION = 1
@@ -42,6 +42,11 @@ def marked(factors: Host, mark: int) -> Host:
     factors = np.array(factors, order="C")
     _gain_bits(factors)[...] |= mark >> _SHIFTS & 15
     return factors
+
+
+def least_gain(factors: Host) -> float:
+    """Of all rows, without the mark."""
+    return float((_gain_bits(np.ascontiguousarray(factors)).min() & ~np.uint32(15)).view(np.float32))
 
 
 def fits(factors: Host, read_tile: Callable[[int], Host], layout: int, mark: int, *, mask: int = 0xFFFFFFFF) -> bool:

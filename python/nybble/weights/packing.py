@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nybble import _core
-from nybble.ops.dispatch import call
+from nybble.dispatch import call
 from nybble.weights import marks
 from nybble.weights.fields import Fields, Host, Kind, ceil_div, group_count, padded
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from nybble import frameworks
+from nybble.dispatch import call
 from nybble.frameworks import Array
-from nybble.ops.dispatch import call
 from nybble.weights import arguments, fp8, integers, marks, minifloats
 from nybble.weights.fields import Host, Kind, round_up
 from nybble.weights.packing import Meta, choose_layout

@@ -8,11 +8,11 @@ import numpy as np
 
 from nybble import frameworks
 from nybble._checks import integer, show
-from nybble.frameworks import Array
+from nybble.dispatch import call
+from nybble.frameworks import Array, is_traced
 from nybble.frameworks.pytrees import Read
-from nybble.ops.dispatch import call
 from nybble.weights import cutting, dense, exports, fp8, gguf, integers, marks, minifloats
-from nybble.weights.arguments import check_has_values, is_traced
+from nybble.weights.arguments import check_has_values
 from nybble.weights.fields import Fields, Host
 from nybble.weights.packing import Meta, pack, unpack
 

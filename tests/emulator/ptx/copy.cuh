@@ -21,6 +21,12 @@ inline void copy_async(void* to, const void* from, int bytes, Mbarrier& landed, 
   });
 }
 
+void copy_pieces(void* to, int bytes, Mbarrier& landed, int lane, bool is_last, auto source) {
+  std::string data(bytes, 0);
+  for (int at = 0; at < bytes; at += 16) std::memcpy(&data[at], source(at), 16);
+  copy_async(to, data.data(), bytes, landed, 0, lane, is_last);
+}
+
 inline void fence_shared_for_copies() {}
 inline void fence_global_for_copies() {}
 

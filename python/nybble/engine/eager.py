@@ -1,0 +1,101 @@
+"""On the CPU, a model's forward runs eagerly, on NumPy arrays in float32."""
+
+import threading
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble.dispatch.adapters.numpy import Call, recording, replay
+from nybble.engine.batching import BatchShape, Segment
+from nybble.engine.pools import HostPool
+from nybble.engine.sequence import Backend, Sequence, caches_of, draw
+from nybble.frameworks import Array
+from nybble.layers import Architecture, Sampling
+from nybble.loading.host import load_on_host
+from nybble.loading.values import Advance, Value
+
+_CHUNK_TOKENS = 384  # enough for efficient GEMMs, and few enough for the activations to stay in the cache
+
+
+class _Step(NamedTuple):
+    indices: NDArray[np.int32]
+    calls: list[Call]
+    logits: NDArray[np.float32]
+
+
+class CpuBackend(Backend):
+    device = "cpu"
+
+    def __init__(self, architecture: Architecture, arrays: Mapping[str, Value], advance: Advance) -> None:
+        load_on_host(architecture, arrays, advance)
+        self.architecture, self.lock = architecture, threading.RLock()
+        self._steps: dict[BatchShape, _Step] = {}  # the last one, until a pool moves
+        self.pages, self.states = (
+            HostPool(caches_of(architecture, kind), self._steps.clear) for kind in ("paged", "state")
+        )
+
+    def sequence(self, capacity: int) -> "CpuSequence":
+        return CpuSequence(self, capacity)
+
+    def forward(self, segments: list[Segment], all_logits: bool) -> Array:
+        tokens, width = (
+            sum(len(segment.tokens) for segment in segments),
+            max(len(segment.pages) for segment in segments),
+        )
+        shape = BatchShape(tokens, len(segments), width, all_logits)
+        indices, caches = np.resize(shape.pack(segments), sum(shape.sizes)), self.pages.arrays | self.states.arrays
+        if shape.tokens > shape.sequences:
+            return self.architecture(shape.batch(indices, caches, "float32", "float32"))
+
+        # Checking the ops' arguments would add a third to a small model's decode step, so it is done once.
+        if step := self._steps.get(shape):
+            step.indices[:] = indices
+            replay(step.calls)
+            return step.logits
+        with recording() as calls:
+            logits = self.architecture(shape.batch(indices, caches, "float32", "float32"))
+        self._steps.clear()
+        self._steps[shape] = _Step(indices, calls, logits)
+        return logits
+
+
+class CpuSequence(Sequence):
+    """It takes pages as it grows, so a large capacity costs nothing."""
+
+    _logits = np.empty(0, np.float32)
+
+    def append(self, tokens: list[int], all_logits: bool) -> NDArray[np.float32]:
+        """An interrupt can come between any two layers. It then puts the recurrent state back, and nothing changes."""
+        backend, length, logits = self._backend, len(self.tokens), self._logits
+        rows = np.empty((len(tokens) if all_logits else 0, backend.architecture.vocab_size), np.float32)
+        with backend.lock:
+            self._reserve(length + len(tokens))
+            saved = {cache: array[self._slot].copy() for cache, array in backend.states.arrays.items()}
+            try:
+                for start in range(0, len(tokens), _CHUNK_TOKENS):
+                    chunk = tokens[start : start + _CHUNK_TOKENS]
+                    result = backend.forward([self._segment(chunk)], all_logits)
+                    if all_logits:
+                        rows[start : start + len(chunk)] = result
+                    self._logits = result[-1].copy()
+                    self.tokens += chunk
+            except BaseException:
+                for cache, state in saved.items():
+                    backend.states.arrays[cache][self._slot] = state
+                self._logits, self.tokens[length:] = logits, []
+                raise
+        return rows if all_logits else self._logits.copy()
+
+    def copy(self, capacity: int | None = None) -> Sequence:
+        twin = super().copy(capacity)
+        assert isinstance(twin, CpuSequence)
+        twin._logits = self._logits
+        return twin
+
+    def _draw(self, indices: NDArray[np.int32], sampling: Sampling) -> int:
+        return int(draw(self._logits, indices, sampling)[0])
+
+    def _step(self, token: int) -> None:
+        self.append([token], all_logits=False)

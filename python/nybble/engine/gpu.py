@@ -1,0 +1,190 @@
+"""A model on a GPU. Its two paths, graphs and the megakernel, share the weights, the pages and the states."""
+
+import signal
+import threading
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import contextmanager
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble.engine.batching import Segment
+from nybble.engine.graphs import Graphs, activation_dtype
+from nybble.engine.pools import DevicePool
+from nybble.engine.sequence import Backend, Sequence, caches_of, draw
+from nybble.layers import Architecture, Sampling, Vector, find
+from nybble.layers.batch import PAGE_TOKENS
+from nybble.layers.parameters import TILE_ROWS
+from nybble.loading.upload import Uploader
+from nybble.loading.values import Advance, Value
+from nybble.megakernel.launch import Megakernel, Stepper
+from nybble.megakernel.limits import DeclinedError
+from nybble.megakernel.plan import Plan, Pools
+from nybble.runtime.arrays import DeviceArray
+from nybble.runtime.driver import Device, Event
+
+_ALL_LOGITS_BYTES = 64 << 20  # in one step
+_SHORT_PROMPT = 3  # up to this many tokens, the megakernel is faster than a graph of two hundred kernels
+
+
+class GpuBackend(Backend):
+    pages: DevicePool
+    states: DevicePool
+    declined = ""  # why there is no megakernel
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        arrays: Mapping[str, Value],
+        advance: Advance,
+        device: Device,
+        blocks: int | None,
+    ) -> None:
+        # A block takes all of a multiprocessor's shared memory, and all blocks must be resident at once.
+        if blocks is not None and blocks > device.multiprocessors:
+            raise ValueError(
+                f"blocks is {blocks}, but at most {device.multiprocessors} can be resident on {device.name}"
+            )
+        self.architecture, self.gpu, self.device, self.lock = architecture, device, f"cuda:{device.index}", device.lock
+        self.pages = DevicePool(caches_of(architecture, "paged"), activation_dtype(device), device)
+        self.states = DevicePool(caches_of(architecture, "state"), "float32", device)
+        table_width = min(-(-architecture.max_positions // PAGE_TOKENS), self.pages.limit)
+        self.graphs = Graphs(architecture, self.pages.arrays | self.states.arrays, table_width, device)
+
+        uploader, plan = Uploader(arrays, device, advance), None
+        matrices = uploader.matrices(architecture)
+        pools = Pools(self.pages.starts | self.states.starts, self.pages.address, self.pages.limit)
+        try:
+            plan = Plan(architecture, blocks or device.multiprocessors, device.shared_memory, matrices, pools)
+        except DeclinedError as reason:
+            self.declined = str(reason)
+        uploader.vectors([*find(Vector, architecture), *(plan.vectors() if plan else ())])
+        self.megakernel = plan and Megakernel(plan, device)
+        if plan:
+            self.blocks, self.max_blocks = plan.blocks, device.multiprocessors
+
+    def sequence(self, capacity: int) -> "GpuSequence":
+        return GpuSequence(self, capacity)
+
+    def forward(self, segments: list[Segment], all_logits: bool) -> DeviceArray:
+        return self.graphs.run(segments, all_logits)
+
+
+class GpuSequence(Sequence):
+    """It takes the pages for its whole capacity at once, so that no later call runs out of them."""
+
+    _backend: GpuBackend
+
+    def __init__(self, backend: GpuBackend, capacity: int) -> None:
+        super().__init__(backend, capacity)
+        self._gpu, self._vocabulary = backend.gpu, backend.architecture.vocab_size
+        with backend.lock:
+            self._reserve(capacity)
+        memory = self._gpu.allocate(4 * -(-self._vocabulary // TILE_ROWS) * TILE_ROWS, self._purpose)
+        self._logits = DeviceArray(memory.address, (self._vocabulary,), "float32", self._gpu.index, memory)
+        self._stepper = backend.megakernel and Stepper(
+            backend.megakernel,
+            self.tokens,
+            capacity,
+            self._pages,
+            backend.states.address_of(self._slot),
+            memory.address,
+        )
+
+    def append(self, tokens: list[int], all_logits: bool) -> NDArray[np.float32]:
+        self._settle()
+        if self._stepper:
+            self._stepper.raise_for_status()
+        if len(tokens) > self._room():
+            raise ValueError(f"cannot append {len(tokens)} tokens: the context has room for {self._room()}")
+        if not all_logits:
+            logits = np.empty(self._vocabulary, np.float32)
+            self._feed(tokens, None)
+            logits.fill(0)  # its pages are mapped while the GPU still works
+            self._gpu.download(logits, self._logits.address)
+            return logits
+        rows = np.empty((len(tokens), self._vocabulary), np.float32)
+        count = max(_ALL_LOGITS_BYTES // rows[0].nbytes, 1)
+        count = count // 64 * 64 or count  # which needs no padding
+        for start in range(0, len(tokens), count):
+            self._feed(tokens[start : start + count], rows[start : start + count])
+        return rows
+
+    def decode(self, n: int, sampling: Sampling, stop_tokens: frozenset[int]) -> Generator[int, None, None]:
+        self._settle()
+        if n := min(n, self._room()):
+            yield from (self._stepper.decode if self._stepper else super().decode)(n, sampling, stop_tokens)
+
+    def reset(self) -> None:
+        self._settle()
+        super().reset()
+        if self._stepper:
+            self._stepper.reset()
+
+    def copy(self, capacity: int | None = None) -> Sequence:
+        self._settle()
+        twin = super().copy(capacity)
+        assert isinstance(twin, GpuSequence)
+        self._gpu.copy(twin._logits.address, self._logits.address, self._logits.nbytes)
+        if self._stepper and twin._stepper:
+            twin._stepper.reset(self._stepper.status)
+        return twin
+
+    def _settle(self) -> None:
+        if self._stepper:
+            self._stepper.settle()
+
+    def _room(self) -> int:
+        """Callers check this too, but an interrupt in `_settle` leaves them too short a list of tokens to go by."""
+        return self._capacity - len(self.tokens)
+
+    def _feed(self, tokens: list[int], rows: NDArray[np.float32] | None) -> None:
+        """Append `tokens`, and fill `rows` with the logits of each."""
+        if self._stepper and len(tokens) <= _SHORT_PROMPT:
+            self._stepper.feed(tokens, rows)
+            return
+        # The host stays one chunk ahead of the GPU, so that Ctrl-C ends a long prompt soon.
+        size, ends = self._backend.graphs.chunk_tokens, list[Event]()
+        for start in range(0, len(tokens), size):
+            self._replay(tokens[start : start + size], None if rows is None else rows[start : start + size])
+            if start + size < len(tokens) or ends:
+                ends.append(self._gpu.record())
+            if len(ends) > 1:
+                ends[-2].wait()
+
+    def _replay(self, tokens: list[int], rows: NDArray[np.float32] | None) -> None:
+        with self._backend.lock, _uninterrupted():
+            logits = self._backend.forward([self._segment(tokens)], rows is not None)
+            last = logits[0 if rows is None else len(tokens) - 1]
+            self._gpu.copy(self._logits.address, last.address, last.nbytes)
+            self.tokens += tokens
+            if rows is not None:
+                self._gpu.download(rows, logits.address)
+
+    def _draw(self, indices: NDArray[np.int32], sampling: Sampling) -> int:
+        arena, token = self._backend.graphs.arena, np.empty(1, np.int32)
+        with self._backend.lock, self._gpu.current(), arena.serving():
+            on_gpu = arena.empty(indices.shape, "int32")
+            self._gpu.upload(on_gpu.address, indices)
+            self._gpu.download(token, draw(self._logits, on_gpu, sampling).address)
+        return int(token[0])
+
+    def _step(self, token: int) -> None:
+        self._replay([token], None)
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Holds Ctrl-C back, which could otherwise come between a launch and the note of what it appends."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    pending: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, _: pending.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if pending:
+            signal.raise_signal(signal.SIGINT)

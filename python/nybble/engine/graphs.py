@@ -1,0 +1,86 @@
+"""On a GPU, a model's forward is captured in a CUDA graph for each bucket of sizes, when that is first needed."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from nybble.engine.batching import BatchShape, Segment
+from nybble.frameworks import Array
+from nybble.layers import Architecture, Cache, Experts, Linear, find
+from nybble.runtime.arena import Arena, Launch
+from nybble.runtime.arrays import DeviceArray
+from nybble.runtime.driver import Device, Graph
+
+# With fewer tokens in a prefill chunk, a small model's attention has too few blocks to even out their lengths. More
+# gain little.
+_MOST_TOKENS = 4096
+_ACTIVATION_BYTES = 256 << 20
+_CHUNK_MULTIPLE = 256  # the widest tile of `linear`
+_MOST_GRAPHS = 32
+
+
+class _Captured(NamedTuple):
+    graph: Graph
+    indices: DeviceArray
+    logits: DeviceArray
+
+
+class Graphs:
+    """Replays take turns on the device's stream, so all graphs share one arena for their activations."""
+
+    def __init__(
+        self, architecture: Architecture, caches: Mapping[Cache, Array], table_width: int, device: Device
+    ) -> None:
+        self.arena = Arena(device, "the activations")
+        self.chunk_tokens = _chunk_tokens(architecture)
+        self._architecture, self._caches, self._table_width, self._device = architecture, caches, table_width, device
+        self._captured = OrderedDict[BatchShape, _Captured]()
+
+    def run(self, segments: list[Segment], all_logits: bool) -> DeviceArray:
+        """Enqueues a step. Its logits are valid until the arena is next used, so the caller holds the device's lock."""
+        tokens = sum(len(segment.tokens) for segment in segments)
+        shape = BatchShape(bucket(tokens, len(segments)), len(segments), self._table_width, all_logits)
+        if shape not in self._captured:
+            self._captured[shape] = self._capture(shape)
+            if len(self._captured) > _MOST_GRAPHS:
+                self._captured.popitem(last=False)
+        self._captured.move_to_end(shape)
+        graph, indices, logits = self._captured[shape]
+        self._device.upload(indices.address, shape.pack(segments))
+        graph.replay()
+        return logits
+
+    def _capture(self, shape: BatchShape) -> _Captured:
+        device, launches = self._device, list[Launch]()
+        memory = device.allocate(4 * sum(shape.sizes), "a step's indices")
+        indices = DeviceArray(memory.address, (sum(shape.sizes),), "int32", device.index, memory)
+        with self.arena.serving(launches.append):
+            logits = self._architecture(shape.batch(indices, self._caches, activation_dtype(device), "bfloat16"))
+        # This view does not own its bytes, so other graphs can have them.
+        logits = DeviceArray(logits.address, logits.shape, "float32", device.index, self.arena)
+        return _Captured(device.capture(launches), indices, logits)
+
+
+def activation_dtype(device: Device) -> str:
+    return "bfloat16" if device.kernels.has_bf16 else "float16"
+
+
+def bucket(tokens: int, sequences: int) -> int:
+    """The padded size of a step.
+
+    A GEMM's time rises in steps of 128 tokens, except that `linear` gives a few tokens past such a step a cheap launch
+    of their own. The other ops take time in proportion, so there is a bucket halfway too.
+    """
+    if tokens == sequences:
+        return tokens
+    step = 16 if tokens <= 64 or tokens % 128 <= 16 else 64
+    return -(-tokens // step) * step
+
+
+def _chunk_tokens(architecture: Architecture) -> int:
+    """As many as keep the activations within their budget. About two copies of the widest are alive at once."""
+    hidden, layers = architecture.hidden_size, architecture.layers
+    widths = [linear.offsets[-1] // (2 if linear.gated else 1) for linear in find(Linear, layers)]
+    widths += [mlp.top_k * (mlp.down.shape[-1] + hidden) // 2 for mlp in find(Experts, layers)]
+    fitting = _ACTIVATION_BYTES // (4 * max(widths) + 12 * hidden) // _CHUNK_MULTIPLE * _CHUNK_MULTIPLE
+    return min(max(fitting, _CHUNK_MULTIPLE), _MOST_TOKENS)

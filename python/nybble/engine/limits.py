@@ -1,0 +1,21 @@
+"""The sizes that the ops take, checked before any weight is read and named as a config does."""
+
+from nybble.layers import Architecture, Attention, DeltaNet, Experts, find
+
+
+def check_limits(architecture: Architecture, on_gpu: bool) -> None:
+    for mlp in find(Experts, architecture):
+        _need("num_experts_per_tok", mlp.top_k, 32, "it")
+    if not on_gpu:
+        return
+    for attention in find(Attention, architecture):
+        _need("head_dim", attention.head_dim, 256, multiple=8)
+    for mixer in find(DeltaNet, architecture):
+        _need("linear_key_head_dim", mixer.key_dim, 128)
+        _need("linear_conv_kernel_dim", mixer.conv.shape[2], 4)
+
+
+def _need(name: str, size: int, most: int, where: str = "on a GPU it", multiple: int = 1) -> None:
+    if size % multiple or size > most:
+        rule = f"at most {most}" if multiple == 1 else f"a multiple of {multiple} up to {most}"
+        raise ValueError(f"{name} is {size}, but {where} must be {rule}")

@@ -1,0 +1,130 @@
+"""A model on a device, and one sequence of it: what `Model` and `Context` build on. Arguments are checked already."""
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Generator
+from contextlib import AbstractContextManager
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble._checks import NonFiniteLogitsError
+from nybble.engine.batching import Segment
+from nybble.engine.pools import Pool
+from nybble.frameworks import Array
+from nybble.layers import Architecture, Cache, Sampling, find
+from nybble.layers.batch import PAGE_TOKENS
+from nybble.ops.sample import sample
+
+
+class Backend(ABC):
+    """A model's weights and pools on one device."""
+
+    architecture: Architecture
+    device: str  # "cpu" or "cuda:N"
+    blocks: int | None = None  # the megakernel's grid, if the model has one
+    max_blocks: int | None = None
+    pages: Pool
+    states: Pool
+    lock: AbstractContextManager[object]  # held over a step, and until its logits have been copied
+
+    @abstractmethod
+    def sequence(self, capacity: int) -> "Sequence": ...
+
+    @abstractmethod
+    def forward(self, segments: list[Segment], all_logits: bool) -> Array:
+        """The logits of each segment's last token, or of all tokens and any padding. The next step overwrites them."""
+
+
+def caches_of(architecture: Architecture, kind: str) -> list[Cache]:
+    return [cache for cache in find(Cache, architecture) if cache.kind == kind]
+
+
+class Sequence(ABC):
+    """One sequence's tokens, its entries of the pools, and its last logits."""
+
+    tokens: list[int]
+    """Exactly what the caches hold, also after an interrupted call."""
+
+    def __init__(self, backend: Backend, capacity: int) -> None:
+        self.tokens, self._backend, self._capacity = [], backend, capacity
+        self._purpose = f"a context of {capacity} tokens"
+        self._pages = list[int]()
+        with backend.lock:
+            (self._slot,) = backend.states.take(1, self._purpose)
+            weakref.finalize(self, backend.states.give_back, [self._slot]).atexit = False
+            weakref.finalize(self, backend.pages.give_back, self._pages).atexit = False
+            backend.states.zero(self._slot)
+
+    @abstractmethod
+    def append(self, tokens: list[int], all_logits: bool) -> NDArray[np.float32]:
+        """Run one or more tokens and return new logits, ``[V]`` or ``[T, V]``, finite or not."""
+
+    def decode(self, n: int, sampling: Sampling, stop_tokens: frozenset[int]) -> Generator[int, None, None]:
+        """Sample from the last logits and append, ``n >= 1`` times or until a stop token has been appended.
+
+        The megakernel runs ahead of the reader: after an early ``close``, `tokens` may hold more than was yielded.
+        Raises `NonFiniteLogitsError` rather than sample from such logits.
+        """
+        for _ in range(n):
+            history = self.tokens if sampling.repetition_penalty != 1 else []
+            token = self._draw(np.array([len(self.tokens), sampling.top_k or 0, *history], np.int32), sampling)
+            if token < 0:
+                raise NonFiniteLogitsError
+            self._step(token)
+            yield token
+            if token in stop_tokens:
+                return
+
+    def reset(self) -> None:
+        """The pages need no clearing: nothing reads what lies past the length."""
+        with self._backend.lock:
+            self._backend.states.zero(self._slot)
+        self.tokens.clear()
+
+    def copy(self, capacity: int | None = None) -> "Sequence":
+        """An independent twin, with this capacity or by default the same. It is never below ``len(tokens)``."""
+        twin, used = (
+            self._backend.sequence(max(capacity or self._capacity, len(self.tokens))),
+            self._pages_for(len(self.tokens)),
+        )
+        with self._backend.lock:
+            twin._reserve(len(self.tokens))
+            self._backend.pages.copy(twin._pages[:used], self._pages[:used])
+            self._backend.states.copy([twin._slot], [self._slot])
+        twin.tokens += self.tokens
+        return twin
+
+    @abstractmethod
+    def _draw(self, indices: NDArray[np.int32], sampling: Sampling) -> int:
+        """`draw` from the last logits."""
+
+    @abstractmethod
+    def _step(self, token: int) -> None:
+        """Append one token, and keep its logits."""
+
+    def _segment(self, tokens: list[int]) -> Segment:
+        return Segment(tokens, len(self.tokens), self._pages, self._slot)
+
+    def _reserve(self, length: int) -> None:
+        """Take pages for this many tokens. The caller holds the backend's lock."""
+        if (missing := self._pages_for(length) - len(self._pages)) > 0:
+            self._pages += self._backend.pages.take(missing, self._purpose)
+
+    @staticmethod
+    def _pages_for(length: int) -> int:
+        return -(-length // PAGE_TOKENS)
+
+
+def draw(logits: Array, indices: Array, sampling: Sampling) -> Array:
+    """The token for ``logits [V]``. `indices` are the position, top-k or 0, and the tokens for the penalty."""
+    return sample(
+        logits[None],
+        positions=indices[:1],
+        top_k=indices[1:2],
+        history=indices[None, 2:] if sampling.repetition_penalty != 1 else None,
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        repetition_penalty=sampling.repetition_penalty,
+        seed=sampling.seed,
+    )[0]

@@ -1,0 +1,31 @@
+"""The parts of a model. Each declares its tensors and its cache, and has a short forward over the public ops.
+
+A forward uses only ops and views, and never reads an array's values on the host. So the same code runs eagerly on NumPy
+arrays, and is captured in CUDA graphs. The megakernel's planner reads the same objects.
+"""
+
+from nybble.layers.attention import Attention
+from nybble.layers.batch import Batch, Cache, Sampling
+from nybble.layers.delta_net import DeltaNet
+from nybble.layers.mlp import Experts, Mlp
+from nybble.layers.norm import Norm
+from nybble.layers.parameters import EACH, Linear, Tensor, Vector
+from nybble.layers.transformer import Architecture, Layer, find
+
+__all__ = [
+    "EACH",
+    "Architecture",
+    "Attention",
+    "Batch",
+    "Cache",
+    "DeltaNet",
+    "Experts",
+    "Layer",
+    "Linear",
+    "Mlp",
+    "Norm",
+    "Sampling",
+    "Tensor",
+    "Vector",
+    "find",
+]

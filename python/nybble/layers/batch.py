@@ -1,0 +1,53 @@
+"""What a step of the model takes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from nybble.frameworks import Array
+
+PAGE_TOKENS = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Cache:
+    """Something that a layer remembers of each sequence. The engine keeps it in a pool.
+
+    A "paged" cache has `shape` for each token, in the dtype of the activations. A "state" has it once, in float32.
+    """
+
+    kind: Literal["paged", "state"]
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """T new tokens of N sequences, laid end to end. Indices are int32 arrays on the model's device.
+
+    Tokens past the last offset are padding: their ids and positions are -1, and no cache sees them.
+    """
+
+    tokens: Array  # [T]
+    positions: Array  # [T]
+    cache_slots: Array  # [T]: page * PAGE_TOKENS + row, where each token's keys and values go
+    outputs: Array  # the tokens whose logits are wanted
+    offsets: Array  # [N + 1]: where each sequence's tokens start
+    lengths: Array  # [N]: its cached tokens, including the new ones
+    state_slots: Array  # [N]
+    page_table: Array  # [N, pages]
+    caches: Mapping[Cache, Array]  # [pages, PAGE_TOKENS, *shape] or [slots, *shape]
+    dtype: str  # of activations: what the tensor cores take, or float32 on the CPU
+    wide_dtype: str  # of those that may outgrow float16, which on a GPU are bfloat16
+
+    @property
+    def is_prefill(self) -> bool:
+        return len(self.tokens) > len(self.lengths)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int | None = None  # below the size of the vocabulary
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    seed: int = 0  # in [0, 2^64)

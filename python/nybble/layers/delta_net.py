@@ -1,0 +1,64 @@
+"""Gated DeltaNet, the linear attention of Qwen3.5."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nybble.frameworks import Array
+from nybble.layers.batch import Batch, Cache
+from nybble.layers.norm import Norm
+from nybble.layers.parameters import Linear, Tensor, Vector
+from nybble.ops.conv import causal_conv
+from nybble.ops.recurrent import delta_rule
+
+_LEAST_TAPS = 4  # shorter convolutions get leading zeros, so that the megakernel meets only one shape of state
+
+
+@dataclass
+class DeltaNet:
+    """Value head ``j`` uses key head ``j // (value_heads // key_heads)``, unless `tiled`."""
+
+    qkv: Tensor  # all queries, then all keys, then all values
+    gate: Tensor  # z
+    decay: Tensor  # a
+    beta: Tensor  # b
+    conv: Tensor  # [channels, 1, taps]; the last tap meets the current token
+    a_log: Tensor
+    dt_bias: Tensor
+    norm: Norm  # over each value head
+    output: Tensor
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    tiled: bool = False  # value head j uses key head j % key_heads, as in GGUF files
+
+    def __post_init__(self) -> None:
+        conv, a_log, dt_bias = self.conv, self.a_log, self.dt_bias
+        channels, _, taps = conv.shape
+        self.in_proj, self.out_proj = Linear(self.qkv, self.gate, self.decay, self.beta), Linear(self.output)
+        self.taps = Vector(lambda read: np.pad(read(conv)[:, 0], ((0, 0), (max(_LEAST_TAPS - taps, 0), 0))))
+        self.log_rates, self.step_biases = Vector(lambda read: read(a_log)), Vector(lambda read: read(dt_bias))
+        self.conv_state = Cache("state", (channels, max(taps, _LEAST_TAPS) - 1))
+        self.state = Cache("state", (self.value_heads, self.value_dim, self.key_dim))
+
+    def __call__(self, x: Array, batch: Batch) -> Array:
+        tokens, keys = len(x), self.key_heads * self.key_dim
+        sequences = {"offsets": batch.offsets, "slots": batch.state_slots}
+        qkv, z, a, b = self.in_proj.split(self.in_proj(x))
+        qkv, _ = causal_conv(qkv, self.taps.array, batch.caches[self.conv_state], activation="silu", **sequences)
+        q, k = (qkv[:, start : start + keys].reshape(tokens, self.key_heads, -1) for start in (0, keys))
+        v = qkv[:, 2 * keys :].reshape(tokens, self.value_heads, -1)
+
+        y, _ = delta_rule(
+            *(q, k, v, a, b, batch.caches[self.state]),
+            a_log=self.log_rates.array,
+            dt_bias=self.step_biases.array,
+            normalize=True,
+            tiled_heads=self.tiled,
+            chunked=batch.is_prefill,
+            **sequences,
+        )
+        del qkv, q, k, v  # the largest arrays of a prefill, whose memory the next ones can have
+        y = self.norm(y, gate=z.reshape(*y.shape))
+        return self.out_proj(y.reshape(tokens, -1), batch.wide_dtype)

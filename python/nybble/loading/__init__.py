@@ -1,0 +1,1 @@
+"""From a checkpoint's tensors to the weights of a model's layers, on a device."""

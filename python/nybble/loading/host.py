@@ -1,0 +1,32 @@
+"""Gives a model's layers their weights on the CPU: float32 arrays, which NumPy multiplies as they are."""
+
+from collections.abc import Mapping
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble.layers import Architecture, Linear, Tensor, Vector, find
+from nybble.loading.values import Advance, Value, read_floats
+from nybble.weights import Weight, dequantize
+
+
+def load_on_host(architecture: Architecture, arrays: Mapping[str, Value], advance: Advance) -> None:
+    def read(tensor: Tensor) -> NDArray[np.floating]:
+        value = arrays[tensor.name]
+        advance()
+        return np.asarray(dequantize(value) if isinstance(value, Weight) else value)
+
+    for linear in dict.fromkeys(find(Linear, architecture)):
+        first = linear.parts[0]
+        is_padded = len(linear.parts) > 1 and not linear.gated
+        starts = linear.offsets if is_padded else list(accumulate((part.shape[-2] for part in linear.parts), initial=0))
+        if len(linear.parts) == 1 and isinstance(arrays[first.name], Weight):
+            linear.weights = [read(first)]  # a new array already
+            continue
+        joined = np.zeros((*first.shape[:-2], starts[-1], first.shape[-1]), np.float32)
+        for start, part in zip(starts, linear.parts, strict=False):
+            joined[..., start : start + part.shape[-2], :] = read(part)
+        linear.weights = [joined]
+    for vector in find(Vector, architecture):
+        vector.array = vector.make(lambda tensor: read_floats(arrays, tensor))

@@ -1,0 +1,48 @@
+"""Which of a model's tensors are rounded when it is quantized."""
+
+from nybble._checks import show
+from nybble.layers import Architecture, Attention, Layer, Mlp, Tensor
+from nybble.weights.arguments import choice
+from nybble.weights.quantizers import _KINDS
+
+
+def check_options(format: object, keep: object) -> None:
+    """The keywords ``quantize`` and ``keep``, which need no model to be checked."""
+    if keep is not None:
+        choice("keep", keep, ("body", "head"))
+    if format is not None:
+        choice("quantize", format, _KINDS)
+    elif keep is not None:
+        raise ValueError(f"keep is {show(keep)}, but there is nothing to keep it from; give a format to quantize to")
+
+
+def quantized_tensors(
+    architecture: Architecture, format: str, keep: str | None = None
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The matrices to round to `format`, and those that are passed over because it cannot hold their K.
+
+    The body is the layers' projections. A tied head is the embedding, and an untied embedding is never rounded: a step
+    reads one row of it. `keep` leaves out "body" or "head".
+    """
+    check_options(format, keep)
+    wanted = [] if keep == "body" else [tensor for layer in architecture.layers for tensor in _projections(layer)]
+    wanted += [] if keep == "head" else [architecture.head]
+    multiple = _KINDS[format].packing
+    unfit = [tensor for tensor in wanted if tensor.shape[-1] % multiple]
+    if unfit == wanted:
+        raise ValueError(
+            f"{format} needs K to be a multiple of {multiple}, but no matrix has that: {unfit[0].name} has "
+            f"{unfit[0].shape[-1]}"
+        )
+    return [tensor for tensor in wanted if tensor not in unfit], unfit
+
+
+def _projections(layer: Layer) -> list[Tensor]:
+    """Without DeltaNet's decay and beta, which have one row a head and whose errors the state would accumulate.
+
+    And without the router and the shared expert's gate, which are small and decide what a token meets.
+    """
+    mixer, mlp = layer.mixer, layer.mlp
+    inputs = [mixer.query, mixer.key, mixer.value] if isinstance(mixer, Attention) else [mixer.qkv, mixer.gate]
+    stacks, dense = ([], mlp) if isinstance(mlp, Mlp) else ([*mlp.gate_up, mlp.down], mlp.shared)
+    return [*inputs, mixer.output, *stacks, *([dense.gate, dense.up, dense.down] if dense else [])]

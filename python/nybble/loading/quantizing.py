@@ -1,0 +1,66 @@
+"""Quantizing a model's matrices while it loads."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from math import prod
+
+from nybble import frameworks
+from nybble.checkpoint.tensors import naming
+from nybble.layers import EACH, Architecture, Tensor
+from nybble.loading.precision import quantized_tensors
+from nybble.loading.values import Value
+from nybble.runtime.arrays import DeviceArray
+from nybble.weights import Weight, quantize
+
+Read = Callable[[Tensor], Value]
+
+
+@contextmanager
+def quantizing(
+    architecture: Architecture, read: Read, format: str, keep: str | None, gpu: int | None
+) -> Iterator[Read]:
+    """Gives a `read` whose matrices are in `format`. A GPU rounds each when it is asked for, and the CPU runs ahead."""
+    chosen, unfit = quantized_tensors(architecture, format, keep)
+    if unfit:
+        warnings.warn(
+            f"{len(unfit)} of {len(chosen) + len(unfit)} matrices stay as they are stored, since {format} cannot hold "
+            f"their K: {unfit[0].name} has {unfit[0].shape[-1]}",
+            stacklevel=6,
+        )
+
+    def source(tensor: Tensor) -> Value:
+        value = read(tensor)
+        if isinstance(value, Weight) and value.format != format:
+            part = "head" if tensor == architecture.head else "body"
+            raise ValueError(
+                f"tensor {tensor.name} is {value.format} already, and rounding it to {format} would add a second "
+                f"error; leave out quantize, or set keep to {part!r}"
+            )
+        return value
+
+    def on_demand(tensor: Tensor) -> Value:
+        return _rounded(tensor, source(tensor), format, gpu) if tensor in chosen else read(tensor)
+
+    if gpu is not None:
+        yield on_demand
+        return
+    pool = ThreadPoolExecutor(os.cpu_count())
+    try:
+        ahead = [tensor for tensor in chosen if EACH not in tensor.name]  # a gathered stack would wait as a copy
+        largest_first = sorted(ahead, key=lambda tensor: -prod(tensor.shape))
+        jobs = {tensor: pool.submit(_rounded, tensor, source(tensor), format, None) for tensor in largest_first}
+        yield lambda tensor: jobs[tensor].result() if tensor in jobs else on_demand(tensor)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _rounded(tensor: Tensor, matrix: Value, format: str, gpu: int | None) -> Weight:
+    if isinstance(matrix, Weight):
+        return matrix
+    if gpu is not None and frameworks.cuda_device(matrix) is None:
+        matrix = frameworks.like(matrix, DeviceArray.empty((1,), "uint8", gpu))
+    with naming(tensor.name):
+        return quantize(matrix, format)

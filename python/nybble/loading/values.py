@@ -1,0 +1,141 @@
+"""A model's tensors on their way to a backend: checked against its layers, and read only when asked for."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble import frameworks
+from nybble.checkpoint.tensors import Tensors
+from nybble.frameworks import Array
+from nybble.layers import EACH, Architecture, Tensor
+from nybble.models.decoder import EMBEDDING, HEAD
+from nybble.weights import Weight, dense
+from nybble.weights.arguments import FLOATS, check_has_values
+
+Value = Array | Weight
+"""An array of floats, or a matrix or a stack of them in a low-bit format."""
+
+Advance = Callable[[], object]
+"""Called whenever some of a value has been loaded."""
+
+# Frequencies are computed from the config, and activations and caches are never rounded to a checkpoint's scales.
+_UNNEEDED = re.compile(
+    r"\.(rotary_emb\.inv_freq|(input|output|activation|q|k|v|kv|prob)_(scale|global_scale|zero_point)"
+    r"|[kv]_bias|\w+_quantizer\._amax)$"
+)
+
+
+class Values(Tensors[Value]):
+    """Holds only the value that was read last, so a large checkpoint never lies in memory whole."""
+
+    def __init__(self, tensors: Iterable[Tensor], read: Callable[[Tensor], Value]) -> None:
+        self._entries = {tensor.name: tensor for tensor in tensors}
+        self._read = read
+        self._last: dict[str, Value] = {}
+        self._seen: set[Tensor] = set()
+        self.low_bit_bytes: dict[str, int] = {}
+
+    def __getitem__(self, name: str) -> Value:
+        if name not in self._last:
+            self._last = {}
+            self._last[name] = value = self._read(self._entries[name])
+            self._seen.add(self._entries[name])
+            if isinstance(value, Weight):
+                self.low_bit_bytes[name] = value.nbytes
+        return self._last[name]
+
+    def share_read(self) -> float:
+        """Of the parameters. Bytes would not do: a tensor's are unknown until it has been imported or quantized."""
+        seen, total = (sum(prod(tensor.shape) for tensor in part) for part in (self._seen, self._entries.values()))
+        return seen / total
+
+
+def read_floats(arrays: Mapping[str, Value], tensor: Tensor) -> NDArray[np.float32]:
+    return frameworks.to_numpy(arrays[tensor.name]).astype(np.float32)
+
+
+def stored_tensors(architecture: Architecture) -> list[Tensor]:
+    return [part for tensor in architecture.tensors() for part in tensor.stored()]
+
+
+def with_stored_head(architecture: Architecture, arrays: Mapping[str, Value]) -> Architecture:
+    """A tied model's head may have been trained or quantized apart, with the config left as it was. Then it wins."""
+    embedding = architecture.embedding
+    if architecture.head != embedding or HEAD not in arrays or embedding.name not in arrays:
+        return architecture
+    if _are_equal(arrays[HEAD], arrays[embedding.name]):
+        return architecture
+    return replace(architecture, head=Tensor(HEAD, embedding.shape))
+
+
+def check_names(architecture: Architecture, arrays: Mapping[str, Value]) -> None:
+    """A tensor that is missing, or left over in the text model, means a config that is not this checkpoint's."""
+    unused = set(arrays)
+    for tensor in stored_tensors(architecture):
+        name, bias = tensor.name, f"{tensor.name.removesuffix('.weight')}.bias"
+        if name not in arrays:
+            raise ValueError(f"tensor {name} is missing, but the config needs it, with shape {list(tensor.shape)}")
+        if bias in arrays and not _is_zero(arrays[bias]):  # GPTQ's writers give every module one
+            raise ValueError(f"there is a tensor {bias}, but nybble does not support biases")
+        unused -= {name, bias}
+    prefix = architecture.embedding.name.removesuffix(EMBEDDING)
+    modules = (*(f"{prefix}{module}." for module in ("embed_tokens", "layers", "norm")), "lm_head.")
+    for name in sorted(unused - {HEAD}):  # a tied model may hold a copy of its embedding
+        is_zero_bias = name == "lm_head.bias" and _is_zero(arrays[name])
+        if name.startswith(modules) and not (_UNNEEDED.search(name) or is_zero_bias):
+            raise ValueError(f"there is a tensor {name}, but the config has no place for it")
+
+
+def gathered(tensor: Tensor, arrays: Mapping[str, Value], gpu: int | None) -> Value:
+    """The checked value of `tensor`. Experts that are stored one by one become one stack, on the host."""
+    if EACH not in tensor.name:
+        return checked(tensor, arrays[tensor.name], gpu)
+    parts: list[Any] = [checked(part, arrays[part.name], None) for part in tensor.stored()]
+    formats = [part.format if isinstance(part, Weight) else part.dtype.name for part in parts]
+    try:
+        for i, format in enumerate(formats):
+            if format != formats[0]:
+                raise ValueError(f"expert {i} is {format}, but expert 0 is {formats[0]}")
+        return Weight.concat(parts, axis=-3) if isinstance(parts[0], Weight) else np.stack(parts)
+    except ValueError as error:
+        cause = re.sub(r"weights\[(\d+)\]", r"expert \1", str(error))
+        raise ValueError(f"the tensors {tensor.name} cannot be stacked: {cause}") from None
+
+
+def checked(tensor: Tensor, value: Value, gpu: int | None) -> Value:
+    """`value`, if it fits `tensor`: left where it is if that is the GPU `gpu`, and otherwise in NumPy."""
+    name = f"tensor {tensor.name}"
+    if isinstance(value, Weight):
+        data = value._arrays[0]
+    elif not frameworks.is_array(data := value):
+        raise TypeError(f"{name} is a {type(value).__name__}, but must be an array or a Weight")
+    elif (dtype := frameworks.dtype_name(value)) not in FLOATS:
+        raise TypeError(f"{name} has dtype {dtype}, but must have one of {', '.join(FLOATS)}")
+    if (shape := frameworks.shape(value)) != tensor.shape:
+        raise ValueError(f"{name} has shape {list(shape)}, but the config needs {list(tensor.shape)}")
+    check_has_values(name, data)
+
+    stays = gpu is not None and frameworks.cuda_device(data) == gpu
+    if not isinstance(value, Weight):
+        return value if stays else frameworks.to_numpy(value)
+    if value.format in dense.DTYPES:
+        return value.to(np.empty(0)).export()["matrix"]
+    if tensor.name.endswith("conv1d.weight"):
+        raise TypeError(f"{name} is a {value.format} Weight, but only matrices can be quantized")
+    return value if stays else value.to(np.empty(0))
+
+
+def _are_equal(a: Value, b: Value) -> bool:
+    if isinstance(a, Weight) or isinstance(b, Weight):
+        return type(a) is type(b) and a._meta == b._meta and all(map(_are_equal, a._arrays, b._arrays))
+    shares_memory = a is b or (frameworks.kind(a) == frameworks.kind(b) == "torch" and a.data_ptr() == b.data_ptr())
+    return bool(shares_memory or np.array_equal(frameworks.to_numpy(a), frameworks.to_numpy(b)))
+
+
+def _is_zero(x: Value) -> bool:
+    return frameworks.is_array(x) and not frameworks.to_numpy(x).any()

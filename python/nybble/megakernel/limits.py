@@ -1,0 +1,74 @@
+"""Which models the megakernel takes. It declines the others with a reason, and they decode from graphs."""
+
+from nybble.layers import Architecture, Attention, DeltaNet, Experts, Layer, Linear, Mlp, Norm, find
+from nybble.loading.matrices import Matrices
+from nybble.megakernel.records import kernel, round_up
+
+_MIN_SLOTS = 2  # a tile of keys and one of values
+_KNOWN = (Architecture, Layer, Norm, Attention, DeltaNet, Mlp, Experts)
+
+
+class DeclinedError(ValueError):
+    """Says why a model cannot decode in the megakernel."""
+
+
+def check_layers(architecture: Architecture, shared_memory: int) -> None:
+    """Declines what the layers alone rule out, so it needs no weights. `shared_memory` is what a block can get."""
+    modules = [module for layer in architecture.layers for module in (layer, layer.mixer, layer.mlp)]
+    for module in (architecture, *modules, *find(Norm, architecture), *find(Mlp, architecture)):
+        if type(module) not in _KNOWN:  # a subclass has a forward of its own
+            raise DeclinedError(f"the megakernel has no phases for {type(module).__name__}")
+    for mlp in find(Experts, architecture):
+        experts, _, width = mlp.down.shape
+        _need("the number of experts", experts, 1, kernel.MAX_EXPERTS)
+        _need("num_experts_per_tok", mlp.top_k, 1, kernel.MAX_PICKS)
+        _need("an expert's width", width, 8, kernel.PICKED_CHUNKS // mlp.top_k * kernel.CHUNK_COLUMNS)
+    head_dims = sorted({mixer.head_dim for mixer in find(Attention, architecture)})
+    if len(head_dims) > 1:
+        raise DeclinedError(f"the layers' heads have the sizes {head_dims}, but the megakernel needs one")
+    for head_dim in head_dims:
+        _need("head_dim", head_dim, 16, kernel.MAX_HEAD_DIM)
+    for mixer in find(DeltaNet, architecture):
+        _need("linear_key_head_dim", mixer.key_dim, 4, kernel.MAX_KEY_DIM)
+        _need("linear_value_head_dim", mixer.value_dim, 4, kernel.MAX_VALUE_DIM)
+        if mixer.value_dim.bit_count() != 1:
+            raise DeclinedError(f"linear_value_head_dim is {mixer.value_dim}, but the megakernel needs a power of two")
+        _need("linear_conv_kernel_dim", mixer.conv.shape[2], 1, kernel.TAPS)
+    ring_slots(input_bytes(architecture), shared_memory)
+
+
+def check_matrices(matrices: Matrices) -> None:
+    for first, *others in matrices.values():
+        if first.experts and (others or first.storage.order):
+            fault = f"and {others[0].parts[0].name} differ in format" if others else "has its own order of columns"
+            raise DeclinedError(f"tensor {first.parts[0].name} {fault}, which experts cannot in the megakernel")
+
+
+def input_bytes(architecture: Architecture, matrices: Matrices | None = None) -> int:
+    """The shared memory for the widest input of any GEMV, padded so that the ring after it is aligned."""
+    widths = [round_up(linear.parts[0].shape[-1], kernel.CHUNK_COLUMNS) for linear in find(Linear, architecture)]
+    widths += [mlp.top_k * round_up(mlp.down.shape[-1], kernel.CHUNK_COLUMNS) for mlp in find(Experts, architecture)]
+    for storage in (matrix.storage for run in (matrices or {}).values() for matrix in run):
+        # With an order of columns, the input is held twice.
+        widths.append(round_up(storage.columns, kernel.CHUNK_COLUMNS) * (2 if storage.order else 1))
+    end = round_up(kernel.CONTROL_BYTES + max(2 * max(widths), kernel.QUERY_BYTES), kernel.RING_ALIGNMENT)
+    return int(end - kernel.CONTROL_BYTES)
+
+
+def ring_slots(input_bytes: int, shared_memory: int) -> int:
+    """How many slots of the ring fit beside the input."""
+    spare = shared_memory - kernel.CONTROL_BYTES - input_bytes
+    slots = int(min(spare // kernel.SLOT_BYTES, kernel.MAX_SLOTS) // kernel.PRODUCERS * kernel.PRODUCERS)
+    if slots < _MIN_SLOTS:
+        raise too_wide(input_bytes // 2 // kernel.CHUNK_COLUMNS * kernel.CHUNK_COLUMNS)
+    return slots
+
+
+def too_wide(columns: int) -> DeclinedError:
+    return DeclinedError(f"a layer needs room for {columns} inputs, which is too wide for this GPU's shared memory")
+
+
+def _need(name: str, size: int, multiple: int, most: int) -> None:
+    if size % multiple or size > most:
+        rule = f"at most {most}" if multiple == 1 else f"a multiple of {multiple} up to {most}"
+        raise DeclinedError(f"{name} is {size}, but the megakernel needs {rule}")

@@ -1,0 +1,31 @@
+"""The structs of cuda/megakernel/plan.h, as NumPy records."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from nybble import _core
+
+kernel = _core.plan
+"""The kernel's constants and enums."""
+
+PHASE = np.dtype(kernel.Phase)
+SHARE = np.dtype(kernel.Share)
+MAILBOX = np.dtype(kernel.Mailbox)
+LAUNCH = np.dtype(kernel.Launch)
+
+Fields = Mapping[str, Any]
+"""Values for some fields of a record. Those of a nested struct are a mapping in turn."""
+
+
+def fill(record: Any, fields: Fields, convert: Callable[[Any], Any] = lambda value: value) -> None:
+    for name, value in fields.items():
+        if isinstance(value, Mapping):
+            fill(record[name], value, convert)
+        else:
+            record[name] = convert(value)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

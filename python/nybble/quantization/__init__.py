@@ -1,0 +1,1 @@
+"""Converting models to low-bit formats, and comparing the result with the original."""

@@ -1,0 +1,189 @@
+"""From a checkpoint of floats to the tensors and config of a quantized one."""
+
+import copy
+import re
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import nybble
+from nybble import frameworks
+from nybble.checkpoint import Checkpoint
+from nybble.checkpoint.compressed import Scheme
+from nybble.checkpoint.schemes import Schemes
+from nybble.checkpoint.tensors import naming
+from nybble.layers import EACH, Experts, Tensor
+from nybble.loading.precision import quantized_tensors
+from nybble.loading.values import check_names, checked, gathered, stored_tensors, with_stored_head
+from nybble.models import describe
+from nybble.models.decoder import EMBEDDING, HEAD
+
+Arrays = dict[str, NDArray[Any]]
+
+# Within one module, the projections of one input.
+_FUSED = re.compile(r"\.(([qkv]|gate|up)_proj|in_proj_(qkv|z))\.weight$")
+
+
+class _Matrix(NamedTuple):
+    """A tensor of the result, and the part of a tensor of the original that it is made from."""
+
+    name: str
+    source: str
+    part: tuple[int | slice, ...] = ()
+
+
+class Conversion:
+    """What becomes of each tensor. Whatever the names and shapes can reveal is refused before the work starts."""
+
+    def __init__(self, checkpoint: Checkpoint, format: str, keep: str | None) -> None:
+        self._config = checkpoint.config()
+        if Schemes.of_folder(checkpoint.folder).settings:
+            raise ValueError(
+                f"{checkpoint.name} is quantized already, and errors would add up; start from its original"
+            )
+        quantized_tensors(describe(self._config), format, keep)  # refuses what it can before any weights are downloaded
+        self._arrays = arrays = checkpoint.tensors()
+        model = with_stored_head(describe(self._config, arrays), arrays)
+        check_names(model, arrays)
+        for tensor in stored_tensors(model):
+            checked(tensor, arrays[tensor.name], None)
+
+        self._architecture = model
+        # transformers cannot tie a packed head to an embedding, so a head that is quantized gets a tensor of its own.
+        # That makes a tied model both larger and less accurate, so it takes `keep="body"` to ask for it.
+        keep = keep or ("head" if model.head == model.embedding else None)
+        self.chosen, self.unfit = quantized_tensors(model, format, keep)
+        self.scheme = Scheme.fit(format, [tensor.shape[-1] for tensor in self.chosen])
+        self._tied = model.head == model.embedding and model.head not in self.chosen
+        stacks: dict[Tensor, list[_Matrix]] = {}
+        self._stacked: dict[str, tuple[Tensor, ...]] = {}
+        for mlp in (layer.mlp for layer in model.layers if isinstance(layer.mlp, Experts)):
+            if {*mlp.gate_up, mlp.down} & set(self.chosen):
+                stacks |= _one_by_one(mlp)
+            elif len(mlp.gate_up) > 1:  # in a quantized model, transformers finds dense experts only in its own form
+                block = _block_of(mlp)
+                self._stacked |= {
+                    f"{block}.experts.gate_up_proj": mlp.gate_up,
+                    f"{block}.experts.down_proj": (mlp.down,),
+                }
+        self._rounded = [
+            matrix
+            for tensor in self.chosen
+            for matrix in stacks.get(tensor) or [_Matrix(HEAD if tensor == model.head else tensor.name, tensor.name)]
+        ]
+        replaced = {matrix.name for matrix in self._rounded} | ({HEAD} if self._tied else set())
+        replaced |= {matrix.source for matrices in stacks.values() for matrix in matrices}
+        replaced |= {part.name for tensors in self._stacked.values() for tensor in tensors for part in tensor.stored()}
+        self._copied = [_Matrix(name, name) for name in arrays if name not in replaced]
+        self._copied += [matrix for tensor in self.unfit for matrix in stacks.get(tensor, ())]
+        # transformers drops an expert's global scale, cannot apply MXFP8's scales, knows Granite's experts only as
+        # stacks, and expects all three projections to be packed.
+        self.suits_transformers = not stacks or (
+            format not in ("nvfp4", "mxfp8")
+            and self._config["model_type"] != "granitemoe"
+            and stacks.keys().isdisjoint(self.unfit)
+        )
+
+    @property
+    def elements(self) -> int:
+        """How many numbers are to be quantized."""
+        return sum(prod(tensor.shape) for tensor in self.chosen)
+
+    @property
+    def source_bytes(self) -> int:
+        return sum(array.nbytes for array in self._arrays.values())
+
+    def run(self, gpu: int | None) -> Iterator[tuple[Arrays, int]]:
+        """The new tensors, a few at a time, each time with the count of the numbers that were quantized for them."""
+        for matrix in self._copied:
+            yield {matrix.name: self._read(matrix)}, 0
+        for name, tensors in self._stacked.items():
+            yield {name: np.concatenate([gathered(tensor, self._arrays, None) for tensor in tensors], axis=1)}, 0
+        for batch in self._batches():
+            for matrix, weight in zip(batch, self._quantized(batch, gpu), strict=True):
+                yield self.scheme.tensors(matrix.name, weight), prod(weight.shape)
+
+    def config(self) -> dict[str, Any]:
+        config = copy.deepcopy(self._config)
+        config.pop("transformers_weights", None)  # the name of the original's file
+        text, vision = config.get("text_config"), config.get("vision_config")
+        # Without a dtype, transformers takes that of the first tensor, which may now be a scale.
+        stored = self._arrays[self._architecture.embedding.name].dtype.name
+        dtype = self.scheme.required_dtype or config.get("dtype") or config.get("torch_dtype") or stored
+        for level in (level for level in (config, text, vision) if level and isinstance(level, dict)):
+            level |= {"dtype": dtype} | ({"torch_dtype": dtype} if "torch_dtype" in level else {})
+            if level is not vision:
+                level["tie_word_embeddings"] = self._tied
+        return config | {"quantization_config": self.scheme.config(self._ignored(), self.suits_transformers)}
+
+    def _read(self, matrix: _Matrix) -> NDArray[Any]:
+        return self._arrays[matrix.source][*matrix.part, ...]
+
+    def _batches(self) -> list[list[_Matrix]]:
+        """Engines that fuse the projections of one input apply one global scale to them all, so these must share it."""
+        batches: dict[str, list[_Matrix]] = {}
+        for matrix in self._rounded:
+            key = _FUSED.sub("", matrix.name) if self.scheme.has_global_scale else matrix.name
+            batches.setdefault(key, []).append(matrix)
+        return list(batches.values())
+
+    def _quantized(self, batch: list[_Matrix], gpu: int | None) -> list[nybble.Weight]:
+        matrices = [self._read(matrix) for matrix in batch]
+        if len({matrix.dtype for matrix in matrices}) > 1:
+            matrices = [matrix.astype(np.float32) for matrix in matrices]
+        joined = np.concatenate(matrices) if len(batch) > 1 else matrices[0]
+        with naming(" + ".join(dict.fromkeys(matrix.source for matrix in batch))):
+            weight = nybble.quantize(_on(gpu, joined), self.scheme.format, group_size=self.scheme.group_size or -1)
+        weight = weight.to(np.empty(0))
+        if len(batch) == 1:
+            return [weight]
+        return [weight.slice(0, *rows) for rows in pairwise(accumulate(map(len, matrices), initial=0))]
+
+    def _ignored(self) -> list[str]:
+        """The matrices that stay as they are, by pattern: the prefix of a name depends on the class that loads it."""
+        embedding = self._architecture.embedding.name
+        prefix = embedding.removesuffix(EMBEDDING)
+        copied = {matrix.name: self._read(matrix).ndim for matrix in self._copied}
+        ignored = ["lm_head"] if self._tied or HEAD in copied else []
+        for name, rank in copied.items():
+            if name in (embedding, HEAD) or not name.endswith(".weight") or rank != 2:
+                continue
+            if name.startswith(prefix + "layers."):
+                module = name.removeprefix(prefix + "layers.").removesuffix(".weight").partition(".")[2]
+                pattern = r"\.".join(r"\d+" if word.isdigit() else re.escape(word) for word in module.split("."))
+                ignored.append(rf"re:.*\.{pattern}$")
+            else:  # a whole part that is not the text model, such as "visual" or "mtp"
+                part = name.removeprefix(prefix).removeprefix("model.").partition(".")[0]
+                ignored.append(rf"re:(.*\.)?{re.escape(part)}(\..*)?$")
+        return sorted(set(ignored))
+
+
+def _block_of(mlp: Experts) -> str:
+    return re.sub(r"\.(experts\..*|output_linear\.weight)$", "", mlp.down.name)
+
+
+def _one_by_one(mlp: Experts) -> dict[Tensor, list[_Matrix]]:
+    """The matrices of each stack. compressed-tensors knows only linear layers, so every expert becomes three."""
+    block, width = _block_of(mlp), mlp.down.shape[-1]
+    rows = (slice(width), slice(width, None)) if len(mlp.gate_up) == 1 else (slice(None), slice(None))
+    parts = {"gate": (mlp.gate_up[0], rows[0]), "up": (mlp.gate_up[-1], rows[1]), "down": (mlp.down, slice(None))}
+    stacks: dict[Tensor, list[_Matrix]] = {}
+    for part, (stack, cut) in parts.items():
+        names = [f"{block}.experts.{i}.{part}_proj.weight" for i in range(stack.shape[0])]
+        stacks.setdefault(stack, []).extend(
+            _Matrix(name, name) if EACH in stack.name else _Matrix(name, stack.name, (i, cut))
+            for i, name in enumerate(names)
+        )
+    return stacks
+
+
+def _on(gpu: int | None, matrix: NDArray[Any]) -> frameworks.Array:
+    if gpu is None:
+        return matrix
+    from nybble.runtime.arrays import DeviceArray
+
+    return frameworks.like(matrix, DeviceArray.empty((1,), "uint8", gpu))

@@ -1,0 +1,118 @@
+"""A checkpoint's own tokenizer and chat template."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from nybble._checks import one_line, show, valid_text
+from nybble.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from nybble.text.markers import Markers
+
+# Configs often name only the token that ends a document, while chat turns end with one of these.
+_END_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>")
+_LONGEST_TEMPLATES = 1_000_000  # characters
+# GPT-2's alphabet: a visible Latin-1 character stands for its own byte, and U+0100 onwards for the other bytes.
+_INVISIBLE = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
+_BYTE_OF = {chr(0x100 + _INVISIBLE.index(byte) if byte in _INVISIBLE else byte): byte for byte in range(256)}
+
+
+class Text:
+    def __init__(self, tokenizer: Any, special: Mapping[str, str], templates: Mapping[str, str]) -> None:
+        """`special` has entries such as ``bos_token``. `templates` are named, and the usual one "default"."""
+        from nybble.text.tokenizer import is_byte_level
+
+        self._tokenizer, self._special, self._templates = tokenizer, special, templates
+        self._byte_level = is_byte_level(tokenizer)
+        self._byte_fallback = tokenizer.decoder is not None and tokenizer.decoder.decode(["<0x41>"]) == "A"
+
+    @classmethod
+    def find(cls, checkpoint: Checkpoint) -> "Text | None":
+        if (definition := checkpoint.text("tokenizer.json")) is None:
+            return None
+        from nybble.text.tokenizer import read_tokenizer
+
+        settings = checkpoint.json("tokenizer_config.json")
+        try:
+            tokenizer, special = read_tokenizer(definition, settings, checkpoint)
+        except Exception as error:  # the library raises nothing narrower
+            raise ValueError(f"the tokenizer of {checkpoint.name} cannot be read: {one_line(error)}") from None
+        return cls(tokenizer, special, _find_templates(checkpoint, settings))
+
+    def stop_tokens(self) -> set[int]:
+        names = [name for name in _END_OF_TURN if any(name in source for source in self._templates.values())]
+        names.append(self._special.get("eos_token", ""))
+        return {token for name in names if (token := self._tokenizer.token_to_id(name)) is not None}
+
+    def encode(self, text: str) -> list[int]:
+        """Markers count as markers. A text that starts with the BOS token does not get a second one."""
+        encoding = self._tokenizer.encode(valid_text("prompt", text))
+        ids: list[int] = encoding.ids
+        return ids[1:] if encoding.special_tokens_mask[:2] == [1, 0] and ids[0] == ids[1] else ids
+
+    def encode_chat(self, messages: Sequence[object], options: Mapping[str, Any]) -> list[int]:
+        from nybble.text.template import Template, checked_messages, plain
+
+        variables = {**self._special, **plain("template_options", options)}
+        template = Template(self._template(variables.pop("chat_template", None), variables.get("tools") is not None))
+        return self._markers.encode_chat(template, template.fit(checked_messages(messages), variables), variables)
+
+    def decode(self, ids: list[int]) -> str:
+        """Ids that only pad the model's vocabulary have no text."""
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+
+    def spelling(self, token: int) -> str | None:
+        """The token as the vocabulary writes it, or None if it only pads the model's."""
+        spelling: str | None = self._tokenizer.id_to_token(token)
+        return spelling
+
+    def raw_bytes(self, spelling: str) -> bytes | None:
+        """What a token stands for, if that is bytes, which need not be whole characters."""
+        if self._byte_level and all(character in _BYTE_OF for character in spelling):
+            return bytes(_BYTE_OF[character] for character in spelling)
+        if self._byte_fallback and re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", spelling):
+            return bytes.fromhex(spelling[3:5])
+        return None
+
+    def _template(self, name: object, has_tools: bool) -> str:
+        if name is None:
+            name = "tool_use" if has_tools and "tool_use" in self._templates else "default"
+        elif not isinstance(name, str) or name not in self._templates:
+            raise ValueError(f"chat_template is {show(name)}, but must be one of {show(list(self._templates))}")
+        if not (source := self._templates.get(name)):
+            lack = "has no chat template" if source is None else f"has an empty chat template, {show(name)}"
+            raise ValueError(f"prompt is a chat, but the model {lack}; give it plain text (--raw)")
+        if (length := sum(map(len, self._templates.values()))) > _LONGEST_TEMPLATES:
+            raise ValueError(f"the chat templates have {length:,} characters, but the limit is {_LONGEST_TEMPLATES:,}")
+        return source
+
+    @cached_property
+    def _markers(self) -> "Markers":
+        from nybble.text.markers import Markers
+
+        return Markers(self._tokenizer, self._special, self._templates.values())
+
+
+def _find_templates(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> dict[str, str]:
+    """Files of their own take the place of the templates in tokenizer_config.json."""
+    named = sorted(checkpoint.folder.glob("additional_chat_templates/*.jinja"))
+    files = {"default": "chat_template.jinja"} | {path.stem: f"{path.parent.name}/{path.name}" for path in named}
+    templates = {name: source for name, file in files.items() if (source := checkpoint.text(file)) is not None}
+    if "default" in templates:
+        return templates
+    entry = settings.get("chat_template") or checkpoint.json("chat_template.json").get("chat_template")
+    return _templates(entry) | templates
+
+
+def _templates(entry: Any) -> dict[str, str]:
+    """One template, or named ones in a list or a dict."""
+    if isinstance(entry, str):
+        return {"default": entry}
+    if isinstance(entry, dict):
+        return {name: str(source) for name, source in entry.items()}
+    try:
+        return {item["name"]: str(item["template"]) for item in entry or ()}
+    except (KeyError, TypeError):
+        raise ValueError(f"chat_template is {show(entry)}, but must be a string or a list of named ones") from None

@@ -1,0 +1,49 @@
+"""Turning tokens into text while they arrive, holding back whatever later tokens could still change."""
+
+import codecs
+
+from nybble.text import Text
+
+
+class Detokenizer:
+    """Gives whole characters only. It holds back at most three bytes, and a broken character becomes one U+FFFD.
+
+    A token's text can depend on the one before (SentencePiece drops a leading space), so each is decoded after that
+    one, whose own text is then cut off.
+    """
+
+    def __init__(self, text: Text | None, prompt: list[int]) -> None:
+        self._text = text
+        self._previous = next(([token] for token in reversed(prompt) if text and text.spelling(token)), [])
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def push(self, token: int) -> str:
+        if self._text is None or (spelling := self._text.spelling(token)) is None:
+            return ""
+        if (data := self._text.raw_bytes(spelling)) is None:
+            data = self._text.decode([*self._previous, token])[len(self._text.decode(self._previous)) :].encode()
+        self._previous = [token]
+        return self._utf8.decode(data)
+
+    def rest(self) -> str:
+        """What is left of an unfinished character, once no more tokens will come."""
+        return self._utf8.decode(b"", final=True)
+
+
+class StopFinder:
+    """Gives the text before the first stop string, and never a part of one."""
+
+    def __init__(self, stops: tuple[str, ...]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.found = False
+
+    def push(self, piece: str, *, last: bool = False) -> str:
+        text = self._held + piece
+        if starts := [text.index(stop) for stop in self._stops if stop in text]:
+            self.found = True
+            return text[: min(starts)]
+        unsure = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))
+        safe = len(text) if last else next(unsure, len(text))
+        self._held = text[safe:]
+        return text[:safe]

@@ -1,0 +1,138 @@
+"""The tokenizer, chat templates and stop tokens in the metadata of a GGUF file."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from nybble._checks import one_line, show
+from nybble.checkpoint.gguf import Gguf
+from nybble.text import Text
+from nybble.text.tokenizer import word_pattern
+
+_TEMPLATE = "tokenizer.chat_template"
+_NAMED_IDS = {
+    "bos_token": "bos",
+    "eos_token": "eos",
+    "unk_token": "unknown",
+    "pad_token": "padding",
+    "sep_token": "seperator",  # as the format spells it
+    "mask_token": "mask",
+}
+# A file has room for one EOS, that of chats. The original's generation_config.json also stopped on these.
+_END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
+_SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
+_BRACKETED = re.compile(r"<.+>|\[.+\]")
+
+
+class _Splitting(NamedTuple):
+    """What the original tokenizer does around its merges. A file holds only a name for this."""
+
+    words: str | None = None  # a pattern; None is GPT-2's
+    single_digits: bool = False
+    composes: bool = False  # to Unicode's NFC
+    whole_words: bool = False  # a word of the vocabulary is one token, whatever the merges would make of it
+    adds_bos: bool = False  # unless the file says otherwise
+
+
+_SPLITTINGS = {
+    "gpt-2": _Splitting(),
+    **dict.fromkeys(("smollm", "refact"), _Splitting(single_digits=True)),
+    **dict.fromkeys(
+        ("llama-bpe", "llama3", "llama-v3"), _Splitting(word_pattern(digits=3), whole_words=True, adds_bos=True)
+    ),
+    **dict.fromkeys(("smaug-bpe", "dbrx"), _Splitting(word_pattern(digits=3))),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting(word_pattern(digits=1), composes=True)),
+    "qwen35": _Splitting(word_pattern(digits=1, marks=True), composes=True),
+}
+
+
+def read_text(file: Gguf, vocab_size: int) -> tuple[Text | None, frozenset[int]]:
+    """The tokenizer, if the file has one, and the stop tokens."""
+    keys = file.metadata
+    model, splitting = keys.get("tokenizer.ggml.model", "none"), keys.get("tokenizer.ggml.pre")
+    stops = {_id(keys, role, vocab_size) for role in ("eos", "eot", "eom")}
+    if "tokenizer.ggml.eos_token_ids" in keys:  # Ollama's list
+        stops |= {token for token in _list(keys, "eos_token_ids", int) if 0 <= token < vocab_size}
+    text = None
+    if model not in ("none", "no_vocab"):
+        if model != "gpt2":
+            raise ValueError(
+                f"{file.path} has a tokenizer of the kind {show(model)}, but nybble reads only byte-level BPE ('gpt2')"
+            )
+        if not isinstance(splitting, str) or splitting not in _SPLITTINGS:
+            raise ValueError(
+                f"{file.path} has the pre-tokenizer {show(splitting)}, but nybble knows only {', '.join(_SPLITTINGS)}"
+            )
+        try:
+            tokens = _list(keys, "tokens", str)
+            if len(tokens) > vocab_size:
+                raise ValueError(f"it has {len(tokens)} tokens, but the model has {vocab_size}")
+            tokenizer = _tokenizer(keys, tokens, _SPLITTINGS[splitting])
+        except Exception as error:  # the library raises nothing narrower
+            raise ValueError(f"the tokenizer of {file.path} cannot be read: {one_line(error)[:200]}") from None
+        ids = {name: _id(keys, role, len(tokens)) for name, role in _NAMED_IDS.items()}
+        text = Text(tokenizer, {name: tokens[i] for name, i in ids.items() if i is not None}, _templates(keys))
+        stops |= text.stop_tokens() | set(map(tokenizer.token_to_id, _END_OF_TEXT))
+    return text, frozenset(token for token in stops if token is not None)
+
+
+def _tokenizer(keys: Mapping[str, Any], tokens: list[str], splitting: _Splitting) -> Any:
+    types = _list(keys, "token_type", int) if "tokenizer.ggml.token_type" in keys else [TokenType.NORMAL] * len(tokens)
+    if len(types) != len(tokens):
+        raise ValueError(f"it has {len(tokens)} tokens, but {len(types)} token types")
+    # Unused tokens only pad the vocabulary, under made-up names. Of two that are spelled alike, the first counts.
+    vocabulary = {tokens[i]: i for i in reversed(range(len(tokens))) if types[i] != TokenType.UNUSED}
+    merges = [merge.partition(" ")[::2] for merge in _list(keys, "merges", str)]
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting.whole_words))
+    if splitting.composes:
+        tokenizer.normalizer = normalizers.NFC()
+    steps: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] if splitting.single_digits else []
+    steps += [pre_tokenizers.Split(Regex(splitting.words), "isolated")] if splitting.words else []
+    bytewise = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not splitting.words)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, bytewise])
+    tokenizer.decoder = decoders.ByteLevel()
+    # Some writers give markers the type NORMAL. Since no merge leads to them, they must have been added tokens.
+    unmarked = {token for token in vocabulary if _BRACKETED.fullmatch(token)}
+    unmarked.difference_update(map("".join, merges))
+    tokenizer.add_tokens(
+        [
+            AddedToken(token, normalized=False, special=kind in _SPECIAL)
+            for token, kind in zip(tokens, types, strict=True)
+            if kind in _SPECIAL or kind == TokenType.USER_DEFINED or token in unmarked
+        ]
+    )
+
+    added = {}
+    for role, default in (("bos", splitting.adds_bos), ("eos", False)):
+        if keys.get(f"tokenizer.ggml.add_{role}_token", default):
+            if (token := _id(keys, role, len(tokens))) is None:
+                raise ValueError(f"it adds a {role} token to every text, but has no valid {role}_token_id")
+            added[role] = token
+    layout = [part for part in ("bos", "$A", "eos") if part == "$A" or part in added]
+    tokenizer.post_processor = processors.TemplateProcessing(single=layout, special_tokens=list(added.items()))
+    return tokenizer
+
+
+def _list(keys: Mapping[str, Any], name: str, kind: type) -> list[Any]:
+    key = f"tokenizer.ggml.{name}"
+    values = keys.get(key)
+    if not isinstance(values, list) or (values and not isinstance(values[0], kind)):  # an array has one type
+        raise ValueError(f"{key} is {show(values)}, but must be an array of {kind.__name__}")
+    return values
+
+
+def _id(keys: Mapping[str, Any], role: str, count: int) -> int | None:
+    """Some writers put -1, or that as an unsigned number, for none."""
+    token = keys.get(f"tokenizer.ggml.{role}_token_id")
+    return token if isinstance(token, int) and 0 <= token < count else None
+
+
+def _templates(keys: Mapping[str, Any]) -> dict[str, str]:
+    names = {key: key[len(_TEMPLATE) + 1 :] or "default" for key in keys if f"{key}.".startswith(f"{_TEMPLATE}.")}
+    for key in names:
+        if not isinstance(keys[key], str):
+            raise ValueError(f"{key} is {show(keys[key])}, but must be a string")
+    return {name: keys[key] for key, name in names.items()}

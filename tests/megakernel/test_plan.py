@@ -1,0 +1,257 @@
+"""Plans are data, so they are checked without running them, by a model of what each kind of phase reads and writes."""
+
+import zlib
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial, reduce
+from itertools import product
+from operator import or_
+
+import numpy as np
+import pytest
+
+from nybble.layers import Cache, Linear, find
+from nybble.loading.matrices import Storage, split
+from nybble.megakernel.plan import Epilogue, Kind, Plan, Pools, Prologue
+from nybble.megakernel.records import LAUNCH, PHASE, kernel
+from nybble.models import describe
+from nybble.weights.packing import layouts
+from support.models import MOE, TINY
+from support.shapes import QWEN3_5_0_8B, QWEN3_5_35B_A3B
+
+SHARED_MEMORY = 227 * 1024
+
+
+def plan_of(architecture, blocks, storage=Storage.dense, shared_memory=SHARED_MEMORY):
+    matrices = {linear: split(linear, storage) for linear in find(Linear, architecture)}
+    return Plan(architecture, blocks, shared_memory, matrices, Pools(dict.fromkeys(find(Cache, architecture), 0), 0, 1))
+
+
+def mixed(tensor):
+    """Layouts that often differ within a group."""
+    return Storage(3 + zlib.crc32(tensor.name.encode()) % 3, -(-tensor.shape[-1] // 128))
+
+
+def stored_as(layout, columns, tensor):
+    return Storage(layout, -(-tensor.shape[-1] // columns))
+
+
+def items(phase, vocabulary):
+    """How many things the phase's shares must divide."""
+    kind, attention, delta = phase["kind"], phase["attention"], phase["delta"]
+    if kind == Kind.SAMPLE:
+        return -(-vocabulary // 8)
+    if kind == Kind.EMBED:
+        return -(-phase["embed"]["columns"] // 8)
+    if kind == Kind.PRODUCT:
+        return -(-phase["product"]["rows"] // 8)
+    if kind == Kind.DELTA:
+        return delta["value_heads"] * delta["value_dim"] // 4
+    heads = attention["key_offset"] // attention["query_stride"]
+    return (
+        heads * attention["head_dim"] // 4 if kind == Kind.MERGE else heads // attention["group"] * attention["splits"]
+    )
+
+
+def accesses(phase, first, count, kv_tile):
+    """Yields (port, start, stop) for the words that a block reads or writes. Writes are to "output"."""
+    kind, end = phase["kind"], first + count
+    if kind == Kind.EMBED:
+        yield "output", 8 * first, 8 * end
+    elif kind == Kind.PRODUCT:
+        p = phase["product"]
+        stride, width = p["picked"]["chunks"] * kernel.CHUNK_COLUMNS, p["picked"]["width"]
+        if p["prologue"] == Prologue.PICKS:
+            yield from (("input", at, at + width) for at in range(0, p["columns"], stride))
+        else:
+            yield "input", 0, -(-p["columns"] // 4) * 4
+        if p["prologue"] == Prologue.GATED:
+            yield "side", 0, p["columns"]
+        if p["epilogue"] == Epilogue.PICKED_SWIGLU:
+            for tile in range(first, end, p["cuts"]["batch_tiles"]):
+                pick, within = divmod(tile, p["picked"]["tiles"])
+                assert within + p["cuts"]["batch_tiles"] <= p["picked"]["tiles"], "a batch spans two experts"
+                yield "output", pick * stride + 4 * within, pick * stride + 4 * (within + p["cuts"]["batch_tiles"])
+        elif p["epilogue"] not in (Epilogue.LOGITS, Epilogue.SHARED_EXPERT):
+            width = 4 if p["epilogue"] == Epilogue.SWIGLU else 8
+            yield "output", width * first, width * end
+    elif kind == Kind.ROUTER:
+        yield "input", 0, max(-(-phase["router"]["experts"] // 4) * 4, phase["router"]["gate_offset"] + 1)
+    elif kind == Kind.DELTA:
+        p = phase["delta"]
+        keys = p["key_heads"] * p["key_dim"]
+        yield "input", 2 * keys + 4 * first, 2 * keys + 4 * end
+        for head in range(4 * first // p["value_dim"], (4 * end - 1) // p["value_dim"] + 1):
+            key = head // (p["value_heads"] // p["key_heads"]) * p["key_dim"]
+            yield from (("input", at, at + p["key_dim"]) for at in (key, keys + key))
+            yield from (("input", at + head, at + head + 1) for at in (p["a_offset"], p["b_offset"]))
+        yield "output", 4 * first, 4 * end
+    elif kind in (Kind.ATTENTION, Kind.MERGE):
+        yield from attention_accesses(kind, phase["attention"], range(first, end), kv_tile)
+
+
+def attention_accesses(kind, p, share, tile):
+    dim, group, splits = p["head_dim"], p["group"], p["splits"]
+    record = dim + kernel.PARTIAL_EXTRA
+    for item in share:
+        if kind == Kind.ATTENTION:
+            own, split = divmod(item, splits)
+            for head in range(group if split <= tile else 0):
+                query, at = (own * group + head) * p["query_stride"], (item * group + head) * record
+                yield from [("input", query, query + dim), ("output", at, at + dim + 2)]
+            for offset in (p["key_offset"], p["value_offset"]) if split == tile % splits else ():
+                at = offset + own // p["groups_per_kv_head"] * dim
+                yield "input", at, at + dim
+        else:
+            head, column = divmod(4 * item, dim)
+            for split in range(min(splits, tile + 1)):
+                at = ((head // group * splits + split) * group + head % group) * record
+                yield from [("input", at + column, at + column + 4), ("input", at + dim, at + dim + 2)]
+            if p["query_stride"] > dim:
+                gate = head * p["query_stride"] + dim + column
+                yield "side", gate, gate + 4
+            yield "output", 4 * item, 4 * item + 4
+
+
+def as_dict(values, dtype):
+    fields = zip(dtype.names, values, strict=True)
+    return {name: as_dict(value, dtype[name]) if type(value) is tuple else value for name, value in fields}
+
+
+def check(plan, vocabulary, position, records=None):
+    phases = [as_dict(each, PHASE) for each in (plan.phases(lambda _: 0) if records is None else records).tolist()]
+    shares = plan.shares()
+    for row in shares:
+        visited = [0]
+        while following := int(row["next"][visited[-1]]):
+            visited.append(following)
+        assert visited == sorted({0, 1, *np.flatnonzero(row["count"]).tolist()}), "a block skips its work"
+    tags, writers = [0] * plan.exchange_words, [0] * plan.exchange_words  # most spans are too short for NumPy
+    # Sets of tasks, as bits. A step begins with a barrier, so only one step's hazards matter.
+    precedes, readers = {}, defaultdict(int)
+    for index, phase in enumerate(phases):
+        first, count = shares[:, index]["first"], shares[:, index]["count"]
+        epilogue = phase["product"]["epilogue"] if phase["kind"] == Kind.PRODUCT else None
+        if phase["kind"] != Kind.ROUTER:
+            assert (first == np.cumsum(count) - count).all(), "shares overlap"
+            assert count.sum() == items(phase, vocabulary), "shares miss some work"
+        if epilogue in (Epilogue.PICKED_SWIGLU, Epilogue.PICKED_SUM):
+            router = phase["product"]["picked"]["phase"]
+            assert phases[router]["kind"] == Kind.ROUTER
+            assert shares[count > 0, router]["count"].all(), "a block waits for picks that it never makes"
+            for block in np.flatnonzero(count).tolist():  # it has done the routing, and any shared expert
+                own = [precedes.get(each * plan.blocks + block, 0) for each in range(router, index)]
+                precedes[index * plan.blocks + block] = reduce(or_, own, 1 << index * plan.blocks + block)
+        assert 1 <= phase["queue"] <= plan.slots // kernel.PRODUCERS
+        if epilogue in (Epilogue.RESIDUAL, Epilogue.SHARED_EXPERT, Epilogue.PICKED_SUM, Epilogue.LOGITS):
+            owner = 0 if epilogue == Epilogue.LOGITS else 1
+            assert (shares[["first", "count"]][:, index] == shares[["first", "count"]][:, owner]).all(), (
+                "private rows changed hands"
+            )
+        tasks = {name: defaultdict(list) for name in ("input", "side", "output")}  # of each span
+        for block, share in enumerate(zip(first.tolist(), count.tolist(), strict=True)):
+            for name, start, stop in accesses(phase, *share, position >> plan.pages["tile_shift"]) if share[1] else ():
+                precedes.setdefault(task := index * plan.blocks + block, 1 << task)
+                tasks[name][start, stop].append(task)
+        for name, spans in tasks.items():
+            offset, tag, stride = phase[name]["offset"], phase[name]["tag"], phase[name]["lines"] * kernel.LINE_WORDS
+            end = max((stop for _, stop in spans), default=0)
+            assert offset + end + (kernel.COPIES - 1) * stride <= plan.exchange_words
+            assert not stride or end <= stride, "copies overlap"
+            for (start, stop), users in spans.items():
+                words, size = slice(offset + start, offset + stop), stop - start
+                earlier = set(writers[words])
+                if name == "output":
+                    task, *rivals = users
+                    assert not rivals, "words are written twice"
+                    assert tag not in tags[words], "a write does not change the tag"
+                    for writer in earlier - {0}:
+                        assert (readers[writer] | 1 << writer) & ~precedes[task] == 0, "a buffer is reused too soon"
+                    tags[words], writers[words] = [tag] * size, [task] * size
+                    continue
+                assert tags[words].count(tag) == size, "a wait has no writer"
+                sources, bits = reduce(or_, map(precedes.get, earlier)), sum(1 << task for task in set(users))
+                for task in users:
+                    precedes[task] |= sources
+                for writer in earlier:
+                    readers[writer] |= bits
+
+
+@pytest.mark.parametrize("name", TINY | MOE)
+def test_every_grid(name):
+    architecture = describe((TINY | MOE)[name])
+    for blocks, storage in product(range(1, 149), [Storage.dense, mixed]):
+        check(plan_of(architecture, blocks, storage), architecture.vocab_size, position=[0, 64, 200][blocks % 3])
+
+
+@pytest.mark.parametrize(("blocks", "position"), [(1, 0), (7, 111), (108, 16), (131, 15), (132, 520), (188, 32768)])
+def test_the_headline_model(blocks, position):
+    architecture = describe(QWEN3_5_0_8B)
+    plan = plan_of(architecture, blocks)
+    check(plan, architecture.vocab_size, position)
+    assert kernel.CONTROL_BYTES + plan.input_bytes + plan.slots * kernel.SLOT_BYTES <= SHARED_MEMORY
+
+
+@pytest.mark.parametrize("blocks", [7, 132])
+def test_a_large_mixture_of_experts(blocks):
+    architecture = describe(QWEN3_5_35B_A3B)
+    check(plan_of(replace(architecture, layers=architecture.layers[:5]), blocks), architecture.vocab_size, 520)
+
+
+def test_the_checker_finds_planted_faults():
+    architecture = describe(TINY["llama"])
+    plan = plan_of(architecture, 7)
+    records = plan.phases(lambda _: 0)
+    records[2]["input"]["tag"] += 1
+    with pytest.raises(AssertionError, match="no writer"):
+        check(plan, architecture.vocab_size, 0, records)
+    records = plan.phases(lambda _: 0)
+    records[7]["output"] = records[7]["input"]  # the down projection, in place
+    records[7]["output"]["tag"] += 50
+    with pytest.raises(AssertionError, match="too soon"):
+        check(plan, architecture.vocab_size, 0, records)
+
+
+def test_the_multiplier_divides_exactly():
+    chunks = np.arange(kernel.BATCH_CHUNKS + 1)
+    for per_tile in range(1, kernel.BATCH_CHUNKS + 1):
+        config = {**TINY["llama"], "num_hidden_layers": 1, "intermediate_size": per_tile * kernel.CHUNK_COLUMNS}
+        down = plan_of(describe(config), 1).phases(lambda _: 0)[7]["product"]["cuts"]
+        np.testing.assert_array_equal(chunks * int(down["tiles_per_chunk"]) >> 15, chunks // per_tile)
+
+
+def test_every_layout_finds_the_slots_of_its_chunks():
+    chunks, seen = np.arange(kernel.BATCH_CHUNKS + 1), set()
+    for number, layout in enumerate(layouts()):
+        if layout.name == "fp32":  # loading rounds such matrices to 16 bits
+            continue
+        storage = partial(stored_as, number, layout.columns)
+        cuts = plan_of(describe(TINY["llama"]), 1, storage).phases(lambda _: 0)[7]["product"]["cuts"]
+        np.testing.assert_array_equal(chunks * int(cuts["slots_per_chunk"]) >> 15, chunks // cuts["slot_chunks"])
+        seen.add(int(cuts["slot_chunks"]))
+    assert seen == set(range(1, kernel.MAX_SLOT_CHUNKS + 1))
+
+
+@pytest.mark.parametrize(
+    "dtype", [LAUNCH, LAUNCH["pages"], *(PHASE[name] for name in PHASE.names if PHASE[name].names)]
+)
+def test_records_list_every_field(dtype):
+    """A field that the binding forgot would leave a hole that alignment does not explain."""
+    end = 0
+    for kind, offset in sorted(dtype.fields.values(), key=lambda field: field[1]):
+        assert offset - end < (8 if kind.names else kind.itemsize)
+        end = max(end, offset + kind.itemsize)
+    assert dtype.itemsize - end < 8 - 4 * (dtype.itemsize % 8 > 0)
+
+
+@pytest.mark.parametrize(
+    ("shared_memory", "widest"), [(SHARED_MEMORY, 65536), (99 << 10, 34304), (96 << 10, 32768), (64 << 10, 16384)]
+)
+def test_the_documented_widths(shared_memory, widest):
+    def plan(width):
+        config = {**TINY["llama"], "intermediate_size": width}
+        return plan_of(describe(config), 132, shared_memory=shared_memory)
+
+    assert plan(widest).slots >= 2
+    with pytest.raises(ValueError, match="too wide"):
+        plan(widest + 1)
