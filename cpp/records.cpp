@@ -56,13 +56,13 @@ class Record {
 
 void bind_records(nb::module_& plan) {
   // clang-format off
-  RECORD(Port, FIELD(offset) FIELD(lines) FIELD(tag))
-  RECORD(Filter, FIELD(filtered_rows) FIELD(activated_rows) FIELD(history))
-  RECORD(Picked, FIELD(phase) FIELD(tiles) FIELD(blocks) FIELD(width) FIELD(chunks))
-  RECORD(Cuts, FIELD(tiles_per_chunk) FIELD(slots_per_chunk) FIELD(chunk_bytes) FIELD(shortfall) FIELD(tile_chunks)
+  RECORD(Buffer, FIELD(offset) FIELD(lines) FIELD(tag))
+  RECORD(Convolution, FIELD(conv_rows) FIELD(activated_rows) FIELD(conv_state))
+  RECORD(Selected, FIELD(phase) FIELD(tiles) FIELD(blocks) FIELD(width) FIELD(chunks))
+  RECORD(GemvTiling, FIELD(tiles_per_chunk) FIELD(slots_per_chunk) FIELD(chunk_bytes) FIELD(shortfall) FIELD(tile_chunks)
                FIELD(slot_chunks) FIELD(batch_tiles) FIELD(last_blocks))
-  RECORD(Product, FIELD(cuts) FIELD(blocks) FIELD(block_bytes) FIELD(weights) FIELD(factors) FIELD(order) FIELD(norm)
-                  FIELD(taps) FIELD(rows) FIELD(columns) FIELD(gain) FIELD(eps) FIELD(filter) FIELD(picked)
+  RECORD(Gemv, FIELD(tiling) FIELD(blocks) FIELD(block_bytes) FIELD(weights) FIELD(factors) FIELD(order) FIELD(norm)
+                  FIELD(taps) FIELD(rows) FIELD(columns) FIELD(gain) FIELD(eps) FIELD(conv) FIELD(selected)
                   FIELD(layout) FIELD(norm_width) FIELD(prologue) FIELD(epilogue))
   RECORD(Embed, FIELD(weights) FIELD(factors) FIELD(layout) FIELD(columns) FIELD(blocks) FIELD(scale))
   RECORD(Attention, FIELD(query_norm) FIELD(key_norm) FIELD(turns) FIELD(head_dim) FIELD(rotating_pairs) FIELD(group)
@@ -71,17 +71,17 @@ void bind_records(nb::module_& plan) {
   RECORD(Delta, FIELD(decay) FIELD(key_heads) FIELD(value_heads) FIELD(key_dim) FIELD(value_dim) FIELD(a_offset)
                 FIELD(b_offset) FIELD(tiled) FIELD(state))
   RECORD(Router, FIELD(experts) FIELD(top_k) FIELD(renormalize) FIELD(gate_offset))
-  RECORD(Sample, FIELD(ballots) FIELD(counts))
+  RECORD(Sample, FIELD(partials) FIELD(counts))
   RECORD(Phase, FIELD(kind) FIELD(follows_few) FIELD(queue) FIELD(ahead) FIELD(index) FIELD(input) FIELD(side)
-                FIELD(output) FIELD(product) FIELD(embed) FIELD(attention) FIELD(delta) FIELD(router) FIELD(sample))
-  RECORD(Share, FIELD(first) FIELD(count) FIELD(next))
-  RECORD(Mailbox, FIELD(cancel) FIELD(status))
+                FIELD(output) FIELD(gemv) FIELD(embed) FIELD(attention) FIELD(delta) FIELD(router) FIELD(sample))
+  RECORD(WorkRange, FIELD(first) FIELD(count) FIELD(next))
+  RECORD(HostFlags, FIELD(cancel) FIELD(status))
   RECORD(Sampling, FIELD(seed) FIELD(temperature) FIELD(top_p) FIELD(repetition_penalty) FIELD(top_k))
   RECORD(Pages, FIELD(pool) FIELD(table) FIELD(pool_rows) FIELD(page_rows) FIELD(head_dim) FIELD(tile_shift))
-  RECORD(Launch, FIELD(phases) FIELD(shares) FIELD(exchange) FIELD(residual) FIELD(phase_count) FIELD(vocabulary)
+  RECORD(Launch, FIELD(phases) FIELD(ranges) FIELD(exchange) FIELD(residual) FIELD(phase_count) FIELD(vocabulary)
                  FIELD(input_bytes) FIELD(slots) FIELD(laps_per_slot) FIELD(patience) FIELD(position) FIELD(pages)
                  FIELD(state) FIELD(logits) FIELD(steps) FIELD(stop_count) FIELD(prompt)
-                 FIELD(all_logits) FIELD(sampling) FIELD(stop_tokens) FIELD(seen) FIELD(appended) FIELD(mailbox)
+                 FIELD(all_logits) FIELD(sampling) FIELD(stop_tokens) FIELD(seen) FIELD(appended) FIELD(host_flags)
                  FIELD(timeline))
   // clang-format on
 }
@@ -90,7 +90,7 @@ void bind_enums(nb::module_& plan) {
   nb::enum_<Kind>(plan, "Kind", nb::is_arithmetic())
       .value("SAMPLE", Kind::kSample)
       .value("EMBED", Kind::kEmbed)
-      .value("PRODUCT", Kind::kProduct)
+      .value("GEMV", Kind::kGemv)
       .value("ATTENTION", Kind::kAttention)
       .value("MERGE", Kind::kMerge)
       .value("DELTA", Kind::kDelta)
@@ -99,15 +99,15 @@ void bind_enums(nb::module_& plan) {
       .value("PLAIN", Prologue::kPlain)
       .value("NORM", Prologue::kNorm)
       .value("GATED", Prologue::kGated)
-      .value("PICKS", Prologue::kPicks);
+      .value("SELECTED", Prologue::kSelected);
   nb::enum_<Epilogue>(plan, "Epilogue", nb::is_arithmetic())
       .value("RESIDUAL", Epilogue::kResidual)
       .value("SWIGLU", Epilogue::kSwiglu)
       .value("PUBLISH", Epilogue::kPublish)
       .value("LOGITS", Epilogue::kLogits)
       .value("SHARED_EXPERT", Epilogue::kSharedExpert)
-      .value("PICKED_SWIGLU", Epilogue::kPickedSwiglu)
-      .value("PICKED_SUM", Epilogue::kPickedSum);
+      .value("SELECTED_SWIGLU", Epilogue::kSelectedSwiglu)
+      .value("SELECTED_SUM", Epilogue::kSelectedSum);
   nb::enum_<Status>(plan, "Status", nb::is_arithmetic())
       .value("OK", Status::kOk)
       .value("TIMED_OUT", Status::kTimedOut)
@@ -120,7 +120,7 @@ void bind_plan(nb::module_ plan) {
   bind_records(plan);
   bind_enums(plan);
   const std::pair<const char*, int> constants[] = {
-      {"FINISHERS", kFinishers},
+      {"EPILOGUE_THREADS", kEpilogueThreads},
       {"PRODUCERS", kProducers},
       {"SLOT_BYTES", kSlotBytes},
       {"MAX_SLOTS", kMaxSlots},
@@ -145,9 +145,9 @@ void bind_plan(nb::module_ plan) {
       {"MAX_VALUE_DIM", kMaxValueDim},
       {"TAPS", kTaps},
       {"MAX_EXPERTS", kMaxExperts},
-      {"MAX_PICKS", kMaxPicks},
-      {"PICKED_CHUNKS", kPickedChunks},
-      {"BALLOT_WORDS", kBallotWords},
+      {"MAX_SELECTED", kMaxSelected},
+      {"SELECTED_CHUNKS", kSelectedChunks},
+      {"PARTIAL_RESULT_WORDS", kPartialResultWords},
       {"BINS", kBins},
       {"TILE_ROWS", Dense::kTileRows},
       {"COLUMN_MULTIPLE", Dense::kColumnMultiple},

@@ -89,7 +89,7 @@ void encode_tensor_map(void* map, const TensorShape& t) {
 
 void Kernel::launch(const char* name, const void* params, Grid grid, Stream stream) {
   const DeviceScope scope(stream.device);
-  // Only the decode kernel takes what the GPU at hand has.
+  // Only the megakernel takes what the GPU at hand has.
   if (grid.shared_bytes > Arch::kSharedBytes && !grid.cooperative)
     throw std::logic_error(std::string(name) + " asked for more shared memory than its tier may");
   const std::atomic_ref devices(prepared);

@@ -44,8 +44,8 @@ struct Split {
 // The page table is read before waiting for a free slot, which hides its latency.
 NYBBLE_DEVICE void feed_attention(RingWriter& ring, const Task& task, const MappedLaunch& launch, int position) {
   const Attention& p = task.attention;
-  for (int i = 0; i < task.share.count; ++i) {
-    const Split split(launch, p, task.share.first + i, position);
+  for (int i = 0; i < task.range.count; ++i) {
+    const Split split(launch, p, task.range.first + i, position);
     const int key_row = split.first_row(p, false);
     ring.for_own(2 * split.tiles, [&](int half) {
       const int token = (split.newest - (half >> 1) * p.splits) << launch.pages.tile_shift;
@@ -60,7 +60,7 @@ NYBBLE_DEVICE void feed_attention(RingWriter& ring, const Task& task, const Mapp
 NYBBLE_DEVICE void receive_head(const Consumer& self, const Task& task, int offset, const float* norm,
                                 int rotating_pairs, auto store) {
   const HeadRotation rotation(task.attention, norm, rotating_pairs, self.position(), self.lane);
-  Parcel<1> in[2 * HeadRotation::kPairs];
+  TaggedLoad<1> in[2 * HeadRotation::kPairs];
 #pragma unroll
   for (int i = 0; i < 2 * HeadRotation::kPairs; ++i)
     in[i] = self.exchange().expect<1>(task.input, offset + rotation.dimension(i), rotation.holds(i));
@@ -163,7 +163,7 @@ struct RunningSoftmax {
 
 NYBBLE_DEVICE void attend(Consumer& self, const Task& task, int item) {
   const Attention& p = task.attention;
-  if constexpr (Arch::kVolta) self.forget_indices();  // its products have many addresses to work out
+  if constexpr (Arch::kVolta) self.forget_indices();  // its MMAs have many addresses to work out
   const Split split(self.launch, p, item, self.position());
   if (split.tiles == 0) return;
   const int tile_shift = self.launch.pages.tile_shift;
@@ -211,7 +211,7 @@ NYBBLE_DEVICE void attend(Consumer& self, const Task& task, int item) {
 }
 
 NYBBLE_DEVICE void run_attention(Consumer& self, const Task& task) {
-  for (int i = 0; i < task.share.count; ++i) attend(self, task, task.share.first + i);
+  for (int i = 0; i < task.range.count; ++i) attend(self, task, task.range.first + i);
 }
 
 }  // namespace nybble::megakernel

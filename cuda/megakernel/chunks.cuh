@@ -1,6 +1,6 @@
-// A product's weights on their way from memory to the tensor cores, in chunks of 8 rows x 512 columns.
+// A GEMV's weights on their way from memory to the tensor cores, in chunks of 8 rows x 512 columns.
 //
-// A block's chunks follow each other in memory, and a slot of the ring holds as many as fit, since the copy engine
+// A block's chunks follow each other in memory, and a slot of the ring holds as many as fit, since TMA
 // starts only so many copies in a microsecond.
 #pragma once
 
@@ -12,12 +12,12 @@
 
 namespace nybble::megakernel {
 
-NYBBLE_DEVICE bool is_dense(const Product& p) { return LayoutId{p.layout} == NativeLayout::kId; }
+NYBBLE_DEVICE bool is_dense(const Gemv& p) { return LayoutId{p.layout} == NativeLayout::kId; }
 
 // Chunks are numbered from the start of a batch of tiles.
 class Chunks {
  public:
-  NYBBLE_DEVICE explicit Chunks(const Product& p) : cuts_(p.cuts) {}
+  NYBBLE_DEVICE explicit Chunks(const Gemv& p) : cuts_(p.tiling) {}
 
   NYBBLE_DEVICE int per_tile() const { return cuts_.tile_chunks; }
   NYBBLE_DEVICE int per_slot() const { return cuts_.slot_chunks; }
@@ -34,18 +34,18 @@ class Chunks {
   }
 
  private:
-  const Cuts cuts_;
+  const GemvTiling cuts_;
 };
 
-NYBBLE_DEVICE void feed_product(RingWriter& ring, const Task& task) {
-  const Product& p = task.product;
+NYBBLE_DEVICE void feed_gemv(RingWriter& ring, const Task& task) {
+  const Gemv& p = task.gemv;
   const Chunks chunks(p);
 #pragma unroll 1
-  for (int done = 0; done < task.share.count; done += p.cuts.batch_tiles) {
-    int first = task.share.first + done;
-    if (p.epilogue == Epilogue::kPickedSwiglu) first = PickedTile(p.picked, first).in_stack(p.picked);
+  for (int done = 0; done < task.range.count; done += p.tiling.batch_tiles) {
+    int first = task.range.first + done;
+    if (p.epilogue == Epilogue::kSelectedSwiglu) first = SelectedTile(p.selected, first).in_stack(p.selected);
     const uint8_t* batch = p.weights + int64_t{first} * chunks.tile_bytes();
-    const int total = least<int>(p.cuts.batch_tiles, task.share.count - done) * chunks.per_tile();
+    const int total = least<int>(p.tiling.batch_tiles, task.range.count - done) * chunks.per_tile();
     const int ahead = task.ahead * kSlotBytes, all = chunks.offset(total);
     auto prefetch = [&](int at, int bytes) {
       if (ahead && at < all) ptx::prefetch_run_to_l2(batch + at, least(bytes, all - at), ptx::evict_first());
@@ -60,12 +60,12 @@ NYBBLE_DEVICE void feed_product(RingWriter& ring, const Task& task) {
 }
 
 // Each chunk is a copy of its own. An expert's last is filled up from the next tile, and meets zeros.
-NYBBLE_DEVICE void feed_picked_sum(RingWriter& ring, const Task& task) {
-  const Product& p = task.product;
+NYBBLE_DEVICE void feed_selected_sum(RingWriter& ring, const Task& task) {
+  const Gemv& p = task.gemv;
   const Chunks chunks(p);
 #pragma unroll 1
-  for (int done = 0; done < task.share.count; done += p.cuts.batch_tiles) {
-    const int total = least<int>(p.cuts.batch_tiles, task.share.count - done) * chunks.per_tile();
+  for (int done = 0; done < task.range.count; done += p.tiling.batch_tiles) {
+    const int total = least<int>(p.tiling.batch_tiles, task.range.count - done) * chunks.per_tile();
     ring.for_own(chunks.slot_of(total - 1) + 1, [&](int slot) {
       const int first = slot * chunks.per_slot(), end = least(first + chunks.per_slot(), total);
       ring.make_room(task.queue);
@@ -73,7 +73,7 @@ NYBBLE_DEVICE void feed_picked_sum(RingWriter& ring, const Task& task) {
       for (int chunk = first; chunk < end; ++chunk) {
         int place = chunks.place_in_tile(chunk);
         const int64_t block =
-            int64_t{down_tile(p.picked, task.share.first + done + chunks.tile_of(chunk), place)} * p.picked.blocks;
+            int64_t{down_tile(p.selected, task.range.first + done + chunks.tile_of(chunk), place)} * p.selected.blocks;
         ring.copy((chunk - first) * chunks.bytes(),
                   {p.weights + block * p.block_bytes + place * chunks.bytes(), chunks.bytes()}, chunk + 1 == end);
       }
@@ -81,24 +81,23 @@ NYBBLE_DEVICE void feed_picked_sum(RingWriter& ring, const Task& task) {
   }
 }
 
-// No expert can be fetched before it is picked, and the ring takes its weights in order. So memory would idle through
+// No expert can be fetched before it is selected, and the ring takes its weights in order. So memory would idle through
 // the routing; instead it brings the first of the weights that follow the experts' as far as L2.
-NYBBLE_DEVICE void prefetch_past_experts(const Launch& launch, int picked_sum) {
+NYBBLE_DEVICE void prefetch_past_experts(const Launch& launch, int selected_sum) {
   constexpr int kMostBytes = 64 << 10;  // for a block; more would hold up the experts' own
-  const Share* shares = launch.shares + blockIdx.x * launch.phase_count;
-  const int next = shares[picked_sum].next;
-  if (launch.phases[next].kind != Kind::kProduct || launch.phases[next].product.epilogue >= Epilogue::kPickedSwiglu)
-    return;
-  const Product& p = launch.phases[next].product;
+  const WorkRange* ranges = launch.ranges + blockIdx.x * launch.phase_count;
+  const int next = ranges[selected_sum].next;
+  if (launch.phases[next].kind != Kind::kGemv || launch.phases[next].gemv.epilogue >= Epilogue::kSelectedSwiglu) return;
+  const Gemv& p = launch.phases[next].gemv;
   const int tile_bytes = Chunks(p).tile_bytes(),
-            bytes = least<int64_t>(int64_t{shares[next].count} * tile_bytes, kMostBytes);
-  if (bytes) ptx::prefetch_run_to_l2(p.weights + int64_t{shares[next].first} * tile_bytes, bytes, ptx::evict_first());
+            bytes = least<int64_t>(int64_t{ranges[next].count} * tile_bytes, kMostBytes);
+  if (bytes) ptx::prefetch_run_to_l2(p.weights + int64_t{ranges[next].first} * tile_bytes, bytes, ptx::evict_first());
 }
 
-// A chunk in a warp's registers, in 16 bits. That needs no input, so a phase's first chunks are decoded while theirs is
-// still on its way, and after the hand-off every format costs the same sixteen instructions. Only Hopper's
+// A chunk in a warp's registers, in 16 bits. That needs no input, so a phase's first chunks are dequantized while
+// theirs is still on its way, and after the hand-off every format costs the same sixteen instructions. Only Hopper's
 // consumers can borrow the registers for a whole chunk; the others take it in parts.
-struct DecodedChunk {
+struct DequantizedChunk {
   static constexpr int kParts = Arch::kWgmma ? 1 : Arch::kVolta ? 4 : 2, kColumns = kChunkColumns / kParts;
   uint32_t pairs[kColumns / 32][4];
 
@@ -108,7 +107,7 @@ struct DecodedChunk {
   }
 
   // A row's last chunk may have fewer blocks. Its last one then repeats, and meets zeros in the input.
-  NYBBLE_DEVICE void decode(const Product& p, const uint8_t* chunk, int part, int last, int lane) {
+  NYBBLE_DEVICE void dequantize(const Gemv& p, const uint8_t* chunk, int part, int last, int lane) {
     if (is_dense(p)) {
 #pragma unroll
       for (int i = 0; i < kColumns / 32; ++i) {
@@ -170,21 +169,21 @@ NYBBLE_DEVICE unsigned input_index(unsigned column) {
   return column / 64 * 64 + core % 2 * 32 + pair * 8 + core / 2 * 2 + column % 2;
 }
 
-// Waits for one of a batch's `total` chunks, decodes it, and frees its part of the slot.
-NYBBLE_DEVICE void take_chunk(DecodedChunk& decoded, const RingReader& ring, const Product& p, const Chunks& chunks,
-                              int chunk, int part, int total, int lane) {
+// Waits for one of a batch's `total` chunks, dequantizes it, and frees its part of the slot.
+NYBBLE_DEVICE void take_chunk(DequantizedChunk& dequantized, const RingReader& ring, const Gemv& p,
+                              const Chunks& chunks, int chunk, int part, int total, int lane) {
   const int index = chunks.slot_of(chunk), first = index * chunks.per_slot();
   const Slot slot = ring.peek(index);
   const uint8_t* data = ring.data(slot) + (chunks.offset(chunk) - chunks.offset(first));
   const int others = least(chunks.per_slot(), total - first) - 1, last = chunks.last_block(chunk);
-  const int shares = ptx::opaque(chunk == first ? kMaxSlotChunks - others : 1);
+  const int ranges = ptx::opaque(chunk == first ? kMaxSlotChunks - others : 1);
   if (index >= ring.slots()) ring.wait_until_free(slot);
   ring.wait_until_full(slot);
-  decoded.decode(p, data, part, last, ptx::opaque(lane) & 31);
-  if (part + 1 < DecodedChunk::kParts) return;
+  dequantized.dequantize(p, data, part, last, ptx::opaque(lane) & 31);
+  if (part + 1 < DequantizedChunk::kParts) return;
   ptx::fence_shared_for_copies();  // nothing has waited for the loads yet, and the next copy must not overtake them
   __syncwarp();
-  if (lane == 0) ring.release(slot, shares);
+  if (lane == 0) ring.release(slot, ranges);
 }
 
 }  // namespace nybble::megakernel

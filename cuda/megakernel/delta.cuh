@@ -4,7 +4,7 @@
 // across the keys, and needs neither shared memory nor a barrier. Since o = exp(g) S q + d (k . q) in terms of the old
 // S, all the sums go through one round of shuffles, and the update of S waits until o is on its way.
 //
-// The input is q, k and v after the filter, then the gate, a and b.
+// The input is q, k and v after the convolution, then the gate, a and b.
 #pragma once
 
 #include "activations.cuh"
@@ -13,7 +13,7 @@
 
 namespace nybble::megakernel {
 
-NYBBLE_DEVICE float dot(const Parcel<4>& a, const auto& b) {
+NYBBLE_DEVICE float dot(const TaggedLoad<4>& a, const auto& b) {
   return a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3];
 }
 
@@ -24,8 +24,8 @@ NYBBLE_DEVICE void run_delta(const Consumer& self, const Task& task) {
   const int keys = p.key_heads * p.key_dim, key = self.lane * 4;
   const bool live = key < p.key_dim;
 
-  for (int unit = self.warp; unit < task.share.count; unit += kWarps) {
-    const int row = (task.share.first + unit) * kUnit;
+  for (int unit = self.warp; unit < task.range.count; unit += kWarps) {
+    const int row = (task.range.first + unit) * kUnit;
     float* state = self.launch.state + p.state + row * p.key_dim + key;
     float s[kUnit][4] = {};
 #pragma unroll
@@ -41,7 +41,7 @@ NYBBLE_DEVICE void run_delta(const Consumer& self, const Task& task) {
     auto v = exchange.expect<1>(task.input, 2 * keys + row + self.lane / 8);
     auto a = exchange.expect<1>(task.input, p.a_offset + head);
     auto b = exchange.expect<1>(task.input, p.b_offset + head);
-    const Outlet outlet = exchange.outlet(task.output, row + self.lane / 8);
+    const TaggedStore tagged_store = exchange.tagged_store(task.output, row + self.lane / 8);
     const float width = ptx::opaque<float>(p.key_dim);
     exchange.await(q, k, v, a, b);
     self.record(task, Moment::kFed);
@@ -49,7 +49,7 @@ NYBBLE_DEVICE void run_delta(const Consumer& self, const Task& task) {
     const float q_scale = ptx::rsqrt((warp_sum(dot(q, q)) + kLengthEps) * width);
     const float k_scale = ptx::rsqrt(warp_sum(dot(k, k)) + kLengthEps);
     const float overlap = warp_sum(dot(q, k));
-    auto with_state = [&](const Parcel<4>& x) {
+    auto with_state = [&](const TaggedLoad<4>& x) {
       return warp_sums({dot(x, s[0]), dot(x, s[1]), dot(x, s[2]), dot(x, s[3])}, self.lane);
     };
 
@@ -57,7 +57,7 @@ NYBBLE_DEVICE void run_delta(const Consumer& self, const Task& task) {
     const float kept = fast_exp(decay.x * softplus(a[0] + decay.y));
     const float d = sigmoid(b[0]) * (v[0] - kept * k_scale * with_state(k)) * k_scale;
     const float o = (kept * with_state(q) + d * overlap) * q_scale;
-    if (self.lane % 8 == 0) outlet.publish(o);
+    if (self.lane % 8 == 0) tagged_store.publish(o);
 
     float written[kUnit];
 #pragma unroll

@@ -8,12 +8,12 @@
 namespace nybble::megakernel {
 
 NYBBLE_DEVICE void run_embed(const Consumer& self, const Task& task, int token) {
-  const int end = (task.share.first + task.share.count) * 8;
+  const int end = (task.range.first + task.range.count) * 8;
 #pragma unroll 1
-  for (int column = task.share.first * 8 + self.thread; column < end; column += kConsumers) {
+  for (int column = task.range.first * 8 + self.thread; column < end; column += kConsumers) {
     const float value =
         column < task.embed.columns ? weight_value(task.embed.view(), token, column) * task.embed.scale : 0.0f;
-    self.exchange().outlet(task.output, column).publish(value);
+    self.exchange().tagged_store(task.output, column).publish(value);
     self.launch.residual[column] = value;
   }
 }

@@ -23,7 +23,7 @@ NYBBLE_DEVICE float exchangeable(float x) { return __uint_as_float(__float_as_ui
 
 // N consecutive words on their way from another block. One that is not wanted reads as zeros.
 template <int N>
-struct Parcel {
+struct TaggedLoad {
   const uint32_t* from;
   uint32_t tag;
   uint32_t words[N];
@@ -39,31 +39,31 @@ struct Parcel {
 };
 
 template <int N>
-NYBBLE_DEVICE void poll(Parcel<N>& parcel) {
-  if (parcel.missing()) ptx::load_relaxed(parcel.words, parcel.from);
+NYBBLE_DEVICE void poll(TaggedLoad<N>& tagged) {
+  if (tagged.missing()) ptx::load_relaxed(tagged.words, tagged.from);
 }
 
 template <int N, int M>
-NYBBLE_DEVICE void poll(Parcel<N> (&parcels)[M]) {
+NYBBLE_DEVICE void poll(TaggedLoad<N> (&tagged_loads)[M]) {
 #pragma unroll
-  for (auto& parcel : parcels) poll(parcel);
+  for (auto& tagged : tagged_loads) poll(tagged);
 }
 
 template <int N>
-NYBBLE_DEVICE bool missing(const Parcel<N>& parcel) {
-  return parcel.missing();
+NYBBLE_DEVICE bool missing(const TaggedLoad<N>& tagged) {
+  return tagged.missing();
 }
 
 template <int N, int M>
-NYBBLE_DEVICE bool missing(const Parcel<N> (&parcels)[M]) {
+NYBBLE_DEVICE bool missing(const TaggedLoad<N> (&tagged_loads)[M]) {
   bool any = false;
 #pragma unroll
-  for (const auto& parcel : parcels) any |= parcel.missing();
+  for (const auto& tagged : tagged_loads) any |= tagged.missing();
   return any;
 }
 
 // The place of one float in all copies, worked out before the float is known.
-struct Outlet {
+struct TaggedStore {
   uint32_t* to;
   uint32_t stride, tag;
 
@@ -80,20 +80,21 @@ class Exchange {
   NYBBLE_DEVICE Exchange(const Launch& launch, unsigned step) : launch_(launch), parity_(step % 2 << 7) {}
 
   template <int N>
-  NYBBLE_DEVICE Parcel<N> expect(const Port& port, int index, bool wanted = true) const {
-    Parcel<N> parcel{launch_.exchange + (port.offset + blockIdx.x % kCopies * port.stride() + index), tag(port)};
+  NYBBLE_DEVICE TaggedLoad<N> expect(const Buffer& buffer, int index, bool wanted = true) const {
+    TaggedLoad<N> tagged{launch_.exchange + (buffer.offset + blockIdx.x % kCopies * buffer.stride() + index),
+                         tag(buffer)};
 #pragma unroll
-    for (uint32_t& word : parcel.words) word = wanted ? 0 : parcel.tag;
-    return parcel;
+    for (uint32_t& word : tagged.words) word = wanted ? 0 : tagged.tag;
+    return tagged;
   }
 
-  // A whole warp polls parcels, or arrays of them, until all have come. Once any block has run out of patience every
-  // wait ends early, and the kernel computes nonsense until it leaves at the end of the next step.
-  template <class... Parcels>
-  NYBBLE_DEVICE void await(Parcels&... parcels) const {
+  // A whole warp polls tagged loads, or arrays of them, until all have come. Once any block has run out of patience
+  // every wait ends early, and the kernel computes nonsense until it leaves at the end of the next step.
+  template <class... TaggedLoads>
+  NYBBLE_DEVICE void await(TaggedLoads&... tagged_loads) const {
     for (uint32_t polls = 1;; ++polls) {
-      (poll(parcels), ...);
-      if (!in_any_lane((missing(parcels) | ...))) return;
+      (poll(tagged_loads), ...);
+      if (!in_any_lane((missing(tagged_loads) | ...))) return;
       if (polls % 256 == 0 && in_any_lane(give_up(polls))) return;
     }
   }
@@ -106,22 +107,24 @@ class Exchange {
 
   // Writes floats, or integers below 2^24, to one copy.
   template <class... Values>
-  NYBBLE_DEVICE void publish_copy(const Port& port, int copy, int index, Values... values) const {
-    const uint32_t words[] = {payload(values) | tag(port)...};
-    ptx::store_relaxed(launch_.exchange + (port.offset + copy * port.stride() + index), words);
+  NYBBLE_DEVICE void publish_copy(const Buffer& buffer, int copy, int index, Values... values) const {
+    const uint32_t words[] = {payload(values) | tag(buffer)...};
+    ptx::store_relaxed(launch_.exchange + (buffer.offset + copy * buffer.stride() + index), words);
   }
 
-  NYBBLE_DEVICE Outlet outlet(const Port& port, int index) const {
-    return {ptx::opaque(launch_.exchange + (port.offset + index)), ptx::opaque(port.stride()), ptx::opaque(tag(port))};
+  NYBBLE_DEVICE TaggedStore tagged_store(const Buffer& buffer, int index) const {
+    return {ptx::opaque(launch_.exchange + (buffer.offset + index)), ptx::opaque(buffer.stride()),
+            ptx::opaque(tag(buffer))};
   }
 
   // For buffers that are used a varying number of times in a step: consecutive rounds alternate between two halves.
-  NYBBLE_DEVICE Port round_of(const Port& port, int round) const {
-    return {port.offset + round % 2 * kCopies * port.stride(), port.lines, uint16_t((1 + round / 2 % 2) ^ parity_)};
+  NYBBLE_DEVICE Buffer round_of(const Buffer& buffer, int round) const {
+    return {buffer.offset + round % 2 * kCopies * buffer.stride(), buffer.lines,
+            uint16_t((1 + round / 2 % 2) ^ parity_)};
   }
 
  private:
-  NYBBLE_DEVICE uint32_t tag(const Port& port) const { return port.tag ^ parity_; }
+  NYBBLE_DEVICE uint32_t tag(const Buffer& buffer) const { return buffer.tag ^ parity_; }
   NYBBLE_DEVICE static uint32_t payload(float value) { return __float_as_uint(value) & ~kTagMask; }
   NYBBLE_DEVICE static uint32_t payload(uint32_t value) { return value << 8; }
 
@@ -129,7 +132,7 @@ class Exchange {
   NYBBLE_DEVICE bool give_up(uint32_t polls) const {
     if (polls < launch_.patience) return given_up();
     ptx::store_relaxed(launch_.exchange, {1u});
-    ptx::store_to_host(&launch_.mailbox->status, static_cast<int32_t>(Status::kTimedOut));
+    ptx::store_to_host(&launch_.host_flags->status, static_cast<int32_t>(Status::kTimedOut));
     return true;
   }
 

@@ -1,4 +1,4 @@
-// Routing. Every block that has a share of the experts picks them for itself, from the router's logits, which saves a
+// Routing. Every block that has work among the experts selects them for itself, from the router's logits, which saves a
 // hand-off. Its producers wait for that before they can fetch any expert's weights.
 #pragma once
 
@@ -13,35 +13,37 @@ NYBBLE_DEVICE int32_t routing_ticket(const Launch& launch, int step, int phase) 
   return unsigned(step) * launch.phase_count + phase;
 }
 
-// Picks need no second buffer: the next layer's logits depend on all that was done with these.
-NYBBLE_DEVICE void await_picks(const Launch& launch, int step, const Picked& picked) {
-  const unsigned ticket = routing_ticket(launch, step, picked.phase);
-  while (int32_t(ptx::load_acquire_shared(&control().picks.ticket) - ticket) < 0) __nanosleep(20);
+// The selection needs no second buffer: the next layer's logits depend on all that was done with these.
+NYBBLE_DEVICE void await_selection(const Launch& launch, int step, const Selected& selected) {
+  const unsigned ticket = routing_ticket(launch, step, selected.phase);
+  while (int32_t(ptx::load_acquire_shared(&control().selection.ticket) - ticket) < 0) __nanosleep(20);
 }
 
-// A run of gate and up tiles lies in one pick.
-struct PickedTile {
-  int pick, within;
+// A run of gate and up tiles lies in one selected expert.
+struct SelectedTile {
+  int choice, within;
 
-  NYBBLE_DEVICE PickedTile(const Picked& picked, int tile)
-      : pick(small_quotient(tile, picked.tiles)), within(tile - pick * picked.tiles) {}
+  NYBBLE_DEVICE SelectedTile(const Selected& selected, int tile)
+      : choice(small_quotient(tile, selected.tiles)), within(tile - choice * selected.tiles) {}
 
-  NYBBLE_DEVICE int in_stack(const Picked& picked) const { return control().picks.ids[pick] * picked.tiles + within; }
+  NYBBLE_DEVICE int in_stack(const Selected& selected) const {
+    return control().selection.ids[choice] * selected.tiles + within;
+  }
 };
 
 // The tile of the stack that a chunk of the down projection comes from, and the chunk's place in that.
-NYBBLE_DEVICE int down_tile(const Picked& picked, int tile, int& chunk) {
-  const int pick = small_quotient(chunk, picked.chunks);
-  chunk -= pick * picked.chunks;
-  return control().picks.ids[pick] * picked.tiles + tile;
+NYBBLE_DEVICE int down_tile(const Selected& selected, int tile, int& chunk) {
+  const int choice = small_quotient(chunk, selected.chunks);
+  chunk -= choice * selected.chunks;
+  return control().selection.ids[choice] * selected.tiles + tile;
 }
 
 // A lane has kOwn of the logits.
 template <int kOwn>
-NYBBLE_DEVICE void pick_experts(const Consumer& self, const Task& task) {
+NYBBLE_DEVICE void select_experts(const Consumer& self, const Task& task) {
   const Router& p = task.router;
   auto expert = [&](int i) { return i / 4 * 128 + self.lane * 4 + i % 4; };
-  Parcel<4> logits[kOwn / 4];
+  TaggedLoad<4> logits[kOwn / 4];
 #pragma unroll
   for (int i = 0; i < kOwn; i += 4)
     logits[i / 4] = self.exchange().expect<4>(task.input, expert(i), expert(i) < p.experts);
@@ -49,7 +51,8 @@ NYBBLE_DEVICE void pick_experts(const Consumer& self, const Task& task) {
   self.exchange().await(logits, gate);
   self.record(task, Moment::kFed);
 
-  // A key is a logit over its expert's number, so no two are equal. Less the last pick's, the next is the largest.
+  // A key is a logit over its expert's number, so no two are equal. Less the last selected expert's, the next is the
+  // largest.
   uint32_t keys[kOwn], last = 0, own = 0;
 #pragma unroll
   for (int i = 0; i < kOwn; ++i)
@@ -62,12 +65,12 @@ NYBBLE_DEVICE void pick_experts(const Consumer& self, const Task& task) {
     last += warp_max_integer(max(max(best[0], best[1]), max(best[2], best[3])));
     if (self.lane == j) own = last;
   }
-  Picks& picks = control().picks;
-  if (self.lane < p.top_k) picks.ids[self.lane] = ~own % kMaxExperts;
+  Selection& selection = control().selection;
+  if (self.lane < p.top_k) selection.ids[self.lane] = ~own % kMaxExperts;
   __syncwarp();
-  if (self.lane == 0) ptx::store_release_shared(&picks.ticket, routing_ticket(self.launch, self.step, task.index));
+  if (self.lane == 0) ptx::store_release_shared(&selection.ticket, routing_ticket(self.launch, self.step, task.index));
 
-  // The finishers read the rest only after their next barrier.
+  // The epilogue warps read the rest only after their next barrier.
   auto logit_of = [](uint32_t key) {
     return __uint_as_float((key >> 31 ? key << 1 >> 1 : ~key) & ~(kMaxExperts - 1u));
   };
@@ -80,14 +83,14 @@ NYBBLE_DEVICE void pick_experts(const Consumer& self, const Task& task) {
     for (const uint32_t key : keys) total += key ? fast_exp(logit_of(key) - peak) : 0.0f;
   }
   total = warp_sum(total);
-  if (self.lane < p.top_k) picks.weights[self.lane] = score * ptx::reciprocal(total);
-  if (self.lane == 0) picks.shared_weight = sigmoid(gate[0]);
+  if (self.lane < p.top_k) selection.weights[self.lane] = score * ptx::reciprocal(total);
+  if (self.lane == 0) selection.shared_weight = sigmoid(gate[0]);
 }
 
 NYBBLE_DEVICE void run_router(const Consumer& self, const Task& task) {
   if (self.warp) return;
-  task.router.experts <= kMaxExperts / 2 ? pick_experts<kMaxExperts / 64>(self, task)
-                                         : pick_experts<kMaxExperts / 32>(self, task);
+  task.router.experts <= kMaxExperts / 2 ? select_experts<kMaxExperts / 64>(self, task)
+                                         : select_experts<kMaxExperts / 32>(self, task);
 }
 
 }  // namespace nybble::megakernel

@@ -1,4 +1,4 @@
-// A product's input, from the exchange into shared memory. Every block gathers and normalizes all of it for itself,
+// A GEMV's input, from the exchange into shared memory. Every block gathers and normalizes all of it for itself,
 // which saves a hand-off.
 #pragma once
 
@@ -9,24 +9,24 @@
 
 namespace nybble::megakernel {
 
-// Each thread has kDepth parcels in flight. RMSNorm's divisor is one number, so it is left for the epilogue.
+// Each thread has kDepth tagged loads in flight. RMSNorm's divisor is one number, so it is left for the epilogue.
 template <Prologue kPrologue, int kDepth>
 NYBBLE_DEVICE void gather_input(const Consumer& self, const Task& task, uint16_t* input) {
-  const Product& p = task.product;
+  const Gemv& p = task.gemv;
   const unsigned columns = p.columns, padded = round_up<unsigned>(columns, kChunkColumns);
   auto* own = reinterpret_cast<uint32_t*>(input + input_index(self.lane * 4));
   const bool normed = kPrologue == Prologue::kNorm || (kPrologue == Prologue::kGated && p.norm);
   float squares = 0, peak = 0;
   for (unsigned base = self.warp * 128; base < padded; base += kDepth * kConsumers * 4) {
     auto column = [&](int i) { return base + i * kConsumers * 4 + self.lane * 4; };
-    Parcel<4> in[kDepth];
+    TaggedLoad<4> in[kDepth];
     float4 factors[kDepth];
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
       bool wanted = column(i) < columns;
-      if constexpr (kPrologue == Prologue::kPicks) {
-        const int stride = p.picked.chunks * kChunkColumns;
-        wanted &= column(i) - small_quotient(column(i), stride) * stride < p.picked.width;
+      if constexpr (kPrologue == Prologue::kSelected) {
+        const int stride = p.selected.chunks * kChunkColumns;
+        wanted &= column(i) - small_quotient(column(i), stride) * stride < p.selected.width;
       }
       in[i] = self.exchange().expect<4>(task.input, column(i), wanted);
       factors[i] = normed && wanted ? __ldg(reinterpret_cast<const float4*>(p.norm + column(i))) : float4{1, 1, 1, 1};
@@ -65,7 +65,7 @@ NYBBLE_DEVICE void gather_input(const Consumer& self, const Task& task, uint16_t
   }
 }
 
-// The power of two that a product's input carries.
+// The power of two that a GEMV's input carries.
 NYBBLE_DEVICE float input_gain(int lane) {
   if constexpr (Arch::kBf16) return 1;
   return gain_for_fp16(warp_max(control().peaks[lane % kWarps], kWarps));
@@ -83,12 +83,12 @@ NYBBLE_DEVICE void fit_to_fp16(const Consumer& self, uint16_t* input, int column
 }
 
 // A weight with its own order of columns gets a second copy of the input, in the second half of its memory.
-NYBBLE_DEVICE uint8_t* ordered_input(const Consumer& self, const Product& p) {
+NYBBLE_DEVICE uint8_t* ordered_input(const Consumer& self, const Gemv& p) {
   return input_memory() + (p.order ? self.launch.input_bytes >> 1 : 0);
 }
 
 NYBBLE_DEVICE void receive_input(const Consumer& self, const Task& task) {
-  const Product& p = task.product;
+  const Gemv& p = task.gemv;
   const bool is_in_order = !p.order;
   auto* landing = reinterpret_cast<uint16_t*>(input_memory());
   if (p.prologue == Prologue::kNorm) {
@@ -98,7 +98,7 @@ NYBBLE_DEVICE void receive_input(const Consumer& self, const Task& task) {
   } else if (p.prologue == Prologue::kGated) {
     gather_input<Prologue::kGated, 1>(self, task, landing);
   } else {
-    gather_input<Prologue::kPicks, 2>(self, task, landing);
+    gather_input<Prologue::kSelected, 2>(self, task, landing);
   }
   if constexpr (!Arch::kBf16) fit_to_fp16(self, landing, p.columns);
   if (is_in_order) return;

@@ -1,9 +1,9 @@
-// The decode kernel: one resident block per multiprocessor runs a plan, once for each token.
+// The megakernel: one resident block per multiprocessor runs a plan, once for each token.
 //
 // Decoding reads every weight once per token, so the kernel's one task is to keep memory busy through the hundred or so
 // points at which each block needs the results of all the others. Two warps therefore stream the weights of later
 // phases into a ring (ring.cuh) while sixteen poll for their inputs (exchange.cuh) and compute, and two finish their
-// products (finish.cuh).
+// GEMVs (epilogue.cuh).
 //
 // Requires a cooperative launch, and a plan made for this grid.
 #pragma once
@@ -11,9 +11,9 @@
 #include "megakernel/attention.cuh"
 #include "megakernel/delta.cuh"
 #include "megakernel/embed.cuh"
-#include "megakernel/finish.cuh"
+#include "megakernel/epilogue.cuh"
+#include "megakernel/gemv.cuh"
 #include "megakernel/merge.cuh"
-#include "megakernel/product.cuh"
 #include "megakernel/sample.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -35,17 +35,17 @@ NYBBLE_DEVICE void produce(const MappedLaunch& launch, int warp) {
   do {
     for (bool more = true; more;) {
       const Task& task = tasks.read();
-      more = task.share.next;
+      more = task.range.next;
       if (lane >= ptx::kCopyLanes) continue;
-      if (task.kind == Kind::kProduct) {
-        const Epilogue epilogue = task.product.epilogue;
-        if (epilogue == Epilogue::kPickedSwiglu && threadIdx.x % (32 * kProducers) == 0)
-          prefetch_past_experts(launch, task.share.next);
-        if (epilogue >= Epilogue::kPickedSwiglu) await_picks(launch, step, task.product.picked);
-        if (epilogue == Epilogue::kPickedSum) {
-          feed_picked_sum(ring, task);
-        } else if (!runs_only_last(task.product, launch) || !await_step(step)) {
-          feed_product(ring, task);
+      if (task.kind == Kind::kGemv) {
+        const Epilogue epilogue = task.gemv.epilogue;
+        if (epilogue == Epilogue::kSelectedSwiglu && threadIdx.x % (32 * kProducers) == 0)
+          prefetch_past_experts(launch, task.range.next);
+        if (epilogue >= Epilogue::kSelectedSwiglu) await_selection(launch, step, task.gemv.selected);
+        if (epilogue == Epilogue::kSelectedSum) {
+          feed_selected_sum(ring, task);
+        } else if (!runs_only_last(task.gemv, launch) || !await_step(step)) {
+          feed_gemv(ring, task);
         }
       } else if (task.kind == Kind::kAttention) {
         await_step(step);  // so that the previous step's keys and values are in the cache
@@ -67,7 +67,7 @@ NYBBLE_DEVICE void begin_step(Consumer& self, TaskReader& tasks) {
   self.record(embed, Moment::kBegun);
   run_embed(self, embed, choice.token);
   self.record(embed, Moment::kDone);
-  sync_with_finishers();  // for the residual stream
+  sync_with_epilogue();  // for the residual stream
 }
 
 NYBBLE_DEVICE void consume(const Launch& launch, int warp) {
@@ -77,8 +77,8 @@ NYBBLE_DEVICE void consume(const Launch& launch, int warp) {
     for (begin_step(self, tasks); tasks.has_more();) {
       const Task& task = tasks.read();
       self.forget_indices();
-      if (task.kind == Kind::kProduct) [[likely]] {
-        if (!is_skipped(task.product, launch)) run_product(self, task);
+      if (task.kind == Kind::kGemv) [[likely]] {
+        if (!is_skipped(task.gemv, launch)) run_gemv(self, task);
       } else {
         if (task.kind == Kind::kDelta) {
           run_delta(self, task);
@@ -96,15 +96,15 @@ NYBBLE_DEVICE void consume(const Launch& launch, int warp) {
   } while (!is_last_step());
 }
 
-NYBBLE_DEVICE void finish_products(const Launch& launch, int warp) {
+NYBBLE_DEVICE void finish_gemvs(const Launch& launch, int warp) {
   TaskReader tasks(launch, warp);
-  Finisher self = {launch, int(threadIdx.x) - kConsumers};
+  EpilogueThread self = {launch, int(threadIdx.x) - kConsumers};
   do {
     do {
       const Task& task = tasks.read();
-      self.thread = ptx::opaque(self.thread) & (kFinishers - 1);
-      if (task.kind == Kind::kSample || task.kind == Kind::kEmbed) sync_with_finishers();
-      if (task.kind == Kind::kProduct && !is_skipped(task.product, launch))
+      self.thread = ptx::opaque(self.thread) & (kEpilogueThreads - 1);
+      if (task.kind == Kind::kSample || task.kind == Kind::kEmbed) sync_with_epilogue();
+      if (task.kind == Kind::kGemv && !is_skipped(task.gemv, launch))
         finish(self, task), self.record(task, Moment::kDone);
     } while (tasks.has_more());
     ++self.step;
@@ -122,14 +122,14 @@ __global__ void __launch_bounds__(megakernel::kThreads, 1)
     control().full[threadIdx.x].init(ptx::kCopyLanes);
     control().empty[threadIdx.x].init(kMaxSlotChunks);
     if (threadIdx.x < kWarps) control().rounds[threadIdx.x][0] = control().rounds[threadIdx.x][1] = 0;
-    if (threadIdx.x == 0) control().progress = control().picks.ticket = 0;
+    if (threadIdx.x == 0) control().progress = control().selection.ticket = 0;
     ptx::fence_shared_for_copies();
   }
   __syncthreads();
   if (const int warp = own_warp(); warp >= kWarps) {
-    // A decoded chunk alone takes 64 registers.
+    // A dequantized chunk alone takes 64 registers.
     if constexpr (Arch::kWgmma) ptx::give_up_registers<64>();
-    warp < kWarps + kFinishers / 32 ? finish_products(launch, warp) : produce(launch, warp);
+    warp < kWarps + kEpilogueThreads / 32 ? finish_gemvs(launch, warp) : produce(launch, warp);
   } else {
     if constexpr (Arch::kWgmma) ptx::take_registers<104>();
     consume(launch, warp);

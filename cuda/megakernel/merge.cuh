@@ -17,11 +17,11 @@ NYBBLE_DEVICE void run_merge(const Consumer& self, const Task& task) {
   const int reached = min(p.splits, (self.position() >> self.launch.pages.tile_shift) + 1);
   const bool gated = p.query_stride > p.head_dim;
 
-  for (int unit = self.warp; unit < task.share.count; unit += kWarps) {
-    const int output = (task.share.first + unit) * kUnit, head = small_quotient(output, p.head_dim);
+  for (int unit = self.warp; unit < task.range.count; unit += kWarps) {
+    const int output = (task.range.first + unit) * kUnit, head = small_quotient(output, p.head_dim);
     const int column = output - head * p.head_dim, group = small_quotient(head, p.group);
-    Parcel<kUnit> parts[kDepth];
-    Parcel<2> stats[kDepth];
+    TaggedLoad<kUnit> parts[kDepth];
+    TaggedLoad<2> stats[kDepth];
     auto gate = exchange.expect<1>(task.side, head * p.query_stride + p.head_dim + column + self.lane / 8, gated);
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {

@@ -6,9 +6,9 @@
 namespace nybble::megakernel {
 
 constexpr int kWarps = 16, kConsumers = kWarps * 32;
-constexpr int kFinishers = 64;  // threads for the products' epilogues
-constexpr int kProducers = 2;   // warps
-constexpr int kThreads = kConsumers + kFinishers + 32 * kProducers;
+constexpr int kEpilogueThreads = 64;  // threads for the GEMVs' epilogues
+constexpr int kProducers = 2;         // warps
+constexpr int kThreads = kConsumers + kEpilogueThreads + 32 * kProducers;
 
 constexpr int kSlotBytes = 8192;      // of the ring
 constexpr int kRingAlignment = 1024;  // as TMA's swizzle needs
@@ -20,9 +20,9 @@ constexpr int kCopies = 4;  // of each exchanged vector, so that the polls of 13
 
 constexpr int kChunkColumns = 512;  // of one tile of 8 rows, which a warp takes at a time
 constexpr int kMaxSlotChunks = 4;
-constexpr int kBatchChunks = 128;           // chunks whose sums wait in shared memory at one time
-constexpr int kLogitRows = 4 * kFinishers;  // in a batch; other products have one row for each finisher
-constexpr int kUnit = 4;                    // outputs that one warp computes in the delta rule and in the merge
+constexpr int kBatchChunks = 128;                 // chunks whose sums wait in shared memory at one time
+constexpr int kLogitRows = 4 * kEpilogueThreads;  // in a batch; other GEMVs have one row for each epilogue thread
+constexpr int kUnit = 4;                          // outputs that one warp computes in the delta rule and in the merge
 
 constexpr int kMaxHeadDim = 256;
 constexpr int kMaxGroup = 8;    // query heads that share one pass over a cache
@@ -37,14 +37,14 @@ constexpr int kMaxKeyDim = 128;
 constexpr int kMaxValueDim = 128;
 constexpr int kTaps = 4;
 
-constexpr int kMaxExperts = 512, kMaxPicks = 16;
-constexpr int kPickedChunks = kBatchChunks / 2;  // in a batch of a down projection; their multipliers take the rest
+constexpr int kMaxExperts = 512, kMaxSelected = 16;
+constexpr int kSelectedChunks = kBatchChunks / 2;  // in a batch of a down projection; their multipliers take the rest
 
-constexpr int kBallotWords = 16;
+constexpr int kPartialResultWords = 16;
 constexpr int kBins = 32;
 
 // A vector in the exchange, as one phase writes it.
-struct Port {
+struct Buffer {
   uint32_t offset;  // in words
   uint16_t lines;   // from one copy to the next
   uint16_t tag;     // 1 to 127
@@ -52,67 +52,67 @@ struct Port {
   NYBBLE_HOST_DEVICE uint32_t stride() const { return lines * kLineWords; }
 };
 
-enum class Kind : int8_t { kSample, kEmbed, kProduct, kAttention, kMerge, kDelta, kRouter };
+enum class Kind : int8_t { kSample, kEmbed, kGemv, kAttention, kMerge, kDelta, kRouter };
 
 enum class Prologue : uint8_t {
   kPlain,
-  kNorm,   // RMSNorm over the vector
-  kGated,  // times the vector at `side`, after RMSNorm over each head if there is a `norm`
-  kPicks,  // a vector for each pick, padded to whole chunks
+  kNorm,      // RMSNorm over the vector
+  kGated,     // times the vector at `side`, after RMSNorm over each head if there is a `norm`
+  kSelected,  // a vector for each selected expert, padded to whole chunks
 };
 
 enum class Epilogue : uint8_t {
   kResidual,  // adds to the residual stream and publishes that
   kSwiglu,    // even tiles gate odd tiles
-  kPublish,   // after a causal filter on the first `filtered_rows` and SiLU on the first `activated_rows`
+  kPublish,   // after a causal convolution on the first `conv_rows` and SiLU on the first `activated_rows`
   kLogits,
-  kSharedExpert,  // adds to the residual stream, times the shared expert's weight
-  kPickedSwiglu,  // the rows are those of each pick in turn, and the result is weighted
-  kPickedSum,     // like kResidual, where the columns are those of each pick in turn
+  kSharedExpert,    // adds to the residual stream, times the shared expert's weight
+  kSelectedSwiglu,  // the rows are those of each selected expert in turn, and the result is weighted
+  kSelectedSum,     // like kResidual, where the columns are those of each selected expert in turn
 };
 
-struct Filter {
-  int32_t filtered_rows, activated_rows;
-  uint32_t history;  // the offset of [filtered_rows, kTaps - 1] in the state
+struct Convolution {
+  int32_t conv_rows, activated_rows;
+  uint32_t conv_state;  // the offset of [conv_rows, kTaps - 1] in the state
 };
 
-// A product whose matrix is put together from the experts that a router has picked.
-struct Picked {
+// A GEMV whose matrix is put together from the experts that a router has selected.
+struct Selected {
   uint16_t phase;          // the router's
   uint16_t tiles, blocks;  // of one expert, and of one of its tiles
   uint16_t width, chunks;  // of an expert's intermediate vector
 };
 
 // How a matrix is cut up. Whatever can be is worked out beforehand, since every hand-off waits for this arithmetic.
-struct Cuts {
+struct GemvTiling {
   uint16_t tiles_per_chunk, slots_per_chunk;  // times 2^15 and rounded up, to stand in for divisions
   uint16_t chunk_bytes, shortfall;            // a tile's last chunk has so many bytes fewer
   uint8_t tile_chunks, slot_chunks, batch_tiles;
   uint8_t last_blocks;  // in a tile's last chunk
 };
 
-// Shares count tiles of 8 rows.
-struct Product {
-  Cuts cuts;
+// Work ranges count tiles of 8 rows.
+struct Gemv {
+  GemvTiling tiling;
   uint16_t blocks, block_bytes;  // of the layout, in a tile
   const uint8_t* weights;
   const RowFactors* factors;  // null for bf16
   const int32_t* order;       // the true column of each stored one, or -1; null if they are in order
   const float* norm;          // [columns]
-  const float* taps;          // [filtered_rows, kTaps]
+  const float* taps;          // [conv_rows, kTaps]
   int32_t rows, columns;
   float gain;  // the least of the rows' gains: the rows are near enough in size to share it
   float eps;
   union {
-    Filter filter;
-    Picked picked;
+    Convolution conv;
+    Selected selected;
   };
   uint8_t layout, norm_width;
   Prologue prologue;
   Epilogue epilogue;
 };
 
-// Shares count tiles of 8 columns.
+// Work ranges count tiles of 8 columns.
 struct Embed {
   uint8_t* weights;
   RowFactors* factors;
@@ -123,7 +123,7 @@ struct Embed {
   NYBBLE_HOST_DEVICE WeightView view() const { return {layout, weights, factors, 1, 0, blocks}; }
 };
 
-// For kAttention, shares count (group, split) pairs; for kMerge, units of the output.
+// For kAttention, work ranges count (group, split) pairs; for kMerge, units of the output.
 struct Attention {
   const float* query_norm;  // [head_dim], or null
   const float* key_norm;
@@ -138,7 +138,7 @@ struct Attention {
   float eps, scale;  // the scale includes log2(e)
 };
 
-// Shares count units of the output.
+// Work ranges count units of the output.
 struct Delta {
   const float* decay;  // [value_heads, 2]: -exp(A_log) and dt_bias
   int32_t key_heads, value_heads, key_dim, value_dim;
@@ -147,27 +147,28 @@ struct Delta {
   uint32_t state;
 };
 
-// Every block with a share does all of it.
+// Every block with a work range does all of it.
 struct Router {
   int32_t experts, top_k, renormalize;
   int32_t gate_offset;  // of the shared expert's logit in the input, or 0
 };
 
-// Shares count tiles of 8 logits. Each port has room for two rounds.
+// Work ranges count tiles of 8 logits. Each buffer has room for two rounds.
 struct Sample {
-  Port ballots, counts;
+  Buffer partials, counts;
 };
 
 struct Phase {
   Kind kind;
-  // The phase before keeps only a few warps busy. The others may decode meanwhile, but their polls would slow the few.
+  // The phase before keeps only a few warps busy. The others may dequantize meanwhile, but their polls would slow the
+  // few.
   int8_t follows_few;
   int8_t queue;  // slots of this phase that each producer may have in flight
   int8_t ahead;  // so many slots' worth after those are on their way to L2
   int32_t index;
-  Port input, side, output;
+  Buffer input, side, output;
   union {
-    Product product;
+    Gemv gemv;
     Embed embed;
     Attention attention;
     Delta delta;
@@ -177,7 +178,7 @@ struct Phase {
 };
 
 // One block's part of a phase.
-struct Share {
+struct WorkRange {
   int32_t first;
   uint16_t count;
   uint16_t next;  // the next phase in which the block has work, or 0
@@ -186,7 +187,7 @@ struct Share {
 enum class Status : int32_t { kOk, kTimedOut, kNonFinite };
 
 // Pinned host memory, shared with a running kernel.
-struct Mailbox {
+struct HostFlags {
   int32_t cancel;  // from the host: make the next step the last
   int32_t status;
 };
@@ -208,8 +209,8 @@ struct Pages {
 struct Launch {
   // The model.
   const Phase* phases;
-  const Share* shares;  // [blocks, phase_count]
-  uint32_t* exchange;   // all zero at the start; word 0 tells every block that one has given up
+  const WorkRange* ranges;  // [blocks, phase_count]
+  uint32_t* exchange;       // all zero at the start; word 0 tells every block that one has given up
   float* residual;
   int32_t phase_count, vocabulary;
   int32_t input_bytes, slots;  // of shared memory
@@ -230,7 +231,7 @@ struct Launch {
   const int32_t* stop_tokens;
   uint8_t* seen;      // [vocabulary], for the repetition penalty
   int32_t* appended;  // [steps], pinned: each step's token, written as the step begins
-  Mailbox* mailbox;
+  HostFlags* host_flags;
   uint64_t* timeline;  // [blocks, phase_count, 3] for the last step, or null
 };
 

@@ -55,9 +55,9 @@ class RingReader : public Ring {
     return {place - lap * slots(), lap};
   }
 
-  // A slot is free once kMaxSlotChunks shares of it have been released.
-  NYBBLE_DEVICE void release(Slot slot, int shares = kMaxSlotChunks) const {
-    control().empty[slot.index].arrive(shares);
+  // A slot is free once kMaxSlotChunks parts of it have been released.
+  NYBBLE_DEVICE void release(Slot slot, int ranges = kMaxSlotChunks) const {
+    control().empty[slot.index].arrive(ranges);
   }
 
   NYBBLE_DEVICE void advance(int count) {

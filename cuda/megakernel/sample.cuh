@@ -6,7 +6,7 @@
 // at top_p = 0.95 one more vote nearly always ends it.
 #pragma once
 
-#include "megakernel/election.cuh"
+#include "megakernel/grid_reduction.cuh"
 #include "sampling/noise.h"
 
 namespace nybble::megakernel {
@@ -16,13 +16,13 @@ struct Choice {
   bool is_last;
 };
 
-// Calls visit(id, logit after the repetition penalty) for this thread's part of the block's share.
+// Calls visit(id, logit after the repetition penalty) for this thread's part of the block's work range.
 template <class Visit>
 NYBBLE_DEVICE void for_each_logit(const Consumer& self, const Task& task, Visit visit) {
   const Launch& launch = self.launch;
   const float penalty = launch.sampling.repetition_penalty;
-  const int end = min((task.share.first + task.share.count) * 8, launch.vocabulary);
-  for (int first = task.share.first * 8 + self.thread * 4; first < end; first += kConsumers * 4) {
+  const int end = min((task.range.first + task.range.count) * 8, launch.vocabulary);
+  for (int first = task.range.first * 8 + self.thread * 4; first < end; first += kConsumers * 4) {
     float4 logits = *reinterpret_cast<const float4*>(launch.logits + first);
     uint32_t seen = penalty == 1.0f ? 0 : *reinterpret_cast<const uint32_t*>(launch.seen + first);
 #pragma unroll 1
@@ -35,7 +35,7 @@ NYBBLE_DEVICE void for_each_logit(const Consumer& self, const Task& task, Visit 
 NYBBLE_DEVICE uint32_t top_k_floor(const Consumer& self, const Task& task, uint32_t k) {
   uint32_t floor = 0;
   for (int shift = 27;; shift = max(shift - 5, 0)) {
-    uint32_t reaching = Election::tally(self, task.sample, [&](auto count) {
+    uint32_t reaching = GridReduction::tally(self, task.sample, [&](auto count) {
       for_each_logit(self, task, [&](int, float logit) {
         if (ordered_bits(logit) >= floor) count(min((ordered_bits(logit) - floor) >> shift, kBins - 1u));
       });
@@ -51,33 +51,33 @@ NYBBLE_DEVICE uint32_t top_k_floor(const Consumer& self, const Task& task, uint3
   }
 }
 
-// Returns the winner's ballot. Within a prompt it only carries `halt` to all blocks.
-NYBBLE_DEVICE Ballot draw(const Consumer& self, const Task& task, int32_t halt) {
+// Returns the winner's partial result. Within a prompt it only carries `halt` to all blocks.
+NYBBLE_DEVICE PartialResult draw(const Consumer& self, const Task& task, int32_t halt) {
   const Sampling& s = self.launch.sampling;
   const bool sampled = !self.launch.prompt, greedy = s.temperature == 0.0f;
   const uint64_t key = splitmix(s.seed, self.position());
   const uint32_t floor = sampled && !greedy && s.top_k ? top_k_floor(self, task, s.top_k) : 0;
 
-  Ballot winner = blank_ballot();
+  PartialResult winner = blank_result();
   for (bool first = true;; first = false) {
-    Ballot ballot = blank_ballot();
+    PartialResult partial = blank_result();
     if (sampled) {
       for_each_logit(self, task, [&](int id, float logit) {
-        ballot.peak = fmaxf(ballot.peak, fabsf(logit) < INFINITY ? logit : INFINITY);
+        partial.peak = fmaxf(partial.peak, fabsf(logit) < INFINITY ? logit : INFINITY);
         if (ordered_bits(logit) < floor) return;
         if (!first) {
           const float mass = __expf((logit - winner.peak) / s.temperature);
-          ballot.total += mass;
+          partial.total += mass;
           if (logit <= winner.logit) return;
-          ballot.above += mass;
+          partial.above += mass;
         }
-        nominate(ballot, greedy ? logit : logit + s.temperature * gumbel(key, id), id, logit);
+        offer(partial, greedy ? logit : logit + s.temperature * gumbel(key, id), id, logit);
       });
     }
-    ballot.halt = halt;
-    ballot = Election::vote(self, task.sample, ballot);
-    if (!first && in_any_lane(ballot.id == kNobody || !(ballot.above >= s.top_p * ballot.total))) return winner;
-    winner = ballot;
+    partial.halt = halt;
+    partial = GridReduction::reduce(self, task.sample, partial);
+    if (!first && in_any_lane(partial.id == kNoToken || !(partial.above >= s.top_p * partial.total))) return winner;
+    winner = partial;
     if (!sampled || greedy || s.top_p == 1.0f || in_any_lane(winner.peak == INFINITY || winner.halt == kFailed))
       return winner;
   }
@@ -87,11 +87,11 @@ NYBBLE_DEVICE Choice run_sample(Consumer& self, const Task& task) {
   const Launch& launch = self.launch;
   auto reports = [&] { return blockIdx.x == 0 && self.thread == 0; };
   int32_t halt = self.thread == 32 && self.exchange().given_up() ? kFailed : 0;
-  static_assert(kCancelled == 1, "the host's word is used as it is, so nothing waits for it before the vote");
-  if (reports()) halt = ptx::load_from_host(&launch.mailbox->cancel);
-  sync_with_finishers();  // for the head's logits
+  static_assert(kCancelled == 1, "the host's word is used as it is, so nothing waits for it before the reduce");
+  if (reports()) halt = ptx::load_from_host(&launch.host_flags->cancel);
+  sync_with_epilogue();  // for the head's logits
 
-  const Ballot winner = draw(self, task, halt);
+  const PartialResult winner = draw(self, task, halt);
   self.forget_indices(), self.record(task, Moment::kFed);
   const bool finite = winner.peak != INFINITY, valid = finite && winner.halt != kFailed;
   // Without a valid token the step runs all the same, since its weights are already on their way.
@@ -101,11 +101,11 @@ NYBBLE_DEVICE Choice run_sample(Consumer& self, const Task& task) {
   if (!launch.prompt) {
 #pragma unroll 1
     for (int i = 0; i < launch.stop_count; ++i) is_last |= token == __ldg(launch.stop_tokens + i);
-    if (self.thread == 0 && static_cast<uint32_t>(token / 8 - task.share.first) < task.share.count)
+    if (self.thread == 0 && static_cast<uint32_t>(token / 8 - task.range.first) < task.range.count)
       launch.seen[token] = 1;
   }
   if (reports()) {
-    if (!finite) ptx::store_to_host(&launch.mailbox->status, static_cast<int32_t>(Status::kNonFinite));
+    if (!finite) ptx::store_to_host(&launch.host_flags->status, static_cast<int32_t>(Status::kNonFinite));
     if (valid) ptx::store_to_host(launch.appended + self.step, token);
   }
   return {token, is_last};

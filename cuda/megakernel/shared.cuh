@@ -11,10 +11,10 @@
 namespace nybble::megakernel {
 
 struct Task : Phase {
-  Share share;
+  WorkRange range;
 };
 
-struct Ballot {
+struct PartialResult {
   float score;  // of the best candidate so far
   int32_t id;
   float logit;
@@ -23,10 +23,10 @@ struct Ballot {
   int32_t halt;
 };
 
-struct Picks {
+struct Selection {
   int32_t ticket;  // says which routing the ids are from
-  uint16_t ids[kMaxPicks];
-  float weights[kMaxPicks], shared_weight;
+  uint16_t ids[kMaxSelected];
+  float weights[kMaxSelected], shared_weight;
 };
 
 // No phase reads the union or the input vector after its last barrier, so phases need no barrier between them. The
@@ -35,14 +35,14 @@ struct Control {
   Task tasks[kThreads / 32];
   ptx::Mbarrier full[kMaxSlots], empty[kMaxSlots];
   int32_t progress;  // twice the steps begun, plus 1 if the latest is the last
-  Picks picks;
-  int32_t rounds[kWarps][2];       // of the election, as each warp has counted them
-  float peaks[kWarps];             // of each warp's part of a product's input, where that becomes fp16
+  Selection selection;
+  int32_t rounds[kWarps][2];       // of the grid reduction, as each warp has counted them
+  float peaks[kWarps];             // of each warp's part of a GEMV's input, where that becomes fp16
   float sums[2][kBatchChunks][8];  // batches take turns, so that one is finished while the next is multiplied
   union alignas(16) {
     float squares[kConsumers];
     float scores[kMaxGroup][kRoundTokens + 8];  // the padding spreads the heads over the banks
-    Ballot ballots[kWarps];
+    PartialResult partials[kWarps];
     struct {
       uint32_t own[kBins], all[kBins];
     } counts;
@@ -54,7 +54,7 @@ NYBBLE_DEVICE Control& control() { return *reinterpret_cast<Control*>(ptx::dynam
 
 NYBBLE_DEVICE uint8_t* input_memory() { return ptx::dynamic_shared_memory() + kControlBytes; }
 
-NYBBLE_DEVICE void sync_with_finishers() { ptx::named_sync<2, kConsumers + kFinishers>(); }
+NYBBLE_DEVICE void sync_with_epilogue() { ptx::named_sync<2, kConsumers + kEpilogueThreads>(); }
 
 // Valid once the step's token has been embedded.
 NYBBLE_DEVICE bool is_last_step() { return control().progress % 2; }
@@ -93,7 +93,7 @@ class TaskReader {
   }
 
  private:
-  static_assert(sizeof(Task) == 32 * 4 && offsetof(Share, next) == 6, "a lane carries one word");
+  static_assert(sizeof(Task) == 32 * 4 && offsetof(WorkRange, next) == 6, "a lane carries one word");
 
   // One lane's word of each task.
   struct LaneWords {
@@ -103,9 +103,9 @@ class TaskReader {
     NYBBLE_DEVICE LaneWords(const Launch& launch, unsigned thread) {
       const unsigned at = thread % 32 * 4;
       const auto* phases = reinterpret_cast<const uint8_t*>(launch.phases);
-      const auto* shares = reinterpret_cast<const uint8_t*>(launch.shares + blockIdx.x * launch.phase_count);
-      first = ptx::opaque((at < sizeof(Phase) ? phases : shares - sizeof(Phase)) + at);
-      stride = ptx::opaque<uint32_t>(at < sizeof(Phase) ? sizeof(Phase) : sizeof(Share));
+      const auto* ranges = reinterpret_cast<const uint8_t*>(launch.ranges + blockIdx.x * launch.phase_count);
+      first = ptx::opaque((at < sizeof(Phase) ? phases : ranges - sizeof(Phase)) + at);
+      stride = ptx::opaque<uint32_t>(at < sizeof(Phase) ? sizeof(Phase) : sizeof(WorkRange));
     }
   };
 

@@ -4,7 +4,7 @@ import zlib
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial, reduce
-from itertools import product
+from itertools import gemv
 from operator import or_
 
 import numpy as np
@@ -37,14 +37,14 @@ def stored_as(layout, columns, tensor):
 
 
 def items(phase, vocabulary):
-    """How many things the phase's shares must divide."""
+    """How many things the phase's work ranges must divide."""
     kind, attention, delta = phase["kind"], phase["attention"], phase["delta"]
     if kind == Kind.SAMPLE:
         return -(-vocabulary // 8)
     if kind == Kind.EMBED:
         return -(-phase["embed"]["columns"] // 8)
-    if kind == Kind.PRODUCT:
-        return -(-phase["product"]["rows"] // 8)
+    if kind == Kind.GEMV:
+        return -(-phase["gemv"]["rows"] // 8)
     if kind == Kind.DELTA:
         return delta["value_heads"] * delta["value_dim"] // 4
     heads = attention["key_offset"] // attention["query_stride"]
@@ -54,24 +54,28 @@ def items(phase, vocabulary):
 
 
 def accesses(phase, first, count, kv_tile):
-    """Yields (port, start, stop) for the words that a block reads or writes. Writes are to "output"."""
+    """Yields (buffer, start, stop) for the words that a block reads or writes. Writes are to "output"."""
     kind, end = phase["kind"], first + count
     if kind == Kind.EMBED:
         yield "output", 8 * first, 8 * end
-    elif kind == Kind.PRODUCT:
-        p = phase["product"]
-        stride, width = p["picked"]["chunks"] * kernel.CHUNK_COLUMNS, p["picked"]["width"]
-        if p["prologue"] == Prologue.PICKS:
+    elif kind == Kind.GEMV:
+        p = phase["gemv"]
+        stride, width = p["selected"]["chunks"] * kernel.CHUNK_COLUMNS, p["selected"]["width"]
+        if p["prologue"] == Prologue.SELECTED:
             yield from (("input", at, at + width) for at in range(0, p["columns"], stride))
         else:
             yield "input", 0, -(-p["columns"] // 4) * 4
         if p["prologue"] == Prologue.GATED:
             yield "side", 0, p["columns"]
-        if p["epilogue"] == Epilogue.PICKED_SWIGLU:
-            for tile in range(first, end, p["cuts"]["batch_tiles"]):
-                pick, within = divmod(tile, p["picked"]["tiles"])
-                assert within + p["cuts"]["batch_tiles"] <= p["picked"]["tiles"], "a batch spans two experts"
-                yield "output", pick * stride + 4 * within, pick * stride + 4 * (within + p["cuts"]["batch_tiles"])
+        if p["epilogue"] == Epilogue.SELECTED_SWIGLU:
+            for tile in range(first, end, p["tiling"]["batch_tiles"]):
+                choice, within = divmod(tile, p["selected"]["tiles"])
+                assert within + p["tiling"]["batch_tiles"] <= p["selected"]["tiles"], "a batch spans two experts"
+                yield (
+                    "output",
+                    choice * stride + 4 * within,
+                    choice * stride + 4 * (within + p["tiling"]["batch_tiles"]),
+                )
         elif p["epilogue"] not in (Epilogue.LOGITS, Epilogue.SHARED_EXPERT):
             width = 4 if p["epilogue"] == Epilogue.SWIGLU else 8
             yield "output", width * first, width * end
@@ -90,10 +94,10 @@ def accesses(phase, first, count, kv_tile):
         yield from attention_accesses(kind, phase["attention"], range(first, end), kv_tile)
 
 
-def attention_accesses(kind, p, share, tile):
+def attention_accesses(kind, p, work, tile):
     dim, group, splits = p["head_dim"], p["group"], p["splits"]
     record = dim + kernel.PARTIAL_EXTRA
-    for item in share:
+    for item in work:
         if kind == Kind.ATTENTION:
             own, split = divmod(item, splits)
             for head in range(group if split <= tile else 0):
@@ -120,8 +124,8 @@ def as_dict(values, dtype):
 
 def check(plan, vocabulary, position, records=None):
     phases = [as_dict(each, PHASE) for each in (plan.phases(lambda _: 0) if records is None else records).tolist()]
-    shares = plan.shares()
-    for row in shares:
+    ranges = plan.ranges()
+    for row in ranges:
         visited = [0]
         while following := int(row["next"][visited[-1]]):
             visited.append(following)
@@ -130,27 +134,27 @@ def check(plan, vocabulary, position, records=None):
     # Sets of tasks, as bits. A step begins with a barrier, so only one step's hazards matter.
     precedes, readers = {}, defaultdict(int)
     for index, phase in enumerate(phases):
-        first, count = shares[:, index]["first"], shares[:, index]["count"]
-        epilogue = phase["product"]["epilogue"] if phase["kind"] == Kind.PRODUCT else None
+        first, count = ranges[:, index]["first"], ranges[:, index]["count"]
+        epilogue = phase["gemv"]["epilogue"] if phase["kind"] == Kind.GEMV else None
         if phase["kind"] != Kind.ROUTER:
-            assert (first == np.cumsum(count) - count).all(), "shares overlap"
-            assert count.sum() == items(phase, vocabulary), "shares miss some work"
-        if epilogue in (Epilogue.PICKED_SWIGLU, Epilogue.PICKED_SUM):
-            router = phase["product"]["picked"]["phase"]
+            assert (first == np.cumsum(count) - count).all(), "ranges overlap"
+            assert count.sum() == items(phase, vocabulary), "ranges miss some work"
+        if epilogue in (Epilogue.SELECTED_SWIGLU, Epilogue.SELECTED_SUM):
+            router = phase["gemv"]["selected"]["phase"]
             assert phases[router]["kind"] == Kind.ROUTER
-            assert shares[count > 0, router]["count"].all(), "a block waits for picks that it never makes"
+            assert ranges[count > 0, router]["count"].all(), "a block waits for selection that it never makes"
             for block in np.flatnonzero(count).tolist():  # it has done the routing, and any shared expert
                 own = [precedes.get(each * plan.blocks + block, 0) for each in range(router, index)]
                 precedes[index * plan.blocks + block] = reduce(or_, own, 1 << index * plan.blocks + block)
         assert 1 <= phase["queue"] <= plan.slots // kernel.PRODUCERS
-        if epilogue in (Epilogue.RESIDUAL, Epilogue.SHARED_EXPERT, Epilogue.PICKED_SUM, Epilogue.LOGITS):
+        if epilogue in (Epilogue.RESIDUAL, Epilogue.SHARED_EXPERT, Epilogue.SELECTED_SUM, Epilogue.LOGITS):
             owner = 0 if epilogue == Epilogue.LOGITS else 1
-            assert (shares[["first", "count"]][:, index] == shares[["first", "count"]][:, owner]).all(), (
+            assert (ranges[["first", "count"]][:, index] == ranges[["first", "count"]][:, owner]).all(), (
                 "private rows changed hands"
             )
         tasks = {name: defaultdict(list) for name in ("input", "side", "output")}  # of each span
-        for block, share in enumerate(zip(first.tolist(), count.tolist(), strict=True)):
-            for name, start, stop in accesses(phase, *share, position >> plan.pages["tile_shift"]) if share[1] else ():
+        for block, work in enumerate(zip(first.tolist(), count.tolist(), strict=True)):
+            for name, start, stop in accesses(phase, *work, position >> plan.pages["tile_shift"]) if work[1] else ():
                 precedes.setdefault(task := index * plan.blocks + block, 1 << task)
                 tasks[name][start, stop].append(task)
         for name, spans in tasks.items():
@@ -180,7 +184,7 @@ def check(plan, vocabulary, position, records=None):
 @pytest.mark.parametrize("name", TINY | MOE)
 def test_every_grid(name):
     architecture = describe((TINY | MOE)[name])
-    for blocks, storage in product(range(1, 149), [Storage.dense, mixed]):
+    for blocks, storage in gemv(range(1, 149), [Storage.dense, mixed]):
         check(plan_of(architecture, blocks, storage), architecture.vocab_size, position=[0, 64, 200][blocks % 3])
 
 
@@ -216,7 +220,7 @@ def test_the_multiplier_divides_exactly():
     chunks = np.arange(kernel.BATCH_CHUNKS + 1)
     for per_tile in range(1, kernel.BATCH_CHUNKS + 1):
         config = {**TINY["llama"], "num_hidden_layers": 1, "intermediate_size": per_tile * kernel.CHUNK_COLUMNS}
-        down = plan_of(describe(config), 1).phases(lambda _: 0)[7]["product"]["cuts"]
+        down = plan_of(describe(config), 1).phases(lambda _: 0)[7]["gemv"]["tiling"]
         np.testing.assert_array_equal(chunks * int(down["tiles_per_chunk"]) >> 15, chunks // per_tile)
 
 
@@ -226,9 +230,9 @@ def test_every_layout_finds_the_slots_of_its_chunks():
         if layout.name == "fp32":  # loading rounds such matrices to 16 bits
             continue
         storage = partial(stored_as, number, layout.columns)
-        cuts = plan_of(describe(TINY["llama"]), 1, storage).phases(lambda _: 0)[7]["product"]["cuts"]
-        np.testing.assert_array_equal(chunks * int(cuts["slots_per_chunk"]) >> 15, chunks // cuts["slot_chunks"])
-        seen.add(int(cuts["slot_chunks"]))
+        tiling = plan_of(describe(TINY["llama"]), 1, storage).phases(lambda _: 0)[7]["gemv"]["tiling"]
+        np.testing.assert_array_equal(chunks * int(tiling["slots_per_chunk"]) >> 15, chunks // tiling["slot_chunks"])
+        seen.add(int(tiling["slot_chunks"]))
     assert seen == set(range(1, kernel.MAX_SLOT_CHUNKS + 1))
 
 

@@ -1,4 +1,4 @@
-"""The decode kernel's timeline, and `nybble bench --trace`."""
+"""The megakernel's timeline, and `nybble bench --trace`."""
 
 import json
 from itertools import pairwise
@@ -22,9 +22,9 @@ def test_a_timeline_follows_the_plan_and_changes_nothing(device, name):
     timeline = Timeline.record(model._backend.megakernel, lambda: tokens.extend(context.decode(2, stop_tokens=())))
     assert tokens == expected
 
-    has_share, took_part = model._backend.megakernel.plan.shares()["count"] > 0, ~np.isnan(timeline.moments[..., 0])
+    has_work, took_part = model._backend.megakernel.plan.ranges()["count"] > 0, ~np.isnan(timeline.moments[..., 0])
     certain = [i for i, name in enumerate(timeline.names) if i > 1 and name != "attention"]
-    assert (took_part == has_share)[:, certain].all()
+    assert (took_part == has_work)[:, certain].all()
     for block, moments in enumerate(timeline.moments):
         assert (np.diff(moments[took_part[block]].ravel()) >= 0).all()
     assert sum(total.phases for total in timeline.totals()) == len(timeline.names)
@@ -44,5 +44,5 @@ def test_bench_writes_a_trace(device, tmp_path, monkeypatch):
     assert len({span["tid"] for span in spans}) == device.multiprocessors
     for first, second in pairwise(spans):
         assert first["tid"] != second["tid"] or first["ts"] <= first["ts"] + first["dur"] <= second["ts"] + 2e-3
-    with pytest.raises(ValueError, match="--trace records the decode kernel, which needs a GPU"):
+    with pytest.raises(ValueError, match="--trace records the megakernel, which needs a GPU"):
         CliRunner().invoke(app, [*arguments, "--device", "cpu"], catch_exceptions=False)

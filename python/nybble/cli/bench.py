@@ -37,7 +37,7 @@ def bench(
     model = options.load_model(source, device, blocks, quantize, keep)
     architecture, on_gpu = model._architecture, model.device != "cpu"
     if trace and not on_gpu:
-        raise ValueError("--trace records the decode kernel, which needs a GPU; leave it out on the CPU")
+        raise ValueError("--trace records the megakernel, which needs a GPU; leave it out on the CPU")
     if prompt_tokens + tokens > architecture.max_positions:
         raise ValueError(f"--prompt-tokens and --tokens add up to more than the model's {architecture.max_positions}")
     sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": 0}

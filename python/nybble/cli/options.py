@@ -18,7 +18,7 @@ Quantize = Annotated[
     str | None, Option(help="Round the weights while loading: to nvfp4, fp4, mxfp4, mxfp8, fp8, int4 or int8.")
 ]
 Keep = Annotated[str | None, Option(help="body or head, which --quantize then leaves as it is stored.")]
-Blocks = Annotated[int | None, Option(help="Lower the decode kernel's grid, which by default fits the GPU.")]
+Blocks = Annotated[int | None, Option(help="Lower the megakernel's grid, which by default fits the GPU.")]
 System = Annotated[str | None, Option(help="A system message.")]
 Think = Annotated[
     bool | None, Option("--think/--no-think", help="Switch a reasoning model's thinking on or off.", show_default=False)

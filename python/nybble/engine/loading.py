@@ -33,7 +33,7 @@ def load(
         device: "cpu", "cuda" or "cuda:N". "auto" is the first GPU, or the CPU where there is none.
         quantize: A format of `nybble.quantize`, to which the body and the head are rounded as they load.
         keep: "body" or "head", which `quantize` then leaves as it is stored.
-        blocks: The decode kernel's grid, up to `Model.max_blocks`. By default it fits the GPU.
+        blocks: The megakernel's grid, up to `Model.max_blocks`. By default it fits the GPU.
     """
     placement = Placement(device, blocks, quantize, keep)
     path = find_gguf(source)

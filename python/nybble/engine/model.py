@@ -88,7 +88,7 @@ class Model:
 
     @property
     def blocks(self) -> int | None:
-        """The number of blocks in the decode kernel's grid; None on the CPU."""
+        """The number of blocks in the megakernel's grid; None on the CPU."""
         return self._backend.blocks
 
     @property

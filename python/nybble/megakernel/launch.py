@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from nybble._checks import NonFiniteLogitsError
 from nybble.layers import Sampling
 from nybble.megakernel.plan import Plan
-from nybble.megakernel.records import LAUNCH, MAILBOX, Fields, fill, kernel, round_up
+from nybble.megakernel.records import HOST_FLAGS, LAUNCH, Fields, fill, kernel, round_up
 from nybble.runtime.driver import Buffer, Device, Event, pauses
 
 _PATIENCE = 1 << 25  # polls of a few hundred nanoseconds each
@@ -25,14 +25,14 @@ class Megakernel:
     def __init__(self, plan: Plan, device: Device) -> None:
         self.plan, self.gpu = plan, device
         self.phases = plan.phases(lambda vector: vector.array.address)
-        self._phases, self._shares = self.place(self.phases, "the plan"), self.place(plan.shares(), "the plan")
+        self._phases, self._ranges = self.place(self.phases, "the plan"), self.place(plan.ranges(), "the plan")
         # Launches take turns on the device's stream, so all sequences share this scratch.
         self._exchange = device.allocate(4 * plan.exchange_words, "scratch")
         self._residual = device.allocate(4 * round_up(plan.hidden_size, kernel.TILE_ROWS), "scratch")
         self._launch = np.zeros(1, LAUNCH)
         fields = {
             "phases": self._phases.address,
-            "shares": self._shares.address,
+            "ranges": self._ranges.address,
             "exchange": self._exchange.address,
             "residual": self._residual.address,
             "phase_count": len(self.phases),
@@ -80,16 +80,16 @@ class Stepper:
         self._page_table = megakernel.place(np.array(pages, np.int32), purpose)
         self._seen = self._gpu.allocate(vocabulary, purpose)
         self._ids = self._gpu.allocate(4 * max(capacity, vocabulary), purpose)  # a prompt, or the stop tokens
-        pinned = self._gpu.allocate_pinned(MAILBOX.itemsize + 4 * capacity)
-        self._mailbox = pinned.host_view()[: MAILBOX.itemsize].view(MAILBOX)
-        self._appended = pinned.host_view()[MAILBOX.itemsize :].view(np.int32)
+        pinned = self._gpu.allocate_pinned(HOST_FLAGS.itemsize + 4 * capacity)
+        self._host_flags = pinned.host_view()[: HOST_FLAGS.itemsize].view(HOST_FLAGS)
+        self._appended = pinned.host_view()[HOST_FLAGS.itemsize :].view(np.int32)
         self._fields = {
             "pages": {"table": self._page_table.address},
             "state": state,
             "logits": logits,
             "seen": self._seen.address,
-            "mailbox": pinned.address,
-            "appended": pinned.address + MAILBOX.itemsize,
+            "host_flags": pinned.address,
+            "appended": pinned.address + HOST_FLAGS.itemsize,
         }
         self._running = False
         self._end: Event | None = None
@@ -97,10 +97,10 @@ class Stepper:
 
     @property
     def status(self) -> int:
-        return int(self._mailbox["status"][0])
+        return int(self._host_flags["status"][0])
 
     def reset(self, status: int = kernel.Status.OK) -> None:
-        self._mailbox["status"] = status
+        self._host_flags["status"] = status
 
     def raise_for_status(self) -> None:
         """A failed step leaves nonsense in the caches, so its status stands until a reset."""
@@ -138,7 +138,7 @@ class Stepper:
         """End the running kernel, if there is one, and take note of what it appended."""
         if not self._running:
             return
-        self._mailbox["cancel"] = 1
+        self._host_flags["cancel"] = 1
         (self._end or self._gpu.record()).wait()
         appended = self._appended[: self._steps]
         self._tokens[self._start :] = appended[appended >= 0].tolist()  # after an interrupt, this may run again
@@ -157,7 +157,7 @@ class Stepper:
         """Launch the kernel, and yield each token as its step begins."""
         self.raise_for_status()
         self._appended[:steps] = -1
-        self._mailbox["cancel"] = 0
+        self._host_flags["cancel"] = 0
         self._start, self._steps, read = len(self._tokens), steps, 0
         self._running = True  # first, since Ctrl-C can come between the launch and the next line
         try:

@@ -21,8 +21,8 @@ def check_layers(architecture: Architecture, shared_memory: int) -> None:
     for mlp in find(Experts, architecture):
         experts, _, width = mlp.down.shape
         _need("the number of experts", experts, 1, kernel.MAX_EXPERTS)
-        _need("num_experts_per_tok", mlp.top_k, 1, kernel.MAX_PICKS)
-        _need("an expert's width", width, 8, kernel.PICKED_CHUNKS // mlp.top_k * kernel.CHUNK_COLUMNS)
+        _need("num_experts_per_tok", mlp.top_k, 1, kernel.MAX_SELECTED)
+        _need("an expert's width", width, 8, kernel.SELECTED_CHUNKS // mlp.top_k * kernel.CHUNK_COLUMNS)
     head_dims = sorted({mixer.head_dim for mixer in find(Attention, architecture)})
     if len(head_dims) > 1:
         raise DeclinedError(f"the layers' heads have the sizes {head_dims}, but the megakernel needs one")

@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 from nybble.layers import Architecture, Attention, Cache, DeltaNet, Experts, Linear, Mlp, Norm, Vector, find
 from nybble.loading.matrices import BF16, Matrices, Matrix
 from nybble.megakernel.limits import check_layers, check_matrices, input_bytes, ring_slots, too_wide
-from nybble.megakernel.records import PHASE, SHARE, Fields, fill, kernel, round_up
+from nybble.megakernel.records import PHASE, WORK_RANGE, Fields, fill, kernel, round_up
 
 Kind, Prologue, Epilogue = kernel.Kind, kernel.Prologue, kernel.Epilogue
-Shares = NDArray[np.void]
+WorkRanges = NDArray[np.void]
 
 _LINE_WORDS = kernel.LINE_WORDS  # buffers start on their own 128-byte lines
 
@@ -26,7 +26,7 @@ _LINE_WORDS = kernel.LINE_WORDS  # buffers start on their own 128-byte lines
 # experts, which cannot be fetched ahead.
 _QUEUE, _DEEP_QUEUE = 2, 4
 _AHEAD = 3  # slots of a producer's queue and of its prefetch to L2, together; polls do not wait behind the latter
-_LIGHT_BYTES = 32 << 10  # with less for a block in the mean product, hand-offs are the limit and one slot is enough
+_LIGHT_BYTES = 32 << 10  # with less for a block in the mean GEMV, hand-offs are the limit and one slot is enough
 
 
 class Pools(NamedTuple):
@@ -37,23 +37,23 @@ class Pools(NamedTuple):
     pages: int  # the most that there can be
 
 
-class _Port(NamedTuple):
+class _Buffer(NamedTuple):
     """One use of a buffer of the exchange, through which blocks hand each other a vector."""
 
     offset: int = 0
     lines: int = 0  # from one copy to the next
     tag: int = 0  # tells this use from the earlier ones
 
-    def from_column(self, column: int) -> "_Port":
+    def from_column(self, column: int) -> "_Buffer":
         return self._replace(offset=self.offset + column)
 
 
 class _Input(NamedTuple):
     """A GEMV's input: where it comes from, and the fields that describe its prologue."""
 
-    port: _Port
+    buffer: _Buffer
     prologue: Fields
-    side: _Port = _Port()
+    side: _Buffer = _Buffer()
 
 
 class Plan:
@@ -69,7 +69,7 @@ class Plan:
         self.pages = _pages(architecture, pools)
         self._matrices, self._starts = matrices, pools.starts
         self._phases: list[Fields] = []
-        self._shares: list[Shares] = []
+        self._ranges: list[WorkRanges] = []
         self._buffers: dict[tuple[str, int], tuple[int, int]] = {}
         self._load = np.zeros(blocks, np.int64)
 
@@ -80,7 +80,7 @@ class Plan:
             for linear, run in matrices.items()
             if linear not in (architecture.embed_tokens, architecture.lm_head) and not run[0].experts
         ]
-        self._product_queue = 1 if np.mean(body) < _LIGHT_BYTES * blocks else _QUEUE
+        self._gemv_queue = 1 if np.mean(body) < _LIGHT_BYTES * blocks else _QUEUE
         self._add_model(architecture)
 
     def vectors(self) -> list[Vector]:
@@ -95,26 +95,26 @@ class Plan:
             fill(record, fields, lambda value: address(value) if isinstance(value, Vector) else value)
         return records
 
-    def shares(self) -> Shares:
+    def ranges(self) -> WorkRanges:
         """``[blocks, phases]``."""
-        shares = np.stack(self._shares, axis=1)
-        for row in shares:
+        ranges = np.stack(self._ranges, axis=1)
+        for row in ranges:
             visited = np.union1d([0, 1], np.flatnonzero(row["count"]))  # all blocks sample, and meet after embedding
             row["next"][visited] = np.roll(visited, -1)
-        return shares
+        return ranges
 
     def _add_model(self, architecture: Architecture) -> None:
         (head,), (embedding,) = self._matrices[architecture.lm_head], self._matrices[architecture.embed_tokens]
-        logit_shares = self._share(head.tiles, head.storage.tile_bytes)
-        ballots = self._port("ballots", self.blocks * kernel.BALLOT_WORDS, rounds=2)
-        counts = self._port("counts", self.blocks * kernel.BINS, rounds=2)
-        self._add(Kind.SAMPLE, logit_shares, sample={"ballots": ballots, "counts": counts})
+        logit_ranges = self._divide(head.tiles, head.storage.tile_bytes)
+        partials = self._buffer("partial results", self.blocks * kernel.PARTIAL_RESULT_WORDS, rounds=2)
+        counts = self._buffer("counts", self.blocks * kernel.BINS, rounds=2)
+        self._add(Kind.SAMPLE, logit_ranges, sample={"partials": partials, "counts": counts})
 
         # A block owns the same rows of the residual stream in every phase. As in `Residual`, its unit is the branches'.
-        self._stream_shares = self._share(-(-self.hidden_size // kernel.TILE_ROWS))
-        x, unit = self._port("layer input", self.hidden_size), architecture.branch_scale
+        self._stream_ranges = self._divide(-(-self.hidden_size // kernel.TILE_ROWS))
+        x, unit = self._buffer("layer input", self.hidden_size), architecture.branch_scale
         embed = {**_located(embedding), "scale": architecture.embedding_scale / unit}
-        self._add(Kind.EMBED, self._stream_shares, output=x, embed=embed)
+        self._add(Kind.EMBED, self._stream_ranges, output=x, embed=embed)
 
         for layer in architecture.layers:
             mixer, mlp, normed = layer.mixer, layer.mlp, _normed(x, layer.mixer_norm, unit)
@@ -125,32 +125,32 @@ class Plan:
             else:
                 x = self._residual(mlp.out_proj, self._gated(mlp, normed), "layer input")
         normed = _normed(x, architecture.final_norm, unit, architecture.logit_scale)
-        self._product(head, normed, _Port(), Epilogue.LOGITS, logit_shares, rows=architecture.vocab_size)
+        self._gemv(head, normed, _Buffer(), Epilogue.LOGITS, logit_ranges, rows=architecture.vocab_size)
 
     def _gated(self, mlp: Mlp, x: _Input, among: slice = slice(None)) -> _Input:
         matrix, rows = self._matrices[mlp.in_proj][0], mlp.gate.padded_rows
         if matrix.interleaved:
-            hidden = _Input(self._port("mlp hidden", rows), {"prologue": Prologue.PLAIN})
-            shares = self._share(matrix.tiles, matrix.storage.tile_bytes, among, together=2)
-            self._product(matrix, x, hidden.port, Epilogue.SWIGLU, shares)
+            hidden = _Input(self._buffer("mlp hidden", rows), {"prologue": Prologue.PLAIN})
+            ranges = self._divide(matrix.tiles, matrix.storage.tile_bytes, among, together=2)
+            self._gemv(matrix, x, hidden.buffer, Epilogue.SWIGLU, ranges)
         else:  # gate and up are in different blocks, and meet in the next prologue
             both = self._publish(mlp.in_proj, x, "gate and up", activated_rows=rows)
             hidden = _Input(both.from_column(rows), {"prologue": Prologue.GATED}, side=both)
         return hidden
 
-    def _experts(self, mlp: Experts, x: _Input) -> _Port:
-        """Any shared expert fills the waits: for the logits, and then for the weights of the experts that they pick."""
+    def _experts(self, mlp: Experts, x: _Input) -> _Buffer:
+        """Any shared expert fills the waits: for the logits, and then for the weights of the experts that they select."""
         (gate_up,), (down,) = self._matrices[mlp.in_proj], self._matrices[mlp.out_proj]
         routers = min(sum(each.tiles for each in self._matrices[mlp.routing]), -(-self.blocks // 2))
         logits = self._publish(mlp.routing, x, "router logits", blocks=routers)
         shared = mlp.shared and self._gated(mlp.shared, x, slice(routers % self.blocks, None))
 
         width, tiles = down.columns, mlp.top_k * gate_up.tiles
-        batch = _picked_batch(gate_up.tiles, tiles, _batch_tiles(gate_up), self.blocks)
-        shares = self._share(tiles, gate_up.storage.tile_bytes, together=batch)
-        routing = np.zeros(self.blocks, SHARE)
-        routing["count"] = (shares["count"] > 0) | (self._stream_shares["count"] > 0)
-        picked = {"phase": len(self._phases), "width": width, "chunks": -(-width // kernel.CHUNK_COLUMNS)}
+        batch = _selected_batch(gate_up.tiles, tiles, _batch_tiles(gate_up), self.blocks)
+        ranges = self._divide(tiles, gate_up.storage.tile_bytes, together=batch)
+        routing = np.zeros(self.blocks, WORK_RANGE)
+        routing["count"] = (ranges["count"] > 0) | (self._stream_ranges["count"] > 0)
+        selected = {"phase": len(self._phases), "width": width, "chunks": -(-width // kernel.CHUNK_COLUMNS)}
         router = {
             "experts": down.experts,
             "top_k": mlp.top_k,
@@ -160,24 +160,24 @@ class Plan:
         self._add(Kind.ROUTER, routing, input=logits, router=router)
         if mlp.shared and shared:
             (matrix,) = self._matrices[mlp.shared.out_proj]
-            self._product(matrix, shared, _Port(), Epilogue.SHARED_EXPERT, self._stream_shares)
+            self._gemv(matrix, shared, _Buffer(), Epilogue.SHARED_EXPERT, self._stream_ranges)
 
         def of(matrix: Matrix) -> Fields:
-            return {**picked, "tiles": matrix.tiles, "blocks": matrix.storage.blocks}
+            return {**selected, "tiles": matrix.tiles, "blocks": matrix.storage.blocks}
 
         columns = mlp.top_k * round_up(width, kernel.CHUNK_COLUMNS)
-        prologue = Prologue.PICKS if width % kernel.CHUNK_COLUMNS else Prologue.PLAIN
-        hidden = _Input(self._port(f"picks of {width}", columns), {"prologue": prologue})
-        extras = {"picked": of(gate_up), "rows": tiles * kernel.TILE_ROWS}
-        self._product(gate_up, x, hidden.port, Epilogue.PICKED_SWIGLU, shares, batch, **extras)
+        prologue = Prologue.SELECTED if width % kernel.CHUNK_COLUMNS else Prologue.PLAIN
+        hidden = _Input(self._buffer(f"selection of {width}", columns), {"prologue": prologue})
+        extras = {"selected": of(gate_up), "rows": tiles * kernel.TILE_ROWS}
+        self._gemv(gate_up, x, hidden.buffer, Epilogue.SELECTED_SWIGLU, ranges, batch, **extras)
 
-        # To its consumers the down projection is one matrix, with the picks side by side.
+        # To its consumers the down projection is one matrix, with the selected experts side by side.
         blocks = columns * down.storage.blocks // down.storage.columns
         joined = replace(down, storage=replace(down.storage, blocks=blocks))
-        batch = min(_batch_tiles(joined), kernel.PICKED_CHUNKS * kernel.CHUNK_COLUMNS // columns)
-        extras = {"picked": of(down), "columns": columns}
-        output = self._port("layer input", self.hidden_size)
-        self._product(joined, hidden, output, Epilogue.PICKED_SUM, self._stream_shares, batch, **extras)
+        batch = min(_batch_tiles(joined), kernel.SELECTED_CHUNKS * kernel.CHUNK_COLUMNS // columns)
+        extras = {"selected": of(down), "columns": columns}
+        output = self._buffer("layer input", self.hidden_size)
+        self._gemv(joined, hidden, output, Epilogue.SELECTED_SUM, self._stream_ranges, batch, **extras)
         return output
 
     def _attention(self, mixer: Attention, x: _Input) -> _Input:
@@ -207,17 +207,17 @@ class Plan:
             "round_tiles": min(kernel.ROUND_TOKENS >> self.pages["tile_shift"], most_tiles),
             "scale": mixer.scale * math.log2(math.e),
         }
-        partials = self._port("partials", mixer.heads * splits * (dim + kernel.PARTIAL_EXTRA), copied=False)
-        self._add(Kind.ATTENTION, self._share(groups * splits), input=qkv, output=partials, attention=fields)
-        merged = self._port("attended", mixer.heads * dim)
-        units = self._share(mixer.heads * dim // kernel.UNIT)
+        partials = self._buffer("partials", mixer.heads * splits * (dim + kernel.PARTIAL_EXTRA), copied=False)
+        self._add(Kind.ATTENTION, self._divide(groups * splits), input=qkv, output=partials, attention=fields)
+        merged = self._buffer("attended", mixer.heads * dim)
+        units = self._divide(mixer.heads * dim // kernel.UNIT)
         self._add(Kind.MERGE, units, input=partials, side=qkv, output=merged, attention=fields)
         return _Input(merged, {"prologue": Prologue.PLAIN})
 
     def _delta_net(self, mixer: DeltaNet, x: _Input) -> _Input:
         channels, values = mixer.qkv.shape[0], mixer.gate.shape[0]
         _, gate_offset, a_offset, b_offset, _ = mixer.in_proj.offsets
-        convolution = {"history": self._starts[mixer.conv_state], "filtered_rows": channels}
+        convolution = {"conv_state": self._starts[mixer.conv_state], "conv_rows": channels}
         projected = self._publish(mixer.in_proj, x, "qkvzab", a_offset, taps=mixer.taps, **convolution)
         fields = {
             "decay": Vector(lambda read: np.stack([-np.exp(read(mixer.a_log)), read(mixer.dt_bias)], axis=1)),
@@ -230,8 +230,8 @@ class Plan:
             "tiled": mixer.tiled,
             "state": self._starts[mixer.state],
         }
-        recalled = self._port("recalled", values)
-        self._add(Kind.DELTA, self._share(values // kernel.UNIT), input=projected, output=recalled, delta=fields)
+        recalled = self._buffer("recalled", values)
+        self._add(Kind.DELTA, self._divide(values // kernel.UNIT), input=projected, output=recalled, delta=fields)
         prologue = {
             "prologue": Prologue.GATED,
             "norm": Vector(lambda read: np.tile(mixer.norm.scales.make(read), mixer.value_heads)),
@@ -248,72 +248,81 @@ class Plan:
         activated_rows: int = 0,
         blocks: int = 0,
         taps: Vector | None = None,
-        **filter: int,
-    ) -> _Port:
+        **conv: int,
+    ) -> _Buffer:
         """Each matrix gets blocks of its own, so that none has to gather the input twice."""
-        matrices, output, row = self._matrices[linear], self._port(role, linear.offsets[-1]), 0
+        matrices, output, row = self._matrices[linear], self._buffer(role, linear.offsets[-1]), 0
         sizes = [each.tiles * each.storage.tile_bytes for each in matrices]
         for matrix, among in zip(matrices, _allot(blocks or self.blocks, sizes), strict=True):
-            shares = self._share(matrix.tiles, matrix.storage.tile_bytes, among)
-            own = {"activated_rows": activated_rows - row, **({} if row else filter)}
-            self._product(matrix, x, output.from_column(row), Epilogue.PUBLISH, shares, taps=taps or 0, filter=own)
+            ranges = self._divide(matrix.tiles, matrix.storage.tile_bytes, among)
+            own = {"activated_rows": activated_rows - row, **({} if row else conv)}
+            self._gemv(matrix, x, output.from_column(row), Epilogue.PUBLISH, ranges, taps=taps or 0, conv=own)
             row += matrix.tiles * kernel.TILE_ROWS
         return output
 
-    def _residual(self, linear: Linear, x: _Input, role: str) -> _Port:
-        (matrix,), output = self._matrices[linear], self._port(role, self.hidden_size)
-        self._load += self._stream_shares["count"] * np.int64(matrix.storage.tile_bytes)
-        self._product(matrix, x, output, Epilogue.RESIDUAL, self._stream_shares)
+    def _residual(self, linear: Linear, x: _Input, role: str) -> _Buffer:
+        (matrix,), output = self._matrices[linear], self._buffer(role, self.hidden_size)
+        self._load += self._stream_ranges["count"] * np.int64(matrix.storage.tile_bytes)
+        self._gemv(matrix, x, output, Epilogue.RESIDUAL, self._stream_ranges)
         return output
 
-    def _product(
-        self, matrix: Matrix, x: _Input, output: _Port, epilogue: int, shares: Shares, batch: int = 0, **extras: Any
+    def _gemv(
+        self,
+        matrix: Matrix,
+        x: _Input,
+        output: _Buffer,
+        epilogue: int,
+        ranges: WorkRanges,
+        batch: int = 0,
+        **extras: Any,
     ) -> None:
-        batch = batch or _batch_tiles(matrix, kernel.LOGIT_ROWS if epilogue == Epilogue.LOGITS else kernel.FINISHERS)
+        batch = batch or _batch_tiles(
+            matrix, kernel.LOGIT_ROWS if epilogue == Epilogue.LOGITS else kernel.EPILOGUE_THREADS
+        )
         fields = {
             **_located(matrix),
             "order": matrix.order,
             "gain": matrix.gain,
             "rows": matrix.tiles * kernel.TILE_ROWS,
             "block_bytes": matrix.storage.block_bytes,
-            "cuts": _cuts(matrix, batch),
+            "tiling": _tiling(matrix, batch),
             "epilogue": epilogue,
             **x.prologue,
             **extras,
         }
-        queue = _DEEP_QUEUE if epilogue == Epilogue.LOGITS or matrix.experts else self._product_queue
-        self._add(Kind.PRODUCT, shares, queue, input=x.port, side=x.side, output=output, product=fields)
+        queue = _DEEP_QUEUE if epilogue == Epilogue.LOGITS or matrix.experts else self._gemv_queue
+        self._add(Kind.GEMV, ranges, queue, input=x.buffer, side=x.side, output=output, gemv=fields)
 
-    def _add(self, kind: int, shares: Shares, queue: int = _QUEUE, **fields: Fields | _Port) -> None:
+    def _add(self, kind: int, ranges: WorkRanges, queue: int = _QUEUE, **fields: Fields | _Buffer) -> None:
         depths = {
             "queue": min(queue, self.slots // kernel.PRODUCERS),
             "ahead": 0 if queue == _DEEP_QUEUE else _AHEAD - queue,
         }
         follows_few = bool(self._phases) and self._phases[-1]["kind"] in (Kind.DELTA, Kind.MERGE)
         self._phases.append({"kind": kind, "index": len(self._phases), "follows_few": follows_few} | depths | fields)
-        self._shares.append(shares)
+        self._ranges.append(ranges)
 
-    def _share(self, items: int, item_bytes: int = 0, among: slice = slice(None), together: int = 1) -> Shares:
+    def _divide(self, items: int, item_bytes: int = 0, among: slice = slice(None), together: int = 1) -> WorkRanges:
         """Consecutive runs of items, in multiples of `together`. The rest go to the blocks that have read the least."""
-        shares = np.zeros(self.blocks, SHARE)
-        counts = shares["count"][among]
+        ranges = np.zeros(self.blocks, WORK_RANGE)
+        counts = ranges["count"][among]
         if items >= len(counts) << 15:
             raise ValueError(f"blocks is {self.blocks}, which is too few for a matrix of {8 * items} rows")
         counts[:], remainder = divmod(items // together, len(counts))
         counts[np.argsort(self._load[among], kind="stable")[:remainder]] += 1
         counts *= together
-        shares["first"] = np.cumsum(shares["count"], dtype=np.int32) - shares["count"]
-        self._load += shares["count"] * np.int64(item_bytes)
-        return shares
+        ranges["first"] = np.cumsum(ranges["count"], dtype=np.int32) - ranges["count"]
+        self._load += ranges["count"] * np.int64(item_bytes)
+        return ranges
 
-    def _port(self, role: str, words: int, *, copied: bool = True, rounds: int = 1) -> _Port:
+    def _buffer(self, role: str, words: int, *, copied: bool = True, rounds: int = 1) -> _Buffer:
         """The next use of a buffer of the exchange. All layers use the same few, which therefore stay in L2."""
         stride = round_up(words, _LINE_WORDS)
         offset, uses = self._buffers.get((role, words), (self.exchange_words, 0))
         if not uses:
             self.exchange_words += stride * (kernel.COPIES if copied else 1) * rounds
         self._buffers[role, words] = offset, uses + 1
-        return _Port(offset, stride // _LINE_WORDS if copied else 0, 1 + uses % 127)
+        return _Buffer(offset, stride // _LINE_WORDS if copied else 0, 1 + uses % 127)
 
 
 def _pages(architecture: Architecture, pools: Pools) -> Fields:
@@ -325,12 +334,12 @@ def _pages(architecture: Architecture, pools: Pools) -> Fields:
     return {"pool": pools.pages_address, **rows, "tile_shift": tile_tokens.bit_length() - 1}
 
 
-def _normed(x: _Port, norm: Norm, unit: float, factor: float = 1) -> _Input:
+def _normed(x: _Buffer, norm: Norm, unit: float, factor: float = 1) -> _Input:
     scales = norm.scales if factor == 1 else Vector(lambda read: norm.scales.make(read) * np.float32(factor))
     return _Input(x, {"prologue": Prologue.NORM, "norm": scales, "eps": norm.eps / unit**2})
 
 
-def _cuts(matrix: Matrix, batch_tiles: int) -> Fields:
+def _tiling(matrix: Matrix, batch_tiles: int) -> Fields:
     storage = matrix.storage
     chunk_blocks = storage.blocks * kernel.CHUNK_COLUMNS // storage.columns
     tile_chunks, chunk_bytes = -(-storage.blocks // chunk_blocks), chunk_blocks * storage.block_bytes
@@ -347,14 +356,14 @@ def _cuts(matrix: Matrix, batch_tiles: int) -> Fields:
     }
 
 
-def _batch_tiles(matrix: Matrix, rows: int = kernel.FINISHERS) -> int:
+def _batch_tiles(matrix: Matrix, rows: int = kernel.EPILOGUE_THREADS) -> int:
     chunks, step = -(-matrix.storage.columns // kernel.CHUNK_COLUMNS), 2 if matrix.interleaved else 1
     if not (tiles := min(kernel.BATCH_CHUNKS // chunks, rows // kernel.TILE_ROWS) // step * step):
         raise too_wide(matrix.columns)
     return int(tiles)
 
 
-def _picked_batch(expert_tiles: int, tiles: int, most: int, blocks: int) -> int:
+def _selected_batch(expert_tiles: int, tiles: int, most: int, blocks: int) -> int:
     """A batch lies within one expert, and costs about two tiles more than it has."""
     sizes = [size for size in range(2, most + 1, 2) if expert_tiles % size == 0]
     return min(sizes, key=lambda size: -(-tiles // size // blocks) * (size + 2))

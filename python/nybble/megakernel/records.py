@@ -11,8 +11,8 @@ kernel = _core.plan
 """The kernel's constants and enums."""
 
 PHASE = np.dtype(kernel.Phase)
-SHARE = np.dtype(kernel.Share)
-MAILBOX = np.dtype(kernel.Mailbox)
+WORK_RANGE = np.dtype(kernel.WorkRange)
+HOST_FLAGS = np.dtype(kernel.HostFlags)
 LAUNCH = np.dtype(kernel.Launch)
 
 Fields = Mapping[str, Any]

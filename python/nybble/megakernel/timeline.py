@@ -41,7 +41,7 @@ class Timeline:
         begun, fed, done = np.moveaxis(clocks, 2, 0)
         fed[:, 1] = begun[:, 1]
         takes_part = (fed > 0) & (done > 0)
-        # A product's epilogue has warps of its own, and so runs into the next phase. That time counts as the product's.
+        # A GEMV's epilogue has warps of its own, and so runs into the next phase. That time counts as the GEMV's.
         moments = np.maximum.accumulate(clocks.reshape(len(clocks), -1), axis=1).reshape(clocks.shape)
         moments = (moments - begun[:, 0].min()) / 1e3
         return cls([_name(phase) for phase in megakernel.phases], np.where(takes_part[..., None], moments, np.nan))
@@ -64,7 +64,7 @@ class Timeline:
 
 
 def _name(phase: np.void) -> str:
-    if phase["kind"] != Kind.PRODUCT:
+    if phase["kind"] != Kind.GEMV:
         return str(Kind(phase["kind"]).name.lower())
-    product = phase["product"]
-    return f"{product['rows']} x {product['columns']}, {Epilogue(product['epilogue']).name.lower().replace('_', ' ')}"
+    gemv = phase["gemv"]
+    return f"{gemv['rows']} x {gemv['columns']}, {Epilogue(gemv['epilogue']).name.lower().replace('_', ' ')}"

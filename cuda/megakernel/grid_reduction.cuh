@@ -7,57 +7,58 @@
 
 namespace nybble::megakernel {
 
-constexpr int32_t kNobody = INT32_MAX;
-constexpr int32_t kCancelled = 1, kFailed = 2;  // for Ballot::halt, where the larger wins
+constexpr int32_t kNoToken = INT32_MAX;
+constexpr int32_t kCancelled = 1, kFailed = 2;  // for PartialResult::halt, where the larger wins
 
-NYBBLE_DEVICE Ballot blank_ballot() { return {-INFINITY, kNobody, 0.0f, -INFINITY, 0.0f, 0.0f, 0}; }
+NYBBLE_DEVICE PartialResult blank_result() { return {-INFINITY, kNoToken, 0.0f, -INFINITY, 0.0f, 0.0f, 0}; }
 
-NYBBLE_DEVICE void nominate(Ballot& ballot, float score, int32_t id, float logit) {
-  if (score > ballot.score || (score == ballot.score && id < ballot.id))
-    ballot.score = score, ballot.id = id, ballot.logit = logit;
+NYBBLE_DEVICE void offer(PartialResult& partial, float score, int32_t id, float logit) {
+  if (score > partial.score || (score == partial.score && id < partial.id))
+    partial.score = score, partial.id = id, partial.logit = logit;
 }
 
-NYBBLE_DEVICE void combine(Ballot& ballot, const Ballot& other) {
-  nominate(ballot, other.score, other.id, other.logit);
-  ballot.peak = fmaxf(ballot.peak, other.peak);
-  ballot.above += other.above, ballot.total += other.total;
-  ballot.halt = max(ballot.halt, other.halt);
+NYBBLE_DEVICE void combine(PartialResult& partial, const PartialResult& other) {
+  offer(partial, other.score, other.id, other.logit);
+  partial.peak = fmaxf(partial.peak, other.peak);
+  partial.above += other.above, partial.total += other.total;
+  partial.halt = max(partial.halt, other.halt);
 }
 
-class Election {
+class GridReduction {
  public:
-  // Combines the ballots of all threads of the grid. It is also a barrier for them.
-  NYBBLE_DEVICE static Ballot vote(const Consumer& self, const Sample& p, Ballot ballot) {
+  // Combines the partial results of all threads of the grid. It is also a barrier for them.
+  NYBBLE_DEVICE static PartialResult reduce(const Consumer& self, const Sample& p, PartialResult partial) {
     const Exchange exchange = self.exchange();
-    const Port port = exchange.round_of(p.ballots, next_round(self, 0));
-    ballot = block_combine(self, ballot);
+    const Buffer buffer = exchange.round_of(p.partials, next_round(self, 0));
+    partial = block_combine(self, partial);
     if (self.thread < kCopies * 4) {
       // A field crosses as two halves, since ties and thresholds need all 32 bits.
       const int part = self.thread % 4;
-      auto pick = [part](uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+      auto by_part = [part](uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
         return part < 2 ? (part == 0 ? a : b) : (part == 2 ? c : d);
       };
       auto bits = [](float x) { return __float_as_uint(x); };
-      const uint32_t x = pick(bits(ballot.score), bits(ballot.logit), bits(ballot.above), ballot.halt);
-      const uint32_t y = pick(ballot.id, bits(ballot.peak), bits(ballot.total), 0);
-      exchange.publish_copy(port, self.thread / 4, blockIdx.x * kBallotWords + part * 4, x >> 16, x & 0xffff, y >> 16,
-                            y & 0xffff);
+      const uint32_t x = by_part(bits(partial.score), bits(partial.logit), bits(partial.above), partial.halt);
+      const uint32_t y = by_part(partial.id, bits(partial.peak), bits(partial.total), 0);
+      exchange.publish_copy(buffer, self.thread / 4, blockIdx.x * kPartialResultWords + part * 4, x >> 16, x & 0xffff,
+                            y >> 16, y & 0xffff);
     }
-    ballot = blank_ballot();
+    partial = blank_result();
     for (int first = self.warp * 32; first < gridDim.x; first += kConsumers) {
       const int block = first + self.lane;
-      Parcel<4> parts[4];
+      TaggedLoad<4> parts[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) parts[i] = exchange.expect<4>(port, block * kBallotWords + i * 4, block < gridDim.x);
+      for (int i = 0; i < 4; ++i)
+        parts[i] = exchange.expect<4>(buffer, block * kPartialResultWords + i * 4, block < gridDim.x);
       exchange.await(parts);
       auto integer = [&](int i) -> int32_t {
         return parts[i / 2].integer(i % 2 * 2) << 16 | parts[i / 2].integer(i % 2 * 2 + 1);
       };
       auto real = [&](int i) { return __uint_as_float(integer(i)); };
-      if (block < gridDim.x) combine(ballot, {real(0), integer(1), real(2), real(3), real(4), real(5), integer(6)});
-      if (missing(parts)) ballot.halt = kFailed;
+      if (block < gridDim.x) combine(partial, {real(0), integer(1), real(2), real(3), real(4), real(5), integer(6)});
+      if (missing(parts)) partial.halt = kFailed;
     }
-    return block_combine(self, ballot);
+    return block_combine(self, partial);
   }
 
   // A histogram of the grid. `fill(count)` calls count(bin) for each of a thread's items. Lane i gets bin i's total.
@@ -66,7 +67,7 @@ class Election {
     static_assert(kBins == 32);
     constexpr int kDepth = 3, kWords = kDepth * kConsumers * 4;
     const Exchange exchange = self.exchange();
-    const Port port = exchange.round_of(p.counts, next_round(self, 1));
+    const Buffer buffer = exchange.round_of(p.counts, next_round(self, 1));
     auto& counts = control().counts;
     self.sync();
     if (self.warp == 0) counts.own[self.lane] = counts.all[self.lane] = 0;
@@ -74,15 +75,15 @@ class Election {
     fill([&](uint32_t bin) { atomicAdd(&counts.own[bin], 1u); });
     self.sync();
     if (self.warp < kCopies)
-      exchange.publish_copy(port, self.warp, blockIdx.x * kBins + self.lane, counts.own[self.lane]);
+      exchange.publish_copy(buffer, self.warp, blockIdx.x * kBins + self.lane, counts.own[self.lane]);
 
     uint32_t sums[4] = {};
     for (int base = self.warp * 128; base < gridDim.x * kBins; base += kWords) {
-      Parcel<4> parts[kDepth];
+      TaggedLoad<4> parts[kDepth];
 #pragma unroll
       for (int i = 0; i < kDepth; ++i) {
         const int at = base + self.lane * 4 + i * kConsumers * 4;
-        parts[i] = exchange.expect<4>(port, at, at < gridDim.x * kBins);
+        parts[i] = exchange.expect<4>(buffer, at, at < gridDim.x * kBins);
       }
       exchange.await(parts);
 #pragma unroll
@@ -100,7 +101,7 @@ class Election {
 
  private:
   // The lanes repeat after `lanes`.
-  NYBBLE_DEVICE static Ballot warp_combine(const Ballot& b, int lanes) {
+  NYBBLE_DEVICE static PartialResult warp_combine(const PartialResult& b, int lanes) {
     const uint64_t key = uint64_t{ordered_bits(b.score)} << 32 | ~uint32_t(b.id), best = warp_max_key(key);
     return {from_ordered_bits(best >> 32),
             ~int32_t(best),
@@ -111,18 +112,18 @@ class Election {
             int32_t(warp_max_integer(b.halt))};
   }
 
-  NYBBLE_DEVICE static Ballot block_combine(const Consumer& self, Ballot ballot) {
-    ballot = warp_combine(ballot, 32);
+  NYBBLE_DEVICE static PartialResult block_combine(const Consumer& self, PartialResult partial) {
+    partial = warp_combine(partial, 32);
     self.sync();
-    if (self.lane == 0) control().ballots[self.warp] = ballot;
+    if (self.lane == 0) control().partials[self.warp] = partial;
     self.sync();
-    return warp_combine(control().ballots[self.lane % kWarps], kWarps);
+    return warp_combine(control().partials[self.lane % kWarps], kWarps);
   }
 
-  NYBBLE_DEVICE static int next_round(const Consumer& self, int port) {
-    const int round = control().rounds[self.warp][port];
+  NYBBLE_DEVICE static int next_round(const Consumer& self, int buffer) {
+    const int round = control().rounds[self.warp][buffer];
     __syncwarp();
-    if (self.lane == 0) control().rounds[self.warp][port] = round + 1;
+    if (self.lane == 0) control().rounds[self.warp][buffer] = round + 1;
     return round;
   }
 };
