@@ -37,7 +37,7 @@ void check_states(const Op& op, std::span<const View> arrays) {
   }
 }
 
-// Formats decode through subnormal numbers, which XLA's threads flush to zero, and torch's if they are told to.
+// Formats dequantize through subnormal numbers, which XLA's threads flush to zero, and torch's if they are told to.
 class DefaultFloats {
  public:
   DefaultFloats() { std::fegetenv(&callers_), std::fesetenv(FE_DFL_ENV); }

@@ -13,7 +13,7 @@ struct Arch {
   static constexpr bool kBulkCopy = kVersion == 90;
   static constexpr bool kWgmma = kVersion == 90;
   static constexpr bool kClusters = kVersion == 90;  // and launches that overlap
-  static constexpr bool kFp4 = kVersion == 120;      // block-scaled FP4 products
+  static constexpr bool kFp4 = kVersion == 120;      // block-scaled FP4 MMAs
 
   // For one block, on the least of the tier's GPUs.
   static constexpr int kSharedBytes = (kVersion == 90 ? 227 : kVersion >= 80 ? 99 : kVolta ? 96 : 64) << 10;

@@ -14,7 +14,7 @@ struct Grid {
   bool overlaps = false;  // it may start before the previous kernel ends: see ptx/cluster.cuh
 };
 
-// Four dimensions of 8-byte elements, the fastest first, for Hopper's copy engine.
+// Four dimensions of 8-byte elements, the fastest first, for Hopper's TMA.
 struct TensorShape {
   const void* data;
   int64_t sizes[4];

@@ -1,4 +1,4 @@
-// The fragments of ptx/mma.cuh on Volta, which has neither that product nor ldmatrix. Weights keep one layout on all
+// The fragments of ptx/mma.cuh on Volta, which has neither that MMA nor ldmatrix. Weights keep one layout on all
 // tiers, so the lanes trade registers by shuffles.
 #pragma once
 
@@ -8,18 +8,18 @@
 
 namespace nybble::volta {
 
-// A lane's place in ptx::mma_quads. Products 0 and 2 take the upper 8 rows of a, and 1 and 3 the lower.
+// A lane's place in ptx::mma_quads. MMAs 0 and 2 take the upper 8 rows of a, and 1 and 3 the lower.
 struct Place {
   int lane, row, lower, second;
 
   NYBBLE_DEVICE Place()
       : lane(threadIdx.x % 32), row(lane % 4 + lane / 16 * 4), lower(lane >> 2 & 1), second(lane >> 3 & 1) {}
 
-  // The quarter of its row that this lane's product takes in a step: the columns of the lane c that it names. The
+  // The quarter of its row that this lane's MMA takes in a step: the columns of the lane c that it names. The
   // upper and lower rows differ in that, so no lane is asked for both in one shuffle.
   NYBBLE_DEVICE int quarter(int step) const { return step ^ lower; }
 
-  // A lane's row of `a` for a step. Products may be two steps apart.
+  // A lane's row of `a` for a step. MMAs may be two steps apart.
   NYBBLE_DEVICE void fetch_rows(uint32_t (&own)[2], const uint32_t (&a)[4], int step) const {
     const bool sends_lower = (lane ^ step) & 1;
 #pragma unroll
@@ -27,7 +27,7 @@ struct Place {
       own[i] = __shfl_sync(kAllLanes, sends_lower ? a[2 * i + 1] : a[2 * i], 4 * row + quarter(step));
   }
 
-  // What one product holds of the sums that ptx::mma would give this lane, for its upper or lower row.
+  // What one MMA holds of the sums that ptx::mma would give this lane, for its upper or lower row.
   NYBBLE_DEVICE float2 fetch_sums(const float (&d)[8], int of_lower, int of_second) const {
     const int g = lane / 4, c = lane % 4, from = (g & 1) + (c & 1) * 2 + of_lower * 4 + of_second * 8 + g / 4 * 16;
     float2 sums = {};
@@ -40,7 +40,7 @@ struct Place {
   }
 };
 
-// Any 16 x 8 x 16 product, at the cost of 16 shuffles. The second pair of products takes the other half of the columns.
+// Any 16 x 8 x 16 MMA, at the cost of 16 shuffles. The second pair of MMAs takes the other half of the columns.
 NYBBLE_DEVICE void mma(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   const Place place;
   float parts[8] = {};

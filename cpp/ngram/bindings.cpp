@@ -54,15 +54,15 @@ class OwnedServer {
   // The arrays are the flags, the request's three, the draft's three, and the rows. `owner` holds their memory.
   OwnedServer(const SharedTable& table, const Hash& hash, const std::array<Borrowed, 8>& arrays, nb::object owner)
       : owner_(std::move(owner)) {
-    const auto mailbox = [](const Borrowed* a) {
-      return Mailbox{a[0].as<int32_t>(), a[1].as<int32_t>(), a[2].as<int32_t>()};
+    const auto request_buffer = [](const Borrowed* a) {
+      return RequestBuffer{a[0].as<int32_t>(), a[1].as<int32_t>(), a[2].as<int32_t>()};
     };
     server_ = std::make_unique<Server>(table.table, hash,
                                        Memory{arrays[1].size(),
                                               arrays[2].size() - 1,
                                               arrays[0].as<Flags>(),
-                                              mailbox(&arrays[1]),
-                                              mailbox(&arrays[4]),
+                                              request_buffer(&arrays[1]),
+                                              request_buffer(&arrays[4]),
                                               {arrays[7].data, arrays[7].element == kFloat32}});
   }
 

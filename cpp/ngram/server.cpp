@@ -90,11 +90,11 @@ void Server::end(Status status) {
   store(memory_.flags->status, status);
 }
 
-void Server::hash(const Mailbox& mailbox) {
-  snapshot(mailbox.offsets, memory_.sequences + 1, batch_.offsets);
+void Server::hash(const RequestBuffer& request_buffer) {
+  snapshot(request_buffer.offsets, memory_.sequences + 1, batch_.offsets);
   const int64_t count = batch_.offsets.back();
-  snapshot(mailbox.tokens, count < 0 || count > memory_.tokens ? memory_.tokens : count, batch_.tokens);
-  snapshot(mailbox.history, memory_.sequences * hash_.context(), batch_.history);
+  snapshot(request_buffer.tokens, count < 0 || count > memory_.tokens ? memory_.tokens : count, batch_.tokens);
+  snapshot(request_buffer.history, memory_.sequences * hash_.context(), batch_.history);
   hash_(batch_, ids_);
 }
 

@@ -20,14 +20,14 @@ struct alignas(4) Flags {
 };
 
 // A Batch of the server's capacity. Sequences that are not needed are empty.
-struct Mailbox {
+struct RequestBuffer {
   int32_t *tokens, *offsets, *history;
 };
 
 struct Memory {
   int64_t tokens, sequences;  // the capacity
   Flags* flags;
-  Mailbox request, draft;
+  RequestBuffer request, draft;
   Output rows;
 };
 
@@ -58,7 +58,7 @@ class Server {
   void end(Status status);
   void answer();
   void look_ahead();
-  void hash(const Mailbox& mailbox);
+  void hash(const RequestBuffer& request_buffer);
 
   const std::shared_ptr<Table> table_;
   const Hash hash_;

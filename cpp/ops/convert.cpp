@@ -91,7 +91,7 @@ const Declaration unpack({
         },
 });
 
-// (weight; the 16-bit type through which the host decodes, which does not change the result) -> float32
+// (weight; the 16-bit type through which the host dequantizes, which does not change the result) -> float32
 const Declaration dequantize({
     .name = "dequantize",
     .outputs = 1,

@@ -1,5 +1,5 @@
 // Hyper-connections.
-#include "ops/product.h"
+#include "ops/gemm.h"
 #include "ops/sequences.h"
 
 namespace nybble {
@@ -101,7 +101,7 @@ struct HyperMix : OverStreams {
     void* normed = kMixes ? scratch + normed_at : results[3].data;
     const Dtype dtype = norm.x.dtype;
     auto multiply = [&](const FittedInput& input, const void* x, void* y, int y_stride) {
-      LinearParams p = input.product(scratch, target, x);
+      LinearParams p = input.gemm(scratch, target, x);
       p.y = y, p.y_dtype = Dtype::kFloat32, p.y_stride = y_stride;
       target.tier->run_linear(p, target.stream);
     };

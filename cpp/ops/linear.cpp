@@ -70,7 +70,7 @@ class Linear {
     const int64_t y_bytes = y.element.bits / 8;
     const WeightArgument* staged_for = nullptr;
 
-    auto product = [&](LinearParams part, const WeightArgument& w, int64_t rows_before, int64_t first, int64_t count) {
+    auto gemm = [&](LinearParams part, const WeightArgument& w, int64_t rows_before, int64_t first, int64_t count) {
       part.w = w.view, part.first_row = first, part.outputs = count;
       if (bias_) {
         part.bias_dtype = *bias_->element.as_float(), part.bias_stride = bias_->strides[0];
@@ -83,19 +83,19 @@ class Linear {
     if (!swiglu_) {
       for (int64_t before = 0; const WeightArgument& w : weights_) {
         p.y = y.as<uint8_t>() + before * y_bytes;
-        product(p, w, before, 0, w.view.rows);
+        gemm(p, w, before, 0, w.view.rows);
         before += w.view.rows;
       }
     } else if (fuses_swiglu()) {
       p.up_offset = outputs(), p.interleaved = interleaved_;
-      product(p, weights_[0], 0, 0, outputs());
+      gemm(p, weights_[0], 0, 0, outputs());
     } else {
       LinearParams gate = p;
       gate.y = scratch + gate_at_, gate.y_dtype = Dtype::kFloat32, gate.y_stride = outputs();
-      product(gate, weights_[0], 0, 0, outputs());
+      gemm(gate, weights_[0], 0, 0, outputs());
       p.gate = static_cast<const float*>(gate.y);
       const bool is_pair = weights_.size() == 2;
-      product(p, weights_.back(), is_pair ? outputs() : 0, is_pair ? 0 : outputs(), outputs());
+      gemm(p, weights_.back(), is_pair ? outputs() : 0, is_pair ? 0 : outputs(), outputs());
     }
   }
 

@@ -1,4 +1,4 @@
-// Products with stacks of experts.
+// GEMMs with stacks of experts.
 #include "moe/scratch.h"
 #include "ops/packed.h"
 #include "ops/weight.h"

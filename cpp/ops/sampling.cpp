@@ -1,5 +1,5 @@
 // Ranking and drawing tokens.
-#include "ops/product.h"
+#include "ops/gemm.h"
 
 namespace nybble {
 namespace {
@@ -64,9 +64,9 @@ struct OverHead : Ranks {
 
   LinearParams fit(uint8_t* scratch, Target target) {
     tier(target);
-    const LinearParams product = input->product(scratch, target, x_data);
-    p.x = {product.x, product.x_dtype, product.x_stride / 2, 1}, p.columns = product.x_pieces * 64;
-    return product;
+    const LinearParams gemm = input->gemm(scratch, target, x_data);
+    p.x = {gemm.x, gemm.x_dtype, gemm.x_stride / 2, 1}, p.columns = gemm.x_pieces * 64;
+    return gemm;
   }
 };
 
@@ -126,12 +126,12 @@ struct HeadTopK : OverHead {
     auto lists = [&](int64_t at, int64_t count) -> Ranking {
       return {reinterpret_cast<float*>(scratch + at), reinterpret_cast<int32_t*>(scratch + at) + p.tokens * count};
     };
-    LinearParams product = fit(scratch, target);
-    product.outputs = p.rows, product.peak_rows = p.group_rows;
-    product.y = scratch + peaks_at, product.y_dtype = Dtype::kFloat32, product.y_stride = groups;
-    target.tier->run_linear(product, target.stream);
+    LinearParams gemm = fit(scratch, target);
+    gemm.outputs = p.rows, gemm.peak_rows = p.group_rows;
+    gemm.y = scratch + peaks_at, gemm.y_dtype = Dtype::kFloat32, gemm.y_stride = groups;
+    target.tier->run_linear(gemm, target.stream);
 
-    of_groups.candidates.values = {product.y, Dtype::kFloat32, groups, 1};
+    of_groups.candidates.values = {gemm.y, Dtype::kFloat32, groups, 1};
     of_groups.best = lists(groups_at, k), of_groups.scratch = of_rows.scratch = scratch + ranking_at;
     target.tier->top_k(of_groups, target.stream);
 

@@ -1,6 +1,6 @@
 // A token's heads on their way to attention: normalized, rotated, and put in their place in a cache.
 //
-// A block has one token. A team of lanes takes one head after another, so that it reads the token's angles only once.
+// A block has one token. A group of lanes takes one head after another, so that it reads the token's angles only once.
 #include <algorithm>
 #include <bit>
 
@@ -18,7 +18,7 @@ constexpr int kMostRounds = 12;  // for a warp among many: enough to pay for its
 
 struct RotaryLaunch : RotaryParams {
   int shift;   // log2 of the lanes for a head
-  int rounds;  // for a warp, each with a head for every team
+  int rounds;  // for a warp, each with a head for every thread group
   Divisor by_page;
   float inverse_dim;
 };
@@ -56,11 +56,11 @@ class Rotation {
 
   template <class T>
   NYBBLE_DEVICE Words<4> turn(const Words<4>& pairs) const {
-    Eight x = Eight::of<T>(pairs);
+    Vec8 x = Vec8::of<T>(pairs);
     if (kRegular) {
       const int other = threadIdx.x + (column_ < half_ ? half_ : -half_) / 8 & 31;
       auto from_other = [&](int i) { return __shfl_sync(kAllLanes, pairs.at[i], other); };
-      const Eight partner = Eight::of<T>({from_other(0), from_other(1), from_other(2), from_other(3)});
+      const Vec8 partner = Vec8::of<T>({from_other(0), from_other(1), from_other(2), from_other(3)});
       return column_ < 2 * half_ ? (x * cosine_).plus(partner * sine_).template pairs<T>() : pairs;
     }
     float* all = reinterpret_cast<float*>(ptx::dynamic_shared_memory()) + threadIdx.x * 8;
@@ -76,22 +76,23 @@ class Rotation {
 
  private:
   int half_, column_;
-  Eight cosine_ = {}, sine_ = {};
+  Vec8 cosine_ = {}, sine_ = {};
 };
 
 // With kRegular all sources `have_pairs`.
 template <class T, bool kRegular, int kBatch>
 __global__ void __launch_bounds__(kMostHeadThreads, kLeastBlocks)
     rotary_kernel(const __grid_constant__ RotaryLaunch p) {
-  const int token = blockIdx.x, lanes = 1 << p.shift, teams = 32 >> p.shift, team = threadIdx.x % 32 >> p.shift;
+  const int token = blockIdx.x, lanes = 1 << p.shift, thread_groups = 32 >> p.shift,
+            thread_group = threadIdx.x % 32 >> p.shift;
   const int column = (threadIdx.x & (lanes - 1)) * 8, first_round = own_warp() * p.rounds;
-  // Calls visit(part, its heads, this team's first head, the warp's end) for the warp's share of q, k and v.
+  // Calls visit(part, its heads, this thread group's first head, the warp's end) for the warp's share of q, k and v.
   auto for_each_part = [&](auto visit) {
 #pragma unroll 1
-    for (int part = 0, first = first_round * teams; part < 3; ++part) {
-      const int heads = part ? p.kv_heads : p.heads, end = least(first + p.rounds * teams, heads);
-      if (greatest(first, 0) < end) visit(part, heads, greatest(first, 0) + team, end);
-      first -= (heads + teams - 1) & -teams;
+    for (int part = 0, first = first_round * thread_groups; part < 3; ++part) {
+      const int heads = part ? p.kv_heads : p.heads, end = least(first + p.rounds * thread_groups, heads);
+      if (greatest(first, 0) < end) visit(part, heads, greatest(first, 0) + thread_group, end);
+      first -= (heads + thread_groups - 1) & -thread_groups;
     }
   };
   ptx::let_next_kernel_start();
@@ -99,7 +100,7 @@ __global__ void __launch_bounds__(kMostHeadThreads, kLeastBlocks)
     if (part < 2 && p.weights[part].data && p.rounds == 1) Row(p.weights[part], 0, p.dim).prefetch(column);
     // A lane for each line.
 #pragma unroll 1
-    for (head += column % 64 / 8 * teams; head < end; head += 8 * teams)
+    for (head += column % 64 / 8 * thread_groups; head < end; head += 8 * thread_groups)
       Row<kRegular>(p.sources[part], token * heads + head, p.dim).prefetch(column / 64 * 64);
   });
   ptx::wait_for_previous_kernel();
@@ -110,25 +111,25 @@ __global__ void __launch_bounds__(kMostHeadThreads, kLeastBlocks)
   for_each_part([&](int part, int heads, int head, int end) {
     if (part && (position < 0 || slot < 0)) return;
     const bool is_normed = part < 2 && p.weights[part].data;
-    const Eight weight =
-        is_normed ? Row(p.weights[part], 0, p.dim)[column].map([&](float w) { return p.offset + w; }) : Eight{};
+    const Vec8 weight =
+        is_normed ? Row(p.weights[part], 0, p.dim)[column].map([&](float w) { return p.offset + w; }) : Vec8{};
     const Cache& cache = p.caches[part == 2];
     const int64_t stride = part ? cache.head_stride : p.y.stride / 2;
     uint16_t* to = column + (part ? cache(page, within, head)
                                   : static_cast<uint16_t*>(p.y.data) + (token * heads + head) * stride);
 #pragma unroll 1
-    for (; head - team < end; head += kBatch * teams) {  // whole warps stay together
+    for (; head - thread_group < end; head += kBatch * thread_groups) {  // whole warps stay together
       Words<4> pairs[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const int own = head + i * teams;
+        const int own = head + i * thread_groups;
         pairs[i] =
             Row<kRegular>(p.sources[part], token * heads + own, own < end && position >= 0 ? p.dim : 0).pairs(column);
       }
       if (is_normed) {
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) {
-          const Eight x = Eight::of<T>(pairs[i]);
+          const Vec8 x = Vec8::of<T>(pairs[i]);
           const float scale = ptx::rsqrt(warp_sum_of(x.squares(), lanes) * p.inverse_dim + p.eps);
           pairs[i] = (x * scale * weight).template pairs<T>();
         }
@@ -138,8 +139,8 @@ __global__ void __launch_bounds__(kMostHeadThreads, kLeastBlocks)
         for (int i = 0; i < kBatch; ++i) pairs[i] = rotate.template turn<T>(pairs[i]);
       }
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i, to += teams * stride) {
-        if (head + i * teams >= end) continue;
+      for (int i = 0; i < kBatch; ++i, to += thread_groups * stride) {
+        if (head + i * thread_groups >= end) continue;
         if (position < 0) pairs[i] = {};
         if (!kRegular) store_pairs(to, p.dim - column, pairs[i]);
         if (kRegular && column < p.dim) *reinterpret_cast<Words<4>*>(to) = pairs[i];
@@ -166,7 +167,7 @@ class PairRotation {
     }
   }
 
-  NYBBLE_DEVICE Eight operator()(Eight x) const {
+  NYBBLE_DEVICE Vec8 operator()(Vec8 x) const {
 #pragma unroll
     for (int i = 0; i < 4 && turns_; ++i) {
       const float a = x.at[2 * i], b = x.at[2 * i + 1];
@@ -192,7 +193,7 @@ NYBBLE_DEVICE void cache_latent(const LatentParams& p, int token, int position, 
     for (int i = 0; i < 8; ++i) to[i] = words.at[i / 4] >> i % 4 * 8;
   };
   for (int column = lane * 8; column - lane * 8 < p.dim; column += 32 * 8) {
-    const Eight x = kv[column];
+    const Vec8 x = kv[column];
     const uint32_t exponent = exponent_above(ptx::max_or_nan(x.peak(8), 1e-4f) / kLargestE4M3);
     if (column < plain) {
       put(data + column, e4m3_codes(x * E8M0::value(254 - exponent)));
@@ -234,7 +235,7 @@ __global__ void __launch_bounds__(kLatentWarps * 32, kLeastBlocks)
   for (int i = 0; i < kHeads; ++i) {
     float squares = 0;
 #pragma unroll
-    for (int j = 0; j < kPieces; ++j) squares += Eight::of<T>(pairs[i][j]).squares();
+    for (int j = 0; j < kPieces; ++j) squares += Vec8::of<T>(pairs[i][j]).squares();
     scales[i] = rsqrtf(warp_sum(squares) / p.dim + p.eps);
   }
 #pragma unroll
@@ -245,7 +246,7 @@ __global__ void __launch_bounds__(kLatentWarps * 32, kLeastBlocks)
     for (int i = 0; i < kHeads; ++i) {
       const int head = unit * kHeads + i;
       const Words<4> y = head < p.heads && position >= 0
-                             ? rotate(Eight::of<T>(pairs[i][j]) * scales[i]).template pairs<T>()
+                             ? rotate(Vec8::of<T>(pairs[i][j]) * scales[i]).template pairs<T>()
                              : Words<4>{};
       auto* to =
           reinterpret_cast<uint16_t*>(static_cast<uint8_t*>(p.y.data) + (token * p.padded_heads + head) * p.y.stride);

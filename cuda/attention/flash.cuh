@@ -14,7 +14,7 @@
 namespace nybble::flash {
 
 // With mma shared memory is the limit, so a warp uses each tile of keys for as many rows as its registers hold. With
-// wgmma there are two warpgroups, or four in two blocks, so that one's softmax runs beside another's product.
+// wgmma there are two warpgroups, or four in two blocks, so that one's softmax runs beside another's MMA.
 template <class Number, int kHeadDim, bool kFromPages>
 struct Config {
   static constexpr bool kPaged = kFromPages;

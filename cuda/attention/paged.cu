@@ -3,7 +3,7 @@
 // A block is one warp, which streams one split of one head's keys through two stages of its own, so nothing ever waits
 // at a barrier. A second kernel joins the splits.
 #include "attention/softmax.cuh"
-#include "rows/eight.cuh"
+#include "rows/vec8.cuh"
 #include "runtime.cuh"
 
 namespace nybble::NYBBLE_TIER {
@@ -102,7 +102,7 @@ class Split {
 #pragma unroll 1
     for (int row = lane_ / kPieces; row < kRows; row += 32 / kPieces) {
       const int column = lane_ % kPieces * 8;
-      const Eight q = row < rows_ ? Row(p_.q, query_row(row), p_.dim)[column] : Eight{};
+      const Vec8 q = row < rows_ ? Row(p_.q, query_row(row), p_.dim)[column] : Vec8{};
       *reinterpret_cast<Words<4>*>(queries().at(row, column)) = q.pairs<typename C::T>();
     }
 #pragma unroll 1
@@ -160,16 +160,16 @@ __global__ void __launch_bounds__(kMostJoiners) join_kernel(const __grid_constan
   const int column = blockIdx.x % parts * kJoinedColumns + threadIdx.x % 4 * 8, lane = threadIdx.x % 32;
   const bool has_request = p.requests && token >= p.first_token(0) && token < p.first_token(p.requests);
   const int splits = has_request ? p.split_count : 0;
-  const Eight gate = p.gate.data && threadIdx.x < 4 ? Row(p.gate, row, p.dim)[column] : Eight{};
+  const Vec8 gate = p.gate.data && threadIdx.x < 4 ? Row(p.gate, row, p.dim)[column] : Vec8{};
 
   float peak = -INFINITY, total = 0;
   for (int split = threadIdx.x; split < splits; split += blockDim.x) peak = fmaxf(peak, p.partial(row, split)[p.dim]);
   peak = across_block(peak, [](float x) { return warp_max(x); }, -INFINITY);
-  Eight sum = {};
+  Vec8 sum = {};
 #pragma unroll 4
   for (int split = threadIdx.x / 4; split < splits && column < p.dim; split += blockDim.x / 4) {
     const float* partial = p.partial(row, split);
-    const Eight part = Eight::of(partial + column);  // never written, if the split had no keys
+    const Vec8 part = Vec8::of(partial + column);  // never written, if the split had no keys
     const float2 stats = *reinterpret_cast<const float2*>(partial + p.dim);
     const float weight = fast_exp((stats.x - peak) * p.scale);
     if (stats.y != 0) total += weight * stats.y, sum = sum.plus(part, weight);
@@ -181,7 +181,7 @@ __global__ void __launch_bounds__(kMostJoiners) join_kernel(const __grid_constan
     return x;
   };
   struct Part {
-    Eight sum;
+    Vec8 sum;
     float total;
   }* shared = reinterpret_cast<Part*>(ptx::dynamic_shared_memory() + 128);
   sum = sum.map(across_quads), total = across_quads(total);

@@ -22,7 +22,7 @@ struct Softmax {
     for (auto& band : peaks) band[0] = band[1] = -INFINITY;
   }
 
-  // Volta's products are slow enough to skip the padding, and the branch keeps their shuffles from piling up in
+  // Volta's MMAs are slow enough to skip the padding, and the branch keeps their shuffles from piling up in
   // registers.
   NYBBLE_DEVICE static bool skips(int column, int dim) { return Arch::kVolta && column >= dim; }
 
@@ -42,7 +42,7 @@ struct Softmax {
     }
   }
 
-  // The same for a warpgroup with a band to each warp. `meanwhile` runs beside the product.
+  // The same for a warpgroup with a band to each warp. `meanwhile` runs beside the MMA.
   NYBBLE_DEVICE void score_together(Scores& scores, const auto& queries, int first_row, const auto& keys,
                                     auto meanwhile) const {
     auto& sums = reinterpret_cast<float (&)[2 * kKeyTiles][4]>(scores);

@@ -1,4 +1,4 @@
-// Small messages among the GPUs of one host. mailbox.cuh has the protocol.
+// Small messages among the GPUs of one host. peer_buffers.cuh has the protocol.
 #pragma once
 
 #include "rows/rows.h"

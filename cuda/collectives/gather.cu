@@ -11,14 +11,14 @@ constexpr int kGatherThreads = 256;
 // Calls visit(i) for this thread's share of `count` items, or with `lanes` of 32 for its warp's.
 NYBBLE_DEVICE void for_own_items(int count, int lanes, auto visit) {
 #pragma unroll 1
-  for (int i = (Mailbox::worker() * kGatherThreads + threadIdx.x) / lanes; i < count;
-       i += Mailbox::workers() * kGatherThreads / lanes)
+  for (int i = (PeerBuffers::worker() * kGatherThreads + threadIdx.x) / lanes; i < count;
+       i += PeerBuffers::workers() * kGatherThreads / lanes)
     visit(i);
 }
 
 __global__ void __launch_bounds__(kGatherThreads, 2) all_gather_kernel(const __grid_constant__ AllGatherParams p) {
-  Mailbox mailbox(p);
-  if (!mailbox.works()) return;
+  PeerBuffers peer_buffers(p);
+  if (!peer_buffers.works()) return;
   const int bytes = p.rows * p.row_bytes, pieces = ceil_div(bytes, 16), stride = round_up(pieces, 32);
   const bool is_aligned = (reinterpret_cast<uintptr_t>(p.x) | reinterpret_cast<uintptr_t>(p.y) | p.row_bytes) % 16 == 0;
   for_own_items(pieces, 1, [&](int piece) {
@@ -27,10 +27,10 @@ __global__ void __launch_bounds__(kGatherThreads, 2) all_gather_kernel(const __g
 #pragma unroll
     for (int i = 0; i < 16 && !is_aligned; ++i)
       if (16 * piece + i < bytes) words.at[i / 4] |= uint32_t{p.x[16 * piece + i]} << i % 4 * 8;
-    mailbox.send_to_all(p.peers.rank * stride + piece, escape(words));
+    peer_buffers.send_to_all(p.peers.rank * stride + piece, escape(words));
   });
   for_own_items(pieces, 1, [&](int piece) {
-    mailbox.receive_from_all<5>(piece, stride, [&](int peer, const Words<5>& packet) {
+    peer_buffers.receive_from_all<5>(piece, stride, [&](int peer, const Words<5>& packet) {
       auto place = [&](unsigned at) {
         return p.y + at + (at / p.row_bytes * (p.peers.ranks - 1) + peer) * p.row_bytes;
       };
@@ -46,18 +46,18 @@ __global__ void __launch_bounds__(kGatherThreads, 2) all_gather_kernel(const __g
 }
 
 __global__ void __launch_bounds__(kGatherThreads, 2) all_argmax_kernel(const __grid_constant__ AllArgmaxParams p) {
-  Mailbox mailbox(p);
-  if (!mailbox.works()) return;
+  PeerBuffers peer_buffers(p);
+  if (!peer_buffers.works()) return;
   const int rows = p.ids.columns, stride = round_up(rows, 32);
   for_own_items(rows, 1, [&](int row) {
     const int64_t id = p.ids.raw(0, row);
     const Words<3> candidate = {id < 0 ? 0 : ordered_bits(p.values(0, row)), uint32_t(id), uint32_t(id >> 32)};
-    mailbox.send_to_all(p.peers.rank * stride + row, escape(candidate));
+    peer_buffers.send_to_all(p.peers.rank * stride + row, escape(candidate));
   });
   for_own_items(rows, 1, [&](int row) {
     uint32_t best = 0;
     int64_t winner = -1;
-    mailbox.receive_from_all<4>(row, stride, [&](int, const Words<4>& packet) {
+    peer_buffers.receive_from_all<4>(row, stride, [&](int, const Words<4>& packet) {
       const Words<3> candidate = unescape(packet);
       const int64_t id = uint64_t{candidate.at[2]} << 32 | candidate.at[1];
       if (candidate.at[0] > best || (best && candidate.at[0] == best && id < winner))
@@ -69,8 +69,8 @@ __global__ void __launch_bounds__(kGatherThreads, 2) all_argmax_kernel(const __g
 
 // A warp has a row of one part, and its first lanes a peer each.
 __global__ void __launch_bounds__(kGatherThreads, 2) sharded_norm_kernel(const __grid_constant__ ShardedNormParams p) {
-  Mailbox mailbox(p);
-  if (!mailbox.works()) return;
+  PeerBuffers peer_buffers(p);
+  if (!peer_buffers.works()) return;
   const int items = p.rows * p.part_count, stride = round_up(items, 32), lane = threadIdx.x % 32;
   for_own_items(items, 32, [&](int item) {
     const auto& part = p.parts[item % p.part_count];
@@ -79,16 +79,16 @@ __global__ void __launch_bounds__(kGatherThreads, 2) sharded_norm_kernel(const _
 #pragma unroll 2
     for (int column = lane * 8; column < part.y.columns; column += 32 * 8) squares += x[column].squares();
     const Words<2> packet = {sendable(bit_cast<uint32_t>(warp_sum(squares))), uint32_t(part.y.columns)};
-    if (lane < p.peers.ranks) mailbox.send(lane, p.peers.rank * stride + item, packet);
+    if (lane < p.peers.ranks) peer_buffers.send(lane, p.peers.rank * stride + item, packet);
   });
   for_own_items(items, 32, [&](int item) {
     const auto& part = p.parts[item % p.part_count];
-    const Words<2> packet = lane < p.peers.ranks ? mailbox.receive<2>(lane, lane * stride + item) : Words<2>{};
+    const Words<2> packet = lane < p.peers.ranks ? peer_buffers.receive<2>(lane, lane * stride + item) : Words<2>{};
     const float scale = rsqrtf(warp_sum(bit_cast<float>(packet.at[0])) / warp_sum(packet.at[1]) + p.eps);
     const Row x(part.x, item / p.part_count, part.y.columns), weight(part.weight, 0, part.y.columns);
 #pragma unroll 2
     for (int column = lane * 8; column < part.y.columns; column += 32 * 8) {
-      Eight y = x[column] * scale;
+      Vec8 y = x[column] * scale;
       if (part.weight.data) y = y.map([&](float y, float w) { return y * (p.offset + w); }, weight[column]);
       y.store(part.y, item / p.part_count, column);
     }

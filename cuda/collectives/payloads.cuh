@@ -1,8 +1,8 @@
 // The forms in which a thread's values travel: kEights eights of them in kWords words, none of which is all ones.
 #pragma once
 
-#include "collectives/mailbox.cuh"
-#include "rows/eight.cuh"
+#include "collectives/peer_buffers.cuh"
+#include "rows/vec8.cuh"
 
 namespace nybble::collectives {
 
@@ -14,7 +14,7 @@ template <int kBits>
 struct PlainPayload {
   static constexpr int kEights = 1, kWords = kBits / 4, kThreads = kBits == 16 ? 512 : 256;
 
-  NYBBLE_DEVICE static Words<kWords> encode(const Eight (&x)[1], Dtype dtype) {
+  NYBBLE_DEVICE static Words<kWords> encode(const Vec8 (&x)[1], Dtype dtype) {
     Words<kWords> packet;
     if constexpr (kBits == 16) packet = x[0].pairs(dtype);
     if constexpr (kBits == 32) packet = bit_cast<Words<8>>(x[0]);
@@ -23,9 +23,9 @@ struct PlainPayload {
     return packet;
   }
 
-  NYBBLE_DEVICE static void add(Eight (&sum)[1], const Words<kWords>& packet, Dtype dtype) {
-    if constexpr (kBits == 16) sum[0] = sum[0].plus(Eight::of(packet, dtype));
-    if constexpr (kBits == 32) sum[0] = sum[0].plus(bit_cast<Eight>(packet));
+  NYBBLE_DEVICE static void add(Vec8 (&sum)[1], const Words<kWords>& packet, Dtype dtype) {
+    if constexpr (kBits == 16) sum[0] = sum[0].plus(Vec8::of(packet, dtype));
+    if constexpr (kBits == 32) sum[0] = sum[0].plus(bit_cast<Vec8>(packet));
   }
 };
 
@@ -34,10 +34,10 @@ template <int kBits>
 struct CodedPayload {
   static constexpr int kEights = 4, kWords = kBits + 1, kThreads = 256, kLargest = (1 << (kBits - 1)) - 1;
 
-  NYBBLE_DEVICE static Words<kWords> encode(const Eight (&x)[4], Dtype) {
+  NYBBLE_DEVICE static Words<kWords> encode(const Vec8 (&x)[4], Dtype) {
     float peak = 0;
 #pragma unroll
-    for (const Eight& part : x) peak = larger_magnitude(peak, part.peak());
+    for (const Vec8& part : x) peak = larger_magnitude(peak, part.peak());
     const float factor = peak > 0 ? kLargest / peak : 0.0f;
     Words<kWords> packet = {};
 #pragma unroll
@@ -52,7 +52,7 @@ struct CodedPayload {
     return packet;
   }
 
-  NYBBLE_DEVICE static void add(Eight (&sum)[4], const Words<kWords>& packet, Dtype) {
+  NYBBLE_DEVICE static void add(Vec8 (&sum)[4], const Words<kWords>& packet, Dtype) {
     const float scale = bit_cast<float>(packet.at[kBits]);
 #pragma unroll
     for (int i = 0; i < 32; ++i) {

@@ -16,11 +16,15 @@ constexpr int kMostOneHopBytes = 512 << 10;
 template <class Payload>
 class Summation {
  public:
-  using Values = Eight[Payload::kEights];
+  using Values = Vec8[Payload::kEights];
   static constexpr int kWords = Payload::kWords;
 
-  NYBBLE_DEVICE Summation(Mailbox& mailbox, const Peers& peers, int pieces, Dtype dtype)
-      : mailbox_(mailbox), rank_(peers.rank), ranks_(peers.ranks), dtype_(dtype), stride_(round_up(pieces, 32)) {
+  NYBBLE_DEVICE Summation(PeerBuffers& peer_buffers, const Peers& peers, int pieces, Dtype dtype)
+      : peer_buffers_(peer_buffers),
+        rank_(peers.rank),
+        ranks_(peers.ranks),
+        dtype_(dtype),
+        stride_(round_up(pieces, 32)) {
     is_dealt_ =
         ranks_ > 2 && int64_t{4 * kWords} * ranks_ * stride_ > least<int64_t>(kMostOneHopBytes, peers.inbox_bytes());
     if (is_dealt_) stride_ = ceil_div(pieces, 32 * ranks_) * 32;
@@ -30,8 +34,8 @@ class Summation {
 
   NYBBLE_DEVICE void offer(int piece, const Values& x) const {
     const Words<kWords> packet = Payload::encode(x, dtype_);
-    if (is_dealt_) return mailbox_.send(owner(piece), rank_ * stride_ + place_in_share(piece), packet);
-    mailbox_.send_to_all(rank_ * stride_ + piece, packet);
+    if (is_dealt_) return peer_buffers_.send(owner(piece), rank_ * stride_ + place_in_share(piece), packet);
+    peer_buffers_.send_to_all(rank_ * stride_ + piece, packet);
   }
 
   // Only if the message is dealt. The owner too takes the sum as it was sent, so that all get the same bits.
@@ -39,13 +43,13 @@ class Summation {
     if (owner(piece) != rank_) return;
     Values sum = {};
     add_all(sum, place_in_share(piece));
-    mailbox_.send_to_all(ranks_ * stride_ + piece, Payload::encode(sum, dtype_));
+    peer_buffers_.send_to_all(ranks_ * stride_ + piece, Payload::encode(sum, dtype_));
   }
 
   // Adds to zeros.
   NYBBLE_DEVICE void collect(Values& sum, int piece) const {
     if (!is_dealt_) return add_all(sum, piece);
-    Payload::add(sum, mailbox_.receive<kWords>(owner(piece), ranks_ * stride_ + piece), dtype_);
+    Payload::add(sum, peer_buffers_.receive<kWords>(owner(piece), ranks_ * stride_ + piece), dtype_);
   }
 
  private:
@@ -55,11 +59,11 @@ class Summation {
   NYBBLE_DEVICE int place_in_share(unsigned piece) const { return round(piece) * 32 + piece % 32; }
 
   NYBBLE_DEVICE void add_all(Values& sum, int place) const {
-    mailbox_.receive_from_all<kWords>(place, stride_,
-                                      [&](int, const auto& packet) { Payload::add(sum, packet, dtype_); });
+    peer_buffers_.receive_from_all<kWords>(place, stride_,
+                                           [&](int, const auto& packet) { Payload::add(sum, packet, dtype_); });
   }
 
-  Mailbox& mailbox_;
+  PeerBuffers& peer_buffers_;
   int rank_, ranks_;
   Dtype dtype_;
   int stride_;  // between the ranks' packets in an inbox
@@ -68,20 +72,20 @@ class Summation {
 
 template <class Payload>
 __global__ void __launch_bounds__(Payload::kThreads, 2) all_reduce_kernel(const __grid_constant__ AllReduceParams p) {
-  Mailbox mailbox(p);
-  if (!mailbox.works()) return;
+  PeerBuffers peer_buffers(p);
+  if (!peer_buffers.works()) return;
   constexpr int kEights = Payload::kEights;
   const int pieces = ceil_div(p.y.columns, 8 * kEights);
-  const Summation<Payload> summation(mailbox, p.peers, pieces, p.y.dtype);
+  const Summation<Payload> summation(peer_buffers, p.peers, pieces, p.y.dtype);
   auto for_each = [&](auto visit) {
 #pragma unroll 1
-    for (int piece = mailbox.worker() * blockDim.x + threadIdx.x; piece < pieces;
-         piece += mailbox.workers() * blockDim.x)
+    for (int piece = peer_buffers.worker() * blockDim.x + threadIdx.x; piece < pieces;
+         piece += peer_buffers.workers() * blockDim.x)
       visit(piece);
   };
   const Row x(p.x, 0, p.y.columns), addend(p.addend, 0, p.y.columns);
   for_each([&](int piece) {
-    Eight values[kEights];
+    Vec8 values[kEights];
 #pragma unroll
     for (int i = 0; i < kEights; ++i) {
       values[i] = x[(piece * kEights + i) * 8];
@@ -91,7 +95,7 @@ __global__ void __launch_bounds__(Payload::kThreads, 2) all_reduce_kernel(const 
   });
   if (summation.is_dealt()) for_each([&](int piece) { summation.reduce(piece); });
   for_each([&](int piece) {
-    Eight sum[kEights] = {};
+    Vec8 sum[kEights] = {};
     summation.collect(sum, piece);
 #pragma unroll
     for (int i = 0; i < kEights; ++i) sum[i].store(p.y, 0, (piece * kEights + i) * 8);
@@ -102,14 +106,14 @@ __global__ void __launch_bounds__(Payload::kThreads, 2) all_reduce_kernel(const 
 template <class Payload>
 __global__ void __launch_bounds__(Payload::kThreads, 2)
     all_reduce_norm_kernel(const __grid_constant__ AllReduceNormParams params) {
-  Mailbox mailbox(params);
-  if (!mailbox.works()) return;
+  PeerBuffers peer_buffers(params);
+  if (!peer_buffers.works()) return;
   const NormParams& p = params.norm;
   const int across = ceil_div(p.columns, 8);
-  const Summation<Payload> summation(mailbox, params.peers, p.rows * across, p.x.dtype);
+  const Summation<Payload> summation(peer_buffers, params.peers, p.rows * across, p.x.dtype);
   auto for_each_row = [&](auto visit) {
 #pragma unroll 1
-    for (int row = mailbox.worker(); row < p.rows; row += mailbox.workers()) visit(row);
+    for (int row = peer_buffers.worker(); row < p.rows; row += peer_buffers.workers()) visit(row);
   };
   auto along = [&](int row, auto visit) {
 #pragma unroll 1
@@ -124,16 +128,16 @@ __global__ void __launch_bounds__(Payload::kThreads, 2)
     const Row residual(p.residual, row, p.columns), weight(p.weight, 0, p.columns);
     float squares = 0;
     along(row, [&](int piece, int column) {
-      const Eight before = residual[column];
-      Eight sum[1] = {};
+      const Vec8 before = residual[column];
+      Vec8 sum[1] = {};
       summation.collect(sum, piece);
-      const Eight after = before.plus(sum[0].rounded_to(p.x.dtype)).rounded_to(p.sum.dtype);
+      const Vec8 after = before.plus(sum[0].rounded_to(p.x.dtype)).rounded_to(p.sum.dtype);
       after.store(p.sum, row, column);
       squares += after.squares();
     });
     const float scale = rsqrtf(block_sum(squares) / p.columns + p.eps);
     along(row, [&](int, int column) {
-      Eight y = residual[column] * scale;
+      Vec8 y = residual[column] * scale;
       if (p.weight.data) y = y.map([&](float y, float w) { return y * (p.offset + w); }, weight[column]);
       y.store(p.y, row, column);
     });

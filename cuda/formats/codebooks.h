@@ -14,7 +14,7 @@ NYBBLE_HOST_DEVICE uint32_t table_pair(uint32_t entry, uint32_t lane) {
   return T::pack(values[0] * Table::kUnit, values[1] * Table::kUnit);
 }
 
-// Nibbles that index 16 levels. The table lists all pairs of levels, so one lookup decodes a byte.
+// Nibbles that index 16 levels. The table lists all pairs of levels, so one lookup dequantizes a byte.
 template <class Pairs>
 struct Levels : OnePlane<4> {
   using Table = Pairs;

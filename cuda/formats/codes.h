@@ -1,8 +1,8 @@
 // How a block's codes are stored, and how a lane turns them into operands of the tensor cores.
 //
-// A block is 8 rows by kColumns. Lane 4g + c decodes row g, and its pair j is columns 8j + 2c and 8j + 2c + 1, as mma
-// and wgmma want them. A trait has two independent faces: `field` says where each bit of a code is stored, for packing,
-// and `pair` is the fast way back. A pair holds exactly (code + kOffset<T>) * 2^-kShortfall<T>.
+// A block is 8 rows by kColumns. Lane 4g + c dequantizes row g, and its pair j is columns 8j + 2c and 8j + 2c + 1, as
+// mma and wgmma want them. A trait has two independent faces: `field` says where each bit of a code is stored, for
+// packing, and `pair` is the fast way back. A pair holds exactly (code + kOffset<T>) * 2^-kShortfall<T>.
 #pragma once
 
 #include <type_traits>

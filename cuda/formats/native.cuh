@@ -14,7 +14,7 @@ namespace NYBBLE_TIER {
 
 [[noreturn]] void refuse_bf16(const char* op);
 
-// Like visit_half, for the operands of a product.
+// Like visit_half, for the operands of an MMA.
 void visit_operands(const char* op, Dtype dtype, auto visitor) {
   if (dtype == Dtype::kFloat16) return visitor(Fp16{});
   if constexpr (Arch::kBf16) return visitor(Bf16{});

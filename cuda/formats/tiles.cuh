@@ -38,7 +38,7 @@ struct SharedMatrix {
 
   NYBBLE_DEVICE uint16_t* at(unsigned row, unsigned column) const { return within(0, 0, row, column); }
 
-  // The product is a * b^T, so both have the summed dimension along their rows, unless they are loaded transposed.
+  // The result is a * b^T, so both have the summed dimension along their rows, unless they are loaded transposed.
   NYBBLE_DEVICE void load_a(Operand& a, int row, int column) const { ptx::load_matrices(a, down(row, column)); }
   NYBBLE_DEVICE void load_b(Operand& b, int row, int column) const { ptx::load_matrices(b, across(row, column)); }
   NYBBLE_DEVICE void load_a_transposed(Operand& a, int row, int column) const {

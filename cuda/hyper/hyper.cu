@@ -1,4 +1,4 @@
-#include "rows/eight.cuh"
+#include "rows/vec8.cuh"
 #include "runtime.cuh"
 
 namespace nybble::NYBBLE_TIER {
@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(kMixThreads) mix_kernel(const __grid_constant_
   const float share = 1.0f / p.streams;
   ptx::follow_previous_kernel();
   const Words<4> pairs = normed.pairs(column);  // widened only once the gates are on their way too
-  Eight x = gates[column].map([](float g) { return sigmoid(g); }) * Eight::of(pairs, p.x.dtype);
+  Vec8 x = gates[column].map([](float g) { return sigmoid(g); }) * Vec8::of(pairs, p.x.dtype);
   x = x.map([&](float part) { return warp_sum(part, kMaxStreams) * share; });
   if (stream == 0) x.store(p.x, token, column);
 }
@@ -45,17 +45,17 @@ __global__ void __launch_bounds__(kProjectThreads) project_kernel(const __grid_c
     part_of(i / 2 / n, i / 2 % n).prefetch(chunk * kChunk + i % 2 * kChunk / 2);
   ptx::wait_for_previous_kernel();
 
-  auto* streams = reinterpret_cast<Eight(*)[kMaxStreams * kPieces]>(ptx::dynamic_shared_memory());
+  auto* streams = reinterpret_cast<Vec8(*)[kMaxStreams * kPieces]>(ptx::dynamic_shared_memory());
   const int token = threadIdx.x / (kMaxStreams * kPieces), own = threadIdx.x % (kMaxStreams * kPieces),
             stream = own / kPieces;
   const int row = (first_token + token) * n + stream;
   const bool live = token < tokens && stream < n;
-  Eight x = live ? Row(p.residual, row, p.columns)[column] : Eight{};
+  Vec8 x = live ? Row(p.residual, row, p.columns)[column] : Vec8{};
   streams[token][own] = x;
   if (p.y.data) {
     // The eight lanes of a stream hold its column of the mixing matrix.
     const float mixing = live && lane % 8 < n ? p.comb(row - stream + lane % 8, stream) : 0.0f;
-    x = live ? Row(p.y, first_token + token, p.columns)[column] * p.post(first_token + token, stream) : Eight{};
+    x = live ? Row(p.y, first_token + token, p.columns)[column] * p.post(first_token + token, stream) : Vec8{};
     __syncthreads();
     for (int i = 0; i < n; ++i)
       x = x.plus(streams[token][i * kPieces + own % kPieces], __shfl_sync(kAllLanes, mixing, i, 8));
@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(kProjectThreads) project_kernel(const __grid_c
   for (int mix = own_warp(); mix <= p.mixes(); mix += kProjectThreads / 32) {
     float sums[2][4] = {};
     for (int i = lane; i < n * kPieces; i += 32) {
-      const Eight w = mix < p.mixes() ? part_of(mix, i / kPieces)[column] : Eight{};
+      const Vec8 w = mix < p.mixes() ? part_of(mix, i / kPieces)[column] : Vec8{};
 #pragma unroll
       for (int t = 0; t < kProjectTokens; ++t)
         if (t < tokens) sums[t / 4][t % 4] += mix < p.mixes() ? streams[t][i].dot(w) : streams[t][i].squares();
@@ -135,14 +135,14 @@ __global__ void __launch_bounds__(kMostMhcThreads) mhc_kernel(const __grid_const
   }
 
   auto mixed = [&](int column) {
-    Eight x = {};
+    Vec8 x = {};
     for (int i = 0; i < n; ++i)
       x = x.plus(Row(p.stored_residual, token * n + i, p.columns)[column], sigmoid(logits[i]) + p.eps);
     return x;
   };
   const int first = threadIdx.x * 8, step = blockDim.x * 8;
   const Row weight(p.norm_weight, 0, p.columns);
-  const Eight first_weight = weight[first], kept = mixed(first);
+  const Vec8 first_weight = weight[first], kept = mixed(first);
   float squares = kept.squares();
   for (int column = first + step; column < p.columns; column += step) squares += mixed(column).squares();
   const float scale = rsqrtf(block_sum(squares) / p.columns + p.norm_eps);
@@ -170,7 +170,7 @@ void mhc(const MhcParams& params, Stream stream) {
   p.stored_residual = p.y.data ? strided(p.new_residual) : p.residual;
   const int64_t blocks = int64_t{ceil_div(p.tokens, kProjectTokens)} * p.chunks();
   launch_kernel<project_kernel>(
-      "mhc", p, {blocks, kProjectThreads, kProjectThreads * sizeof(Eight), 1, false, Arch::kClusters}, stream);
+      "mhc", p, {blocks, kProjectThreads, kProjectThreads * sizeof(Vec8), 1, false, Arch::kClusters}, stream);
   const int threads = least(round_up(ceil_div(p.columns, 8), 32), kMostMhcThreads);
   launch_kernel<mhc_kernel>("mhc", p, {2 * int64_t{p.tokens}, threads, 128 + 4 * p.mixes(), 1, false, Arch::kClusters},
                             stream);

@@ -1,4 +1,4 @@
-// One warp's product of one block of NVFP4 weights with NVFP4 tokens, on Blackwell's block-scaled tensor cores.
+// One warp's matmul of one block of NVFP4 weights with NVFP4 tokens, on Blackwell's block-scaled tensor cores.
 #pragma once
 
 #include "linear/tiles.cuh"
@@ -13,7 +13,7 @@
 
 namespace nybble::linear {
 
-// The weights lie ready for 16-bit products: a word is four pairs, 8 columns apart, with their bits woven. This gives
+// The weights lie ready for 16-bit MMAs: a word is four pairs, 8 columns apart, with their bits woven. This gives
 // lane c of a row the eight plain codes from column 8c on.
 NYBBLE_DEVICE uint32_t plain_codes(uint32_t word, int lane) {
   auto nibbles = [word](int pair) {

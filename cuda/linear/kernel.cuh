@@ -15,7 +15,7 @@ namespace nybble::linear {
 template <class C>
 class Consumer {
   static constexpr int kTiles = 2 * C::kBands;
-  // A warp decodes its next batch while one runs, unless its tile leaves few registers and its codes take many.
+  // A warp dequantizes its next batch while one runs, unless its tile leaves few registers and its codes take many.
   static constexpr bool kIsCramped = C::kPersistent || C::kConsumers * C::kResident > 768;
   static constexpr bool kIsWide =
       C::L::kGroups > 1 && C::L::kBlockBytes > 800 && !kIsLight<typename C::L, typename C::T>;

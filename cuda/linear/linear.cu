@@ -1,4 +1,4 @@
-// Chooses a kernel for a product, and describes its operands to the copy engine.
+// Chooses a kernel for a GEMM, and describes its operands to TMA.
 #include "linear/choice.cuh"
 #include "runtime.cuh"
 
@@ -67,7 +67,7 @@ int stragglers(const LinearParams& p, int multiprocessors) {
   const int rest = p.tokens % kWhole;
   if (!Arch::kWgmma || p.x_is_fp8 || p.tokens < kWhole || rest == 0 || rest > kMost) return 0;
   auto time = [&](const LinearParams& q) { return best_cost(q, choose_tile(q, multiprocessors), multiprocessors); };
-  // Smaller blocks take no less time, since decoding them is the limit.
+  // Smaller blocks take no less time, since dequantizing them is the limit.
   const int64_t block_bytes = visit_layout(p.w.layout, []<class L>(L) { return greatest(L::kBlockBytes, 1024); });
   const int64_t bytes = (p.up_offset ? 2 : 1) * ceil_div(p.outputs, kTileRows) * p.w.blocks * block_bytes;
   const int64_t again = kLaunch + bytes / (kBytesPerColumn * multiprocessors);

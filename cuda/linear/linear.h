@@ -4,7 +4,7 @@
 
 namespace nybble {
 
-// Which kernel runs a product. Zeros leave it to the heuristic, and so does a choice that this tier cannot take.
+// Which kernel runs a GEMM. Zeros leave it to the heuristic, and so does a choice that this tier cannot take.
 struct LinearChoice {
   int tile;    // from 1 to the tier's `linear_tiles`
   int splits;  // blocks that share one tile's columns
@@ -43,7 +43,7 @@ enum class Staging {
   kNative,        // rounded to the tier's native type
   kScaledToFp16,  // divided by the token's scale, a power of two that makes that exact
   kRoundedToFp8,  // divided by the token's scale, amax / 448, and rounded to E4M3, but still in 16 bits
-  kFp8,           // the same as bytes, in the order in which the FP8 product wants them
+  kFp8,           // the same as bytes, in the order in which the FP8 GEMM wants them
 };
 
 constexpr int kMaxTokenDims = 11;

@@ -1,6 +1,6 @@
-// One warp's product of one block of columns: sums[rows x tokens] += weight * x^T.
+// One warp's matmul of one block of columns: sums[rows x tokens] += weight * x^T.
 //
-// The weight is operand A, since only that can come from registers, where it is decoded. It also lets the other
+// The weight is operand A, since only that can come from registers, where it is dequantized. It also lets the other
 // dimension be as small as 8 tokens.
 #pragma once
 
@@ -12,7 +12,7 @@
 
 namespace nybble::linear {
 
-// What a lane decodes: a block, as if it were this lane. It may so take any row of the block for its own.
+// What a lane dequantizes: a block, as if it were this lane. It may so take any row of the block for its own.
 struct TileRow {
   const uint8_t* block;
   int lane;
@@ -29,22 +29,22 @@ struct Multiplier {
   float gains[kTiles];
   float sums[C::kBands][C::kTokens / 8][4] = {};
 
-  // For the first kTokens of x. tile(i) gives a TileRow. So many batches may run while the next is decoded, and each
-  // holds its registers meanwhile.
+  // For the first kTokens of x. tile(i) gives a TileRow. So many batches may run while the next is dequantized, and
+  // each holds its registers meanwhile.
   template <int kTokens = C::kTokens, int kPending = 1>
   NYBBLE_DEVICE void multiply(const uint8_t* x, auto tile) {
     if constexpr (C::kFp8) {
       multiply_fp8(tile, ptx::swizzled_descriptor(x));
     } else {
-      Decoder<L, T> decoders[kTiles];
+      Dequantizer<L, T> dequantizers[kTiles];
 #pragma unroll
-      for (int i = 0; i < kTiles; ++i) decoders[i].load(tile(i).block, tile(i).lane, gains[i]);
+      for (int i = 0; i < kTiles; ++i) dequantizers[i].load(tile(i).block, tile(i).lane, gains[i]);
 #pragma unroll
       for (int batch = 0; batch < L::kColumns / 32; ++batch) {
         uint32_t a[C::kBands][2][4];
 #pragma unroll
         for (int i = 0; i < C::kBands * 8; ++i)
-          a[i / 8][i / 4 % 2][i % 4] = decoders[i / 8 * 2 + i % 2].operand(batch * 4 + i / 2 % 4, table);
+          a[i / 8][i / 4 % 2][i % 4] = dequantizers[i / 8 * 2 + i % 2].operand(batch * 4 + i / 2 % 4, table);
         const int at = batch / 2 * C::kPieceBytes + batch % 2 * 64;
         if constexpr (Arch::kWgmma) {
           issue_wgmma<kTokens>(a, ptx::swizzled_descriptor(x) + at / 16);
@@ -78,7 +78,7 @@ struct Multiplier {
  private:
   NYBBLE_DEVICE auto& quad_sums(int band, int group) { return reinterpret_cast<float (&)[8]>(sums[band][2 * group]); }
 
-  // Volta's four products are two halves of the rows by two eights of tokens. Each lane reads its own token, and the
+  // Volta's four MMAs are two halves of the rows by two eights of tokens. Each lane reads its own token, and the
   // sums stay where the instruction has them until `finish`, so only the weights are shuffled.
   template <int kTokens>
   NYBBLE_DEVICE void issue_quads(const uint32_t (&a)[C::kBands][2][4], const uint8_t* x, int at) {
@@ -157,7 +157,7 @@ struct Multiplier {
 #pragma unroll
     for (int band = 0; band < C::kBands; ++band) {
 #pragma unroll
-      for (int i = 2 * band; i < 2 * band + 2; ++i) scales[i] = decode_fp8(a, i % 2, tile(i).block);
+      for (int i = 2 * band; i < 2 * band + 2; ++i) scales[i] = dequantize_fp8(a, i % 2, tile(i).block);
       ptx::pin(a);
       issue(0);
       if (band) add(band - 1, 1);
@@ -171,7 +171,7 @@ struct Multiplier {
 
   // Writes the upper or lower 8 rows of `a`, relative to the scale that it returns. That is exact for 4-bit integers,
   // and for E2M1 whose scales within the block are no more than 2^8 apart.
-  NYBBLE_DEVICE float decode_fp8(uint32_t (&a)[4][4], int lower, const uint8_t* block) const {
+  NYBBLE_DEVICE float dequantize_fp8(uint32_t (&a)[4][4], int lower, const uint8_t* block) const {
     const auto& scales = L::scales(block, lane / 4);
     float scale = scales.at(0).scale;
     if constexpr (std::is_same_v<typename L::Codes, E4M3Codes>) {
@@ -181,12 +181,12 @@ struct Multiplier {
     } else {
 #pragma unroll
       for (int group = 1; group < L::kGroups; ++group) scale = fmaxf(scale, scales.at(group).scale);
-      Decoder<L, Fp16> decoder;
-      decoder.load(block, lane, fabsf(scale) < 0x1p-126f ? 0.0f : __frcp_rn(scale));
+      Dequantizer<L, Fp16> dequantizer;
+      dequantizer.load(block, lane, fabsf(scale) < 0x1p-126f ? 0.0f : __frcp_rn(scale));
 #pragma unroll
       for (int i = 0; i < 8; ++i)
         a[i / 2][i % 2 * 2 + lower] =
-            ptx::interleave_as_e4m3(decoder.operand(2 * i, table), decoder.operand(2 * i + 1, table));
+            ptx::interleave_as_e4m3(dequantizer.operand(2 * i, table), dequantizer.operand(2 * i + 1, table));
     }
     return scale;
   }

@@ -1,5 +1,5 @@
 // Brings x and the weight into shared memory, some stages ahead of their use. Whatever lies outside them arrives as
-// zeros, so the product has no edge cases.
+// zeros, so the GEMM has no edge cases.
 #pragma once
 
 #include "linear/work.cuh"
@@ -8,7 +8,7 @@
 
 namespace nybble::linear {
 
-// A place in the ring of stages that the copy engine fills.
+// A place in the ring of stages that TMA fills.
 template <class C>
 class StageRing {
  public:
@@ -36,7 +36,7 @@ class StageRing {
   }
 };
 
-// One thread, in a warp of its own, gives the copy engine two boxes a stage.
+// One thread, in a warp of its own, gives TMA two boxes a stage.
 template <class C>
 struct Producer : StageRing<C> {
   // Runs beside the previous kernel, which may still write anything. A prefetch to L2 is safe all the same.

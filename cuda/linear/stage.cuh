@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kStageThreads) stage_kernel(const __grid_const
     auto scaled = [&](int i) { return T::value(pairs.at[i / 2] >> i % 2 * 16 & 0xffff) * factor; };
     if constexpr (Arch::kVersion >= 90) {
       if (p.staging == Staging::kFp8) {
-        // Lane c of the product holds columns 2c, 2c + 8, 2c + 1 and 2c + 9 of the weight in one register.
+        // Lane c of the MMA holds columns 2c, 2c + 8, 2c + 1 and 2c + 9 of the weight in one register.
         auto quad = [&](int c) {
           return ptx::pack_e4m3(scaled(2 * c), scaled(2 * c + 8), scaled(2 * c + 1), scaled(2 * c + 9));
         };

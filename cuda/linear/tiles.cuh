@@ -5,7 +5,7 @@
 #include <type_traits>
 
 #include "arch.cuh"
-#include "formats/decoder.cuh"
+#include "formats/dequantizer.cuh"
 #include "formats/native.cuh"
 #include "rows/rows.h"
 
@@ -40,8 +40,8 @@ constexpr Tile kTiles[] = {{8, 4, 1, 2, 1}, {32, 4, 1, 2, 1}, {64, 4, 2, 1, 1}};
 #endif
 constexpr int kTileCount = sizeof kTiles / sizeof(Tile);
 
-// The persistent tile is better turned on its side, which halves the decoding, if three stages of that fit. Any other
-// shrinks until two do.
+// The persistent tile is better turned on its side, which halves the dequantizing, if three stages of that fit. Any
+// other shrinks until two do.
 template <class L>
 constexpr Tile tile_for(int index, bool fp8_input) {
   auto fits = [](Tile tile, int stages) {
@@ -52,7 +52,7 @@ constexpr Tile tile_for(int index, bool fp8_input) {
   };
   constexpr Tile kTurned = {256, 8, 1, 1, 1, true};
   Tile tile = kTiles[index];
-  if (tile.persistent && fp8_input && L::kBlockBytes < 1024) return kTiles[index - 1];  // no registers to decode in
+  if (tile.persistent && fp8_input && L::kBlockBytes < 1024) return kTiles[index - 1];  // no registers to dequantize in
   if (tile.persistent) return fits(kTurned, 3) && !fp8_input ? kTurned : tile;
   while (!fits(tile, 2)) (tile.depth > 1 ? tile.depth : tile.bands > 1 ? tile.bands : tile.tokens) /= 2;
   return tile;

@@ -1,4 +1,4 @@
-// Which part of the product a job is.
+// Which part of the GEMM a job is.
 #pragma once
 
 #include "linear/linear.h"

@@ -4,7 +4,7 @@
 // starts only so many copies in a microsecond.
 #pragma once
 
-#include "formats/decoder.cuh"
+#include "formats/dequantizer.cuh"
 #include "formats/visit.cuh"
 #include "megakernel/experts.cuh"
 #include "ptx/mma.cuh"
@@ -125,10 +125,10 @@ struct DequantizedChunk {
       const GlobalTable<Table, Native> lookup = {lane};
 #pragma unroll
       for (int block = 0; block < kColumns / L::kColumns; ++block) {
-        Decoder<L, Native> decoder;
-        decoder.load(chunk + least(part * kColumns / L::kColumns + block, last) * L::kBlockBytes, lane, gain);
+        Dequantizer<L, Native> dequantizer;
+        dequantizer.load(chunk + least(part * kColumns / L::kColumns + block, last) * L::kBlockBytes, lane, gain);
 #pragma unroll
-        for (int j = 0; j < 16; ++j) pairs[4 * block + j / 4][j % 4] = decoder.operand(j, lookup);
+        for (int j = 0; j < 16; ++j) pairs[4 * block + j / 4][j % 4] = dequantizer.operand(j, lookup);
         if constexpr (Table::kEntries || L::kBlockBytes > 576 || L::kForm != Form::kScaled)
           __syncwarp();  // loading further ahead would spill
       }

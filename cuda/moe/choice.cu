@@ -22,10 +22,10 @@ Grid plan_direct(DirectLaunch& p, int device) {
           .overlaps = Arch::kClusters};
 }
 
-Grid plan_grouped(GroupedLaunch& p, int teams, int tokens, int block_bytes, int device) {
+Grid plan_grouped(GroupedLaunch& p, int thread_groups, int tokens, int block_bytes, int device) {
   const Projection& projection = p.projection;
   const bool has_twins = projection.pairing == Pairing::kTwins;
-  p.row_tiles = ceil_div(projection.w.tiles(), teams * kBandTiles * (has_twins ? 1 : 2));
+  p.row_tiles = ceil_div(projection.w.tiles(), thread_groups * kBandTiles * (has_twins ? 1 : 2));
   for (int band = 0; band < 2 && Arch::kBulkCopy; ++band) {
     const Stack& w = has_twins && band ? projection.up : projection.w;
     const int64_t tile_bytes = int64_t{w.blocks} * block_bytes;

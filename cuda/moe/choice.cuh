@@ -8,9 +8,9 @@
 namespace nybble::NYBBLE_TIER {
 
 Grid plan_direct(moe::DirectLaunch& launch, int device);
-Grid plan_grouped(moe::GroupedLaunch& launch, int teams, int tokens, int block_bytes, int device);
+Grid plan_grouped(moe::GroupedLaunch& launch, int thread_groups, int tokens, int block_bytes, int device);
 
 template <class L>
-void launch_experts(const ExpertProduct& p, Stream stream);
+void launch_experts(const ExpertGemm& p, Stream stream);
 
 }  // namespace nybble::NYBBLE_TIER

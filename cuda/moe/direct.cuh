@@ -5,7 +5,7 @@
 #pragma once
 
 #include "activations.cuh"
-#include "formats/decoder.cuh"
+#include "formats/dequantizer.cuh"
 #include "moe/moe.h"
 #include "ptx/cluster.cuh"
 #include "ptx/mma.cuh"
@@ -19,7 +19,7 @@ constexpr int kDirectAhead = 6;  // blocks that a warp has on their way to L2
 template <class L, class T>
 constexpr int kDirectBlocks = kIsLight<L, T> && L::kScaleBytes < 16 && Arch::kBf16 && !Arch::kFp4 ? 2 : 1;
 
-struct DirectLaunch : ExpertProduct {
+struct DirectLaunch : ExpertGemm {
   int rows, terms;  // of y, and the routes that each adds up
   int parts, span;  // warps that share a route's columns, and the blocks of columns that each has
   Divisor by_rows, by_parts;
@@ -58,7 +58,7 @@ struct Band {
 // The sums of the upper and lower tile's row lane / 4, over some blocks.
 //
 // One token would fill only one column of B. So column n holds the token's values for step n % 4, which one load
-// gives to four products, and each of those keeps its own column.
+// gives to four MMAs, and each of those keeps its own column.
 template <class L, class T>
 NYBBLE_DEVICE void multiply_band(float (&y)[2], const Band<L>& band, const uint32_t* x, int columns, int first, int end,
                                  int lane) {
@@ -73,15 +73,15 @@ NYBBLE_DEVICE void multiply_band(float (&y)[2], const Band<L>& band, const uint3
       const int column = block * L::kColumns + lane / 4 % 4 * 16 + lane % 4 * 2, further = i / 2 * 64 + i % 2 * 8;
       b[i] = further < columns - column ? x[column / 2 + further / 2] : 0;
     }
-    Decoder<L, T> decoders[2];
+    Dequantizer<L, T> dequantizers[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      decoders[i].load(band.data[i] + block * L::kBlockBytes, lane, band.factors[i].exact_gain());
+      dequantizers[i].load(band.data[i] + block * L::kBlockBytes, lane, band.factors[i].exact_gain());
 #pragma unroll
     for (int step = 0; step < L::kColumns / 16; ++step) {
       uint32_t a[4];
 #pragma unroll
-      for (int j = 0; j < 4; ++j) a[j] = decoders[j % 2].operand(2 * step + j / 2, table);
+      for (int j = 0; j < 4; ++j) a[j] = dequantizers[j % 2].operand(2 * step + j / 2, table);
       ptx::mma<T::kType>(sums[step % 4], a, b[step / 4 * 2], b[step / 4 * 2 + 1]);
     }
   }
@@ -120,7 +120,7 @@ NYBBLE_DEVICE void write_direct(const DirectLaunch& p, int row, int band, const 
 
 namespace nybble::NYBBLE_TIER {
 
-// The second product starts only once the first has seen its own inputs complete. So it may read the ids, and ask for
+// The second GEMM starts only once the first has seen its own inputs complete. So it may read the ids, and ask for
 // its weights, before it waits for the first.
 template <class L, class T>
 __global__ void __launch_bounds__(moe::kDirectWarps * 32, moe::kDirectBlocks<L, T>)

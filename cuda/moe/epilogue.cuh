@@ -1,5 +1,5 @@
-// From a team's sums to y. They run along the tokens and y along the rows, so they are transposed in shared memory, 32
-// tokens at a time. Then eight threads have a token, and each has 8 outputs of each half.
+// From a thread group's sums to y. They run along the tokens and y along the rows, so they are transposed in shared
+// memory, 32 tokens at a time. Then eight threads have a token, and each has 8 outputs of each half.
 #pragma once
 
 #include "moe/producer.cuh"
@@ -10,10 +10,10 @@ namespace nybble::moe {
 
 template <class C>
 class Epilogue {
-  using Round = Eight[2];  // a thread's part: of its upper and lower row, two tokens in each eight
+  using Round = Vec8[2];  // a thread's part: of its upper and lower row, two tokens in each eight
 
  public:
-  // The routes are on their way while the product runs.
+  // The routes are on their way while the GEMM runs.
   NYBBLE_DEVICE Epilogue(const GroupedLaunch& p, const Job& job, int warp) : p_(p), job_(job), warp_(warp) {
     route_ = thread() < job.tokens ? route_of(p, job.first + thread()) : -1;
   }
@@ -41,7 +41,7 @@ class Epilogue {
         write_floats(y, first);
       } else {
         transpose(y), sync();
-        if (first + warp_ % kTeamWarps * 4 < job_.tokens)
+        if (first + warp_ % kThreadGroupWarps * 4 < job_.tokens)
           write_token(thread() / 8, shared().rows[first + thread() / 8]);
       }
       sync();
@@ -49,16 +49,18 @@ class Epilogue {
   }
 
  private:
-  NYBBLE_DEVICE static int thread() { return threadIdx.x % kTeamThreads; }
+  NYBBLE_DEVICE static int thread() { return threadIdx.x % kThreadGroupSize; }
   NYBBLE_DEVICE static int own_token(int i) { return i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2; }
-  NYBBLE_DEVICE int team() const { return warp_ / kTeamWarps; }
+  NYBBLE_DEVICE int thread_group() const { return warp_ / kThreadGroupWarps; }
   NYBBLE_DEVICE int first_column() const {
-    return (job_.row_tile * C::kTeams + team()) * (p_.projection.is_fused() ? 64 : 128);
+    return (job_.row_tile * C::kThreadGroups + thread_group()) * (p_.projection.is_fused() ? 64 : 128);
   }
-  NYBBLE_DEVICE void sync() const { team() ? ptx::named_sync<2, kTeamThreads>() : ptx::named_sync<1, kTeamThreads>(); }
+  NYBBLE_DEVICE void sync() const {
+    thread_group() ? ptx::named_sync<2, kThreadGroupSize>() : ptx::named_sync<1, kThreadGroupSize>();
+  }
 
   NYBBLE_DEVICE Outputs& shared() const {
-    return reinterpret_cast<Outputs*>(ptx::dynamic_shared_memory() + C::kOutputsAt)[team()];
+    return reinterpret_cast<Outputs*>(ptx::dynamic_shared_memory() + C::kOutputsAt)[thread_group()];
   }
   NYBBLE_DEVICE Words<4>& piece(int token, int half, int index) const {
     return shared().pieces[token][half][index ^ token % 8];
@@ -104,10 +106,10 @@ class Epilogue {
     const int column = first_column() + thread() % 8 * 8;
     Words<4> low = piece(token, 0, thread() % 8);
     const Words<4> high = piece(token, 1, thread() % 8);
-    if (p_.y_scales) return write_fp8(Eight::of(low, y.dtype), Eight::of(high, y.dtype), row, column);
+    if (p_.y_scales) return write_fp8(Vec8::of(low, y.dtype), Vec8::of(high, y.dtype), row, column);
     if (y.rounding == Rounding::kNvfp4) {
       const float scale = y.scales(job_.expert);
-      const Nvfp4Eight part = Nvfp4Eight::of(Eight::of(low, y.dtype), 1 / scale);
+      const Nvfp4Eight part = Nvfp4Eight::of(Vec8::of(low, y.dtype), 1 / scale);
       if (row < 0 || column >= y.columns) return;
       if (column == 0) y.row_scales[row] = scale;
       if (Arch::kFp4 && y.packs) return part.pack(y, row, column);
@@ -119,7 +121,7 @@ class Epilogue {
     if (!p_.projection.is_fused()) store_pairs(to + 64, y.columns - column - 64, high);
   }
 
-  NYBBLE_DEVICE void write_fp8(const Eight& low, const Eight& high, int64_t row, int column) const {
+  NYBBLE_DEVICE void write_fp8(const Vec8& low, const Vec8& high, int64_t row, int column) const {
     const float scale = scale_for(warp_peak(larger_magnitude(low.peak(), high.peak()), 8), kLargestE4M3);
     if (row < 0 || column >= p_.y.columns) return;
     const int64_t at = row * p_.y.stride + column;

@@ -1,9 +1,10 @@
 // y[r] = w[expert of r] * x[source of r], for rows that are sorted by expert.
 //
 // The host knows nothing of the routing, so one block on each multiprocessor works through jobs that it derives from
-// the offsets. Routing is uneven, so each job picks its own width of product. Rows are short, so the producers run
-// ahead into the next job, and the two teams are free to drift apart: one's epilogue then hides under the other's
-// products. A warp has only 16 rows, since with few tokens it takes sixteen warps to decode as fast as memory delivers.
+// the offsets. Routing is uneven, so each job picks its own width of GEMM. Rows are short, so the producers run
+// ahead into the next job, and the two thread groups are free to drift apart: one's epilogue then hides under the
+// other's GEMMs. A warp has only 16 rows, since with few tokens it takes sixteen warps to dequantize as fast as memory
+// delivers.
 #pragma once
 
 #include "linear/multiply.cuh"
@@ -55,13 +56,13 @@ class Consumer {
 
   // The stage's row behind a lane's upper or lower one. With a fused SwiGLU those are a gate row and its up row.
   NYBBLE_DEVICE unsigned row(int lower) const {
-    const unsigned own = threadIdx.x % kTeamThreads / 4, first = threadIdx.x / kTeamThreads * kTeamRows;
-    return first + (is_adjacent() ? 2 * own + lower : own + lower * kTeamRows / 2);
+    const unsigned own = threadIdx.x % kThreadGroupSize / 4, first = threadIdx.x / kThreadGroupSize * kThreadGroupRows;
+    return first + (is_adjacent() ? 2 * own + lower : own + lower * kThreadGroupRows / 2);
   }
 
   template <int kTokens>
   NYBBLE_DEVICE void multiply(Multiplier& multiplier) {
-    // A heavy layout leaves no registers to decode ahead. Three other warpgroups keep the tensor cores busy.
+    // A heavy layout leaves no registers to dequantize ahead. Three other warpgroups keep the tensor cores busy.
     constexpr int kPending = kIsFast;
     // The loop is bound by its instructions, and the compiler would work these out again in every turn.
     const int upper = ptx::opaque(C::kInputBytes + row(0) / kTileRows * C::L::kBlockBytes);

@@ -9,16 +9,16 @@
 namespace nybble::NYBBLE_TIER {
 
 template <class C>
-void launch_grouped(const ExpertProduct& p, Stream stream) {
+void launch_grouped(const ExpertGemm& p, Stream stream) {
   moe::GroupedLaunch launch = {p};
   const DeviceScope scope(stream.device);
-  Grid grid = plan_grouped(launch, C::kTeams, C::kTokens, C::L::kBlockBytes, stream.device);
+  Grid grid = plan_grouped(launch, C::kThreadGroups, C::kTokens, C::L::kBlockBytes, stream.device);
   grid.threads = C::kThreads, grid.shared_bytes = C::kBytes;
   launch_kernel<grouped_kernel<C>>("moe", launch, grid, stream);
 }
 
 template <class L>
-void launch_experts(const ExpertProduct& p, Stream stream) {
+void launch_experts(const ExpertGemm& p, Stream stream) {
   if constexpr (Arch::kFp4 && L::kId == LayoutId::e2m1_e4m3_16) {
     if (p.x.is_fp4) return launch_grouped<moe::Config<L, linear::Fp4Input>>(p, stream);
   }
@@ -30,6 +30,6 @@ void launch_experts(const ExpertProduct& p, Stream stream) {
   });
 }
 
-#define NYBBLE_INSTANTIATE_EXPERTS(name, ...) template void launch_experts<layouts::name>(const ExpertProduct&, Stream);
+#define NYBBLE_INSTANTIATE_EXPERTS(name, ...) template void launch_experts<layouts::name>(const ExpertGemm&, Stream);
 
 }  // namespace nybble::NYBBLE_TIER

@@ -1,7 +1,7 @@
 // A layer of experts, as a sequence of launches. Its intermediates have a row for each route.
 #include "moe/choice.cuh"
 #include "moe/scratch.h"
-#include "rows/eight.cuh"
+#include "rows/vec8.cuh"
 #include "runtime.cuh"
 
 namespace nybble::NYBBLE_TIER {
@@ -24,7 +24,7 @@ Destination staging(uint8_t* memory, Dtype dtype, int columns, bool packs = fals
 }
 
 // `spare` has room for x in the weight's own order of columns.
-void multiply(ExpertProduct p, uint8_t* spare, Stream stream) {
+void multiply(ExpertGemm p, uint8_t* spare, Stream stream) {
   const Stack& w = p.projection.w;
   if (w.ordered_columns && p.x.rows) {
     stage_input({.x = reinterpret_cast<const uint16_t*>(p.x.data),
@@ -43,8 +43,8 @@ void multiply(ExpertProduct p, uint8_t* spare, Stream stream) {
   visit_layout(w.layout, [&]<class L>(L) { launch_experts<L>(p, stream); });
 }
 
-// Where no one product can apply SwiGLU, gate and up wait in float32.
-void project(ExpertProduct p, uint8_t* scratch, const ProjectionScratch& at, Stream stream) {
+// Where no one GEMM can apply SwiGLU, gate and up wait in float32.
+void project(ExpertGemm p, uint8_t* scratch, const ProjectionScratch& at, Stream stream) {
   if (!p.projection.is_unfused()) return multiply(p, scratch + at.ordered, stream);
   const auto [w, up, pairing, limit] = p.projection;
   const int outputs = p.projection.outputs(), half = round_up(outputs, 8);
@@ -72,7 +72,7 @@ __global__ void clear_kernel(const __grid_constant__ Unassigned p) {
   ptx::follow_previous_kernel();
   const int row = blockIdx.x * 8 + threadIdx.x / 32;
   if (row >= p.rows || (row >= p.offsets[0] && row < p.offsets[p.experts])) return;
-  for (int column = threadIdx.x % 32 * 8; column < p.y.columns; column += 32 * 8) Eight{}.store(p.y, row, column);
+  for (int column = threadIdx.x % 32 * 8; column < p.y.columns; column += 32 * 8) Vec8{}.store(p.y, row, column);
 }
 
 class Pass {
@@ -103,7 +103,7 @@ class Pass {
     return reinterpret_cast<T*>(p_.scratch + offset);
   }
 
-  // The direct kernels decode an expert once for each of its routes.
+  // The direct kernels dequantize an expert once for each of its routes.
   bool sorts() const {
     if (p_.fp8_experts || p_.path != MoePath::kAuto) return p_.fp8_experts || p_.path == MoePath::kSorted;
     const int64_t affordable = kMostDirectWeights / (int64_t{3} * p_.down.rows * p_.gate_up.outputs());

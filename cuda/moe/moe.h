@@ -65,7 +65,7 @@ struct Stack {
   }
 };
 
-// Where a projection's gate and up rows are. A product applies SwiGLU to the second and third of these by itself.
+// Where a projection's gate and up rows are. A GEMM applies SwiGLU to the second and third of these by itself.
 enum class Pairing {
   kNone,
   kTwins,     // w and up, which differ in nothing but their addresses
@@ -85,7 +85,7 @@ struct Projection {
   int outputs() const { return pairing == Pairing::kAdjacent || pairing > Pairing::kApart ? w.rows / 2 : w.rows; }
 };
 
-// Rows that a product can read: aligned to 16 bytes, as are their ends.
+// Rows that a GEMM can read: aligned to 16 bytes, as are their ends.
 struct ExpertInput {
   const uint8_t* data;
   Dtype dtype;
@@ -104,7 +104,7 @@ struct Assignment {
   bool scatters;                     // y has a row for each route, rather than for each sorted row
 };
 
-struct ExpertProduct {
+struct ExpertGemm {
   Projection projection;
   ExpertInput x;
   Assignment assignment;

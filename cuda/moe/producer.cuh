@@ -38,12 +38,12 @@ class Jobs {
 };
 
 // The row of x that a route reads, or -1.
-NYBBLE_DEVICE int source_of(const ExpertProduct& p, int route) {
+NYBBLE_DEVICE int source_of(const ExpertGemm& p, int route) {
   const int row = route / p.assignment.divisor;
   return route >= 0 && row < p.x.rows ? row : -1;
 }
 
-NYBBLE_DEVICE int route_of(const ExpertProduct& p, int sorted_row) {
+NYBBLE_DEVICE int route_of(const ExpertGemm& p, int sorted_row) {
   return p.assignment.sources ? p.assignment.sources[sorted_row] : sorted_row;
 }
 
@@ -80,11 +80,11 @@ class Producer {
     return p_.projection.pairing == Pairing::kTwins && warp_ % 2 ? p_.projection.up : p_.projection.w;
   }
 
-  // A warp has one band of one team.
+  // A warp has one band of one thread group.
   NYBBLE_DEVICE void request_weight(const Job& job, int block) const {
     const int lane = thread_ % 32, first = C::first_tile(p_.projection, job, warp_ / 2, warp_ % 2);
     uint8_t* to = stages_.memory() + C::kInputBytes + warp_ * C::kBandBytes;
-    const bool wanted = job.tokens && warp_ < 2 * C::kTeams;
+    const bool wanted = job.tokens && warp_ < 2 * C::kThreadGroups;
     if (Arch::kBulkCopy && wanted) {
       if constexpr (Arch::kBulkCopy) {
         if (lane) return;
@@ -107,7 +107,7 @@ class Producer {
 
   NYBBLE_DEVICE void request_factors(const Job& job) const {
     const Stack& w = stack();
-    if (warp_ >= 2 * C::kTeams) return;
+    if (warp_ >= 2 * C::kThreadGroups) return;
     const int tile = C::first_tile(p_.projection, job, warp_ / 2, warp_ % 2) + thread_ % 32 / 4;
     ptx::copy_piece(stages_.memory() + C::kFactorsAt + thread_ * 16,
                     w.factors + w.place(job.expert, tile) * kTileRows + thread_ % 4 * 2, tile < w.tiles());

@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kRouteWarps * 32, 1) route_kernel(const __grid
 }
 
 // A block for each expert, and a last one for the routes that have none. Each reads all ids twice, from L2. That is
-// little beside the products, and makes a stable sort of one launch with no scratch.
+// little beside the GEMMs, and makes a stable sort of one launch with no scratch.
 template <class Id, bool kContiguous>
 __global__ void __launch_bounds__(kSortThreads) sort_kernel(const __grid_constant__ SortParams p) {
   ptx::follow_previous_kernel();
@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(kSumThreads) combine_kernel(const __grid_const
   ptx::follow_previous_kernel();
   const int parts = ceil_div(p.out.columns, kSumThreads * 8), top_k = p.positions.columns, lane = threadIdx.x % 32;
   const int token = blockIdx.x / parts, column = (blockIdx.x % parts * kSumThreads + threadIdx.x) * 8;
-  Eight sum = {};
+  Vec8 sum = {};
   for (int first = 0; first < top_k; first += kBatch) {
     const int j = first + lane % kBatch;
     int own_row = j < top_k ? p.positions(token, j) : -1;
@@ -122,11 +122,11 @@ __global__ void __launch_bounds__(kSumThreads) combine_kernel(const __grid_const
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      Eight y = {};
+      Vec8 y = {};
       if constexpr (kFp8) {
         y = e4m3_values(pieces[i]);
       } else if constexpr (kRegular) {
-        y = Eight::of(pieces[i], p.y.dtype);
+        y = Vec8::of(pieces[i], p.y.dtype);
       } else if (own_row >= 0) {
         y = Row(p.y, own_row, p.out.columns)[column];
       }
@@ -145,7 +145,7 @@ __global__ void __launch_bounds__(kSumThreads) sigmoid_gate_kernel(const __grid_
   for (int column = threadIdx.x * 8; column < p.x_columns; column += kSumThreads * 8) logit += x[column].dot(w[column]);
   const float gate = sigmoid(p.has_w ? block_sum(logit) : p.x(token, 0));
   for (int column = threadIdx.x * 8; column < p.out.columns; column += kSumThreads * 8) {
-    Eight y = values[column] * gate;
+    Vec8 y = values[column] * gate;
     if (p.addend.data) y = y.plus(Row(p.addend, token, p.out.columns)[column]);
     y.store(p.out, token, column);
   }

@@ -1,4 +1,4 @@
-// The shape of the grouped product's work, and where it puts things in shared memory.
+// The shape of the grouped GEMM's work, and where it puts things in shared memory.
 #pragma once
 
 #include "linear/tiles.cuh"
@@ -8,20 +8,21 @@
 
 namespace nybble::moe {
 
-// A team multiplies two bands of 64 rows: gate rows and their up rows, or 128 in a row. A warp has a tile of each.
-constexpr int kBandTiles = 8, kTeamRows = 2 * kBandTiles * kTileRows;
-constexpr int kTeamWarps = kBandTiles, kTeamThreads = 32 * kTeamWarps, kProducerThreads = 128;
+// A thread group multiplies two bands of 64 rows: gate rows and their up rows, or 128 in a row. A warp has a tile of
+// each.
+constexpr int kBandTiles = 8, kThreadGroupRows = 2 * kBandTiles * kTileRows;
+constexpr int kThreadGroupWarps = kBandTiles, kThreadGroupSize = 32 * kThreadGroupWarps, kProducerThreads = 128;
 constexpr int kMostTokens = 96;  // of a job: sixteen warps have no registers for more
 constexpr int kRoundTokens = 32;
 
-// A team's results on their way out.
+// A thread group's results on their way out.
 struct Outputs {
   Words<4> pieces[kRoundTokens][2][8];
   int rows[kMostTokens];  // of y, for each token of the job
   float scales[kMostTokens];
 };
 
-struct GroupedLaunch : ExpertProduct {
+struct GroupedLaunch : ExpertGemm {
   int row_tiles;           // jobs for each tile of an expert's tokens
   ptx::TensorMap maps[2];  // of each band
 };
@@ -43,23 +44,26 @@ struct Config {
   static constexpr int kRowBytes = kFp4 ? sizeof(Fp4Block) : 2 * L::kColumns, kInputBytes = kTokens * kRowBytes;
   static constexpr int kOutputBytes = sizeof(Outputs), kControlBytes = 256;
 
-  // A stage is x as in linear/tiles.cuh, the weight as [teams][bands][tiles][block], and in a job's first its factors.
-  static constexpr int stage_bytes(int teams) {
-    return round_up<int>(kInputBytes + teams * (2 * kBandBytes + kTeamRows * sizeof(RowFactors)), 1024);
+  // A stage is x as in linear/tiles.cuh, the weight as [thread groups][bands][tiles][block], and in a job's first its
+  // factors.
+  static constexpr int stage_bytes(int thread_groups) {
+    return round_up<int>(kInputBytes + thread_groups * (2 * kBandBytes + kThreadGroupRows * sizeof(RowFactors)), 1024);
   }
-  static constexpr int stages(int teams) {
-    return (Arch::kSharedBytes - teams * kOutputBytes - Table::kBytes - kControlBytes) / stage_bytes(teams);
+  static constexpr int stages(int thread_groups) {
+    return (Arch::kSharedBytes - thread_groups * kOutputBytes - Table::kBytes - kControlBytes) /
+           stage_bytes(thread_groups);
   }
-  // Two teams have the registers to decode only where the producers can give them theirs.
-  static constexpr int kTeams = Arch::kWgmma || kFp4 ? 2 : 1, kStages = least(stages(kTeams), 6);
-  static constexpr int kConsumers = kTeams * kTeamThreads, kThreads = kConsumers + kProducerThreads;
-  static constexpr int kStageBytes = stage_bytes(kTeams), kFactorsAt = kInputBytes + kTeams * 2 * kBandBytes;
-  static constexpr int kOutputsAt = kStages * kStageBytes, kTableAt = kOutputsAt + kTeams * kOutputBytes;
+  // Two thread groups have the registers to dequantize only where the producers can give them theirs.
+  static constexpr int kThreadGroups = Arch::kWgmma || kFp4 ? 2 : 1, kStages = least(stages(kThreadGroups), 6);
+  static constexpr int kConsumers = kThreadGroups * kThreadGroupSize, kThreads = kConsumers + kProducerThreads;
+  static constexpr int kStageBytes = stage_bytes(kThreadGroups),
+                       kFactorsAt = kInputBytes + kThreadGroups * 2 * kBandBytes;
+  static constexpr int kOutputsAt = kStages * kStageBytes, kTableAt = kOutputsAt + kThreadGroups * kOutputBytes;
   static constexpr int kControlAt = kTableAt + Table::kBytes, kBytes = kControlAt + kControlBytes;
   static_assert(kStages >= (Arch::kAsyncCopy ? 2 : 1));
 
-  NYBBLE_DEVICE static int first_tile(const Projection& p, const Job& job, int team, int band) {
-    const int index = job.row_tile * kTeams + team;
+  NYBBLE_DEVICE static int first_tile(const Projection& p, const Job& job, int thread_group, int band) {
+    const int index = job.row_tile * kThreadGroups + thread_group;
     return (p.pairing == Pairing::kTwins ? index : 2 * index + band) * kBandTiles;
   }
 };
@@ -67,7 +71,7 @@ struct Config {
 template <class C>
 class Stages {
  public:
-  // Each producer arrives when its copies have landed, and one of each warp for the copy engine's and for the job.
+  // Each producer arrives when its copies have landed, and one of each warp for TMA's copies and for the job.
   NYBBLE_DEVICE static void init() {
     for (int slot = 0; slot < C::kStages; ++slot) {
       control().full[slot].init(kProducerThreads + kProducerThreads / 32);

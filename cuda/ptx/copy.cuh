@@ -58,7 +58,7 @@ NYBBLE_DEVICE void copy_async(void* to, const void* from, int bytes, Mbarrier& l
   }
 }
 
-// The bulk copy engine is a separate proxy: it is ordered with a thread's ordinary stores only through these fences.
+// TMA is a separate proxy: it is ordered with a thread's ordinary stores only through these fences.
 NYBBLE_DEVICE void fence_shared_for_copies() {
   if constexpr (Arch::kBulkCopy) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

@@ -1,4 +1,4 @@
-// Blackwell's block-scaled FP4 product.
+// Blackwell's block-scaled FP4 MMA.
 #pragma once
 
 #include "portable.h"

@@ -5,7 +5,7 @@
 
 namespace nybble::ptx {
 
-// Four products side by side, d[8 x 8] += a[8 x 4] * b[8 x 4]^T in fp16. A lane belongs to product lane / 4 % 4, and
+// Four MMAs side by side, d[8 x 8] += a[8 x 4] * b[8 x 4]^T in fp16. A lane belongs to MMA lane / 4 % 4, and
 // holds row lane % 4 + lane / 16 * 4 of its a and b. d[i] is row (lane & 1) + (i & 2) + lane / 16 * 4 and column
 // (i & 5) + (lane & 2).
 NYBBLE_DEVICE void mma_quads(float (&d)[8], uint32_t a0, uint32_t a1, uint32_t b0, uint32_t b1) {

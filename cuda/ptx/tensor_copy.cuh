@@ -1,4 +1,4 @@
-// Copies of boxes of a tensor by Hopper's copy engine, and of 16-byte pieces by threads on older GPUs.
+// Copies of boxes of a tensor by Hopper's TMA, and of 16-byte pieces by threads on older GPUs.
 #pragma once
 
 #include "ptx/barrier.cuh"

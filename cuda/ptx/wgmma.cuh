@@ -1,4 +1,4 @@
-// Hopper's warpgroup products, with A in registers and B in shared memory. Each of the four warps holds 16 rows of A
+// Hopper's warpgroup MMAs, with A in registers and B in shared memory. Each of the four warps holds 16 rows of A
 // and of the result, in the fragments of mma.cuh.
 #pragma once
 

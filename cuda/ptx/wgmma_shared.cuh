@@ -1,4 +1,4 @@
-// The warpgroup products that attention needs beside those of wgmma.cuh: A from shared memory, and B transposed.
+// The warpgroup MMAs that attention needs beside those of wgmma.cuh: A from shared memory, and B transposed.
 #pragma once
 
 #include "ptx/wgmma.cuh"

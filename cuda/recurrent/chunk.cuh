@@ -7,7 +7,7 @@
 //   S = exp(G_last) S + (decay(last, .) D)^T K
 //
 // The two triangular matrices do not depend on S, so prepare.cuh makes them for all chunks at once, and scan.cuh is
-// left with a short chain of products. Only differences of G that are not positive are exponentiated.
+// left with a short chain of matmuls. Only differences of G that are not positive are exponentiated.
 #pragma once
 
 #include "formats/codes.h"

@@ -1,7 +1,7 @@
 // Carries the state through the chunks of chunk.cuh.
 //
 // The rows of the state never meet, so a block takes only 16 of them, and 16 heads fill a GPU. Its time is the latency
-// of three dependent products to a chunk, so four warps split each one, and four more do nothing but fetch.
+// of three dependent matmuls to a chunk, so four warps split each one, and four more do nothing but fetch.
 #pragma once
 
 #include "ptx/cluster.cuh"

@@ -2,7 +2,7 @@
 //
 // The rows of a state never meet, so a warp keeps four in registers, with its lanes across the keys. A block prepares
 // eight tokens at a time in shared memory, as entries of the same kind that a log of drafts holds.
-#include "rows/eight.cuh"
+#include "rows/vec8.cuh"
 #include "runtime.cuh"
 
 namespace nybble::NYBBLE_TIER {
@@ -277,7 +277,7 @@ __global__ void __launch_bounds__(kMostStepWarps * 32, kFewestStepBlocks)
   auto clear = [&](int first, int end) {
     for (int64_t row = int64_t{first} * p.value_heads + threadIdx.x / 32; row < int64_t{end} * p.value_heads;
          row += blockDim.x / 32)
-      for (int column = threadIdx.x % 32 * 8; column < p.value_dim; column += 32 * 8) Eight{}.store(p.y, row, column);
+      for (int column = threadIdx.x % 32 * 8; column < p.value_dim; column += 32 * 8) Vec8{}.store(p.y, row, column);
   };
   if (p.offsets.data) clear(0, p.first_token(0)), clear(p.first_token(p.sequences), p.tokens);
 }

@@ -1,6 +1,6 @@
-// Rows of activations, brought into the form that a product reads.
+// Rows of activations, brought into the form that a GEMM reads.
 #include "rows/rounding.cuh"
-#include "rows/teams.cuh"
+#include "rows/thread_groups.cuh"
 
 namespace nybble::NYBBLE_TIER {
 namespace {
@@ -47,28 +47,29 @@ __global__ void __launch_bounds__(kUnpackThreads) unpack_kernel(const __grid_con
 }
 
 template <bool kPairs, bool kRounds>
-__global__ void __launch_bounds__(kMostRowThreads) convert_kernel(const __grid_constant__ Teamed<RowsParams> p) {
-  const Team team(p.teams, p.rows, p.y.columns);
-  SourceRow<kPairs> x(p.source, team.row / p.repeats, team);
+__global__ void __launch_bounds__(kMostRowThreads)
+    convert_kernel(const __grid_constant__ WithThreadGroups<RowsParams> p) {
+  const ThreadGroup thread_group(p.thread_groups, p.rows, p.y.columns);
+  SourceRow<kPairs> x(p.source, thread_group.row / p.repeats, thread_group);
   const Rounding rounding = kRounds ? p.y.rounding : Rounding::kNone;
   float scale = 1;
   if (rounding == Rounding::kFp8 || rounding == Rounding::kNvfp4) {
     const float largest = rounding == Rounding::kFp8 ? kLargestE4M3 : kLargestE4M3 * kLargestE2M1;
-    scale =
-        p.y.scales.given ? p.y.scales(p.y.scales.stride ? p.experts[team.row] : 0) : scale_for(x.peak(team), largest);
+    scale = p.y.scales.given ? p.y.scales(p.y.scales.stride ? p.experts[thread_group.row] : 0)
+                             : scale_for(x.peak(thread_group), largest);
   }
-  if (team.leads() && p.y.row_scales) p.y.row_scales[team.row] = scale;
+  if (thread_group.leads() && p.y.row_scales) p.y.row_scales[thread_group.row] = scale;
   const float factor = 1 / scale;
-  team.for_each([&](int column, bool live) {
-    Eight y = x[column];
+  thread_group.for_each([&](int column, bool live) {
+    Vec8 y = x[column];
     if (rounding == Rounding::kFp8) y = e4m3_values(e4m3_codes(y * factor));
     if (rounding == Rounding::kMxfp8) y = Mxfp8Eight::of(y).values();
     if (rounding == Rounding::kNvfp4) {
       const Nvfp4Eight part = Nvfp4Eight::of(y, factor);
-      if (p.y.packs && live) return part.pack(p.y, team.row, column);
+      if (p.y.packs && live) return part.pack(p.y, thread_group.row, column);
       y = part.values();
     }
-    if (live) y.store(p.y, team.row, column);
+    if (live) y.store(p.y, thread_group.row, column);
   });
 }
 
@@ -78,9 +79,11 @@ void convert_rows(const RowsParams& p, Stream stream) {
   if (p.packed.format == Rounding::kNone) {
     const bool reduces = (p.y.rounding == Rounding::kFp8 || p.y.rounding == Rounding::kNvfp4) && !p.y.scales.given;
     const RowWork work = work_on(p.source, p.y.columns, reduces);
-    if (!has_pairs(p.source)) return launch_teams<convert_kernel<false, true>>("converting rows", p, work, stream);
-    if (p.y.rounding != Rounding::kNone) return launch_teams<convert_kernel<true, true>>("rounding", p, work, stream);
-    return launch_teams<convert_kernel<true, false>>("swiglu", p, work, stream);
+    if (!has_pairs(p.source))
+      return launch_thread_groups<convert_kernel<false, true>>("converting rows", p, work, stream);
+    if (p.y.rounding != Rounding::kNone)
+      return launch_thread_groups<convert_kernel<true, true>>("rounding", p, work, stream);
+    return launch_thread_groups<convert_kernel<true, false>>("swiglu", p, work, stream);
   }
   const Grid grid = {.blocks = p.rows, .threads = kUnpackThreads, .overlaps = Arch::kClusters};
   launch_kernel<unpack_kernel>("unpacking", p, grid, stream);

@@ -1,4 +1,4 @@
-#include "rows/teams.cuh"
+#include "rows/thread_groups.cuh"
 
 namespace nybble::NYBBLE_TIER {
 namespace {
@@ -7,73 +7,75 @@ struct NormLaunch : NormParams {
   Strided stored_sum;
 };
 
-NYBBLE_DEVICE Eight weighted(const NormParams& p, const Eight& y, const Eight& weight) {
+NYBBLE_DEVICE Vec8 weighted(const NormParams& p, const Vec8& y, const Vec8& weight) {
   return y.map([&](float y, float w) { return y * (p.offset + w); }, weight);
 }
 
-NYBBLE_DEVICE Eight gated(const NormParams& p, const Eight& y, const Eight& gate) {
+NYBBLE_DEVICE Vec8 gated(const NormParams& p, const Vec8& y, const Vec8& gate) {
   return y.map([&](float y, float g) { return y * sigmoid(g) * (p.sigmoid_gate ? 1.0f : g); }, gate);
 }
 
 template <bool kPairs>
-__global__ void __launch_bounds__(kMostRowThreads) rms_norm_kernel(const __grid_constant__ Teamed<NormLaunch> p) {
-  const Team team(p.teams, p.rows, p.columns);
-  const Row<kPairs> x(p.x, team.row, p.columns);
-  auto row_of = [&](const Strided& matrix) { return Row(matrix, team.row, p.columns); };
+__global__ void __launch_bounds__(kMostRowThreads)
+    rms_norm_kernel(const __grid_constant__ WithThreadGroups<NormLaunch> p) {
+  const ThreadGroup thread_group(p.thread_groups, p.rows, p.columns);
+  const Row<kPairs> x(p.x, thread_group.row, p.columns);
+  auto row_of = [&](const Strided& matrix) { return Row(matrix, thread_group.row, p.columns); };
   ptx::let_next_kernel_start();
-  team.prefetch(x);
-  if (p.residual.data) team.prefetch(row_of(p.residual), 32);
-  if (p.gate.data) team.prefetch(row_of(p.gate));
-  if (p.weight.data && blockIdx.x < 8) team.prefetch(row_of(p.weight), 32);
-  if (p.logits.data && team.leads())
+  thread_group.prefetch(x);
+  if (p.residual.data) thread_group.prefetch(row_of(p.residual), 32);
+  if (p.gate.data) thread_group.prefetch(row_of(p.gate));
+  if (p.weight.data && blockIdx.x < 8) thread_group.prefetch(row_of(p.weight), 32);
+  if (p.logits.data && thread_group.leads())
     ptx::prefetch_to_l2(static_cast<const uint8_t*>(p.logits.data) +
-                        p.logits.offset(team.row) * size_of(p.logits.dtype));
+                        p.logits.offset(thread_group.row) * size_of(p.logits.dtype));
   ptx::wait_for_previous_kernel();
 
   // With few rows a thread has only its first eight, and so reads nothing twice.
-  const int first = team.rank * 8;
-  const float logit = p.logits.data ? p.logits(team.row, 0) : 0.0f;
+  const int first = thread_group.rank * 8;
+  const float logit = p.logits.data ? p.logits(thread_group.row, 0) : 0.0f;
   const Row residual = row_of(p.residual);
-  Eight kept;
+  Vec8 kept;
   float squares = 0;
-  team.for_each([&](int column, bool live) {
-    Eight r = x[column];
+  thread_group.for_each([&](int column, bool live) {
+    Vec8 r = x[column];
     if (p.residual.data && live) {
       r = residual[column]
               .plus(r, p.logits.data ? 2 * sigmoid(logit * ptx::reciprocal(p.streams)) : 1.0f)
               .rounded_to(p.sum.dtype);
-      r.store(p.sum, team.row, column);
+      r.store(p.sum, thread_group.row, column);
     }
     if (column == first) kept = r;
     squares += r.squares();
   });
-  const float scale = rsqrtf(team.sum(squares) * ptx::reciprocal(p.columns) + p.eps);
+  const float scale = rsqrtf(thread_group.sum(squares) * ptx::reciprocal(p.columns) + p.eps);
 
   const Row weight = row_of(p.weight), gate = row_of(p.gate), summed = row_of(p.stored_sum);
-  team.for_each([&](int column, bool live) {
+  thread_group.for_each([&](int column, bool live) {
     if (!live) return;
-    Eight y = (column == first ? kept : p.residual.data ? summed[column] : x[column]) * scale;
+    Vec8 y = (column == first ? kept : p.residual.data ? summed[column] : x[column]) * scale;
     if (p.weight.data) y = weighted(p, y, weight[column]);
     if (p.gate.data) y = gated(p, y, gate[column]);
-    y.store(p.y, team.row, column);
+    y.store(p.y, thread_group.row, column);
   });
 }
 
 // With few rows the time is that of a thread's own instructions and trips to memory. So where each has one piece, all
 // in 16 bits, this makes one trip with a fraction of the code.
-__global__ void __launch_bounds__(kMostRowThreads) short_norm_kernel(const __grid_constant__ Teamed<NormLaunch> p) {
-  const Team team(p.teams, p.rows, p.columns);
-  auto row_of = [&](const Strided& matrix) { return Row<true>(matrix, team.row, matrix.data ? p.columns : 0); };
+__global__ void __launch_bounds__(kMostRowThreads)
+    short_norm_kernel(const __grid_constant__ WithThreadGroups<NormLaunch> p) {
+  const ThreadGroup thread_group(p.thread_groups, p.rows, p.columns);
+  auto row_of = [&](const Strided& matrix) { return Row<true>(matrix, thread_group.row, matrix.data ? p.columns : 0); };
   const Row<true> x = row_of(p.x), weight = row_of(p.weight), gate = row_of(p.gate);
-  const int column = team.rank * 8;
+  const int column = thread_group.rank * 8;
   x.prefetch(column), weight.prefetch(column), gate.prefetch(column);
   ptx::follow_previous_kernel();
   const Words<4> pairs[] = {x.pairs(column), weight.pairs(column), gate.pairs(column)};
-  Eight y = Eight::of(pairs[0], p.x.dtype);
-  y = y * rsqrtf(team.sum(y.squares()) * ptx::reciprocal(p.columns) + p.eps);
-  if (p.weight.data) y = weighted(p, y, Eight::of(pairs[1], p.weight.dtype));
-  if (p.gate.data) y = gated(p, y, Eight::of(pairs[2], p.gate.dtype));
-  if (team.is_real) y.store(p.y, team.row, column);
+  Vec8 y = Vec8::of(pairs[0], p.x.dtype);
+  y = y * rsqrtf(thread_group.sum(y.squares()) * ptx::reciprocal(p.columns) + p.eps);
+  if (p.weight.data) y = weighted(p, y, Vec8::of(pairs[1], p.weight.dtype));
+  if (p.gate.data) y = gated(p, y, Vec8::of(pairs[2], p.gate.dtype));
+  if (thread_group.is_real) y.store(p.y, thread_group.row, column);
 }
 
 }  // namespace
@@ -84,9 +86,9 @@ void rms_norm(const NormParams& params, Stream stream) {
   auto has_pairs = [&](const Strided& x) { return !x.data || x.has_pairs(p.columns); };
   const bool is_short = p.columns <= 8 * kMostRowThreads && !are_many(p.rows, p.columns, stream) && !p.residual.data;
   if (is_short && has_pairs(p.x) && has_pairs(p.weight) && has_pairs(p.gate))
-    return launch_teams<short_norm_kernel>("rms_norm", p, work, stream);
-  if (p.x.has_pairs(p.columns)) return launch_teams<rms_norm_kernel<true>>("rms_norm", p, work, stream);
-  launch_teams<rms_norm_kernel<false>>("rms_norm", p, work, stream);
+    return launch_thread_groups<short_norm_kernel>("rms_norm", p, work, stream);
+  if (p.x.has_pairs(p.columns)) return launch_thread_groups<rms_norm_kernel<true>>("rms_norm", p, work, stream);
+  launch_thread_groups<rms_norm_kernel<false>>("rms_norm", p, work, stream);
 }
 
 }  // namespace nybble::NYBBLE_TIER

@@ -1,6 +1,6 @@
-// Activations, or their SwiGLU, as the codes and scales that other libraries' products take.
+// Activations, or their SwiGLU, as the codes and scales that other libraries' GEMMs take.
 #include "rows/rounding.cuh"
-#include "rows/teams.cuh"
+#include "rows/thread_groups.cuh"
 
 namespace nybble::NYBBLE_TIER {
 namespace {
@@ -54,7 +54,7 @@ class QuantizedRow {
 };
 
 // Adding 1.5 * 2^23 leaves the nearest integer in the low byte.
-NYBBLE_DEVICE Words<2> int8_codes(const Eight& x) {
+NYBBLE_DEVICE Words<2> int8_codes(const Vec8& x) {
   auto byte = [&](int i) {
     return bit_cast<uint32_t>(x.at[i] == x.at[i] ? fminf(fmaxf(x.at[i], -127), 127) + 0x1.8p23f : 0.0f);
   };
@@ -63,7 +63,7 @@ NYBBLE_DEVICE Words<2> int8_codes(const Eight& x) {
 }
 
 template <Rounding kFormat>
-NYBBLE_DEVICE void quantize_bytes(const QuantizeRowsParams& p, const Team& team, auto& x) {
+NYBBLE_DEVICE void quantize_bytes(const QuantizeRowsParams& p, const ThreadGroup& thread_group, auto& x) {
   constexpr bool kFp8 = kFormat == Rounding::kFp8;
   auto scale_of = [&](float peak) {
     const float scale = peak / (kFp8 ? kLargestE4M3 : 127);
@@ -71,15 +71,15 @@ NYBBLE_DEVICE void quantize_bytes(const QuantizeRowsParams& p, const Team& team,
         ptx::max_or_nan(scale > p.largest_scale ? p.largest_scale : scale, kFp8 ? 1.0f / (448 * 512) : 0x1p-23f);
     return p.power_of_two ? E8M0::value(exponent_above(bounded)) : bounded;
   };
-  const QuantizedRow y(p, team.row, p.source.columns);
+  const QuantizedRow y(p, thread_group.row, p.source.columns);
   float factor = 1;
   if (!p.group_size) {
-    const float scale = p.given.given ? p.given(0) : scale_of(x.peak(team));
-    if (team.leads() && (!p.given.given || team.row == 0)) y.put_scale(0, scale);
+    const float scale = p.given.given ? p.given(0) : scale_of(x.peak(thread_group));
+    if (thread_group.leads() && (!p.given.given || thread_group.row == 0)) y.put_scale(0, scale);
     factor = 1 / scale;
   }
-  team.for_each([&](int column, bool live) {
-    const Eight values = x[column];
+  thread_group.for_each([&](int column, bool live) {
+    const Vec8 values = x[column];
     if (p.group_size) {
       const float scale = scale_of(values.peak(p.group_size / 8));
       if (live && !(column & (p.group_size - 1))) y.put_scale(column >> __popc(p.group_size - 1), scale);
@@ -89,10 +89,10 @@ NYBBLE_DEVICE void quantize_bytes(const QuantizeRowsParams& p, const Team& team,
   });
 }
 
-NYBBLE_DEVICE void quantize_q8_1(const QuantizeRowsParams& p, const Team& team, auto& x) {
-  uint32_t* blocks = reinterpret_cast<uint32_t*>(p.codes) + int64_t{team.row} * (p.source.columns / 32 * 9);
-  team.for_each([&](unsigned column, bool live) {
-    const Eight values = x[column];
+NYBBLE_DEVICE void quantize_q8_1(const QuantizeRowsParams& p, const ThreadGroup& thread_group, auto& x) {
+  uint32_t* blocks = reinterpret_cast<uint32_t*>(p.codes) + int64_t{thread_group.row} * (p.source.columns / 32 * 9);
+  thread_group.for_each([&](unsigned column, bool live) {
+    const Vec8 values = x[column];
     // Both fields saturate in float16, unless the block holds an infinity. Unlike the sum, the mean cannot overflow.
     const float peak = values.peak(4), limit = peak < INFINITY ? largest_finite(Dtype::kFloat16) : INFINITY;
     const float d = clip(peak / 127, limit), factor = d == 0 ? 0.0f : __frcp_rn(d);
@@ -108,24 +108,25 @@ NYBBLE_DEVICE void quantize_q8_1(const QuantizeRowsParams& p, const Team& team, 
   });
 }
 
-NYBBLE_DEVICE void quantize_mxfp8(const QuantizeRowsParams& p, const Team& team, auto& x) {
-  const QuantizedRow y(p, team.row, p.source.columns);
-  team.for_each([&](unsigned column, bool live) {
+NYBBLE_DEVICE void quantize_mxfp8(const QuantizeRowsParams& p, const ThreadGroup& thread_group, auto& x) {
+  const QuantizedRow y(p, thread_group.row, p.source.columns);
+  thread_group.for_each([&](unsigned column, bool live) {
     const Mxfp8Eight part = Mxfp8Eight::of(x[column]);
     if (live) y.put_codes(column, part.codes);
     if (live && column % 32 == 0) y.put_scale(column / 32, part.scale);
   });
 }
 
-NYBBLE_DEVICE void quantize_nvfp4(const QuantizeRowsParams& p, const Team& team, auto& x) {
-  const QuantizedRow y(p, team.row, p.source.columns / 2);
-  const float scale = p.given.given ? p.given(0) : scale_for(x.peak(team), kLargestE4M3 * kLargestE2M1),
+NYBBLE_DEVICE void quantize_nvfp4(const QuantizeRowsParams& p, const ThreadGroup& thread_group, auto& x) {
+  const QuantizedRow y(p, thread_group.row, p.source.columns / 2);
+  const float scale = p.given.given ? p.given(0) : scale_for(x.peak(thread_group), kLargestE4M3 * kLargestE2M1),
               factor = 1 / scale;
-  if (team.leads() && (!p.given.given || team.row == 0)) p.global_scales[team.row] = scale;
+  if (thread_group.leads() && (!p.given.given || thread_group.row == 0)) p.global_scales[thread_group.row] = scale;
   // Instructions are the limit, so a thread takes a whole group and works out its scale once.
 #pragma unroll 1
-  for (int column = team.first + team.rank * 16; column < team.end && team.is_real; column += team.size * 16) {
-    const Eight low = x[column], high = x[column + 8];
+  for (int column = thread_group.first + thread_group.rank * 16; column < thread_group.end && thread_group.is_real;
+       column += thread_group.size * 16) {
+    const Vec8 low = x[column], high = x[column + 8];
     const uint32_t step = Nvfp4Eight::scale_of(larger_magnitude(low.peak(), high.peak()) * factor);
     y.put_codes(column / 2,
                 Words<2>{Nvfp4Eight::of(low, factor, step).codes, Nvfp4Eight::of(high, factor, step).codes});
@@ -135,18 +136,18 @@ NYBBLE_DEVICE void quantize_nvfp4(const QuantizeRowsParams& p, const Team& team,
 
 template <Rounding kFormat, bool kPairs>
 __global__ void __launch_bounds__(kMostRowThreads)
-    quantize_rows_kernel(const __grid_constant__ Teamed<QuantizeRowsParams> p) {
-  const Team team(p.teams, p.rows, p.source.columns);
+    quantize_rows_kernel(const __grid_constant__ WithThreadGroups<QuantizeRowsParams> p) {
+  const ThreadGroup thread_group(p.thread_groups, p.rows, p.source.columns);
   if (p.given.given && threadIdx.x == 0) ptx::prefetch_to_l2(p.given.data);
-  SourceRow<kPairs, /*kSaturates=*/true> x(p.source, team.row, team);
+  SourceRow<kPairs, /*kSaturates=*/true> x(p.source, thread_group.row, thread_group);
   if constexpr (kFormat == Rounding::kNvfp4) {
-    quantize_nvfp4(p, team, x);
+    quantize_nvfp4(p, thread_group, x);
   } else if constexpr (kFormat == Rounding::kMxfp8) {
-    quantize_mxfp8(p, team, x);
+    quantize_mxfp8(p, thread_group, x);
   } else if constexpr (kFormat == Rounding::kQ8_1) {
-    quantize_q8_1(p, team, x);
+    quantize_q8_1(p, thread_group, x);
   } else {
-    quantize_bytes<kFormat>(p, team, x);
+    quantize_bytes<kFormat>(p, thread_group, x);
   }
 }
 
@@ -169,8 +170,8 @@ void quantize_rows(const QuantizeRowsParams& p, Stream stream) {
   auto attempt = [&]<Rounding kFormat>() {
     if (p.format != kFormat) return;
     if (has_pairs(p.source))
-      return launch_teams<quantize_rows_kernel<kFormat, true>>("quantize_activations", p, work, stream);
-    launch_teams<quantize_rows_kernel<kFormat, false>>("quantize_activations", p, work, stream);
+      return launch_thread_groups<quantize_rows_kernel<kFormat, true>>("quantize_activations", p, work, stream);
+    launch_thread_groups<quantize_rows_kernel<kFormat, false>>("quantize_activations", p, work, stream);
   };
   [&]<Rounding... kFormat>() {
     (attempt.template operator()<kFormat>(), ...);

@@ -4,7 +4,7 @@
 
 #include "arch.cuh"
 #include "ptx/convert.cuh"
-#include "rows/eight.cuh"
+#include "rows/vec8.cuh"
 
 namespace nybble {
 
@@ -26,7 +26,7 @@ NYBBLE_DEVICE uint32_t e4m3_code(float x) {
 }
 NYBBLE_DEVICE float e4m3_value(uint32_t code) { return (code & 0x7f) == 0x7f ? NAN : E4M3::value(code); }
 
-NYBBLE_DEVICE Words<2> e4m3_codes(const Eight& x) {
+NYBBLE_DEVICE Words<2> e4m3_codes(const Vec8& x) {
   if constexpr (Arch::kVersion >= 89)
     return {ptx::pack_e4m3(x.at[0], x.at[1], x.at[2], x.at[3]), ptx::pack_e4m3(x.at[4], x.at[5], x.at[6], x.at[7])};
   Words<2> codes = {};
@@ -35,8 +35,8 @@ NYBBLE_DEVICE Words<2> e4m3_codes(const Eight& x) {
   return codes;
 }
 
-NYBBLE_DEVICE Eight e4m3_values(Words<2> codes) {
-  Eight x;
+NYBBLE_DEVICE Vec8 e4m3_values(Words<2> codes) {
+  Vec8 x;
 #pragma unroll
   for (int i = 0; i < 8; ++i) x.at[i] = e4m3_value(codes.at[i / 4] >> i % 4 * 8 & 0xff);
   return x;
@@ -50,11 +50,11 @@ struct Mxfp8Eight {
   Words<2> codes;
   uint32_t scale;
 
-  NYBBLE_DEVICE static Mxfp8Eight of(const Eight& x) {
+  NYBBLE_DEVICE static Mxfp8Eight of(const Vec8& x) {
     const uint32_t scale = greatest(exponent_above(x.peak(4) / kLargestE4M3), 1u);
     return {e4m3_codes(x * E8M0::value(254 - scale)), scale};
   }
-  NYBBLE_DEVICE Eight values() const { return e4m3_values(codes) * E8M0::value(scale); }
+  NYBBLE_DEVICE Vec8 values() const { return e4m3_values(codes) * E8M0::value(scale); }
 };
 
 // Where a group's scale lies in a matrix's tiles of 128 x 4, given the bytes of a row of tiles.
@@ -68,7 +68,7 @@ struct Nvfp4Eight {
   uint32_t codes, scale;
 
   // Of x * factor.
-  NYBBLE_DEVICE static Nvfp4Eight of(const Eight& x, float factor) {
+  NYBBLE_DEVICE static Nvfp4Eight of(const Vec8& x, float factor) {
     return of(x, factor, scale_of(x.peak(2) * factor));
   }
 
@@ -78,7 +78,7 @@ struct Nvfp4Eight {
 
   // A code is the sum of three ramps, each rounded to an integer by adding it to 2^23. That keeps the work on the
   // multipliers, which saturate for free and are twice as many as the units that take minima.
-  NYBBLE_DEVICE static Nvfp4Eight of(const Eight& x, float factor, uint32_t scale) {
+  NYBBLE_DEVICE static Nvfp4Eight of(const Vec8& x, float factor, uint32_t scale) {
     constexpr float kMagic = 0x1p23f;
     const float step = E4M3::value(scale) * (2 / kBeyond), inverse = ptx::reciprocal(step);
     uint32_t codes = 0;
@@ -91,8 +91,8 @@ struct Nvfp4Eight {
     return {scale ? codes - bit_cast<uint32_t>(kMagic) * 0x11 : 0, scale};  // the other six have been shifted out
   }
 
-  NYBBLE_DEVICE Eight values() const {
-    Eight x;
+  NYBBLE_DEVICE Vec8 values() const {
+    Vec8 x;
 #pragma unroll
     for (int i = 0; i < 8; ++i) x.at[i] = E2M1::value(codes >> 4 * i & 15);
     return x * e4m3_value(scale);

@@ -1,10 +1,10 @@
 // Logits of chosen rows, from the weight's exact values.
 //
-// Four lanes decode one block of one row. A thread block has either one row, so that all its loads are in flight at
+// Four lanes dequantize one block of one row. A thread block has either one row, so that all its loads are in flight at
 // once, or one tile of 8, whose rows lie together in memory.
 #include "arch.cuh"
 #include "ptx/cluster.cuh"
-#include "rows/eight.cuh"
+#include "rows/vec8.cuh"
 #include "runtime.cuh"
 #include "warp.cuh"
 #include "weights/blocks.h"
@@ -30,7 +30,7 @@ NYBBLE_DEVICE float partial_logit(const IndexedParams& p, int token, int row, in
       pairs[i] = x.pairs(block * L::kColumns + core * 8);
     }
     using W = std::conditional_t<L::kId == LayoutId::bf16, Bf16, Fp16>;
-    return Eight::of<W>(w[0]).dot(Eight::of<T>(pairs[0])) + Eight::of<W>(w[1]).dot(Eight::of<T>(pairs[1]));
+    return Vec8::of<W>(w[0]).dot(Vec8::of<T>(pairs[0])) + Vec8::of<W>(w[1]).dot(Vec8::of<T>(pairs[1]));
   }
   const int lane = source.row * 4 + threadIdx.x % 4, first = block * L::kColumns + lane % 4 * 2;
   const auto registers = L::Codes::load(source.block, lane);

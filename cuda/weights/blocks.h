@@ -88,7 +88,7 @@ struct DequantizeParams {
   float* out;  // [matrices, rows, columns]
 };
 
-// Through `pair<T>`, as the products decode, but with the scales applied in fp32.
+// Through `pair<T>`, as the GEMMs dequantize, but with the scales applied in fp32.
 template <class L, class T>
 struct Dequantize : DequantizeParams {
   using Codes = typename L::Codes;

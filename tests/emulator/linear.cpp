@@ -9,7 +9,7 @@
 
 namespace nybble::NYBBLE_TIER {
 
-// A layout takes seconds to compile, so products have only enough of them to take every path through Decoder. The
+// A layout takes seconds to compile, so GEMMs have only enough of them to take every path through Dequantizer. The
 // others differ in their traits alone, which `dequantize` runs on the host.
 #define LEAVE_OUT(name, ...)                                                     \
   template <>                                                                    \

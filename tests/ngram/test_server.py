@@ -29,10 +29,10 @@ def serve(table, **options):
     return table.serve(**oracle().hash | {"max_tokens": 12, "max_sequences": 3, "device": "cpu"} | options)
 
 
-def fill(mailbox, batch):
-    for target, source in zip(mailbox, batch, strict=True):
+def fill(request_buffer, batch):
+    for target, source in zip(request_buffer, batch, strict=True):
         target[: len(source)] = source
-    mailbox.offsets[len(batch[1]) :] = batch[1][-1]
+    request_buffer.offsets[len(batch[1]) :] = batch[1][-1]
 
 
 def ask(server, batch):
@@ -238,11 +238,11 @@ class Client:
         library = getattr(framework, "cupy", torch)
         self.stream, self.handle = framework.new_stream()
         pinned = [*server.request, *server.draft, server.rows]
-        *self.mailboxes, self.reply = (library.from_dlpack(nybble.device_view(array)) for array in pinned)
+        *self.request_buffers, self.reply = (library.from_dlpack(nybble.device_view(array)) for array in pinned)
         self.inputs, self.rows = framework.put_all(server.request), framework.put(server.rows)
 
     def step(self):
-        for target, source in zip(self.mailboxes, self.inputs * 2, strict=True):
+        for target, source in zip(self.request_buffers, self.inputs * 2, strict=True):
             target[...] = source
         self.server.prefetch(stream=self.handle)
         self.server.submit(stream=self.handle)

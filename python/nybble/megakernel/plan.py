@@ -139,7 +139,7 @@ class Plan:
         return hidden
 
     def _experts(self, mlp: Experts, x: _Input) -> _Buffer:
-        """Any shared expert fills the waits: for the logits, and then for the weights of the experts that they select."""
+        """Any shared expert fills the waits: for the logits, and then for the selected experts' weights."""
         (gate_up,), (down,) = self._matrices[mlp.in_proj], self._matrices[mlp.out_proj]
         routers = min(sum(each.tiles for each in self._matrices[mlp.routing]), -(-self.blocks // 2))
         logits = self._publish(mlp.routing, x, "router logits", blocks=routers)

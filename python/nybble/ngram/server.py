@@ -21,7 +21,7 @@ _READY, _DRAFT_TAKEN = 0, 4  # places in the flags
 _SPIN_MICROSECONDS, _NAP = 1000, 1e-4
 
 
-class Mailbox(NamedTuple):
+class RequestBuffer(NamedTuple):
     """The int32 arrays of `ngram_ids`, at the server's capacity. Unused sequences repeat the last offset."""
 
     tokens: NDArray[np.int32]
@@ -70,10 +70,14 @@ class NgramServer:
         gpu: "Device | None",
     ) -> None:
         native_hash, (multipliers, sizes, eos) = _core.NgramHash(*hash), hash
-        mailbox = [(shape, "int32") for shape in ((tokens,), (sequences + 1,), (sequences, len(multipliers) - 1))]
-        arrays = _carve([((8,), "uint8"), *mailbox, *mailbox, ((tokens, len(sizes), row[0]), row[1])], gpu)
+        request_buffer = [
+            (shape, "int32") for shape in ((tokens,), (sequences + 1,), (sequences, len(multipliers) - 1))
+        ]
+        arrays = _carve(
+            [((8,), "uint8"), *request_buffer, *request_buffer, ((tokens, len(sizes), row[0]), row[1])], gpu
+        )
         self.flags, self.rows = arrays[0], arrays[7]
-        self.request, self.draft = Mailbox(*arrays[1:4]), Mailbox(*arrays[4:7])
+        self.request, self.draft = RequestBuffer(*arrays[1:4]), RequestBuffer(*arrays[4:7])
         self.request.history.fill(eos)
         self.draft.history.fill(eos)
         self._gpu, self._address, self._reported = gpu, self.flags.ctypes.data, False

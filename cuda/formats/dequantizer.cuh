@@ -82,7 +82,7 @@ struct GlobalTable {
 // A lane's part of one block, times `gain`, as pairs of T. Every lane needs all scales of its row, so the four lanes
 // of a row work out a quarter each and exchange them.
 template <class L, class T>
-class Decoder {
+class Dequantizer {
   using Codes = typename L::Codes;
   static constexpr bool kTwoToAWord = L::kForm == Form::kScaled && L::kGroups == 8;
   static constexpr int kWords = kTwoToAWord ? 4 : L::kGroups, kOwnWords = ceil_div(kWords, 4);
@@ -136,8 +136,9 @@ class Decoder {
   uint32_t words_[kWords];
 };
 
-// Whether decoding a layout takes few registers.
+// Whether dequantizing a layout takes few registers.
 template <class L, class T>
-constexpr bool kIsLight = sizeof(Decoder<L, T>) <= (L::kForm == Form::kBare ? 36 : 32) && !L::Codes::Table::kEntries;
+constexpr bool kIsLight =
+    sizeof(Dequantizer<L, T>) <= (L::kForm == Form::kBare ? 36 : 32) && !L::Codes::Table::kEntries;
 
 }  // namespace nybble

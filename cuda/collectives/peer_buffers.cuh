@@ -39,10 +39,10 @@ NYBBLE_DEVICE Words<N - 1> unescape(const Words<N>& packet) {
 
 // All threads of a kernel make one. Block 0 only compares the ranks' signatures, so that a mismatch is noticed even
 // while the others wait for packets that will never come.
-class Mailbox {
+class PeerBuffers {
  public:
   // The next kernel is not let in early: where ranks share a GPU, it would take the room that a peer needs.
-  NYBBLE_DEVICE explicit Mailbox(const Collective& p) : peers_(p.peers), header_(p.peers.buffers[p.peers.rank]) {
+  NYBBLE_DEVICE explicit PeerBuffers(const Collective& p) : peers_(p.peers), header_(p.peers.buffers[p.peers.rank]) {
     ptx::wait_for_previous_kernel();
     // The blocks of a call add 2^16 between them, so the upper half is the same for all, in whatever order they come.
     auto& epoch = *reinterpret_cast<uint32_t*>(ptx::dynamic_shared_memory() + kEpochAt);
@@ -181,7 +181,7 @@ template <auto kKernel>
 void launch_collective(const char* name, const auto& p, int workers, int threads, Stream stream) {
   const Grid grid = {.blocks = 1 + least(workers, kMostWorkers),
                      .threads = threads,
-                     .shared_bytes = Mailbox::kSharedBytes,
+                     .shared_bytes = PeerBuffers::kSharedBytes,
                      .overlaps = Arch::kClusters};
   NYBBLE_TIER::launch_kernel<kKernel>(name, p, grid, stream);
 }

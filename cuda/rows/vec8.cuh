@@ -20,24 +20,24 @@ NYBBLE_DEVICE void store_pairs(uint16_t* to, int count, const Words<4>& pairs) {
     if (i < count) to[i] = pairs.at[i / 2] >> i % 2 * 16;
 }
 
-struct Eight {
+struct Vec8 {
   float at[8];
 
   template <class T = Bf16>
-  NYBBLE_DEVICE static Eight of(const Words<4>& pairs) {
-    Eight x;
+  NYBBLE_DEVICE static Vec8 of(const Words<4>& pairs) {
+    Vec8 x;
 #pragma unroll
     for (int i = 0; i < 8; ++i) x.at[i] = T::value(pairs.at[i / 2] >> i % 2 * 16 & 0xffff);
     return x;
   }
-  NYBBLE_DEVICE static Eight of(Words<4> pairs, Dtype dtype) {
+  NYBBLE_DEVICE static Vec8 of(Words<4> pairs, Dtype dtype) {
     return dtype == Dtype::kFloat16 ? of<Fp16>(pairs) : of<Bf16>(pairs);
   }
   template <class T = Bf16>
-  NYBBLE_DEVICE static Eight of(const uint16_t* from) {
+  NYBBLE_DEVICE static Vec8 of(const uint16_t* from) {
     return of<T>(*reinterpret_cast<const Words<4>*>(from));
   }
-  NYBBLE_DEVICE static Eight of(const float* from) { return bit_cast<Eight>(*reinterpret_cast<const Words<8>*>(from)); }
+  NYBBLE_DEVICE static Vec8 of(const float* from) { return bit_cast<Vec8>(*reinterpret_cast<const Words<8>*>(from)); }
 
   template <class T = Bf16>
   NYBBLE_DEVICE Words<4> pairs() const {
@@ -46,7 +46,7 @@ struct Eight {
   }
   NYBBLE_DEVICE Words<4> pairs(Dtype dtype) const { return dtype == Dtype::kFloat16 ? pairs<Fp16>() : pairs<Bf16>(); }
 
-  NYBBLE_DEVICE Eight rounded_to(Dtype dtype) const {
+  NYBBLE_DEVICE Vec8 rounded_to(Dtype dtype) const {
     return dtype == Dtype::kFloat32 ? *this : of(pairs(dtype), dtype);
   }
 
@@ -68,28 +68,28 @@ struct Eight {
   }
 
   // f of each value, and of those of `others` beside it.
-  NYBBLE_DEVICE Eight map(auto f, const auto&... others) const {
-    Eight y;
+  NYBBLE_DEVICE Vec8 map(auto f, const auto&... others) const {
+    Vec8 y;
 #pragma unroll
     for (int i = 0; i < 8; ++i) y.at[i] = f(at[i], others.at[i]...);
     return y;
   }
-  NYBBLE_DEVICE Eight operator*(float factor) const {
+  NYBBLE_DEVICE Vec8 operator*(float factor) const {
     return map([factor](float x) { return x * factor; });
   }
 
-  NYBBLE_DEVICE Eight clipped(float limit) const {
+  NYBBLE_DEVICE Vec8 clipped(float limit) const {
     return map([limit](float x) { return clip(x, limit); });
   }
 
-  NYBBLE_DEVICE Eight operator*(const Eight& other) const {
+  NYBBLE_DEVICE Vec8 operator*(const Vec8& other) const {
     return map([](float a, float b) { return a * b; }, other);
   }
-  NYBBLE_DEVICE Eight plus(const Eight& other, float factor = 1) const {
+  NYBBLE_DEVICE Vec8 plus(const Vec8& other, float factor = 1) const {
     return map([factor](float a, float b) { return fmaf(b, factor, a); }, other);
   }
 
-  NYBBLE_DEVICE float dot(const Eight& other) const {
+  NYBBLE_DEVICE float dot(const Vec8& other) const {
     float sum = 0;
 #pragma unroll
     for (int i = 0; i < 8; ++i) sum += at[i] * other.at[i];
@@ -124,13 +124,13 @@ class Row {
     if constexpr (!kPairs) return (*this)[column].pairs(x_.dtype);
     return column < whole_ ? *reinterpret_cast<const Words<4>*>(data_ + 2 * column) : Words<4>{};
   }
-  NYBBLE_DEVICE Eight operator[](int column) const {
-    if constexpr (kPairs) return Eight::of(pairs(column), x_.dtype);
+  NYBBLE_DEVICE Vec8 operator[](int column) const {
+    if constexpr (kPairs) return Vec8::of(pairs(column), x_.dtype);
     if (column < whole_) {
-      if (x_.dtype == Dtype::kFloat32) return Eight::of(reinterpret_cast<const float*>(data_) + column);
-      return Eight::of(*reinterpret_cast<const Words<4>*>(data_ + 2 * column), x_.dtype);
+      if (x_.dtype == Dtype::kFloat32) return Vec8::of(reinterpret_cast<const float*>(data_) + column);
+      return Vec8::of(*reinterpret_cast<const Words<4>*>(data_ + 2 * column), x_.dtype);
     }
-    Eight values = {};
+    Vec8 values = {};
 #pragma unroll 1
     for (int i = least(columns_ - column, 8); i-- > 0;) {  // a loop, since this is inlined in many places
 #pragma unroll
@@ -150,7 +150,7 @@ class Row {
   int columns_, whole_;
 };
 
-NYBBLE_DEVICE Eight swiglu(const Eight& gate, const Eight& up, float limit) {
+NYBBLE_DEVICE Vec8 swiglu(const Vec8& gate, const Vec8& up, float limit) {
   return gate.map([limit](float g, float u) { return swiglu(g, u, limit); }, up);
 }
 

@@ -1,4 +1,4 @@
-#include "ops/product.h"
+#include "ops/gemm.h"
 
 namespace nybble {
 
@@ -9,7 +9,7 @@ FittedInput::FittedInput(const Strided& x, int tokens, const WeightArgument& w, 
     width_ = round_up<int>(w.stored_columns, 128), copy_at_ = arena.take(int64_t{2} * tokens * width_);
 }
 
-LinearParams FittedInput::product(uint8_t* scratch, Target target, const void* x) const {
+LinearParams FittedInput::gemm(uint8_t* scratch, Target target, const void* x) const {
   LinearParams p = {.w = w_.view,
                     .x = x,
                     .x_dtype = x_.dtype,

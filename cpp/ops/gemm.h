@@ -1,4 +1,4 @@
-// A product with a weight, within another op.
+// A GEMM with a weight, within another op.
 #pragma once
 
 #include "ops/matrices.h"
@@ -13,7 +13,7 @@ class FittedInput {
   FittedInput(const Strided& x, int tokens, const WeightArgument& w, Arena& arena);
 
   // The parameters of x @ w.T, with y left open. An x within the scratch has its address only now.
-  LinearParams product(uint8_t* scratch, Target target, const void* x) const;
+  LinearParams gemm(uint8_t* scratch, Target target, const void* x) const;
 
  private:
   Strided x_;
