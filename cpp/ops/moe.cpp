@@ -130,8 +130,8 @@ struct Moe : Checks {
     if (h_scales) p.h_scales = read_scales(*this, "input_scales[1]", *h_scales, experts, "one scale or [experts]");
     p.tokens = x.shape[0];
     shape("topk_ids", ids, "[tokens, top_k]", {p.tokens, -1});
-    if (ids.shape[1] < 1 || ids.shape[1] > kMaxTopK)
-      fail("topk_ids has shape ", ids.shape, ", but top_k must be from 1 to ", kMaxTopK);
+    if (ids.shape[1] < 1 || (ids.on_gpu() && ids.shape[1] > kMaxTopK))
+      fail("topk_ids has shape ", ids.shape, ", but top_k must be at least 1, and on a GPU at most ", kMaxTopK);
     shape("topk_weights", weights, "[tokens, top_k]", ids.shape);
     p.ids = indices("topk_ids", ids, experts), p.weights = floats("topk_weights", weights);
   }

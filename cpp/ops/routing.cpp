@@ -13,8 +13,8 @@ struct Route : Checks {
     const int64_t top_k = a.integer();
     shape("logits", logits, "[tokens, experts]", {-1, -1});
     p.logits = floats("logits", logits), p.tokens = logits.shape[0], p.experts = logits.shape[1];
-    if (const int most = least(p.experts, kMaxTopK); top_k < 1 || top_k > most)
-      fail("top_k is ", top_k, ", but must be from 1 to ", most, " for ", p.experts, " experts");
+    if (top_k < 1 || top_k > p.experts)
+      fail("top_k is ", top_k, ", but must be from 1 to ", p.experts, ", the experts");
     p.top_k = top_k, p.sigmoid = a.integer(), p.renormalize = a.integer();
     if (!a.has_more()) return;
     const View& bias = a.array();
@@ -25,6 +25,7 @@ struct Route : Checks {
   std::vector<Result> plan() const { return {{kInt32, {p.tokens, p.top_k}}, {kFloat32, {p.tokens, p.top_k}}}; }
 
   void run(std::span<const View> results, Target target) {
+    if (p.top_k > kMaxTopK) fail("top_k is ", p.top_k, ", but on a GPU it must be at most ", kMaxTopK);
     p.ids = results[0].as<int32_t>(), p.weights = results[1].as<float>();
     if (p.tokens) tier(target).route(p, target.stream);
   }

@@ -60,8 +60,15 @@ def test_a_folder(info, tmp_path, config, described):
         "Context": "65,536 tokens",
         "On a CPU": f"{4 * count / 2**20:.1f} MiB of weights, and {4 * cached / 1024:.1f} KiB of cache for each token",
         "On a GPU": f"{2 * count / 2**20:.1f} MiB of weights, and {2 * cached / 1024:.1f} KiB of cache for each token",
+        "Decodes": "in the megakernel",
         "Here, cpu": "the weights fit",
     }
+
+
+def test_a_model_that_the_megakernel_declines(tmp_path):
+    status, rows, _ = info(write_source(tmp_path / "model", CONFIG | {"head_dim": 24}))
+    reason = "head_dim is 24, but the megakernel needs a multiple of 16 up to 256"
+    assert (status, rows["Decodes"]) == (0, f"from CUDA graphs, since {reason}")
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "int8"])

@@ -32,6 +32,12 @@ CONFIGS = {
     "qwen3_moe-every-other": MOE["qwen3_moe"]
     | {"decoder_sparse_step": 2, "mlp_only_layers": [], "norm_topk_prob": True},
     "granitemoe-all-chosen": MOE["granitemoe"] | {"num_experts_per_tok": 7, "intermediate_size": 5},
+    "large-heads": TINY["qwen3_5-ratio3"]
+    | {"head_dim": 520, "linear_key_head_dim": 260, "linear_value_head_dim": 1030, "linear_conv_kernel_dim": 9}
+    | {"linear_num_value_heads": 2},
+    "many-experts": MOE["granitemoe"]
+    | {"num_local_experts": 1100, "num_experts_per_tok": 40, "intermediate_size": 3, "num_hidden_layers": 1},
+    "very-wide": ODD["llama-odd"] | {"hidden_size": 33_000, "num_hidden_layers": 1},
     "wide": WIDE | {"tie_word_embeddings": True, "num_hidden_layers": 1},
 }
 HYBRID = TINY["qwen3_5-ratio2"]

@@ -18,6 +18,7 @@ from support.models import (
     GRANITE_DENSE,
     MOE,
     SMOL,
+    SMOLLM3,
     TINY,
     arrays_of,
     oracle_logits,
@@ -31,6 +32,10 @@ SIZES = {"hidden_size": 256, "intermediate_size": 256}
 HYBRID, LLAMA = TINY["qwen3_5-ratio3"], TINY["llama3"]
 QWEN_MOE, GRANITE_MOE = MOE["qwen3_5_moe"], MOE["granitemoe"]
 CONFIGS = TINY | MOE | {"granite": GRANITE_DENSE, "qwen3_moe-normed": MOE["qwen3_moe"] | {"norm_topk_prob": True}}
+CONFIGS["smollm3"] = SMOLLM3 | {
+    "num_hidden_layers": 5,
+    "no_rope_layers": [1, 1, 1, 0, 1],
+}  # a file has no other pattern
 
 
 def error_of(source, oracle, **options):

@@ -123,7 +123,8 @@ def moe_combine():
 
 def sigmoid_gate():
     arrays = [normal(5, N), normal(5, 4, seed=1), normal(4, seed=2)]
-    return Case(arrays, (), experts.expected_gate(*arrays), tolerance=5e-3)
+    addend = normal(5, N, seed=3)
+    return Case([*arrays, addend], (1,), experts.expected_gate(*arrays) + addend.astype(float), tolerance=5e-3)
 
 
 def grouped_linear():

@@ -326,8 +326,7 @@ def test_bad_input_to_moe():
         ({"x": x[None]}, r"x has shape \[1, 5, 144\]"),
         ({"x": x[:, 1:]}, r"x has shape \[5, 143\].*144"),
         ({"topk_ids": ids[1:]}, r"topk_ids has shape \[4, 2\]"),
-        ({"topk_ids": ids[:, :0]}, "top_k must be from 1 to 32"),
-        ({"topk_ids": np.zeros((5, 33), np.int32)}, "top_k must be from 1 to 32"),
+        ({"topk_ids": ids[:, :0]}, "top_k must be at least 1"),
         ({"topk_weights": weights[:, :1]}, r"topk_weights has shape \[5, 1\]"),
         ({"gate_up": matrix}, "must be a stack of experts"),
         ({"gate_up": gate_up.slice(1, 0, 95)}, "even number of rows"),
@@ -384,7 +383,7 @@ def test_bad_input_to_the_parts():
     for call, message, kind in [
         (partial(route, logits, 0), "top_k is 0", ValueError),
         (partial(route, logits, 5), "from 1 to 4", ValueError),
-        (partial(route, x, 33), "from 1 to 32", ValueError),
+        (partial(route, x, 145), "from 1 to 144", ValueError),
         (partial(route, logits, 2.0), "top_k is 2.0", TypeError),
         (partial(route, logits[0], 2), r"logits has shape \[4\]", ValueError),
         (partial(route, ids, 2), "logits is int32", TypeError),
@@ -407,6 +406,7 @@ def test_bad_input_to_the_parts():
         (partial(nybble.moe_combine, x, weights, weights), "positions is float32", TypeError),
         (partial(nybble.sigmoid_gate, x, x), r"x has shape \[5, 144\]", ValueError),
         (partial(nybble.sigmoid_gate, x, x, x), r"w has shape \[5, 144\]", ValueError),
+        (partial(nybble.sigmoid_gate, x, x[:, 0], addend=x[:4]), r"addend has shape \[4, 144\]", ValueError),
         (partial(nybble.sigmoid_gate, x, x, w), "w: got a Weight", TypeError),
     ]:
         with refused(message, kind):

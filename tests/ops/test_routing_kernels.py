@@ -136,19 +136,27 @@ def test_sigmoid_gate(tier, columns, k, dtypes):
     y, x = normal(5, columns, dtype=dtypes[0]), normal(5, k, dtype=dtypes[1], seed=1)
     w = (normal(k, dtype=F32, seed=2) * 2 / k**0.5).astype(dtypes[2])
     for arrays, gap in [([y, x, w], 0), ([scattered(y), scattered(x), scattered(w[None])], 3)]:
-        (out,) = run_kernels(tier, "sigmoid_gate", arrays, (), gap=gap)
+        (out,) = run_kernels(tier, "sigmoid_gate", arrays, (1,), gap=gap)
         assert out.dtype == y.dtype
         check_rows(out, expected_gate(y, x, w), TOLERANCES[y.dtype])
+    addend = normal(5, columns, dtype=dtypes[2], seed=3)
+    (out,) = run_kernels(tier, "sigmoid_gate", [y, x, w, scattered(addend)], (1,))
+    check_rows(out, expected_gate(y, x, w) + addend.astype(float), TOLERANCES[y.dtype])
 
 
 def test_sigmoid_gate_of_ready_logits(tier):
     y, logits = normal(5, 72), np.float32([-np.inf, -3, 0.5, 200, np.inf])
     for x in (logits, scattered(logits), logits[:, None], scattered(logits[:, None].astype(BF16))):
-        check_rows(run_kernels(tier, "sigmoid_gate", [y, x], ())[0], expected_gate(y, logits), TOLERANCES[BF16])
+        check_rows(run_kernels(tier, "sigmoid_gate", [y, x], (0,))[0], expected_gate(y, logits), TOLERANCES[BF16])
+
+
+def test_a_gpu_selects_at_most_32_experts(tier):
+    with pytest.raises(ValueError, match="top_k is 33, but on a GPU it must be at most 32"):
+        route(tier, normal(2, 40), 33)
 
 
 def test_no_tokens(tier):
     y, none = normal(3, 8), np.zeros((0, 2), np.int32)
     assert [result.shape for result in route(tier, y[:0], 2)] == [(0, 2)] * 2
     assert combine(tier, y, none, none.astype(F32)).shape == (0, 8)
-    assert run_kernels(tier, "sigmoid_gate", [y[:0], y[:0], y[0]], ())[0].shape == (0, 8)
+    assert run_kernels(tier, "sigmoid_gate", [y[:0], y[:0], y[0]], (1,))[0].shape == (0, 8)

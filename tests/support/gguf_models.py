@@ -19,7 +19,7 @@ from support.weights import random_stored
 Type = gguf.GGMLQuantizationType
 
 _ARCHITECTURES = {
-    **{name: name for name in ("llama", "qwen3", "granite", "granitemoe")},
+    **{name: name for name in ("llama", "smollm3", "qwen3", "granite", "granitemoe")},
     "qwen3_5_text": "qwen35",
     "qwen3_moe": "qwen3moe",
     "qwen3_5_moe_text": "qwen35moe",
@@ -90,7 +90,8 @@ def _name(settings, name):
 
 def _places(settings, name, shape):
     """The axis that conversion reorders, and where each of its entries goes."""
-    if settings.model_type in ("llama", "granite", "granitemoe") and name.endswith(("q_proj.weight", "k_proj.weight")):
+    is_llama = settings.model_type in ("llama", "smollm3", "granite", "granitemoe")
+    if is_llama and name.endswith(("q_proj.weight", "k_proj.weight")):
         head, row = np.divmod(np.arange(shape[0]), settings.head_dim)
         half, i = np.divmod(row, settings.head_dim // 2)
         return 0, head * settings.head_dim + 2 * i + half

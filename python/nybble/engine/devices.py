@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from nybble._checks import gpu_index, integer
 from nybble.engine.eager import CpuBackend
-from nybble.engine.limits import check_limits
+from nybble.engine.limits import check_gpu_limits
 from nybble.engine.memory import check_host_memory
 from nybble.engine.sequence import Backend
 from nybble.layers import EACH, Architecture, Tensor
@@ -35,8 +35,8 @@ class Placement:
 
     def check(self, architecture: Architecture) -> None:
         """Refuse a model that is too large for the device. This needs no tensors, so it can precede a download."""
-        check_limits(architecture, on_gpu=self._gpu is not None)
         if self._gpu is not None:
+            check_gpu_limits(architecture)
             return
         rounded = 0
         if self._format:  # the CPU rounds ahead, and holds the results until the last matrix has been loaded

@@ -1,13 +1,11 @@
-"""The sizes that the ops take, checked before any weight is read and named as a config does."""
+"""The sizes that the ops take on a GPU, checked before any weight is read and named as a config does."""
 
 from nybble.layers import Architecture, Attention, DeltaNet, Experts, find
 
 
-def check_limits(architecture: Architecture, on_gpu: bool) -> None:
+def check_gpu_limits(architecture: Architecture) -> None:
     for mlp in find(Experts, architecture):
-        _need("num_experts_per_tok", mlp.top_k, 32, "it")
-    if not on_gpu:
-        return
+        _need("num_experts_per_tok", mlp.top_k, 32)
     for attention in find(Attention, architecture):
         _need("head_dim", attention.head_dim, 256, multiple=8)
     for mixer in find(DeltaNet, architecture):
@@ -15,7 +13,7 @@ def check_limits(architecture: Architecture, on_gpu: bool) -> None:
         _need("linear_conv_kernel_dim", mixer.conv.shape[2], 4)
 
 
-def _need(name: str, size: int, most: int, where: str = "on a GPU it", multiple: int = 1) -> None:
+def _need(name: str, size: int, most: int, multiple: int = 1) -> None:
     if size % multiple or size > most:
         rule = f"at most {most}" if multiple == 1 else f"a multiple of {multiple} up to {most}"
-        raise ValueError(f"{name} is {size}, but {where} must be {rule}")
+        raise ValueError(f"{name} is {size}, but on a GPU it must be {rule}")

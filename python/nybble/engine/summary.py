@@ -11,7 +11,7 @@ from nybble.checkpoint import Checkpoint, find_gguf
 from nybble.checkpoint.quantized import QuantizedTensors
 from nybble.checkpoint.schemes import Schemes
 from nybble.engine import loading
-from nybble.engine.limits import check_limits
+from nybble.engine.limits import check_gpu_limits
 from nybble.engine.memory import check_host_memory, size_text
 from nybble.layers import Architecture, Tensor
 from nybble.layers.parameters import TILE_ROWS
@@ -53,12 +53,12 @@ def obstacles(summary: Summary) -> dict[str, str]:
     """For each device of this machine, why the model will not run there; empty if nothing is known to stop it."""
     from nybble.runtime import driver
 
-    found = {"cpu": _failure(_check_cpu, summary)}
+    found = {"cpu": _failure(check_host_memory, summary.architecture)}
     return found | {f"cuda:{index}": _failure(_check_gpu, summary, index) for index in range(driver.device_count())}
 
 
 def obstacle_on_every_gpu(summary: Summary) -> str:
-    return _failure(check_limits, summary.architecture, True)
+    return _failure(check_gpu_limits, summary.architecture)
 
 
 def decline_reason(summary: Summary) -> str:
@@ -72,16 +72,11 @@ def decline_reason(summary: Summary) -> str:
     return _failure(check_layers, summary.architecture, shared_memory)
 
 
-def _check_cpu(summary: Summary) -> None:
-    check_limits(summary.architecture, on_gpu=False)
-    check_host_memory(summary.architecture)
-
-
 def _check_gpu(summary: Summary, index: int) -> None:
     from nybble.runtime import driver
 
     gpu = driver.Device.get(index)
-    check_limits(summary.architecture, on_gpu=True)
+    check_gpu_limits(summary.architecture)
     if summary.gpu_bytes > (free := gpu.memory()[0]):
         raise MemoryError(f"the weights need {size_text(summary.gpu_bytes)}, but {gpu.name} has {size_text(free)} free")
 

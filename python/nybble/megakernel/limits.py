@@ -34,6 +34,7 @@ def check_layers(architecture: Architecture, shared_memory: int) -> None:
         if mixer.value_dim.bit_count() != 1:
             raise DeclinedError(f"linear_value_head_dim is {mixer.value_dim}, but the megakernel needs a power of two")
         _need("linear_conv_kernel_dim", mixer.conv.shape[2], 1, kernel.TAPS)
+    _need("hidden_size", architecture.hidden_size, 1, kernel.BATCH_CHUNKS // 2 * kernel.CHUNK_COLUMNS)
     ring_slots(input_bytes(architecture), shared_memory)
 
 

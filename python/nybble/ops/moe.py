@@ -47,7 +47,7 @@ def moe(
 
     Args:
         x: ``[M, D]`` in bfloat16 or float16, or on the CPU also float32, with any strides. Or `Activations`.
-        topk_ids: int32 or int64 ``[M, k]``, with k at most 32. An id out of range adds nothing.
+        topk_ids: int32 or int64 ``[M, k]``, on a GPU with k at most 32. An id out of range adds nothing.
         topk_weights: ``[M, k]`` in bfloat16, float16 or float32.
         gate_up: An ``[E, 2 * I, D]`` weight, or a ``(gate, up)`` pair of any formats, each ``[E, I, D]``.
         down: An ``[E, D, I]`` weight. On the CPU float32 arrays will do for both, as in `linear`.

@@ -14,7 +14,7 @@ from nybble.dispatch.options import DTYPES, checked, choice, dtype_code, flag, g
 from nybble.frameworks import Array
 from nybble.reference import moe as reference
 
-_MOST_CHOSEN, _MOST_EXPERTS = 32, 2**20
+_MOST_EXPERTS = 2**20
 
 
 def route(
@@ -26,7 +26,7 @@ def route(
 
     Args:
         logits: ``[M, E]`` in bfloat16, float16 or float32.
-        top_k: From 1 to E, and at most 32.
+        top_k: From 1 to E, and on a GPU at most 32.
         scoring: "softmax" over all experts, or "sigmoid". The weights are the chosen experts' scores.
         renormalize: Divide the weights by their sum, unless it is zero.
         bias: ``[E]``. Experts are then ranked by ``score + bias``. The weights do not include it.
@@ -40,7 +40,7 @@ def route_arguments(
 ) -> tuple[list[Array], tuple[int, ...]]:
     """The arrays and integers of the native op."""
     return checked("route", logits=logits) + given("route", bias=bias), (
-        integer("route: top_k", top_k, 1, _MOST_CHOSEN),
+        integer("route: top_k", top_k, 1, _MOST_EXPERTS),
         choice("route: scoring", scoring, ("softmax", "sigmoid")),
         flag("route: renormalize", renormalize),
     )
