@@ -49,25 +49,25 @@ class Block {
         own_row_(own_warp() * 16 * C::kBands),
         sequence_(span.sequence),
         kv_head_(blockIdx.x % p.kv_heads),
-        first_row_(span.first * p.group + span.tile * C::kRows),
-        rows_(span.count * p.group - span.tile * C::kRows) {
-    if (C::kPaged && rows_ > 0) length_ = p.lengths.clamped(sequence_), end_token_ = span.first + span.count;
+        first_row_(uniform(span.first * p.group + span.tile * C::kRows)),
+        rows_(uniform(span.count * p.group - span.tile * C::kRows)) {
+    if (C::kPaged && rows_ > 0)
+      length_ = uniform(p.lengths.clamped(sequence_)), end_token_ = uniform(span.first + span.count);
   }
 
   NYBBLE_DEVICE void run() {
     if (rows_ <= 0) return;
     const int end = visible(C::kRows - 1), own_end = own_row_ < rows_ ? visible(own_row_ + 16 * C::kBands - 1) : 0;
-    const int unmasked = visible(own_row_);
     ptx::wait_for_previous_kernel();
     queries().template request<C::kRows, C::kThreads>(threadIdx.x, rows_, p_.head_dim,
                                                       [&](int row, int column) { return head(p_.q, row) + column; });
     request(0, end);
+    const int unmasked = C::kPaged && has_missing_pages(end) ? 0 : visible(own_row_);
 #pragma unroll 1
     for (int first = 0; first < end; first += C::kKeys) {
       ptx::wait_for_pieces<0>();
       ptx::fence_shared_for_copies();  // wgmma reads through the other proxy
       __syncthreads();
-      const uint32_t missing = missing_;
       typename Softmax<C>::Scores scores = {};
       if constexpr (Arch::kWgmma) {
         // The second warpgroup makes its requests first, which sets the two apart for the rest of the turn.
@@ -80,7 +80,11 @@ class Block {
         if (first >= own_end) continue;
         softmax_.score(scores, queries(), own_row_, staged(first, false), p_.head_dim);
       }
-      if (first + C::kKeys > unmasked || missing) {
+      if (first + C::kKeys > unmasked) {
+        // A bit for each kPagedKeys keys.
+        const int looked_up = first + lane_ * kPagedKeys;
+        const uint32_t missing =
+            C::kPaged ? __ballot_sync(kAllLanes, is_missing(looked_up, least(first + C::kKeys, end))) : 0;
         softmax_.mask(scores, [&](int row) {
           const int limit = visible(own_row_ + row) - first - lane_ % 4 * 2;
           return [=](int key) { return key < limit && !(missing >> key / kPagedKeys & 1); };
@@ -98,6 +102,9 @@ class Block {
   }
 
  private:
+  // What was loaded is the same in all lanes. Once ptxas knows that, it guards no shuffle against divergence.
+  NYBBLE_DEVICE static int uniform(int x) { return C::kPaged ? __shfl_sync(kAllLanes, x, 0) : x; }
+
   NYBBLE_DEVICE Queries queries() const { return {ptx::dynamic_shared_memory(), lane_}; }
   NYBBLE_DEVICE Matrix staged(unsigned first, bool values) const {
     return {ptx::dynamic_shared_memory() + C::kQueryBytes + (first / C::kKeys % 2 * 2 + values) * C::kKeyBytes, lane_};
@@ -114,31 +121,59 @@ class Block {
     return p_.causal ? least(keys, keys - end_token + (first_row_ + row) / p_.group + 1) : keys;
   }
 
+  // Whether a key before `end` lies in a page that is out of range.
+  NYBBLE_DEVICE bool is_missing(int key, int end) const {
+    return key < end && p_.page_table(sequence_, key / p_.by_page) < 0;
+  }
+
+  NYBBLE_DEVICE bool has_missing_pages(int end) const {
+    bool any = false;
+#pragma unroll 2
+    for (int page = lane_; page <= (end - 1) / p_.by_page && end > 0; page += 32)
+      any |= p_.page_table(sequence_, page) < 0;
+    return __any_sync(kAllLanes, any);
+  }
+
   NYBBLE_DEVICE void request(int first, int end) {
     const unsigned thread = Arch::kWgmma ? threadIdx.x : ptx::own_thread();  // with two bands, no address can be kept
-    // Lane i looks up the page of the i-th kPagedKeys keys. The table stays in L1, which the copies bypass.
-    int page = -1, within = 0;
     if constexpr (C::kPaged) {
-      const int key = first + thread % 32 * kPagedKeys, index = key / p_.by_page;
-      const bool is_wanted = key < least(first + C::kKeys, end);
-      if (is_wanted) page = p_.page_table(sequence_, index), within = key - index * p_.page_size;
-      missing_ = __ballot_sync(kAllLanes, is_wanted && page < 0);
-    }
+      if (first < end) request_from_pages(thread, first, end);
+    } else {
 #pragma unroll 1
-    for (int values = 0; values < 2 && first < end; ++values) {
-      const Heads<const uint16_t>& array = values ? p_.v : p_.k;
-      const uint16_t* start = !C::kPaged ? array(sequence_, first, kv_head_)
-                              : page < 0 ? nullptr
-                                         : array(page, within, kv_head_);
-      auto source = [&, stride = array.token_stride](int row, int column) -> const uint16_t* {
-        if constexpr (!C::kPaged) return start + row * stride + column;
-        const auto run = __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(start), row / kPagedKeys);
-        return run ? reinterpret_cast<const uint16_t*>(run) + (row % kPagedKeys * int(stride) + column) : nullptr;
-      };
-      staged(first, values)
-          .template request<C::kKeys, C::kThreads, C::kPaged>(thread, end - first, p_.head_dim, source);
+      for (int values = 0; values < 2 && first < end; ++values) {
+        const Heads<const uint16_t>& array = values ? p_.v : p_.k;
+        auto source = [start = array(sequence_, first, kv_head_), stride = array.token_stride](int row, int column) {
+          return start + row * stride + column;
+        };
+        staged(first, values).template request<C::kKeys, C::kThreads>(thread, end - first, p_.head_dim, source);
+      }
     }
     ptx::commit_pieces();
+  }
+
+  // Each warp copies a run of keys that lies within one page. Where there are registers to spare, its lanes look up the
+  // runs of 32 turns at once, which takes the page table and the 64-bit arithmetic out of the loop.
+  NYBBLE_DEVICE void request_from_pages(unsigned thread, unsigned first, int end) {
+    constexpr int kRun = C::kKeys / C::kWarps;
+    static_assert(kPagedKeys % kRun == 0);
+    const int row = thread / 32 * kRun, turn = first / C::kKeys % 32;
+    if (!Arch::kWgmma || turn == 0) look_up(first + row + (Arch::kWgmma ? lane_ * C::kKeys : 0), end);
+#pragma unroll
+    for (int values = 0; values < 2; ++values) {
+      const uintptr_t run = Arch::kWgmma ? __shfl_sync(kAllLanes, runs_[values], turn) : runs_[values];
+      staged(first, values)
+          .template request_run<kRun>(thread % 32, row, run ? end - int(first) - row : 0, p_.head_dim,
+                                      reinterpret_cast<const uint16_t*>(run), (values ? p_.v : p_.k).token_stride);
+    }
+  }
+
+  NYBBLE_DEVICE void look_up(int key, int end) {
+    const int index = key / p_.by_page, page = key < end ? p_.page_table(sequence_, index) : -1;
+#pragma unroll
+    for (int values = 0; values < 2; ++values) {
+      const uint16_t* start = (values ? p_.v : p_.k)(page, key - index * p_.page_size, kv_head_);
+      runs_[values] = page < 0 ? 0 : reinterpret_cast<uintptr_t>(start);
+    }
   }
 
   NYBBLE_DEVICE void write() const {
@@ -170,7 +205,7 @@ class Block {
   const AttentionParams& p_;
   int lane_, own_row_, sequence_, kv_head_, first_row_, rows_;
   int length_ = 0, end_token_ = 0;
-  uint32_t missing_ = 0;  // a bit for each kPagedKeys keys of the latest request whose page is out of range
+  uintptr_t runs_[2];  // the addresses of a run of keys and of its values, or zeros
   Softmax<C> softmax_;
 };
 

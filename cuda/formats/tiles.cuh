@@ -64,9 +64,9 @@ struct SharedMatrix {
       *reinterpret_cast<uint32_t*>(within(row + i % 2 * 8, column + i / 2 * 8, lane / 4, lane % 4 * 2)) = pairs[i];
   }
 
-  // Starts the copy of `rows` x `columns`, padded with zeros. source(row, column) is the address of 8 columns, or
-  // with kSparse null for a row of zeros. Eight neighboring threads make one request to L2, so they run along a row.
-  template <int kRows, int kThreads, bool kSparse = false>
+  // Starts the copy of `rows` x `columns`, padded with zeros. source(row, column) is the address of 8 columns.
+  // Eight neighboring threads make one request to L2, so they run along a row.
+  template <int kRows, int kThreads>
   NYBBLE_DEVICE void request(unsigned thread, int rows, int columns, auto source) const {
     constexpr int kWide = least(kColumns, kThreads), kHigh = 8 * kThreads / kWide;
     static_assert(kRows % kHigh == 0);
@@ -75,9 +75,24 @@ struct SharedMatrix {
 #pragma unroll
     for (int i = 0; i < kRows / kHigh * (kColumns / kWide); ++i) {
       const int row = i / (kColumns / kWide) * kHigh, column = i % (kColumns / kWide) * kWide;
-      const uint16_t* from = source(own_row + row, own_column + column);
-      const bool valid = own_row < rows - row && own_column < columns - column && (!kSparse || from);
-      ptx::copy_piece(within(row, column, own_row, own_column), from, valid);
+      const bool valid = own_row < rows - row && own_column < columns - column;
+      ptx::copy_piece(within(row, column, own_row, own_column), source(own_row + row, own_column + column), valid);
+    }
+  }
+
+  // The same by one warp, for the kRows rows from `first_row` on, which lie `stride` apart from `start` on.
+  template <int kRows>
+  NYBBLE_DEVICE void request_run(unsigned lane, unsigned first_row, int rows, int columns, const uint16_t* start,
+                                 int stride) const {
+    const int own_row = lane / 8, own_column = lane % 8 * 8;
+#pragma unroll
+    for (int row = 0; row < kRows; row += 4) {
+      const uint16_t* from = start + ((own_row + row) * stride + own_column);
+#pragma unroll
+      for (int column = 0; column < kColumns; column += 64) {
+        const bool valid = own_row < rows - row && own_column < columns - column;
+        ptx::copy_piece(within(row / 8 * 8, column, first_row + row % 8 + own_row, own_column), from + column, valid);
+      }
     }
   }
 
