@@ -10,7 +10,7 @@ import transformers
 
 import nybble
 from nybble.engine import speed
-from nybble.loading.quantizing import rounding
+from nybble.loading.quantizing import quantizing
 from nybble.loading.values import gathered
 from nybble.models import describe
 from support.checkpoints import stored_as, write_model
@@ -131,7 +131,7 @@ def test_rounding_gathers_no_stack_ahead_of_its_turn():
     arrays, read = stored_as("one by one", arrays_of(random_model(QWEN))), []
     architecture = describe(QWEN, arrays)
     down = architecture.layers[1].mlp.down
-    with rounding(architecture, lambda t: read.append(t) or gathered(t, arrays, None), "int8", None, None) as rounded:
+    with quantizing(architecture, lambda t: read.append(t) or gathered(t, arrays, None), "int8", None, None) as rounded:
         assert (rounded(down).format, rounded(down).shape) == ("int8", (19, 64, 32))
     assert {tensor for tensor in read if len(tensor.shape) == 3} == {down}
 

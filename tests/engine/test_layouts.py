@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import nybble
-from support.accuracy import Case
+from support.accuracy import Case, tokens_without_near_ties
 from support.engine import HYBRID, emulated
 from support.experts import random_stack
 from support.gguf_models import randomize, write_gguf
@@ -56,7 +56,9 @@ def low_bit_case(config, formats, length):
         elif matrix.ndim == 3 and "experts" in name:
             weights[name], values = random_stack(format, *matrix.shape, seed % 1000)
             matrix.copy_(torch.from_numpy(values))
-    case = Case.of(config, model, random_tokens(config, length))
+    is_sparse = "num_experts" in config
+    tokens = tokens_without_near_ties(config, model, length) if is_sparse else random_tokens(config, length)
+    case = Case.of(config, model, tokens, separated=is_sparse)
     case.arrays |= weights
     return case
 
@@ -148,6 +150,6 @@ def test_quantizing_on_the_gpu_gives_the_weights_that_the_cpu_makes(any_gpu, con
 
 def test_weights_that_live_on_the_gpu(any_gpu):
     place = torch.empty(0, device="cuda")
-    for case in (blocky("act-order"), low_bit_case(SPARSE, ["nvfp4"], 40), Case.random(SPARSE, 40)):
+    for case in (blocky("act-order"), low_bit_case(SPARSE, ["nvfp4"], 40), Case.separated(SPARSE, 40)):
         arrays = {name: value.to(place) for name, value in case.arrays.items()}
         check_both_paths(any_gpu, case, nybble.Model.from_arrays(case.config, arrays))

@@ -11,7 +11,7 @@ import nybble
 from nybble import frameworks
 from nybble.engine import speed
 from nybble.engine.eager import CpuBackend
-from nybble.loading.quantizing import rounding
+from nybble.loading.quantizing import quantizing
 from nybble.models import describe
 from support.errors import refused
 from support.exports import stored_bytes
@@ -125,7 +125,7 @@ def test_keep(config, head, keep):
 def test_a_gpu_rounds_to_the_bytes_that_the_cpu_does(any_gpu, format):
     matrices = {name: array.numpy() for name, array in arrays_of(random_model(HYBRID)).items()}
     architecture = describe(HYBRID)
-    with rounding(architecture, lambda tensor: matrices[tensor.name], format, None, any_gpu.index) as read:
+    with quantizing(architecture, lambda tensor: matrices[tensor.name], format, None, any_gpu.index) as read:
         head = read(architecture.head)
     assert frameworks.cuda_device(nybble.dequantize(head)) == any_gpu.index
     assert stored_bytes(head) == stored_bytes(nybble.quantize(matrices[EMBEDDING], format))

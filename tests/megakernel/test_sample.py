@@ -1,4 +1,4 @@
-"""The kernel draws the token that an oracle draws from the same logits."""
+"""The kernel draws the token that the reference draws from the same logits."""
 
 import functools
 

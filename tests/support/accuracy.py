@@ -18,7 +18,7 @@ class Case:
     logits: np.ndarray
     bf16_error: float
     worst_bf16_error: float  # at one position
-    can_flip: bool  # rounding may select other experts
+    is_steady: bool  # it has no near ties between experts, and no DeltaNet, whose gated norm magnifies some errors
 
     @classmethod
     def of(cls, config, model, tokens, separated=False):
@@ -28,7 +28,10 @@ class Case:
             weight.data = weight.data.to(torch.bfloat16)
         theirs = oracle_logits(rounded, tokens)
         errors = relative_error(theirs, exact), max(map(relative_error, theirs, exact))
-        return cls(config, arrays_of(model), tokens, exact, *errors, bool(routers_of(model)) and not separated)
+        is_hybrid = any("linear_attn" in name for name, _ in model.named_parameters())
+        return cls(
+            config, arrays_of(model), tokens, exact, *errors, (separated or not routers_of(model)) and not is_hybrid
+        )
 
     @classmethod
     def random(cls, config, length, device="cpu"):
@@ -50,7 +53,7 @@ class Case:
         # A fault at one position, such as the edge of a page, must not drown in the mean. Among thousands of positions
         # a few are ill-conditioned, for transformers too.
         most = max(8 * self.bf16_error, 1.5 * self.worst_bf16_error)
-        most = most if self.can_flip else min(most, 2 * self.worst_bf16_error)
+        most = min(most, 2 * self.worst_bf16_error) if self.is_steady else most
         assert max(map(relative_error, logits, expected)) <= most
         return error
 

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from support import draws
+import nybble
 from support.accuracy import Case
 from support.models import MOE, SMOLLM3, TINY
 
@@ -33,10 +33,11 @@ def case(name, length=70):
     return Case.random(CONFIGS[name], length)
 
 
-def next_token(logits, history, *, seed, temperature=0.0, repetition_penalty=1.0, **cuts):
-    """What an oracle in plain Python draws."""
-    (row,) = draws.adjusted(logits[None], np.array([history]), repetition_penalty=repetition_penalty)
-    return draws.drawn_token(row.tolist(), seed, len(history), temperature, **cuts)
+def next_token(logits, history, *, seed, temperature=0.0, repetition_penalty=1.0, top_k=0, top_p=1.0):
+    """What the reference draws."""
+    options = {"history": np.int32([history]), "repetition_penalty": repetition_penalty, "temperature": temperature}
+    positions, top_k = np.int32([len(history)]), np.int64([top_k])
+    return nybble.sample(logits[None], seed=seed, positions=positions, top_k=top_k, top_p=top_p, **options)[0][0]
 
 
 def emulated(device):

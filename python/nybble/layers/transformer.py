@@ -1,7 +1,7 @@
 """A decoder-only language model, from tokens to logits."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, is_dataclass
+from functools import cached_property
 from typing import TypeVar
 
 from nybble.frameworks import Array
@@ -64,18 +64,24 @@ class Architecture:
     def hidden_size(self) -> int:
         return self.embedding.shape[1]
 
+    @cached_property
+    def parts(self) -> list[object]:
+        return _parts(self)
+
     def tensors(self) -> list[Tensor]:
         """Every tensor that the model reads, once each."""
         return list(dict.fromkeys(find(Tensor, self)))
 
 
-def find(kind: type[_Part], node: object) -> Iterator[_Part]:
+def find(kind: type[_Part], node: object) -> list[_Part]:
     """All parts of some kind within a layer or a model, in order. One that is shared comes several times."""
-    if isinstance(node, kind):
-        yield node
-    if isinstance(node, tuple) and node and is_dataclass(node[0]):
-        for item in node:
-            yield from find(kind, item)
-    elif is_dataclass(node) and not isinstance(node, Tensor):
-        for item in vars(node).values():
-            yield from find(kind, item)
+    return [part for part in (node.parts if isinstance(node, Architecture) else _parts(node)) if isinstance(part, kind)]
+
+
+def _parts(node: object) -> list[object]:
+    """A dataclass and all that its attributes hold. A tuple of layers or tensors stands for its items."""
+    if isinstance(node, tuple):
+        return [part for item in node for part in _parts(item)] if node and is_dataclass(node[0]) else []
+    if isinstance(node, Tensor) or not hasattr(node, "__dataclass_fields__"):
+        return [node]
+    return [node, *(part for item in vars(node).values() if not isinstance(item, int | float) for part in _parts(item))]

@@ -49,7 +49,7 @@ class Uploader:
         """
         placed: dict[Linear, list[Matrix]] = {}
         for layer in (*dict.fromkeys((architecture.embed_tokens, architecture.lm_head)), *architecture.layers):
-            linears = list(find(Linear, layer))
+            linears = find(Linear, layer)
             values = {part: self._arrays[part.name] for linear in linears for part in linear.parts}
             embedding = values.get(architecture.embedding)
             if isinstance(embedding, Weight) and embedding._meta.ordered:  # the megakernel needs its true columns
@@ -111,7 +111,7 @@ class Uploader:
             (data, matrix.data, matrix.storage.tile_bytes),
             (factors, matrix.factors, _TILE_FACTOR_BYTES),
         ):
-            on_host = frameworks.cuda_device(array) != self._device.index
+            on_host = not self._holds(array)
             source = np.ascontiguousarray(frameworks.to_numpy(array)) if on_host else self._borrowed(array)
             address = source.ctypes.data if isinstance(source, np.ndarray) else source.address
             for run in runs:
@@ -121,7 +121,7 @@ class Uploader:
 
     def _round(self, matrix: Matrix, runs: list[_Run], array: Array) -> None:
         """Floats are rounded to 16 bits on the GPU, so many rows at a time that this takes little memory."""
-        on_host = frameworks.cuda_device(array) != self._device.index
+        on_host = not self._holds(array)
         stack = frameworks.to_numpy(array) if on_host else self._borrowed(array)
         most_rows = max(_STAGING_BYTES // (TILE_ROWS * matrix.columns * stack.dtype.itemsize), 1) * TILE_ROWS
         for run in runs:
@@ -145,6 +145,9 @@ class Uploader:
             self._device.download(peaks := np.empty_like(multipliers), call("row_peaks", [rows], [])[0].address)
             multipliers = np.ldexp(multipliers, np.maximum(np.frexp(peaks)[1] - 15, -60))
         return call("quantize", [rows, self._put(multipliers)], [layout, 0])
+
+    def _holds(self, array: Array) -> bool:
+        return (array.device if isinstance(array, DeviceArray) else frameworks.cuda_device(array)) == self._device.index
 
     def _put(self, array: Array) -> DeviceArray:
         copy = self._arena.empty(array.shape, array.dtype.name)

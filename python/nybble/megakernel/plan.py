@@ -6,6 +6,7 @@ It depends on the model's layers, their layouts, the grid and the shared memory,
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -85,9 +86,8 @@ class Plan:
 
     def vectors(self) -> list[Vector]:
         """Everything that `phases` needs an address for."""
-        found: dict[Vector, int] = {}
-        self.phases(lambda vector: found.setdefault(vector, 0))
-        return list(found)
+        records = (record for phase in self._phases for record in phase.values() if isinstance(record, dict))
+        return [value for record in records for value in record.values() if isinstance(value, Vector)]
 
     def phases(self, address: Callable[[Vector], int]) -> NDArray[np.void]:
         records = np.zeros(len(self._phases), PHASE)
@@ -252,7 +252,7 @@ class Plan:
     ) -> _Buffer:
         """Each matrix gets blocks of its own, so that none has to gather the input twice."""
         matrices, output, row = self._matrices[linear], self._buffer(role, linear.offsets[-1]), 0
-        sizes = [each.tiles * each.storage.tile_bytes for each in matrices]
+        sizes = tuple(each.tiles * each.storage.tile_bytes for each in matrices)
         for matrix, among in zip(matrices, _allot(blocks or self.blocks, sizes), strict=True):
             ranges = self._divide(matrix.tiles, matrix.storage.tile_bytes, among)
             own = {"activated_rows": activated_rows - row, **({} if row else conv)}
@@ -326,7 +326,7 @@ class Plan:
 
 
 def _pages(architecture: Architecture, pools: Pools) -> Fields:
-    if not (mixers := list(find(Attention, architecture))):
+    if not (mixers := find(Attention, architecture)):
         return {}
     dim, page_rows = mixers[0].head_dim, sum(2 * mixer.kv_heads for mixer in mixers) * kernel.PAGE_TOKENS
     tile_tokens = min(kernel.SLOT_BYTES // (2 * round_up(dim, 64)), kernel.PAGE_TOKENS)
@@ -375,11 +375,12 @@ def _located(matrix: Matrix) -> Fields:
     return {**place, "layout": storage.layout, "blocks": storage.blocks, "columns": matrix.columns}
 
 
-def _allot(blocks: int, sizes: list[int]) -> list[slice]:
+@lru_cache  # most layers are alike
+def _allot(blocks: int, sizes: tuple[int, ...]) -> list[slice]:
     """Runs of blocks for jobs of these sizes, such that the busiest block has little. Too few blocks share all."""
     if blocks < 2 * len(sizes):
         return [slice(blocks)] * len(sizes)
     counts = np.ones(len(sizes), int)
     for _ in range(blocks - len(sizes)):
-        counts[np.argmax(sizes / counts)] += 1
+        counts[np.argmax(np.divide(sizes, counts))] += 1
     return [slice(*ends) for ends in pairwise([0, *np.cumsum(counts)])]

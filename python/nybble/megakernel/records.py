@@ -16,12 +16,12 @@ HOST_FLAGS = np.dtype(kernel.HostFlags)
 LAUNCH = np.dtype(kernel.Launch)
 
 Fields = Mapping[str, Any]
-"""Values for some fields of a record. Those of a nested struct are a mapping in turn."""
+"""Values for some fields of a record. Those of a nested struct are a dict in turn."""
 
 
 def fill(record: Any, fields: Fields, convert: Callable[[Any], Any] = lambda value: value) -> None:
     for name, value in fields.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, dict):
             fill(record[name], value, convert)
         else:
             record[name] = convert(value)
