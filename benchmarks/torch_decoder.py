@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nybble import layers
 from nybble.layers import Architecture, Attention, DeltaNet
-from nybble.models import description
 
 
 def norm(x: Tensor, scale: Tensor) -> Tensor:
@@ -103,10 +103,10 @@ class TorchDecoder:
         self.token.copy_(choice)
         self._position += 1
 
-    def _fused(self, *tensors: description.Tensor) -> Tensor:
+    def _fused(self, *tensors: layers.Tensor) -> Tensor:
         return torch.cat([self._arrays[tensor.name] for tensor in tensors])
 
-    def _scale(self, norm: description.Norm) -> Tensor:
+    def _scale(self, norm: layers.Norm) -> Tensor:
         return self._fused(norm.weight).float() + norm.offset
 
     def _attention(self, mixer: Attention, w: dict[str, Tensor]) -> Callable[[Tensor], Tensor]:

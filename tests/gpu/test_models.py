@@ -14,7 +14,7 @@ from support.accuracy import Case
 from support.frameworks import BF16
 from support.granite import real_layer
 from support.kernels import check_rows
-from support.models import SMOL, TINY, random_model, random_tokens, relative_error
+from support.models import GRANITE, SMOL, TINY, random_model, random_tokens, relative_error
 from support.shapes import GRANITE_1B_A400M, LLAMA_3_2_1B, QWEN3_5_0_8B, QWEN3_5_35B_A3B
 
 QUESTION = [{"role": "user", "content": "Why is the sky blue?"}]
@@ -28,10 +28,12 @@ SHAPES = {
 
 
 @functools.cache
-def smol():
+def real(source):
     """The tokens are the float32 model's own answer to a question."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).cuda()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        source, dtype=torch.float32, experts_implementation="eager"
+    ).cuda()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True, return_tensors="pt").to("cuda")
     tokens = model.generate(**prompt, do_sample=False, min_new_tokens=100, max_new_tokens=100)[0].tolist()
     return Case.of(model.config.to_dict(), model, tokens)
@@ -60,9 +62,10 @@ def check(case, model):
     print(f"against float32: {prefill:.4f} whole, {decode:.4f} by token; transformers in bf16: {case.bf16_error:.4f}")
 
 
-def test_real_weights(gpu):
-    model = nybble.load(SMOL, device="cuda")
-    check(smol(), model)
+@pytest.mark.parametrize("source", [SMOL, GRANITE], ids=["smollm2", "granite"])
+def test_real_weights(gpu, source):
+    model = nybble.load(source, device="cuda")
+    check(real(source), model)
     answer = model.generate(QUESTION, max_tokens=100).text
     assert "blue" in answer
     assert "light" in answer

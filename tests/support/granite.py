@@ -1,8 +1,6 @@
-"""One expert layer of the real Granite, on its real inputs. `python -m support.granite FILE` saves it."""
+"""One expert layer of the real Granite, on its real inputs."""
 
 import functools
-import os
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +8,6 @@ import ml_dtypes
 import numpy as np
 import torch
 import transformers
-from safetensors.numpy import load_file, save_file
 
 from support.models import GRANITE
 
@@ -30,9 +27,7 @@ class RealLayer(NamedTuple):
 
 @functools.cache
 def real_layer():
-    """From the safetensors file that NYBBLE_TEST_MOE_LAYER names, or else computed by transformers in float32."""
-    if path := os.environ.get("NYBBLE_TEST_MOE_LAYER"):
-        return RealLayer(**load_file(path))
+    """As transformers computes it in float32."""
     model = transformers.AutoModel.from_pretrained(
         GRANITE, dtype=torch.float32, num_hidden_layers=_LAYER + 1, experts_implementation="eager"
     )
@@ -51,7 +46,3 @@ def real_layer():
     exact = (block.router.weight, block.experts.gate_up_proj, block.experts.down_proj, x)
     rounded = (array.detach().numpy().astype(ml_dtypes.bfloat16) for array in exact)
     return RealLayer(*rounded, y.numpy(), ids.int().numpy(), weights.numpy())
-
-
-if __name__ == "__main__":
-    save_file(real_layer()._asdict(), sys.argv[1])
