@@ -18,6 +18,12 @@ repos:
         language: system
         files: ^python/nybble/
         pass_filenames: false
+      - id: lint-imports
+        name: import-linter
+        entry: lint-imports
+        language: system
+        files: ^python/nybble/
+        pass_filenames: false
       - id: clang-format
         name: clang-format
         entry: clang-format -i

@@ -39,6 +39,10 @@ def test_every_op_has_a_row():
     assert sorted(rows) == sorted(set(nybble.__all__) - NO_OPS - {"__version__"})
 
 
+def test_the_worked_example_is_the_file_itself():
+    assert (ROOT / "python/nybble/models/smollm3.py").read_text() in (ROOT / "docs/extending.md").read_text("utf-8")
+
+
 def test_the_index_links_every_page():
     index = ROOT / "docs/index.md"
     assert set(PAGES) - {index.parent / path for path, _ in links(index)} == {index}

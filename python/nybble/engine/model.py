@@ -88,12 +88,12 @@ class Model:
 
     @property
     def blocks(self) -> int | None:
-        """The number of blocks in the megakernel's grid; None on the CPU."""
+        """The number of blocks in the megakernel's grid; None on the CPU, and for a model that decodes from graphs."""
         return self._backend.blocks
 
     @property
     def max_blocks(self) -> int | None:
-        """The largest grid that is safe on this GPU; None on the CPU."""
+        """The largest grid that is safe on this GPU; None where `blocks` is."""
         return self._backend.max_blocks
 
     def context(self, capacity: int | None = None) -> Context:
