@@ -4,7 +4,7 @@ import zlib
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial, reduce
-from itertools import gemv
+from itertools import product
 from operator import or_
 
 import numpy as np
@@ -184,7 +184,7 @@ def check(plan, vocabulary, position, records=None):
 @pytest.mark.parametrize("name", TINY | MOE)
 def test_every_grid(name):
     architecture = describe((TINY | MOE)[name])
-    for blocks, storage in gemv(range(1, 149), [Storage.dense, mixed]):
+    for blocks, storage in product(range(1, 149), [Storage.dense, mixed]):
         check(plan_of(architecture, blocks, storage), architecture.vocab_size, position=[0, 64, 200][blocks % 3])
 
 

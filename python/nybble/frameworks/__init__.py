@@ -1,5 +1,6 @@
 """Arrays of any framework. An adapter is imported only when an array of its kind arrives."""
 
+from functools import cache
 from importlib import import_module
 from typing import Any, Protocol, cast
 
@@ -80,4 +81,9 @@ def cuda_device(x: Array) -> int | None:
 
 
 def _adapter(x: object) -> _Adapter:
-    return cast(_Adapter, import_module(f"{__name__}.{kind(x)}"))
+    return _adapter_named(kind(x))
+
+
+@cache
+def _adapter_named(framework: str) -> _Adapter:
+    return cast(_Adapter, import_module(f"{__name__}.{framework}"))

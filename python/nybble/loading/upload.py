@@ -40,6 +40,7 @@ class Uploader:
     def __init__(self, arrays: Mapping[str, Value], device: Device, advance: Advance) -> None:
         self._arrays, self._device, self._advance = arrays, device, advance
         self._arena = Arena(device, "loading the weights")
+        self._ones: dict[int, DeviceArray] = {}
 
     def matrices(self, architecture: Architecture) -> Matrices:
         """Loads every `Linear`, and returns where its matrices lie.
@@ -55,7 +56,10 @@ class Uploader:
             if isinstance(embedding, Weight) and embedding._meta.ordered:  # the megakernel needs its true columns
                 values[architecture.embedding] = dequantize(embedding)
             with self._device.current():
-                placed |= self._layer(linears, values)
+                try:
+                    placed |= self._layer(linears, values)
+                finally:
+                    self._device.synchronize()  # while the values still hold their memory
         return placed
 
     def vectors(self, vectors: Iterable[Vector]) -> None:
@@ -95,7 +99,6 @@ class Uploader:
             if isinstance(value := values[part], Weight):
                 factors = frameworks.to_numpy(value._arrays[1])
                 self._copy(matrix, runs, value._arrays[0], factors)
-                self._device.synchronize()  # while the source still holds its memory
                 gains.append(marks.least_gain(factors))
                 self._advance()
             else:
@@ -125,9 +128,10 @@ class Uploader:
         stack = frameworks.to_numpy(array) if on_host else self._borrowed(array)
         most_rows = max(_STAGING_BYTES // (TILE_ROWS * matrix.columns * stack.dtype.itemsize), 1) * TILE_ROWS
         for run in runs:
-            rows = (stack[run.expert] if matrix.experts else stack)[run.first_row : run.first_row + run.rows]
+            rows = stack[run.expert] if matrix.experts else stack
             for first in range(0, run.rows, most_rows):
-                chunk = rows[first : first + most_rows]
+                start, count = run.first_row + first, min(most_rows, run.rows - first)
+                chunk = rows if count == len(rows) else rows[start : start + count]
                 tile = run.tile + first // TILE_ROWS * (2 if matrix.interleaved else 1)
                 with self._arena.serving():
                     tiled = self._tiled(
@@ -135,16 +139,16 @@ class Uploader:
                     )
                 self._copy(matrix, [_Run(0, 0, len(chunk), tile)], *tiled)
                 self._advance()
-        if not on_host:
-            self._device.synchronize()  # while the source still holds its memory
 
     def _tiled(self, rows: DeviceArray, layout: int) -> tuple[Array, ...]:
         """For fp16, a power of two brings each row's peak into [2^14, 2^15), so that no bf16 is too large or small."""
-        multipliers = np.ones(len(rows), np.float32)
-        if layout != BF16:
-            self._device.download(peaks := np.empty_like(multipliers), call("row_peaks", [rows], [])[0].address)
-            multipliers = np.ldexp(multipliers, np.maximum(np.frexp(peaks)[1] - 15, -60))
-        return call("quantize", [rows, self._put(multipliers)], [layout, 0])
+        if layout == BF16:
+            multipliers = self._ones.get(len(rows)) or self._put(np.ones(len(rows), np.float32))
+            self._ones[len(rows)] = multipliers
+        else:
+            self._device.download(peaks := np.empty(len(rows), np.float32), call("row_peaks", [rows], [])[0].address)
+            multipliers = self._put(np.ldexp(np.float32(1), np.maximum(np.frexp(peaks)[1] - 15, -60)))
+        return call("quantize", [rows, multipliers], [layout, 0])
 
     def _holds(self, array: Array) -> bool:
         return (array.device if isinstance(array, DeviceArray) else frameworks.cuda_device(array)) == self._device.index

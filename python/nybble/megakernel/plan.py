@@ -98,9 +98,11 @@ class Plan:
     def ranges(self) -> WorkRanges:
         """``[blocks, phases]``."""
         ranges = np.stack(self._ranges, axis=1)
-        for row in ranges:
-            visited = np.union1d([0, 1], np.flatnonzero(row["count"]))  # all blocks sample, and meet after embedding
-            row["next"][visited] = np.roll(visited, -1)
+        phases, end = np.arange(ranges.shape[1]), ranges.shape[1]
+        visited = np.where(
+            (ranges["count"] > 0) | (phases < 2), phases, end
+        )  # all blocks sample, and meet after embedding
+        ranges["next"][:, :-1] = np.minimum.accumulate(visited[:, :0:-1], axis=1)[:, ::-1] % end
         return ranges
 
     def _add_model(self, architecture: Architecture) -> None:

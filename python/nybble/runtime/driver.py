@@ -187,8 +187,11 @@ class Device:
             cu.cuCtxPopCurrent()
 
     def _call(self, function: Callable[..., Any], *arguments: object) -> Any:
-        with self.current():
+        _call(cu.cuCtxPushCurrent, self._context)  # as `current`, in half the time
+        try:
             return _call(function, *arguments)
+        finally:
+            cu.cuCtxPopCurrent()
 
     def memory(self) -> tuple[int, int]:
         """Free and total bytes."""
