@@ -1,9 +1,6 @@
 """A model on a GPU. Its two paths, graphs and the megakernel, share the weights, the pages and the states."""
 
-import signal
-import threading
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Generator, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,9 +19,14 @@ from nybble.megakernel.limits import DeclinedError
 from nybble.megakernel.plan import Plan, Pools
 from nybble.runtime.arrays import DeviceArray
 from nybble.runtime.driver import Device, Event
+from nybble.runtime.interrupts import uninterrupted
 
 _ALL_LOGITS_BYTES = 64 << 20  # in one step
 _SHORT_PROMPT = 3  # up to this many tokens, the megakernel is faster than a graph of two hundred kernels
+
+# Of an unfinished stream in a reference cycle, the garbage collector would free the buffers first, and only then close
+# the generator, which uses them to end the kernel. This keeps them out of the garbage until it has.
+_DECODING: set["GpuSequence"] = set()
 
 
 class GpuBackend(Backend):
@@ -113,7 +115,11 @@ class GpuSequence(Sequence):
     def decode(self, n: int, sampling: Sampling, stop_tokens: frozenset[int]) -> Generator[int, None, None]:
         self._settle()
         if n := min(n, self._room()):
-            yield from (self._stepper.decode if self._stepper else super().decode)(n, sampling, stop_tokens)
+            try:
+                _DECODING.add(self)
+                yield from (self._stepper.decode if self._stepper else super().decode)(n, sampling, stop_tokens)
+            finally:
+                _DECODING.discard(self)
 
     def reset(self) -> None:
         self._settle()
@@ -153,7 +159,7 @@ class GpuSequence(Sequence):
                 ends[-2].wait()
 
     def _replay(self, tokens: list[int], rows: NDArray[np.float32] | None) -> None:
-        with self._backend.lock, _uninterrupted():
+        with self._backend.lock, uninterrupted():
             logits = self._backend.forward([self._segment(tokens)], rows is not None)
             last = logits[0 if rows is None else len(tokens) - 1]
             self._gpu.copy(self._logits.address, last.address, last.nbytes)
@@ -171,20 +177,3 @@ class GpuSequence(Sequence):
 
     def _step(self, token: int) -> None:
         self._replay([token], None)
-
-
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Holds Ctrl-C back, which could otherwise come between a launch and the note of what it appends."""
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    pending: list[int] = []
-    signal.signal(signal.SIGINT, lambda number, _: pending.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if pending:
-            signal.raise_signal(signal.SIGINT)

@@ -20,6 +20,7 @@ from nybble.layers.batch import PAGE_TOKENS
 from nybble.runtime.arena import Region
 from nybble.runtime.arrays import DeviceArray
 from nybble.runtime.dtypes import dtype_named
+from nybble.runtime.interrupts import uninterrupted
 
 if TYPE_CHECKING:
     from nybble.runtime.driver import Device
@@ -55,12 +56,13 @@ class Pool(ABC):
     def give_back(self, entries: Iterable[int]) -> None:
         """The garbage collector may call this in the middle of `take`, so it never waits for the lock."""
         self._returned.extend(entries)
-        if self._lock.acquire(blocking=False):
-            try:
-                self._collect()
-                self._shrink(self._end)
-            finally:
-                self._lock.release()
+        with uninterrupted():
+            if self._lock.acquire(blocking=False):
+                try:
+                    self._collect()
+                    self._shrink(self._end)
+                finally:
+                    self._lock.release()
 
     def _collect(self) -> None:
         if self._returned:
@@ -105,8 +107,9 @@ class HostPool(Pool):
         for cache, array in self.arrays.items():
             if entries > len(array):
                 self._on_move()
-                self.arrays[cache] = np.zeros((2 * entries, *array.shape[1:]), np.float32)  # untouched pages are free
-                self.arrays[cache][: self._end] = array[: self._end]
+                larger = np.zeros((2 * entries, *array.shape[1:]), np.float32)  # untouched pages are free
+                larger[: self._end] = array[: self._end]
+                self.arrays[cache] = larger
 
     def _shrink(self, entries: int) -> None:
         if not entries:  # otherwise a forward may be using the arrays

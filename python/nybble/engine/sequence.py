@@ -15,6 +15,7 @@ from nybble.frameworks import Array
 from nybble.layers import Architecture, Cache, Sampling, find
 from nybble.layers.batch import PAGE_TOKENS
 from nybble.ops.sample import sample
+from nybble.runtime.interrupts import uninterrupted
 
 
 class Backend(ABC):
@@ -50,7 +51,7 @@ class Sequence(ABC):
         self.tokens, self._backend, self._capacity = [], backend, capacity
         self._purpose = f"a context of {capacity} tokens"
         self._pages = list[int]()
-        with backend.lock:
+        with backend.lock, uninterrupted():
             (self._slot,) = backend.states.take(1, self._purpose)
             weakref.finalize(self, backend.states.give_back, [self._slot]).atexit = False
             weakref.finalize(self, backend.pages.give_back, self._pages).atexit = False
@@ -78,9 +79,9 @@ class Sequence(ABC):
 
     def reset(self) -> None:
         """The pages need no clearing: nothing reads what lies past the length."""
-        with self._backend.lock:
+        with self._backend.lock, uninterrupted():
             self._backend.states.zero(self._slot)
-        self.tokens.clear()
+            self.tokens.clear()
 
     def copy(self, capacity: int | None = None) -> "Sequence":
         """An independent twin, with this capacity or by default the same. It is never below ``len(tokens)``."""
@@ -109,7 +110,8 @@ class Sequence(ABC):
     def _reserve(self, length: int) -> None:
         """Take pages for this many tokens. The caller holds the backend's lock."""
         if (missing := self._pages_for(length) - len(self._pages)) > 0:
-            self._pages += self._backend.pages.take(missing, self._purpose)
+            with uninterrupted():
+                self._pages += self._backend.pages.take(missing, self._purpose)
 
     @staticmethod
     def _pages_for(length: int) -> int:

@@ -66,7 +66,8 @@ class Architecture:
 
     @cached_property
     def parts(self) -> list[object]:
-        return _parts(self)
+        """Without the model itself: that would be a reference cycle, and keep its weights until the next collection."""
+        return _parts(self)[1:]
 
     def tensors(self) -> list[Tensor]:
         """Every tensor that the model reads, once each."""

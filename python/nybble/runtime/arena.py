@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from nybble import _core
 from nybble.runtime.arrays import DeviceArray
 from nybble.runtime.dtypes import dtype_named
+from nybble.runtime.interrupts import uninterrupted
 
 if TYPE_CHECKING:
     from nybble.runtime.driver import Buffer, Device
@@ -46,13 +47,15 @@ class Region:
         """To at least `nbytes`, or else raises `MemoryError`."""
         if nbytes > self.nbytes:
             more = -(-(nbytes - self.nbytes) // self._device.granularity) * self._device.granularity
-            self._extents.append(self._device.map(self._addresses, self.nbytes, more, purpose))
-            self.nbytes += more
+            with uninterrupted():  # the driver refuses to map an address twice, so the count must stay right
+                self._extents.append(self._device.map(self._addresses, self.nbytes, more, purpose))
+                self.nbytes += more
 
     def shrink(self, nbytes: int) -> None:
         """Gives the driver back whatever `grow` has added wholly past `nbytes`."""
         while self._extents and self.nbytes - self._extents[-1].nbytes >= nbytes:
-            self.nbytes -= self._extents.pop().nbytes
+            with uninterrupted():
+                self.nbytes -= self._extents.pop().nbytes
 
 
 class _Block:
