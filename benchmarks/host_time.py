@@ -1,4 +1,4 @@
-"""The time that one eager call keeps the host busy, beside each framework's own product.
+"""The time that one eager call keeps the host busy, beside each framework's own matmul.
 
 Run from the repository's root: python -m benchmarks.host_time
 """

@@ -28,42 +28,42 @@ HUMMING_CONFIGS = {
     "int4": {"dtype": "uint4", "group_size": 128},
 }
 
-Product = Callable[[torch.Tensor, torch.Tensor], object]
+Matmul = Callable[[torch.Tensor, torch.Tensor], object]
 """(x, y) -> nothing, with one copy of a weight"""
 
 
-def microseconds(products: Sequence[Product], x: torch.Tensor, y: torch.Tensor) -> float:
-    repeats = 1 if len(x) > 512 else -(-32 // len(products))
-    return replay_microseconds([partial(product, x, y) for product in products] * repeats)
+def microseconds(matmuls: Sequence[Matmul], x: torch.Tensor, y: torch.Tensor) -> float:
+    repeats = 1 if len(x) > 512 else -(-32 // len(matmuls))
+    return replay_microseconds([partial(matmul, x, y) for matmul in matmuls] * repeats)
 
 
-def after_a_norm(products: Sequence[Product], x: torch.Tensor, y: torch.Tensor) -> float:
+def after_a_norm(matmuls: Sequence[Matmul], x: torch.Tensor, y: torch.Tensor) -> float:
     """Of both together. A kernel may start before the one before it has ended, so which that is matters."""
     scales, normed = torch.ones_like(x[0]), torch.empty_like(x)
 
-    def both(product: Product) -> Product:
-        return lambda x, y: product(nybble.rms_norm(x, scales, out=normed), y)
+    def both(matmul: Matmul) -> Matmul:
+        return lambda x, y: matmul(nybble.rms_norm(x, scales, out=normed), y)
 
-    return microseconds([both(product) for product in products], x, y)
+    return microseconds([both(matmul) for matmul in matmuls], x, y)
 
 
 def copies(value: Any, nbytes: int) -> list[Any]:
     return [tree_map_only(torch.Tensor, torch.clone, value) for _ in range(int(COPIES_BYTES // nbytes) + 1)]
 
 
-def ours(weight: nybble.Weight, **options: Any) -> list[Product]:
+def ours(weight: nybble.Weight, **options: Any) -> list[Matmul]:
     return [lambda x, y, w=w: nybble.linear(x, w, out=y, **options) for w in copies(weight, weight.nbytes)]
 
 
-def cublas(matrix: torch.Tensor) -> list[Product]:
+def cublas(matrix: torch.Tensor) -> list[Matmul]:
     return [lambda x, y, w=w: torch.mm(x, w.T, out=y) for w in copies(matrix, matrix.nbytes)]
 
 
-def humming(matrix: torch.Tensor, format: str) -> list[Product]:
+def humming(matrix: torch.Tensor, format: str) -> list[Matmul]:
     from humming.layer import HummingLayer
     from humming.tune import get_heuristics_config
 
-    def product() -> Product:
+    def matmul() -> Matmul:
         layer = HummingLayer(*matrix.shape, dict(HUMMING_CONFIGS[format]), torch_dtype=matrix.dtype).cuda()
         layer.load_from_unquantized(matrix)
         layer.transform()
@@ -71,10 +71,10 @@ def humming(matrix: torch.Tensor, format: str) -> list[Product]:
         rows = [row for row in get_heuristics_config(layer.humming_config) if any(row[0] < m <= row[1] for m in TOKENS)]
         return lambda x, y: layer(x, outputs=y, tuning_config=rows)
 
-    return [product() for _ in range(int(COPIES_BYTES // (matrix.numel() / 2)) + 1)]
+    return [matmul() for _ in range(int(COPIES_BYTES // (matrix.numel() / 2)) + 1)]
 
 
-def kernels(matrix: torch.Tensor, with_humming: bool) -> Iterator[tuple[str, list[Product]]]:
+def kernels(matrix: torch.Tensor, with_humming: bool) -> Iterator[tuple[str, list[Matmul]]]:
     for format in HUMMING_CONFIGS:
         yield f"nybble {format}", ours(nybble.quantize(matrix, format))
         if with_humming:
@@ -90,13 +90,13 @@ def report_formats(n: int, k: int, with_humming: bool) -> None:
     x = torch.randn(max(TOKENS), k, device="cuda", dtype=torch.bfloat16)
     y, expected = x.new_empty(len(x), n), x.float() @ matrix.float().T
     print(f"\n{f'{n} x {k}, us':<24}", *(f"{f'M = {m}':>9}" for m in TOKENS), " TFLOP/s  error  norm and M = 1")
-    for label, products in kernels(matrix, with_humming):
+    for label, matmuls in kernels(matrix, with_humming):
         times, errors = [], []
         for m in TOKENS:
-            times.append(microseconds(products, x[:m], y[:m].fill_(torch.nan)))
+            times.append(microseconds(matmuls, x[:m], y[:m].fill_(torch.nan)))
             errors.append((y[:m] - expected[:m]).norm() / expected[:m].norm())
         rate, error = 2 * TOKENS[-1] * n * k / times[-1] / 1e6, torch.stack(errors).max()
-        rest = f"{rate:>8.0f} {error:>6.3f} {after_a_norm(products, x[:1], y[:1]):>15.1f}"
+        rest = f"{rate:>8.0f} {error:>6.3f} {after_a_norm(matmuls, x[:1], y[:1]):>15.1f}"
         print(f"{label:<24}", *(f"{time:>9.1f}" for time in times), rest, flush=True)
 
 

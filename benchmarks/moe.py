@@ -1,4 +1,4 @@
-"""The whole of `nybble.moe` beside Humming's two products alone, with random NVFP4 weights and bf16 inputs.
+"""The whole of `nybble.moe` beside Humming's two GEMMs alone, with random NVFP4 weights and bf16 inputs.
 
 Run from the repository's root, after `pip install humming-kernels`: python -m benchmarks.moe
 
@@ -79,7 +79,7 @@ def ours(batch: Batch, copies: list[Any], **options: Any) -> Measurement:
     return batch.microseconds(run, batch.routings, copies), y
 
 
-class HummingProduct:
+class HummingGemm:
     def __init__(self, matrices: torch.Tensor, top_k: int) -> None:
         """`top_k` routes read each row of the input."""
         from humming.layer import HummingLayer
@@ -99,7 +99,7 @@ class HummingProduct:
         ]
 
     def sort(self, ids: torch.Tensor) -> dict[str, torch.Tensor]:
-        """The routes by expert, padded to the tile of this product."""
+        """The routes by expert, padded to the tile of this GEMM."""
         from humming.testing.data import generate_moe_tensors
 
         tile = next(config["block_shape"][0] for _, high, config in self.rows if high == ids.numel())
@@ -111,7 +111,7 @@ class HummingProduct:
         torch.func.functional_call(self.layer, weight, (x,), {"outputs": y, **routing, **options})
 
 
-def humming(batch: Batch, first: HummingProduct, second: HummingProduct, copies: list[Any]) -> Measurement:
+def humming(batch: Batch, first: HummingGemm, second: HummingGemm, copies: list[Any]) -> Measurement:
     routings = [(first.sort(ids), second.sort(ids)) for ids in batch.routings]
     gate_up, y = (batch.x.new_full((TOP_K * batch.tokens, w.shape[1]), torch.nan) for w in (batch.gate_up, batch.down))
     first(copies[0][0], routings[-1][0], batch.x, gate_up)
@@ -134,10 +134,10 @@ def kernels(batches: list[Batch], with_humming: bool) -> Iterator[tuple[str, lis
     yield "nybble, nvfp4 input", [ours(batch, copies, input_format="nvfp4", input_scales=scales) for batch in batches]
     if with_humming:
         del copies
-        products = HummingProduct(gate_up, TOP_K), HummingProduct(down, 1)
-        tensors = [{name: p.data for name, p in product.layer.named_parameters()} for product in products]
+        gemms = HummingGemm(gate_up, TOP_K), HummingGemm(down, 1)
+        tensors = [{name: p.data for name, p in gemm.layer.named_parameters()} for gemm in gemms]
         copies = copies_of(tensors, batches)
-        yield "Humming, two products", [humming(batch, *products, copies) for batch in batches]
+        yield "Humming, two GEMMs", [humming(batch, *gemms, copies) for batch in batches]
 
 
 def random_batches(experts: int, hidden: int, width: int) -> list[Batch]:
@@ -160,7 +160,7 @@ def report(experts: int, hidden: int, width: int, with_humming: bool) -> None:
         rate, error = 6 * TOP_K * TOKENS[-1] * hidden * width / times[label][-1] / 1e6, torch.stack(errors).max()
         print(f"{label:<32}", *(f"{time:>9.1f}" for time in times[label]), f"{rate:>8.0f} {error:>6.3f}", flush=True)
     if with_humming:
-        ratios = (peer / own for own, peer in zip(times["nybble"], times["Humming, two products"], strict=True))
+        ratios = (peer / own for own, peer in zip(times["nybble"], times["Humming, two GEMMs"], strict=True))
         print(f"{'Humming / nybble':<32}", *(f"{ratio:>9.2f}" for ratio in ratios), flush=True)
 
 

@@ -38,7 +38,7 @@ def difference(result: torch.Tensor, ours: torch.Tensor) -> float:
 
 def report_attention(tokens: int, heads: int, kv_heads: int, dim: int) -> None:
     q, k, v = (normal(1, tokens, count, dim) for count in (heads, kv_heads, kv_heads))
-    operations = 2 * tokens * (tokens + 1) * heads * dim  # two products over the causal half
+    operations = 2 * tokens * (tokens + 1) * heads * dim  # two matmuls over the causal half
 
     def of_torch() -> torch.Tensor:
         by_head = (x.transpose(1, 2) for x in (q, k, v))

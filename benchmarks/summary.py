@@ -3,7 +3,7 @@
 Run from the repository's root, after `pip install humming-kernels matplotlib`: python -m benchmarks.summary
 
 The methods are those of the modules that it calls. A limit is the longer of two times: that of reading the weights
-once, at the rate of a kernel that only reads, and that of the products, at the rate of cuBLAS in bf16.
+once, at the rate of a kernel that only reads, and that of the GEMMs, at the rate of cuBLAS in bf16.
 """
 
 import argparse

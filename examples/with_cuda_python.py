@@ -1,4 +1,4 @@
-"""A low-bit product on bare buffers, with no array framework. This needs a GPU, and the cuda-core package."""
+"""A low-bit matmul on bare buffers, with no array framework. This needs a GPU, and the cuda-core package."""
 
 import numpy as np
 from cuda.bindings import driver

@@ -1,4 +1,4 @@
-"""Capture a low-bit product in a CUDA graph, and replay it on new input. This needs a GPU."""
+"""Capture a low-bit matmul in a CUDA graph, and replay it on new input. This needs a GPU."""
 
 import cupy
 import numpy as np

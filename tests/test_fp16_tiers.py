@@ -46,7 +46,7 @@ def moe():
 
 @on_old_tiers
 @pytest.mark.parametrize("op", [linear, moe, attention, delta_rule])
-def test_a_product_refuses_bf16_and_takes_fp16(tier, op, monkeypatch):
+def test_a_matmul_refuses_bf16_and_takes_fp16(tier, op, monkeypatch):
     arrays, integers, expected = op()
     assert error(run_kernels(tier, op.__name__, arrays, integers)[0], expected) < 1e-2
     monkeypatch.setattr(kernels, "PRODUCTS", ())  # so that nothing casts for the op

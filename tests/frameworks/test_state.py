@@ -30,7 +30,7 @@ def _nothing_compiled():
 
 
 def axes(family, arrays):
-    """For vmap over a batch: only the filter's weight is shared."""
+    """For vmap over a batch: only the convolution's weight is shared."""
     return tuple(None if family is CAUSAL_CONV and i == 1 else 0 for i in range(len(arrays)))
 
 

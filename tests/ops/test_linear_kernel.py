@@ -1,4 +1,4 @@
-"""The kernels of `linear` against float64 products: every format, tile and split, on each tier, emulated and real."""
+"""The kernels of `linear` against float64 matmuls: every format, tile and split, on each tier, emulated and real."""
 
 from functools import partial
 from itertools import product as combinations

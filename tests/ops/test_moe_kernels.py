@@ -90,7 +90,7 @@ def with_counts(layer, counts):
 
 @pytest.mark.parametrize(("tier", "name"), TIERS_AND_FORMATS, indirect=["tier"])
 def test_every_format(tier, name):
-    """One product at a time has the format, so that the tolerance is that of one product."""
+    """One GEMM at a time has the format, so that the tolerance is that of one GEMM."""
     emulated = is_emulated(tier)
     k = -(-(150 if emulated else 600) // k_multiple(name)) * k_multiple(name)
     tokens, other, experts = (6, 104, 2) if emulated else (200, 264, 3)

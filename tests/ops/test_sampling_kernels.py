@@ -17,7 +17,7 @@ from support.sampling import LINEAR, check_head, check_indexed, check_sample, ch
 from support.tiers import REAL
 from support.weights import FORMATS, k_multiple, random_weight
 
-# The emulator has a product for each of these. Its two tiers take a dtype each.
+# The emulator has a matmul for each of these. Its two tiers take a dtype each.
 EMULATED = ["bf16", "nvfp4", "mxfp4", "fp8-block", "gptq-act-order", "Q8_0", "Q2_K", "Q6_K", "IQ4_XS", "IQ3_S", "IQ1_M"]
 TIERS_AND_FORMATS = [
     *combinations(["emulated-90"], EMULATED, [BF16]),

@@ -110,7 +110,7 @@ def test_a_slice_of_a_pool_is_updated_and_the_other_slots_stay(framework, family
 
 @in_each(SLICEABLE)
 def test_a_layer_on_columns_of_one_projection(framework):
-    """The filter's rows hold q, k and v, each with two heads of 20."""
+    """The convolution's rows hold q, k and v, each with two heads of 20."""
     x, weight, history = conv_inputs(6, 120)
     *_, log_decay, beta, state = delta_inputs(6, 20, 20, group=1)
     wide = framework.poisoned(6, 123)

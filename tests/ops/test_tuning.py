@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("error:ignoring the tuning file")
 
 
 class ScriptedDevice:
-    """A product takes a second, unless `seconds` has its choice. `launches` has the rows and choice of each."""
+    """A matmul takes a second, unless `seconds` has its choice. `launches` has the rows and choice of each."""
 
     index, name, tier, stream, stream_handle, lock = 0, "a scripted GPU", "sm_90a", None, 0, nullcontext()
     kernels = SimpleNamespace(linear_tiles=TILES, has_bf16=True, read=lambda *_: None)

@@ -201,7 +201,7 @@ class Layer(NamedTuple):
     gate_up_values: np.ndarray
     down_values: np.ndarray
     x_values: np.ndarray | None = None
-    packed_dtype: np.dtype = BF16  # of what lies between the products, if x is packed
+    packed_dtype: np.dtype = BF16  # of what lies between the GEMMs, if x is packed
 
     @property
     def arguments(self):
@@ -231,7 +231,7 @@ class Layer(NamedTuple):
         expert_format=None,
         nudges=(0, 0),
     ):
-        """The products' results are rounded only where a low-bit format follows. `nudges` move them first, by these
+        """The GEMMs' results are rounded only where a low-bit format follows. `nudges` move them first, by these
         fractions of their rows' sizes."""
         is_packed = self.x_values is not None
         dtype, input_format = (self.packed_dtype, self.x.format) if is_packed else (self.x.dtype, input_format)

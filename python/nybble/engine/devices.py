@@ -38,12 +38,12 @@ class Placement:
         if self._gpu is not None:
             check_gpu_limits(architecture)
             return
-        rounded = 0
-        if self._format:  # the CPU rounds ahead, and holds the results until the last matrix has been loaded
+        quantized = 0
+        if self._format:  # the CPU quantizes ahead, and holds the results until the last matrix has been loaded
             chosen, _ = quantized_tensors(architecture, self._format, self._keep)
             bits = 8 if self._format.endswith("8") else 4
-            rounded = sum(prod(tensor.shape) for tensor in chosen if EACH not in tensor.name) * bits // 8
-        check_host_memory(architecture, rounded)
+            quantized = sum(prod(tensor.shape) for tensor in chosen if EACH not in tensor.name) * bits // 8
+        check_host_memory(architecture, quantized)
 
     def backend(self, architecture: Architecture, arrays: Mapping[str, Value]) -> Backend:
         check_names(architecture, arrays)

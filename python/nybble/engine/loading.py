@@ -31,7 +31,7 @@ def load(
         source: A hub id; a folder with config.json and safetensors, or with one GGUF model; or a .gguf file, which on
             the hub is "owner/name:Q4_K_M" or "owner/name/file.gguf".
         device: "cpu", "cuda" or "cuda:N". "auto" is the first GPU, or the CPU where there is none.
-        quantize: A format of `nybble.quantize`, to which the body and the head are rounded as they load.
+        quantize: A format of `nybble.quantize`, to which the body and the head are quantized as they load.
         keep: "body" or "head", which `quantize` then leaves as it is stored.
         blocks: The megakernel's grid, up to `Model.max_blocks`. By default it fits the GPU.
     """

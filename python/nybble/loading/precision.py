@@ -1,4 +1,4 @@
-"""Which of a model's tensors are rounded when it is quantized."""
+"""Which of a model's tensors are quantized, and which stay as they are stored."""
 
 from nybble._checks import show
 from nybble.layers import Architecture, Attention, Layer, Mlp, Tensor
@@ -19,10 +19,10 @@ def check_options(format: object, keep: object) -> None:
 def quantized_tensors(
     architecture: Architecture, format: str, keep: str | None = None
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """The matrices to round to `format`, and those that are passed over because it cannot hold their K.
+    """The matrices to quantize to `format`, and those that are passed over because it cannot hold their K.
 
-    The body is the layers' projections. A tied head is the embedding, and an untied embedding is never rounded: a step
-    reads one row of it. `keep` leaves out "body" or "head".
+    The body is the layers' projections. A tied head is the embedding, and an untied embedding is never quantized: a
+    step reads one row of it. `keep` leaves out "body" or "head".
     """
     check_options(format, keep)
     wanted = [] if keep == "body" else [tensor for layer in architecture.layers for tensor in _projections(layer)]

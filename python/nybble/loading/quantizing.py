@@ -22,7 +22,7 @@ Read = Callable[[Tensor], Value]
 def quantizing(
     architecture: Architecture, read: Read, format: str, keep: str | None, gpu: int | None
 ) -> Iterator[Read]:
-    """Gives a `read` whose matrices are in `format`. A GPU rounds each when it is asked for, and the CPU runs ahead."""
+    """Gives a `read` whose matrices are in `format`. A GPU quantizes each on demand, and the CPU runs ahead."""
     chosen, unfit = quantized_tensors(architecture, format, keep)
     if unfit:
         warnings.warn(
@@ -42,7 +42,7 @@ def quantizing(
         return value
 
     def on_demand(tensor: Tensor) -> Value:
-        return _rounded(tensor, source(tensor), format, gpu) if tensor in chosen else read(tensor)
+        return _quantized(tensor, source(tensor), format, gpu) if tensor in chosen else read(tensor)
 
     if gpu is not None:
         yield on_demand
@@ -51,13 +51,13 @@ def quantizing(
     try:
         ahead = [tensor for tensor in chosen if EACH not in tensor.name]  # a gathered stack would wait as a copy
         largest_first = sorted(ahead, key=lambda tensor: -prod(tensor.shape))
-        jobs = {tensor: pool.submit(_rounded, tensor, source(tensor), format, None) for tensor in largest_first}
+        jobs = {tensor: pool.submit(_quantized, tensor, source(tensor), format, None) for tensor in largest_first}
         yield lambda tensor: jobs[tensor].result() if tensor in jobs else on_demand(tensor)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _rounded(tensor: Tensor, matrix: Value, format: str, gpu: int | None) -> Weight:
+def _quantized(tensor: Tensor, matrix: Value, format: str, gpu: int | None) -> Weight:
     if isinstance(matrix, Weight):
         return matrix
     if gpu is not None and frameworks.cuda_device(matrix) is None:

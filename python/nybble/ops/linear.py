@@ -1,4 +1,4 @@
-"""The product with a Weight."""
+"""Matrix multiplication by a Weight."""
 
 from collections.abc import Sequence
 from typing import Any

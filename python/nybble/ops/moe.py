@@ -1,4 +1,4 @@
-"""Products with stacks of experts."""
+"""Grouped GEMMs with stacks of experts."""
 
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -42,7 +42,7 @@ def moe(
 ) -> Array:
     """Run each token through its experts, and sum their results with its weights.
 
-    An expert computes ``down @ (silu(gate @ x) * (up @ x))``. Sums are float32, and each product's result is rounded to
+    An expert computes ``down @ (silu(gate @ x) * (up @ x))``. Sums are float32, and each GEMM's result is rounded to
     the dtype of ``x``, which for `Activations` is bfloat16.
 
     Args:
@@ -54,8 +54,8 @@ def moe(
         order: That of the rows of a single ``gate_up``: "gate_up", "up_gate", "interleaved" with the gate's even,
             or "interleaved_8" with 8 of the gate and 8 of up in turn.
         limit: Before the activation, cap the gate at this number, and clip up to within it of zero.
-        input_format: "fp8", "mxfp8" or "nvfp4" first rounds each product's input. `Activations` imply their own.
-        input_scales: For "fp8" and "nvfp4", the multipliers of the first and of the second product's rounded input.
+        input_format: "fp8", "mxfp8" or "nvfp4" first rounds each GEMM's input. `Activations` imply their own.
+        input_scales: For "fp8" and "nvfp4", the multipliers of the first and of the second GEMM's rounded input.
             Each is float32 ``[]``, ``[1]`` or ``[E]``, or None to give each row its own. A value that is not within
             2^-100 and 2^100 counts as 1.
         expert_format: "fp8" keeps the experts' results as E4M3, with a scale for every 128 columns, until the sum.

@@ -11,7 +11,7 @@ from nybble.frameworks import Array
 from nybble.frameworks.imports import IMPORTED
 
 FORMATS = ("fp8", "mxfp8", "nvfp4", "int8", "q8_1")
-INPUT_FORMATS = (None, *FORMATS[:3])  # of products
+INPUT_FORMATS = (None, *FORMATS[:3])  # of a GEMM
 SCALE_LAYOUTS = ("rows", "128x4", "columns", "exponents")
 # The frameworks' own names for the bytes of a format's codes and of its scales.
 _MINIFLOATS = {

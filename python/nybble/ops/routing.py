@@ -1,4 +1,4 @@
-"""What surrounds the experts' products: choosing experts, sorting by them, and summing their results."""
+"""What surrounds the experts' GEMMs: choosing experts, sorting by them, and summing their results."""
 
 from collections.abc import Sequence
 from math import prod

@@ -1,4 +1,4 @@
-"""Finds the fastest kernel for a product by running them all."""
+"""Finds the fastest kernel for a matmul by running them all."""
 
 from collections.abc import Sequence
 from itertools import product

@@ -32,7 +32,7 @@ def tune(
     input_format: str | None = None,
     path: str | os.PathLike[str] | None = None,
 ) -> None:
-    """Measure which kernel is fastest for some products, so that later calls of `linear` in this process use it.
+    """Measure which kernel is fastest for some matmuls, so that later calls of `linear` in this process use it.
 
     Args:
         weights: Each is what `linear` takes as ``w``, on a GPU. Those of one format and shape are measured once.
@@ -44,17 +44,17 @@ def tune(
     from nybble.runtime.driver import Device
 
     counts = [integer("tokens", n, 1, 1 << 20) for n in (tokens if isinstance(tokens, Iterable) else [tokens])]
-    products = [arguments(None, w, None, activation, input_format, 0, order) for w in weights]
-    places = {frameworks.cuda_device(array) for arrays, _ in products for array in arrays[1:]}
+    matmuls = [arguments(None, w, None, activation, input_format, 0, order) for w in weights]
+    places = {frameworks.cuda_device(array) for arrays, _ in matmuls for array in arrays[1:]}
     if None in places or len(places) > 1:
         raise ValueError("tune: the weights must all be on one GPU; move them there with w.to(x)")
     device = Device.get(next(iter(places), None) or 0)
 
     file = None if path is None else _File(path, device, timing.MAX_SPLITS)
     if file:
-        choices.TUNED.update(file.load(must_exist=not products))
+        choices.TUNED.update(file.load(must_exist=not matmuls))
     wanted = {}
-    for arrays, integers in products:
+    for arrays, integers in matmuls:
         for count in counts:
             problem = choices.problem(count, integers)
             if problem not in choices.TUNED:

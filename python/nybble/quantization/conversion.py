@@ -70,12 +70,12 @@ class Conversion:
                     f"{block}.experts.gate_up_proj": mlp.gate_up,
                     f"{block}.experts.down_proj": (mlp.down,),
                 }
-        self._rounded = [
+        self._chosen = [
             matrix
             for tensor in self.chosen
             for matrix in stacks.get(tensor) or [_Matrix(HEAD if tensor == model.head else tensor.name, tensor.name)]
         ]
-        replaced = {matrix.name for matrix in self._rounded} | ({HEAD} if self._tied else set())
+        replaced = {matrix.name for matrix in self._chosen} | ({HEAD} if self._tied else set())
         replaced |= {matrix.source for matrices in stacks.values() for matrix in matrices}
         replaced |= {part.name for tensors in self._stacked.values() for tensor in tensors for part in tensor.stored()}
         self._copied = [_Matrix(name, name) for name in arrays if name not in replaced]
@@ -126,7 +126,7 @@ class Conversion:
     def _batches(self) -> list[list[_Matrix]]:
         """Engines that fuse the projections of one input apply one global scale to them all, so these must share it."""
         batches: dict[str, list[_Matrix]] = {}
-        for matrix in self._rounded:
+        for matrix in self._chosen:
             key = _FUSED.sub("", matrix.name) if self.scheme.has_global_scale else matrix.name
             batches.setdefault(key, []).append(matrix)
         return list(batches.values())

@@ -19,7 +19,7 @@ def hyper_gates(
     residual: Floats, norm_weight: Floats, down: Floats, up: Floats, *, eps: float, dtype: str = "float32"
 ) -> tuple[Floats, Floats, Floats]:
     """The gates before their sigmoid, the logits of the rows of `down` that `up` has no columns for, and the normed
-    streams. The products' inputs are rounded to `dtype`."""
+    streams. The matmuls' inputs are rounded to `dtype`."""
     tokens, streams, width = residual.shape
     normed = rounded(rms_norm(residual, norm_weight.reshape(-1, width), eps=eps, offset=1.0), dtype)
     low, logits = np.split(normed.reshape(tokens, streams * width) @ down.T, [up.shape[1]], axis=-1)

@@ -1,4 +1,4 @@
-"""The product with a weight matrix, in float32."""
+"""Multiplication by a weight matrix, in float32."""
 
 import numpy as np
 

@@ -91,7 +91,7 @@ def moe(
     packed_scales: Floats | None = None,
     expert_fp8: bool = False,
 ) -> Floats:
-    """Each product's result is rounded to `dtype`. With `packed_scales`, which are one or one for each row, `x` holds
+    """Each GEMM's result is rounded to `dtype`. With `packed_scales`, which are one or one for each row, `x` holds
     the values of `input_format` already."""
 
     def as_input(rows: Floats, scales: Floats | None, expert: int) -> tuple[Floats, Floats]:

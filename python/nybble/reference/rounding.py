@@ -1,4 +1,4 @@
-"""Activations in low-bit formats. Each is float32 values, and a scale for each row that multiplies a product's sums."""
+"""Activations in low-bit formats. Each is float32 values, and a scale for each row that multiplies a GEMM's sums."""
 
 from typing import Any
 

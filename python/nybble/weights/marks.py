@@ -88,7 +88,7 @@ def _gain_bits(factors: Host) -> Host:
 
 
 def _check_operand(arrays: list[Host], integers: Sequence[int]) -> None:
-    """Every product on the host dequantizes, so this also sees a tree that was rebuilt around tracers."""
+    """Every matmul on the host dequantizes, so this also sees a tree that was rebuilt around tracers."""
     tiles, layout = arrays[0].reshape(-1, *arrays[0].shape[-2:]), integers[0]
     if not fits(arrays[1], tiles.__getitem__, layout, _low_half(_core.layouts()[layout]), mask=0xFFFF):
         raise ValueError("these leaves come from another kind of Weight; restore them into one of their own format")
