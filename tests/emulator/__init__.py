@@ -7,10 +7,11 @@ import os
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,7 +22,35 @@ from nybble.runtime.driver import Buffer, Device
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 _libc = ctypes.CDLL(None)
-_stream = ThreadPoolExecutor(1)  # runs kernels one at a time and beside the caller, as a GPU does
+
+
+class _Stream:
+    """Runs kernels one at a time and beside the caller, as a GPU does.
+
+    Finalizers submit work, and the collector may call one within `submit`, which would deadlock an executor.
+    """
+
+    def __init__(self):
+        self._jobs = SimpleQueue()
+        threading.Thread(target=self._work, daemon=True).start()
+
+    def submit(self, function, *arguments):
+        self._jobs.put((future := Future(), partial(function, *arguments)))
+        return future
+
+    def _work(self):
+        while True:
+            self._run(*self._jobs.get())
+
+    @staticmethod
+    def _run(future, job):
+        try:
+            future.set_result(job())
+        except Exception as error:
+            future.set_exception(error)
+
+
+_stream = _Stream()
 
 # These tiers have tests only of what is particular to them, so they compile no more. The others have every family.
 _FAMILIES = {

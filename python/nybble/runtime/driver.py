@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import os
 import threading
 import time
@@ -126,6 +127,18 @@ class Graph:
 
     def replay(self) -> None:
         self._device._call(cu.cuGraphLaunch, self._handle, self._device.stream_handle)
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """A finalizer that frees memory may wait for the whole device, which would break a capture."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def pauses() -> Iterator[None]:
@@ -313,7 +326,7 @@ class Device:
 
     def capture(self, launches: Sequence[Launch]) -> Graph:
         """The capture has a stream of its own, so that it takes in nothing that another thread enqueues."""
-        with self.lock, self.current():
+        with self.lock, self.current(), _without_collections():
             _call(cu.cuStreamBeginCapture, self._capturing, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
             try:
                 for launch in launches:
