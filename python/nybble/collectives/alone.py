@@ -6,6 +6,7 @@ from math import prod
 from nybble import _core
 from nybble.collectives.calls import Call
 from nybble.dispatch.declared import OPS
+from nybble.dispatch.options import DTYPES
 from nybble.runtime.dtypes import dtype_named
 
 
@@ -14,7 +15,7 @@ def run(peers: Sequence[int], call: Call, views: list[_core.View], outs: list[_c
     if name.endswith(("norm", "pair")):
         op, each = OPS["add_rms_norm" if name == "all_reduce_norm" else "rms_norm"], len(views) // len(outs)
         for i, out in enumerate(outs):
-            op.run(views[i * each : (i + 1) * each], (*call.integers, 0), [out], None, stream)
+            op.run(views[i * each : (i + 1) * each], (*call.integers, 0, DTYPES.index(out.dtype)), [out], None, stream)
         return
     # The others work element by element, so the kernels take them a piece at a time.
     integers = (*peers, *((0,) if name == "all_gather" else call.integers))

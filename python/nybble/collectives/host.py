@@ -11,7 +11,7 @@ from nybble.collectives import calls
 from nybble.collectives.calls import Call
 from nybble.dispatch.adapters.dlpack import view_of
 from nybble.dispatch.declared import TRAITS
-from nybble.dispatch.options import float_from
+from nybble.dispatch.options import DTYPES, float_from
 from nybble.frameworks import Array, dlpack
 from nybble.reference import collectives as reference
 from nybble.runtime.dtypes import dtype_named
@@ -72,7 +72,7 @@ def _all_reduce_norm(exchange: Exchange, arrays: list[Host], integers: Sequence[
     (total,) = _all_reduce(exchange, [x], (0, 0))
     add_rms_norm = TRAITS["add_rms_norm"].reference
     assert add_rms_norm
-    return add_rms_norm([total.astype(x.dtype), *others], (*integers, 0))
+    return add_rms_norm([total.astype(x.dtype), *others], (*integers, 0, DTYPES.index(x.dtype.name)))
 
 
 def _sharded_rms_norm(exchange: Exchange, arrays: list[Host], integers: Sequence[int]) -> Sequence[Host]:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from nybble import _core, dispatch
 from nybble.collectives.calls import Call, nbytes
-from nybble.dispatch.options import float_from
+from nybble.dispatch.options import dtype_code, float_from
 
 Tensors = list[torch.Tensor]
 
@@ -59,7 +59,8 @@ def _all_reduce(group: dist.ProcessGroup, arrays: Tensors, outs: Tensors, intege
 def _all_reduce_norm(group: dist.ProcessGroup, arrays: Tensors, outs: Tensors, integers: Sequence[int]) -> None:
     total = arrays[0].clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total, group=group)
-    dispatch.call("add_rms_norm", [total, *arrays[1:]], (*integers, 0), out=outs[0])
+    options = *integers, 0, dtype_code("all_reduce_norm", None, outs[0], total)
+    dispatch.call("add_rms_norm", [total, *arrays[1:]], options, out=outs[0])
 
 
 def _sharded_rms_norm(group: dist.ProcessGroup, arrays: Tensors, outs: Tensors, integers: Sequence[int]) -> None:
