@@ -27,13 +27,16 @@ struct ScanMemory {
   uint8_t writes[kValueBytes], decayed_writes[kValueBytes];  // D
 };
 
+// The fetching warps and the scanning warps reach this barrier from different places.
+NYBBLE_DEVICE void meet() { ptx::named_sync<2, 2 * kWarpThreads>(); }
+
 NYBBLE_DEVICE void fetch_chunks(const Head& head, int first_row, ScanMemory& memory, int thread) {
   const DeltaRuleParams& p = head.p;
   const int chunks = head.chunks();
 #pragma unroll 1
   for (int chunk = 0; chunk < chunks + kScanStages - 1; ++chunk) {
     if constexpr (kScanStages > 1) {
-      if (chunk >= kScanStages - 1) ptx::wait_for_pieces<kScanStages - 2>(), __syncthreads();
+      if (chunk >= kScanStages - 1) ptx::wait_for_pieces<kScanStages - 2>(), meet();
     }
     if (chunk < chunks) {
       Stage& stage = memory.stages[chunk % kScanStages];
@@ -50,7 +53,7 @@ NYBBLE_DEVICE void fetch_chunks(const Head& head, int first_row, ScanMemory& mem
           ptx::copy_piece(reinterpret_cast<uint8_t*>(&stage.prepared) + thread * 16 + at, from + at, true);
     }
     ptx::commit_pieces();
-    if constexpr (kScanStages == 1) ptx::wait_for_pieces<0>(), __syncthreads(), __syncthreads();  // full, and then free
+    if constexpr (kScanStages == 1) ptx::wait_for_pieces<0>(), meet(), meet();  // full, and then free
   }
 }
 
@@ -69,7 +72,7 @@ class Scanner {
       Stage& stage = memory_.stages[chunk % kScanStages];
 #pragma unroll
       for (int i = 0; i < 2; ++i) Keys{memory_.state, lane_}.store(state_[i], 0, 32 * warp_ + 16 * i);
-      __syncthreads();
+      meet();
       TokenFactors factors[2];
 #pragma unroll
       for (int i = 0; i < 2; ++i) factors[i] = stage.prepared.factors[16 * warp_ + row_in_tile(lane_, i)];
@@ -80,7 +83,7 @@ class Scanner {
       sync();
       update(stage, factors[0].kept);
       multiply_triangle(y, stage.prepared.reads, memory_.writes);
-      if constexpr (kScanStages == 1) __syncthreads();
+      if constexpr (kScanStages == 1) meet();
       write(head_.chunk(chunk), y);
       if (chunk + 1 == head_.chunks_to_checkpoint()) each_of_state(head_.checkpoint.slot, store);
     }
@@ -120,6 +123,7 @@ class Scanner {
       wrong[n / 4][n % 4] = value - wrong[n / 4][n % 4] * factors[n / 2 % 2].key;
       y[n / 4][n % 4] *= factors[n / 2 % 2].query;
     }
+    __syncwarp();  // a lane overwrites values that others have read
     values.store(wrong, 16 * warp_, 0);
   }
 
