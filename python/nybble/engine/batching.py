@@ -11,6 +11,8 @@ from nybble.frameworks import Array
 from nybble.layers import Batch, Cache
 from nybble.layers.batch import PAGE_TOKENS
 
+_ROWS = np.arange(PAGE_TOKENS, dtype=np.int32)
+
 
 class Segment(NamedTuple):
     """One sequence's part of a step."""
@@ -19,6 +21,10 @@ class Segment(NamedTuple):
     start: int  # the position of the first
     pages: Sequence[int]  # enough for them all
     state_slot: int
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
 
 
 class BatchShape(NamedTuple):
@@ -46,15 +52,18 @@ class BatchShape(NamedTuple):
 
     def pack(self, segments: Sequence[Segment]) -> NDArray[np.int32]:
         """The indices of a step. They end with the last page that is in use, since a page table can be long."""
-        used = [segment.pages[: -(-(segment.start + len(segment.tokens)) // PAGE_TOKENS)] for segment in segments]
+        used = [segment.pages[: -(-segment.end // PAGE_TOKENS)] for segment in segments]
         indices = np.full(sum(self.sizes) - self.table_width + len(used[-1]), -1, np.int32)
         tokens, positions, cache_slots, outputs, offsets, lengths, state_slots, table = self._split(indices)
-        offsets[:] = list(accumulate((len(segment.tokens) for segment in segments), initial=0))
+        first = offsets[0] = 0
         for i, (segment, pages) in enumerate(zip(segments, used, strict=True)):
-            own, row = slice(offsets[i], offsets[i + 1]), table[i * self.table_width :][: len(pages)]
-            lengths[i], state_slots[i], row[:] = segment.start + len(segment.tokens), segment.state_slot, pages
-            tokens[own], positions[own] = segment.tokens, np.arange(segment.start, lengths[i])
-            cache_slots[own] = row[positions[own] // PAGE_TOKENS] * PAGE_TOKENS + positions[own] % PAGE_TOKENS
+            own, (page, row) = slice(first, first + len(segment.tokens)), divmod(segment.start, PAGE_TOKENS)
+            slots = np.array(pages[page:], np.int32)[:, None] * PAGE_TOKENS + _ROWS
+            tokens[own], positions[own] = segment.tokens, np.arange(segment.start, segment.end, dtype=np.int32)
+            cache_slots[own] = slots.ravel()[row : row + len(segment.tokens)]
+            table[i * self.table_width : i * self.table_width + len(pages)] = pages
+            first = offsets[i + 1] = own.stop
+            lengths[i], state_slots[i] = segment.end, segment.state_slot
         outputs[:] = np.arange(self.tokens) if self.all_logits else offsets[1:] - 1
         return indices
 

@@ -104,9 +104,9 @@ class Stepper:
 
     def raise_for_status(self) -> None:
         """A failed step leaves nonsense in the caches, so its status stands until a reset."""
-        if self.status == kernel.Status.NON_FINITE:
+        if (status := self.status) == kernel.Status.NON_FINITE:
             raise NonFiniteLogitsError
-        if self.status == kernel.Status.TIMED_OUT:
+        if status == kernel.Status.TIMED_OUT:
             raise RuntimeError("the megakernel gave up waiting for one of its blocks; reset the context")
 
     def feed(self, tokens: list[int], rows: NDArray[np.float32] | None) -> None:
