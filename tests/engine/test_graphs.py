@@ -10,7 +10,7 @@ import pytest
 import nybble
 from nybble.engine import gpu as engine
 from nybble.engine import graphs
-from support.accuracy import Case
+from support.accuracy import Case, tokens_that_rounding_spares
 from support.engine import CONFIGS, HYBRID, ONE_LAYER, ONE_MOE_LAYER, case, emulated, next_token, prefilled, whole_case
 from support.models import MOE, ODD, TINY, random_model, relative_error
 
@@ -46,6 +46,9 @@ def test_mixtures_over_many_tokens(gpu, name):
 def test_a_sequence_changes_path_at_any_token(device, name, monkeypatch, launches):
     """Two sequences take opposite paths, so each token sees a change in both directions."""
     whole = whole_case(name, emulated(device))
+    if name == "pages-of-16":  # with just two value heads, one fragile head decides a position
+        oracle = random_model(CONFIGS[name])
+        whole = Case.of(CONFIGS[name], oracle, tokens_that_rounding_spares(CONFIGS[name], oracle, 70))
     model, tokens = whole.model(), whole.tokens[: 4 if emulated(device) else None]
     contexts, rows = [model.context(100), model.context(100)], [[], []]
     for i, token in enumerate(tokens):
@@ -61,7 +64,7 @@ def test_a_sequence_changes_path_at_any_token(device, name, monkeypatch, launche
 DECLINED = [
     (ODD["qwen3_5-odd"], "head_dim is 24, but the megakernel needs a multiple of 16"),
     ({**TINY[HYBRID], "linear_value_head_dim": 24}, "linear_value_head_dim is 24"),
-    ({**ONE_LAYER, "hidden_size": 5, "intermediate_size": 70000}, "70000 inputs"),
+    ({**ONE_LAYER, "hidden_size": 5, "intermediate_size": 70000}, "too wide"),
     ({**ONE_MOE_LAYER, "intermediate_size": 12}, "an expert's width is 12"),
     ({**ONE_MOE_LAYER, "intermediate_size": 8, "num_local_experts": 513}, "number of experts is 513"),
     ({**ONE_MOE_LAYER, "num_local_experts": 20, "num_experts_per_tok": 17}, "num_experts_per_tok is 17"),

@@ -192,13 +192,13 @@ def test_two_engines_on_two_streams_both_finish(gpu, monkeypatch):
 
 def test_a_wait_with_no_writer_ends_in_an_error(device, monkeypatch):
     def forgetful(plan):
-        shares = whole(plan)
-        shares["count"][0, 1] -= 1  # nobody embeds these columns
-        return shares
+        ranges = whole(plan)
+        ranges["count"][0, 1] -= 1  # nobody embeds these columns
+        return ranges
 
-    whole = Plan.shares
+    whole = Plan.ranges
     with monkeypatch.context() as patch:
-        patch.setattr(Plan, "shares", forgetful)
+        patch.setattr(Plan, "ranges", forgetful)
         patch.setattr(launching, "_PATIENCE", 256)
         broken = case("pages-of-32").model(blocks=2)
     with pytest.raises(RuntimeError, match="gave up waiting"):

@@ -81,3 +81,25 @@ def tokens_without_near_ties(config, model, length, margin=0.06):
     for hook in hooks:
         hook.remove()
     return tokens.tolist()
+
+
+def tokens_that_rounding_spares(config, model, length):
+    """A DeltaNet head's result sometimes nearly cancels, and its norm then magnifies any rounding many times over.
+
+    These tokens have no such position, by the float32 model with noise of bf16's size on every linear layer.
+    """
+    rng, noise, tokens = (
+        np.random.default_rng(0),
+        torch.Generator().manual_seed(0),
+        np.array(random_tokens(config, length)),
+    )
+    noisy = copy.deepcopy(model)
+    for module in noisy.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_hook(lambda _, x, y: y * (1 + 2**-9 * torch.randn(y.shape, generator=noise)))
+    while True:
+        exact = oracle_logits(model, tokens)
+        errors = np.mean([list(map(relative_error, oracle_logits(noisy, tokens), exact)) for _ in range(4)], axis=0)
+        if not (fragile := errors > 6 * np.median(errors)).any():
+            return tokens.tolist()
+        tokens[fragile] = rng.integers(config["vocab_size"], size=fragile.sum())
