@@ -68,11 +68,11 @@ def _all_reduce(exchange: Exchange, arrays: list[Host], integers: Sequence[int])
 
 
 def _all_reduce_norm(exchange: Exchange, arrays: list[Host], integers: Sequence[int]) -> Sequence[Host]:
-    x, *others = arrays
+    x, *others, residual = arrays
     (total,) = _all_reduce(exchange, [x], (0, 0))
     add_rms_norm = TRAITS["add_rms_norm"].reference
     assert add_rms_norm
-    return add_rms_norm([total.astype(x.dtype), *others], (*integers, 0, DTYPES.index(x.dtype.name)))
+    return add_rms_norm([total.astype(x.dtype), *others, residual.copy()], (*integers, 0, DTYPES.index(x.dtype.name)))
 
 
 def _sharded_rms_norm(exchange: Exchange, arrays: list[Host], integers: Sequence[int]) -> Sequence[Host]:
