@@ -1,7 +1,7 @@
 """Gives a model's layers their weights on the CPU: float32 arrays, which NumPy multiplies as they are."""
 
 from collections.abc import Mapping
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,9 +24,10 @@ def load_on_host(architecture: Architecture, arrays: Mapping[str, Value], advanc
         if len(linear.parts) == 1 and isinstance(arrays[first.name], Weight):
             linear.weights = [read(first)]  # a new array already
             continue
-        joined = np.zeros((*first.shape[:-2], starts[-1], first.shape[-1]), np.float32)
-        for start, part in zip(starts, linear.parts, strict=False):
+        joined = np.empty((*first.shape[:-2], starts[-1], first.shape[-1]), np.float32)
+        for (start, end), part in zip(pairwise(starts), linear.parts, strict=True):
             joined[..., start : start + part.shape[-2], :] = read(part)
+            joined[..., start + part.shape[-2] : end, :] = 0
         linear.weights = [joined]
     for vector in find(Vector, architecture):
         vector.array = vector.make(lambda tensor: read_floats(arrays, tensor))

@@ -36,7 +36,7 @@ def quantizing(
         if isinstance(value, Weight) and value.format != format:
             part = "head" if tensor == architecture.head else "body"
             raise ValueError(
-                f"tensor {tensor.name} is {value.format} already, and rounding it to {format} would add a second "
+                f"tensor {tensor.name} is {value.format} already, and quantizing it to {format} would add a second "
                 f"error; leave out quantize, or set keep to {part!r}"
             )
         return value

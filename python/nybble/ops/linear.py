@@ -109,8 +109,6 @@ def packed_arguments(
 
 
 def _dequantized(arrays: list[Array], integers: Sequence[int]) -> list[Array]:
-    if len(arrays) == 2:  # x and one float32 matrix, as in every step of a model on the CPU
-        return arrays[1:]
     return [weight.values() for weight in read_weights(iter(arrays[1 + integers[3] :]), integers[_OPTIONS:])]
 
 
@@ -125,6 +123,11 @@ def _product(
 
 def _reference(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any]]:
     x, format = arrays[0].astype(np.float32, copy=False), _INPUT_FORMATS[integers[2]]
+    if (
+        len(arrays) == x.ndim == 2 and not format
+    ):  # one float32 matrix and no bias, as in every step of a model on the CPU
+        h = x @ arrays[1].T
+        return (swiglu(h, _ORDERS[integers[1] - 1]) if integers[1] else h,)
     return _product(*round_input(x, format), arrays, integers) if format else _product(x, None, arrays, integers)
 
 

@@ -89,7 +89,7 @@ def rms_norm_arguments(
 
 def _rms_norm(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any]]:
     eps, offset, has_weight, activation, _ = integers
-    x, *others = (array.astype(np.float32, copy=False) for array in arrays)
+    x, *others = [array.astype(np.float32, copy=False) for array in arrays]
     if not x.size:
         return (x,)
     y = reference.rms_norm(x, others[0] if has_weight else None, eps=float_from(eps), offset=float_from(offset))

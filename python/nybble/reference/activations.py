@@ -11,8 +11,10 @@ def sigmoid(x: Floats) -> Floats:
     return y
 
 
+@np.errstate(over="ignore")
 def silu(x: Floats) -> Floats:
-    return x * sigmoid(x)
+    y: Floats = x / (1 + np.exp(-x))
+    return y
 
 
 def softplus(x: Floats) -> Floats:

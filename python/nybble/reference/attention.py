@@ -25,6 +25,8 @@ def attention(q: Floats, k: Floats, v: Floats, *, scale: float, causal: bool = T
 
 def attend(q: Floats, k: Floats, v: Floats, seen: NDArray[np.intp], scale: float) -> Floats:
     """Query ``t`` sees the first ``seen[t]`` keys, and no fewer than the query before it."""
+    if q.size and v.size and len(q) <= _QUERIES and seen[0] > 0:
+        return _attend(q, k[: seen[-1]], v[: seen[-1]], seen, scale)
     y = np.zeros((*q.shape[:2], v.shape[2]), np.float32)
     for start in range(np.count_nonzero(seen <= 0), len(q) if y.size else 0, _QUERIES):
         rows = slice(start, start + _QUERIES)

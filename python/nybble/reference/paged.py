@@ -42,10 +42,11 @@ def turn_pairs(x: Floats, angles: Floats) -> Floats:
 
 def store(caches: list[NDArray[Any]], slots: Indices, rows: list[NDArray[Any]]) -> None:
     """Put each row in its slot of its ``cache [pages, B, ...]``."""
-    valid = (slots >= 0) & (slots < len(caches[0]) * caches[0].shape[1])
-    places = np.divmod(slots[valid], caches[0].shape[1])
-    for cache, values in zip(caches, rows, strict=True):
-        cache[places] = values[valid]
+    pages, size = caches[0].shape[:2]
+    for token, slot in enumerate(slots.tolist()):
+        if 0 <= slot < pages * size:
+            for cache, values in zip(caches, rows, strict=True):
+                cache[divmod(slot, size)] = values[token]
 
 
 def store_latents(
