@@ -41,6 +41,7 @@ def test_every_call_exists_in_cuda_12_0(tmp_path):
     subprocess.run([*library, "-o", tmp_path / "libcuda.so.1"], input=DRIVER, text=True, check=True)
     sources = "".join(path.read_text() for path in Path(nybble.__file__).parent.rglob("*.py"))
     names = sorted(set(re.findall(r"\bcu\.(cu[A-Z]\w+)", sources)))
+    names[names.index("cuGraphInstantiate")] += "WithFlags"  # which is what cuda-bindings calls for it
     too_new = "cuGreenCtxCreate"
     command = [sys.executable, "-c", PROGRAM, *names, too_new]
     printed = subprocess.check_output(command, env=os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}, text=True)

@@ -36,7 +36,7 @@ assert_type(w.slice(0, 0, 4).shape, tuple[int, ...])
 assert_type(nybble.device_info().capability, tuple[int, int])
 nybble.linear(np.ones((1, 32)), [w, w], activation="swiglu")
 
-nybble.linear(np.ones((1, 32)), 3)  # arg-type
+nybble.linear(np.ones((1, 32)), w, activation=3)  # arg-type
 model.generate("Hi", max_token=3)  # call-arg
 model.generate("Hi").txt  # attr-defined
 nybble.lode("folder")  # attr-defined

@@ -65,7 +65,7 @@ def test_a_folder(info, tmp_path, config, described):
     }
 
 
-def test_a_model_that_the_megakernel_declines(tmp_path):
+def test_a_model_that_the_megakernel_declines(info, tmp_path):
     status, rows, _ = info(write_source(tmp_path / "model", CONFIG | {"head_dim": 24}))
     reason = "head_dim is 24, but the megakernel needs a multiple of 16 up to 256"
     assert (status, rows["Decodes"]) == (0, f"from CUDA graphs, since {reason}")

@@ -54,7 +54,7 @@ _stream = _Stream()
 
 # These tiers have tests only of what is particular to them, so they compile no more. The others have every family.
 _FAMILIES = {
-    70: ["linear", "megakernel", "moe", "rows", "sequences", "weights"],
+    70: ["linear", "megakernel", "moe", "rows", "sequences", "serving", "weights"],
     75: ["sampling"],
     120: ["linear", "moe", "rows"],
 }

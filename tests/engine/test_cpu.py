@@ -97,7 +97,7 @@ def test_extreme_decays(a_log, tokens):
 
 @pytest.mark.parametrize("failing_call", [1, 3, 5])
 def test_an_interrupted_prefill_changes_nothing(monkeypatch, failing_call):
-    model, tokens = on_cpu(HYBRID, random_model(HYBRID)), random_tokens(HYBRID, 600)
+    model, tokens = on_cpu(HYBRID, random_model(HYBRID)), random_tokens(HYBRID, 800)
     context = model.context()
     context.prefill(tokens[:5])
     untouched, calls, delta_rule = context.copy(), [], delta_net.delta_rule

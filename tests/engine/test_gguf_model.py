@@ -195,7 +195,12 @@ Q8_0 = Blocks("Q8_0", random_stored("Q8_0", 1, 96).arguments["blocks"][0])
 @pytest.mark.parametrize(
     ("config", "keys", "tensors", "message"),
     [
-        (LLAMA, {"general.architecture": "gemma3"}, {}, "architecture 'gemma3', but nybble runs only llama, qwen3, "),
+        (
+            LLAMA,
+            {"general.architecture": "gemma3"},
+            {},
+            "architecture 'gemma3', but nybble runs only granite, granitemoe, llama, ",
+        ),
         (HYBRID, {"general.architecture": "qwen2moe"}, {}, "architecture 'qwen2moe'"),
         (LLAMA, {"llama.residual_scale": 0.5}, {}, "residual_scale is 0.5"),
         (QWEN_MOE, {"qwen35moe.expert_count": None}, {}, "qwen35moe has no expert_count"),
