@@ -1,15 +1,20 @@
 """A checkpoint's own tokenizer and chat template."""
 
 import re
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from itertools import takewhile
+from typing import TYPE_CHECKING, Any, cast
 
 from nybble._checks import one_line, show, valid_text
 from nybble.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
+    from nybble.text.dialect import Dialect
+    from nybble.text.grammar import Grammar, Vocabulary
     from nybble.text.markers import Markers
+    from nybble.text.template import Message, Template
 
 # Configs often name only the token that ends a document, while chat turns end with one of these.
 _END_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>")
@@ -27,6 +32,8 @@ class Text:
         self._tokenizer, self._special, self._templates = tokenizer, special, templates
         self._byte_level = is_byte_level(tokenizer)
         self._byte_fallback = tokenizer.decoder is not None and tokenizer.decoder.decode(["<0x41>"]) == "A"
+        self._vocabularies: dict[tuple[int, frozenset[int]], Vocabulary] = {}
+        self._building = threading.Lock()
 
     @classmethod
     def find(cls, checkpoint: Checkpoint) -> "Text | None":
@@ -53,11 +60,55 @@ class Text:
         return ids[1:] if encoding.special_tokens_mask[:2] == [1, 0] and ids[0] == ids[1] else ids
 
     def encode_chat(self, messages: Sequence[object], options: Mapping[str, Any]) -> list[int]:
-        from nybble.text.template import Template, checked_messages, plain
+        from nybble.text.template import checked_messages
 
-        variables = {**self._special, **plain("template_options", options)}
-        template = Template(self._template(variables.pop("chat_template", None), variables.get("tools") is not None))
+        template, variables = self._with_variables(options)
         return self._markers.encode_chat(template, template.fit(checked_messages(messages), variables), variables)
+
+    def render(self, messages: list["Message"], options: Mapping[str, Any]) -> str:
+        """What the template makes of a chat. It is not for encoding, since its markers may be a user's."""
+        template, variables = self._with_variables(options)
+        return template.render(messages, variables)
+
+    def quoted(self, value: object) -> str:
+        """A value as JSON that stays text within an assistant's content."""
+        return self._markers.quoted(value)
+
+    def open_turn(self, ids: Sequence[int]) -> str:
+        """The end of a prompt, after the last marker that sets turns apart."""
+        backwards = takewhile(lambda token: not self._markers.is_between_turns(token), reversed(ids))
+        return self.decode(list(backwards)[::-1])
+
+    @cached_property
+    def dialect(self) -> "Dialect":
+        """How this model writes tools, calls and reasoning."""
+        from nybble.text.dialect import Dialect
+
+        return Dialect(self, self._templates)
+
+    def json_grammar(
+        self, schema: Mapping[str, Any], prompt_ids: Sequence[int], vocab_size: int, stop_tokens: Collection[int]
+    ) -> "Grammar":
+        """The grammar of a reply that follows a JSON schema, after any reasoning that the prompt leaves room for.
+
+        Raises ValueError for a schema that is invalid, unsupported or too large.
+        """
+        return cast("Grammar", self.dialect.grammar(prompt_ids, vocab_size, stop_tokens, json_schema=schema))
+
+    def vocabulary(self, vocab_size: int, stop_tokens: Collection[int]) -> "Vocabulary":
+        """The tokens as grammars see them. The first call is slow, so a server can make it ahead of any request."""
+        from nybble.text.grammar import Vocabulary
+
+        key = vocab_size, frozenset(stop_tokens)
+        with self._building:
+            if key not in self._vocabularies:
+                before = self.encode("a")[-1:]
+                texts = [
+                    b"" if self._markers.is_between_turns(token) else self.token_bytes(token, before)
+                    for token in range(vocab_size)
+                ]
+                self._vocabularies[key] = Vocabulary(texts, key[1])
+            return self._vocabularies[key]
 
     def decode(self, ids: list[int]) -> str:
         """Ids that only pad the model's vocabulary have no text."""
@@ -75,6 +126,21 @@ class Text:
         if self._byte_fallback and re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", spelling):
             return bytes.fromhex(spelling[3:5])
         return None
+
+    def token_bytes(self, token: int, before: list[int]) -> bytes:
+        """What a token adds to the text of those `before` it."""
+        if (spelling := self.spelling(token)) is None:
+            return b""
+        if (data := self.raw_bytes(spelling)) is None:
+            data = self.decode([*before, token])[len(self.decode(before)) :].encode()
+        return data
+
+    def _with_variables(self, options: Mapping[str, Any]) -> tuple["Template", dict[str, Any]]:
+        from nybble.text.template import Template, plain
+
+        variables = {**self._special, **plain("template_options", options)}
+        source = self._template(variables.pop("chat_template", None), variables.get("tools") is not None)
+        return Template(source), variables
 
     def _template(self, name: object, has_tools: bool) -> str:
         if name is None:

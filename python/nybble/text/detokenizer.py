@@ -18,10 +18,9 @@ class Detokenizer:
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
 
     def push(self, token: int) -> str:
-        if self._text is None or (spelling := self._text.spelling(token)) is None:
+        if self._text is None or self._text.spelling(token) is None:
             return ""
-        if (data := self._text.raw_bytes(spelling)) is None:
-            data = self._text.decode([*self._previous, token])[len(self._text.decode(self._previous)) :].encode()
+        data = self._text.token_bytes(token, self._previous)
         self._previous = [token]
         return self._utf8.decode(data)
 

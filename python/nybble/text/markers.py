@@ -32,6 +32,7 @@ class Markers:
         self._by_id = {i: t.content for i, t in added.items() if _is_marker(t, named.values(), sources)}
         markers = set(self._by_id.values())
         allowed = {marker for marker in markers if _WITHIN_A_TURN.search(marker)} - {named.get("eos_token")}
+        self._between_turns = {i for i, marker in self._by_id.items() if marker not in allowed}
         brackets = {c for marker in markers for c in marker if c in _BRACKETS}
         self._characters = sorted({marker[0] for marker in markers} | brackets)
         self._allowed = re.compile(f"({_any_of(allowed)})")
@@ -72,6 +73,19 @@ class Markers:
                 marked_more, same = render(stricter)
                 marked = marked_more if same == text else marked
         return self._encode(valid_text("prompt", text), marked)
+
+    def is_between_turns(self, token: int) -> bool:
+        """Whether it is a marker that only a template writes, or one that ends a reply."""
+        return token in self._between_turns
+
+    def quoted(self, value: object) -> str:
+        """JSON for an assistant's content. The markers that would count there have their first character escaped."""
+
+        def escape(match: re.Match[str]) -> str:
+            return f"\\u{ord(match[0][0]):04x}{match[0][1:]}"
+
+        text = json.dumps(value, ensure_ascii=False)
+        return re.sub(r'"(?:[^"\\]|\\.)*"', lambda string: self._allowed.sub(escape, string[0]), text)
 
     def _hide_message(self, message: Message, hide: Callable[[str], str]) -> Message:
         """The assistant's content keeps the markers of reasoning and tool calls, as does a system prompt about them."""

@@ -12,7 +12,7 @@ from nybble.text import sandbox
 
 Message = dict[str, Any]
 
-_REASONING = ("reasoning_content", "thinking", "reasoning")  # templates and clients differ on the name
+REASONING = ("reasoning_content", "thinking", "reasoning")  # templates and clients differ on the name
 _CUT = "CUT_THE_PROMPT_HERE"
 _DEEPEST = 100
 
@@ -59,7 +59,7 @@ class Template:
 
 
 def checked_messages(messages: Sequence[object]) -> list[Message]:
-    return [_message(f"prompt[{i}]", message) for i, message in enumerate(messages)]
+    return [checked_message(f"prompt[{i}]", message) for i, message in enumerate(messages)]
 
 
 def plain(name: str, value: Any, depth: int = 0) -> Any:
@@ -84,13 +84,13 @@ def plain(name: str, value: Any, depth: int = 0) -> Any:
     raise TypeError(f"{name} holds {show(value)}, but a chat template takes only text, numbers, lists and dicts")
 
 
-def _message(name: str, given: object) -> Message:
+def checked_message(name: str, given: object) -> Message:
     if not isinstance(given, Mapping):
         raise TypeError(f"{name} is {show(given)}, but a message must be a dict with a role and content")
     message: Message = plain(name, {key: value for key, value in given.items() if value is not None})
     if not isinstance(message.get("role"), str):
         raise ValueError(f"{name} is {show(given)}, but a message needs a role, such as 'user'")
-    if thoughts := [message[key] for key in _REASONING if key in message]:
+    if thoughts := [message[key] for key in REASONING if key in message]:
         message = {"thinking": thoughts[0], **message, "reasoning_content": thoughts[0]}
     content = message.get("content")
     if isinstance(content, str) or (content is None and (message.get("tool_calls") or thoughts)):
@@ -104,7 +104,7 @@ def _with_cut(message: Message, field: str) -> Message:
     """The message with `_CUT` at the end of the field that the model is to continue."""
     value = message.get(field)
     if isinstance(value, str):
-        return message | dict.fromkeys(_REASONING if field in _REASONING else [field], f"{value}{_CUT} ")
+        return message | dict.fromkeys(REASONING if field in REASONING else [field], f"{value}{_CUT} ")
     if field == "content" and value:
         return {**message, field: [*value[:-1], _with_cut(value[-1], "text")]}
     raise ValueError(f"continue_final_message is set, but the last message has no {show(field)} to continue")

@@ -1,0 +1,111 @@
+"""How one checkpoint writes tools, calls and reasoning. This is all that a server needs to know of its family."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from nybble._checks import show
+from nybble.text import Text
+from nybble.text.conversation import Conversations
+from nybble.text.grammar import Grammar, Rules, checked_schema, objection
+from nybble.text.replies import Parser, find_format, reasoning
+from nybble.text.replies.reasoning import Thinking
+from nybble.text.template import Message
+from nybble.text.tools import Tool, checked_tools, chosen
+
+
+class Dialect:
+    """Messages, tools and ``tool_choice`` have the form of OpenAI's chat completions. Any thread may call any method.
+
+    For each request::
+
+        ids = text.encode_chat(*dialect.prompt(messages, tools, options))
+        grammar = dialect.grammar(ids, vocab_size, stop_tokens, tools=tools, tool_choice=choice, json_schema=schema)
+        parser = dialect.parser(ids, tools, json_answer=schema is not None)  # one for each reply
+
+    Bad input raises ValueError or TypeError, in one line.
+    """
+
+    def __init__(self, text: Text, templates: Mapping[str, str]) -> None:
+        self._text = text
+        self._format = find_format(templates.get("tool_use", templates.get("default", "")))
+        self._thinks = any(reasoning.CLOSE in source for source in templates.values())
+        self._conversations = Conversations(text, self._format)
+
+    def prompt(
+        self, messages: Sequence[object], tools: Sequence[object] = (), options: Mapping[str, Any] | None = None
+    ) -> tuple[list[Message], dict[str, Any]]:
+        """The messages and template options for `Text.encode_chat`, in a form that this template renders in full.
+
+        `messages` may have the roles system, developer, user, assistant and tool, in any order. `options` are further
+        variables for the template, such as ``enable_thinking``. Raises ValueError if the template cannot show the
+        tools, or the calls in the messages.
+        """
+        self._checked(tools)
+        return self._conversations.prompt(messages, tools, options or {})
+
+    def parser(self, prompt_ids: Sequence[int], tools: Sequence[object] = (), *, json_answer: bool = False) -> Parser:
+        """A parser for one reply to this prompt. Without `tools`, nothing is a call.
+
+        `json_answer` says that the request has a schema, so that no string within the answer is taken for a call.
+        """
+        return Parser(self._thinking(prompt_ids), self._format, self._checked(tools), json_answer=json_answer)
+
+    def grammar(
+        self,
+        prompt_ids: Sequence[int],
+        vocab_size: int,
+        stop_tokens: Collection[int],
+        *,
+        tools: Sequence[object] = (),
+        tool_choice: object = "auto",
+        parallel: bool = True,
+        json_schema: object = None,
+    ) -> Grammar | None:
+        """The grammar of a reply to this prompt, or None if the request leaves it free. Reasoning is always free.
+
+        Args:
+            prompt_ids: The prompt, whose end says whether the model is thinking.
+            vocab_size: The width of the logits.
+            stop_tokens: The tokens that end a reply.
+            tools: The arguments of a ``strict`` one always follow its schema.
+            tool_choice: "auto", "none", "required" or ``{"function": {"name": ...}}``, which makes exactly one call.
+            parallel: Whether a reply may make several calls.
+            json_schema: What an answer must follow, if it is not a call. ``{"type": "object"}`` is any object.
+        """
+        offered = self._checked(tools)
+        allowed, required = chosen(offered, tool_choice)
+        parallel = parallel and isinstance(tool_choice, str)
+        schema = None if json_schema is None else checked_schema("json_schema", json_schema)
+        any_call = tool_choice == "auto" and parallel and not any(tool.strict for tool in allowed)
+        if schema is None and (any_call or not offered):
+            return None
+
+        rules, thinking = Rules(), self._thinking(prompt_ids)
+        allowed = [_enforced(tool, required) for tool in allowed]
+        answers = [] if schema is None or required else [rules.json(schema)]
+        if self._format and offered and not (answers or required):
+            prose = rules.terminal(f"{self._format.prose(rules, offered)} & {reasoning.not_opening()}")
+            answers += [prose, self._format.calls_after(prose, rules, allowed, parallel)] if allowed else [prose]
+        elif self._format and allowed:
+            answers.append(self._format.calls(rules, allowed, parallel))
+        start = f"{reasoning.rule(rules, thinking)} ({' | '.join(answers)})"
+        return Grammar(self._text.vocabulary(vocab_size, stop_tokens), rules.source(start))
+
+    def _checked(self, tools: Sequence[object]) -> dict[str, Tool]:
+        if tools and self._format is None:
+            raise ValueError(
+                "tools are offered, but the model's chat template has no format of calls that nybble knows"
+            )
+        return checked_tools(tools)
+
+    def _thinking(self, prompt_ids: Sequence[int]) -> Thinking:
+        return reasoning.after(self._text.open_turn(prompt_ids)) if self._thinks else Thinking.OFF
+
+
+def _enforced(tool: Tool, required: bool) -> Tool:
+    """The tool with the schema that its calls are held to. A call that the model was made to write gets that help."""
+    if tool.strict and (reason := objection(tool.parameters)):
+        raise ValueError(f"the schema of the strict tool {show(tool.name)} cannot be enforced: {reason}")
+    if tool.strict or (required and not objection(tool.parameters)):
+        return tool
+    return tool._replace(parameters={"type": "object"})

@@ -1,0 +1,19 @@
+"""Splits a reply's text, as it streams, into reasoning, content and tool calls."""
+
+from nybble.text.replies.events import CallArguments, CallStart, Content, Event, Reasoning
+from nybble.text.replies.format import Format
+from nybble.text.replies.granite import Granite
+from nybble.text.replies.hermes import Hermes
+from nybble.text.replies.llama import Llama
+from nybble.text.replies.parser import Parser
+from nybble.text.replies.qwen_xml import QwenXml
+
+__all__ = ["CallArguments", "CallStart", "Content", "Event", "Parser", "Reasoning", "find_format"]
+
+_FORMATS = (QwenXml(), Granite(), Hermes(), Llama())  # Hermes has the tags of those before it
+
+
+def find_format(template: str) -> Format | None:
+    """The format of calls that a chat template teaches or writes."""
+    source = template.replace('\\"', '"')
+    return next((known for known in _FORMATS if all(sign in source for sign in known.signs)), None)

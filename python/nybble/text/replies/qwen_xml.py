@@ -1,0 +1,154 @@
+"""The calls of Qwen3.5 and Qwen3-Coder, which have a line for each tag and raw text for values::
+
+<tool_call>
+<function=NAME>
+<parameter=KEY>
+VALUE
+</parameter>
+</function>
+</tool_call>
+"""
+
+import re
+from collections.abc import Callable, Container, Mapping, Sequence
+
+from nybble._checks import show
+from nybble.text.grammar import Rules, any_of, literal
+from nybble.text.replies.format import Format
+from nybble.text.replies.parameters import ANNOTATIONS, Parameter, properties
+from nybble.text.replies.scanner import Scanner, Steps
+from nybble.text.replies.writer import Writer
+from nybble.text.tools import NAME, Tool
+
+_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+_FUNCTION, _END_FUNCTION = "<function=", "</function>"
+_PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
+_KEY = re.compile(r"[^<>\n]*")
+# What may end a value. The last two do where a model forgot the first.
+_ENDS = (_END_PARAMETER, f"\n{_PARAMETER}", f"\n{_END_FUNCTION}")
+# What a list of parameters can express of an object's schema.
+_KEYWORDS = ANNOTATIONS | {"type", "properties", "required", "additionalProperties"}
+
+
+class QwenXml(Format):
+    signs = (_OPEN, _FUNCTION, _PARAMETER)
+    openers = (_OPEN, _FUNCTION)  # Qwen3-Coder often leaves out the first
+
+    def read(self, scanner: Scanner, writer: Writer, tools: Mapping[str, Tool]) -> Steps[None]:
+        marked = yield from scanner.take(_OPEN)
+        while (yield from scanner.token(_FUNCTION)):
+            name = yield from scanner.whole_run(NAME)
+            if not (name and (marked or name in tools) and (yield from scanner.take(">"))):
+                return
+            if not (tag := (yield from scanner.token(_PARAMETER, _END_FUNCTION))):
+                return
+            writer.start_call(name)
+            yield from _arguments(scanner, writer, tools.get(name, Tool(name, {}, strict=False)), tag)
+            if (yield from scanner.token(_CLOSE)):
+                scanner.release()
+                return
+
+    def after_openers(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> Mapping[str, str]:
+        functions = " | ".join(_line(f"{tool.name}>") + _parameters_rule(rules, tool) for tool in tools)
+        call = rules.rule(f"({functions}) {_line(_END_FUNCTION)} {literal(_CLOSE)}")
+        opening = rf'"\n" {literal(_FUNCTION)}'
+        calls = rf'{call} ("\n" {literal(_OPEN)} {opening} {call})*' if parallel else call
+        return {_OPEN: f"{opening} {calls}", _FUNCTION: calls}
+
+
+def _arguments(scanner: Scanner, writer: Writer, tool: Tool, tag: str) -> Steps[None]:
+    """Reads from after a call's first tag to its end."""
+    unseen = set(properties(tool))
+    key = (yield from _key(scanner)) if tag == _PARAMETER else ""
+    separator = ""
+    writer.arguments("{")
+    while key:
+        unseen.discard(key)
+        writer.arguments(f"{separator}{literal(key)}: ")
+        parameter, separator = Parameter(tool, key), ", "
+        if parameter.is_string:
+            writer.arguments('"')
+            tag, key = yield from _value(scanner, unseen, lambda text: writer.arguments(literal(text)[1:-1]))
+            writer.arguments('"' if tag else "")
+        else:
+            pieces: list[str] = []
+            tag, key = yield from _value(scanner, unseen, pieces.append)
+            writer.arguments(parameter.to_json("".join(pieces)) if tag else "")
+        scanner.release()
+    if tag == _END_FUNCTION:
+        scanner.release()
+        writer.arguments("}")
+        writer.end_call()
+    elif (yield from scanner.peek()):
+        writer.end_call(valid=False)
+
+
+def _key(scanner: Scanner) -> Steps[str]:
+    key = yield from scanner.whole_run(_KEY)
+    return key if key and (yield from scanner.take(">")) else ""
+
+
+def _value(scanner: Scanner, unseen: Container[str], write: Callable[[str], object]) -> Steps[tuple[str, str]]:
+    """Writes a value without one newline on each side. Returns the tag that follows, if any, and a parameter's key.
+
+    Nothing is escaped in a value, so a tag ends it only if what comes next is right as well.
+    """
+    newline = ""  # held, since it may be the last
+    line_start = bool((yield from scanner.take("\n")))
+
+    def add(text: str) -> None:
+        nonlocal newline, line_start
+        line_start = text.endswith("\n")
+        write(newline + text.removesuffix("\n"))
+        newline = "\n" if line_start else ""
+
+    while (yield from scanner.until((_END_PARAMETER, _PARAMETER, _END_FUNCTION), add)):
+        scanner.release()
+        closed = yield from scanner.take(_END_PARAMETER)
+        tag = yield from scanner.token(_PARAMETER, _END_FUNCTION)
+        if tag == _PARAMETER:
+            key = yield from _key(scanner)
+            if key and (closed or (line_start and key in unseen)):
+                return tag, key
+        elif tag and (closed or (line_start and (yield from _call_ends(scanner)))):
+            return tag, ""
+        add(scanner.release())
+    return "", ""
+
+
+def _call_ends(scanner: Scanner) -> Steps[bool]:
+    return bool((yield from scanner.token(_CLOSE)))
+
+
+def _parameters_rule(rules: Rules, tool: Tool) -> str:
+    schema = tool.parameters
+    required = dict.fromkeys(schema.get("required", ()))
+    keys = dict.fromkeys(properties(tool)) | required
+    unknown = [keyword for keyword in schema if keyword not in _KEYWORDS]
+    unknown += [key for key in keys if not (key and _KEY.fullmatch(key) and key in properties(tool))]
+    if unknown and tool.strict:
+        raise ValueError(
+            f"the strict tool {show(tool.name)} has {show(unknown[0])}, which this model's calls cannot keep"
+        )
+    # A value starts with the newline after its tag, since the parser sees that one too.
+    text = rules.terminal(rf"((/\n(?s:.*)/ & {rules.text_without(*_ENDS)}) {_line(f'{chr(10)}{_END_PARAMETER}')})")
+    if unknown or not (keys or tool.strict or schema.get("additionalProperties") is False):
+        return rf"({literal(_PARAMETER)} /[^<>\n]+>/ {text})*"
+    return " ".join(
+        f"({literal(f'{_PARAMETER}{key}>')} {_value_rule(rules, Parameter(tool, key), text)})"
+        + ("" if key in required else "?")
+        for key in keys
+    )
+
+
+def _value_rule(rules: Rules, parameter: Parameter, text: str) -> str:
+    end = literal(f"\n{_END_PARAMETER}\n")
+    if parameter.is_json:
+        return rf'"\n" {rules.json(parameter.schema())} {end}'
+    if choices := parameter.choices:
+        return rules.terminal(rf'("\n" {any_of(choices)} {end}) & {text}')
+    return text
+
+
+def _line(text: str) -> str:
+    return literal(f"{text}\n") + " "

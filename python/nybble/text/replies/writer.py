@@ -1,0 +1,55 @@
+"""Collects a reply's events, and leaves out the whitespace that only sets its parts apart."""
+
+from nybble.text.replies.events import CallArguments, CallStart, Content, Event, Reasoning
+
+
+class Writer:
+    def __init__(self) -> None:
+        self.calls = 0
+        self.in_call = False
+        self.broken: set[int] = set()
+        self._events: list[Event] = []
+        self._kind: type[Reasoning | Content] = Content
+        self._space: list[str] = []  # held until it is known what follows
+        self._begun = False  # whether there is any text of this kind
+        self._after_markup = False
+
+    def drain(self) -> list[Event]:
+        events, self._events = self._events, []
+        return events
+
+    def begin(self, kind: type[Reasoning | Content]) -> None:
+        """What `prose` writes from now on."""
+        self._kind, self._begun = kind, False
+        self._markup()
+
+    def prose(self, text: str) -> None:
+        words = text.rstrip()
+        if words:
+            whole = "".join([*self._space, words])
+            self._events.append(self._kind(whole.lstrip("\n") if self._after_markup and not self._begun else whole))
+            self._space, self._begun, self._after_markup = [], True, False
+        self._space.append(text[len(words) :])
+
+    def start_call(self, name: str) -> None:
+        self._events.append(CallStart(self.calls, name))
+        self.broken.add(self.calls)
+        self.calls += 1
+        self.in_call = True
+        self._markup()
+
+    def arguments(self, text: str) -> None:
+        if text:
+            self._events.append(CallArguments(self.calls - 1, text))
+
+    def end_call(self, *, valid: bool = True) -> None:
+        self.in_call = False
+        if valid:
+            self.broken.remove(self.calls - 1)
+
+    def finish(self) -> None:
+        if not self._after_markup and (space := "".join(self._space)):
+            self._events.append(self._kind(space))
+
+    def _markup(self) -> None:
+        self._space, self._after_markup = [], True
