@@ -5,6 +5,7 @@ from nybble.collectives import Communicator
 from nybble.engine.context import Context
 from nybble.engine.loading import load
 from nybble.engine.model import Model
+from nybble.engine.requests import Logprob
 from nybble.engine.stream import Reply, Stream
 from nybble.frameworks.pinned import device_view, pinned_array
 from nybble.ngram import NgramServer, NgramTable, ngram_ids
@@ -32,6 +33,7 @@ __all__ = [
     "Context",
     "DeviceInfo",
     "DraftVocabulary",
+    "Logprob",
     "Model",
     "NgramServer",
     "NgramTable",

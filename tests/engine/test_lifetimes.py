@@ -11,7 +11,6 @@ import pytest
 
 import nybble
 from nybble.layers import Linear, find
-from nybble.megakernel.launch import Stepper
 from nybble.runtime.arena import Region
 from support.engine import CONFIGS, HYBRID, case, prefilled
 from support.models import arrays_of, oracle_logits, random_model, random_tokens, relative_error
@@ -69,23 +68,16 @@ def test_a_gpu_frees_a_model_at_once(device, no_collector):
     check_weights_go_with_the_model(case(HYBRID).model)
 
 
-def test_a_stream_in_a_cycle_ends_its_kernel_before_its_memory_is_freed(device, monkeypatch):
-    cycle = [case("llama").model().stream([1, 2], max_tokens=4, temperature=0.0)]
+def test_a_stream_in_a_cycle_ends_its_kernel_before_its_memory_is_freed(device):
+    model = case("llama").model()
+    cycle, engine = [model.stream([1, 2], max_tokens=59000), model], weakref.ref(model._engine)
     cycle.append(cycle)
-    tokens = cycle[0]._pieces.gi_frame.f_locals["tokens"]
-    next(tokens)
-    stepper, settle, alive = weakref.ref(tokens.gi_frame.f_locals["self"]._stepper), Stepper.settle, []
-
-    def checked(self):
-        alive.append(stepper() is not None)  # the collector clears this when it frees the stepper's buffers
-        if alive[-1]:
-            settle(self)
-
-    monkeypatch.setattr(Stepper, "settle", checked)
-    del cycle, tokens
+    request, thread = cycle[0]._request, model._engine._thread
+    request.wait(3)
+    del cycle, model
     gc.collect()
-    assert alive == [True]
-    assert stepper() is None
+    thread.join()
+    assert (request.finish_reason, engine()) == ("cancelled", None)
 
 
 def cpu_model():

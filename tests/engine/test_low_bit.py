@@ -99,7 +99,7 @@ def test_tiled_value_heads():
     for tiled in (False, True):
         layers = (replace(first, mixer=replace(mixer, tiled=tiled)), *architecture.layers[1:])
         changed = replace(architecture, layers=layers)
-        error = error_of(nybble.Model(changed, CpuBackend(changed, arrays, lambda: None)), oracle)
+        error = error_of(nybble.Model(CpuBackend(changed, arrays, lambda: None, None)), oracle)
         assert error < 1e-4 if tiled else error > 0.1
 
 

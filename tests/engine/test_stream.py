@@ -1,8 +1,11 @@
-"""Streaming, around a backend that says what the test tells it to."""
+"""Streaming, of a model that says what the test tells it to."""
 
+import asyncio
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 import pytest
 from hypothesis import given, settings
@@ -12,60 +15,62 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 import nybble
 from nybble._checks import NonFiniteLogitsError
-from nybble.checkpoint import Checkpoint
-from nybble.models import describe
+from nybble.engine.requests import Request
 from nybble.text import Text
 from nybble.text.detokenizer import Detokenizer, StopFinder
-from nybble.text.stops import find_stop_tokens
 from support.checkpoints import IM_END, byte_tokenizer, write_json, write_tokenizer
 from support.errors import refused
-from support.models import TINY
+from support.models import TINY, arrays_of, random_model
+from support.scripted import dictate, is_idle
 from support.tokenizer_folders import tokenizer_of
 
 BYTES = byte_tokenizer()
 
 
-class Scripted:
-    """A backend and its only sequence. In its turn, an exception in the script is raised, or a function called."""
+CONFIG = TINY["llama3"]
+A = BYTES.token_to_id("a")
 
-    running = False
 
-    def __init__(self, script):
-        self.script = script
+def scripted(folder, script, **config):
+    """It continues a prompt of one token. In its turn, an exception in the script is raised, or a function called."""
 
-    def sequence(self, capacity):
-        return self
+    def next_token(tokens):
+        token = script[len(tokens) - 1]
+        if isinstance(token, BaseException):
+            raise token
+        return token() if callable(token) else token
 
-    def append(self, tokens, all_logits):
-        pass
-
-    def decode(self, n, sampling, stop_tokens):
-        self.running = True
-        try:
-            for token in self.script[:n]:
-                if isinstance(token, BaseException):
-                    raise token
-                yield token() if callable(token) else token
-        finally:
-            self.running = False
+    model = nybble.Model.from_arrays(CONFIG | config, arrays_of(random_model(CONFIG)), device="cpu", tokenizer=folder)
+    dictate(model, next_token)
+    return model
 
 
 @pytest.fixture
 def saying(tmp_path):
-    text = Text.find(Checkpoint(write_tokenizer(tmp_path)))
-
     def make(words, *more):
-        backend = Scripted([*BYTES.encode(words).ids, *more])
-        return nybble.Model(describe(TINY["llama3"]), backend, text, {IM_END}), backend
+        script = [*BYTES.encode(words).ids, *more]
+        return scripted(write_tokenizer(tmp_path), script, eos_token_id=IM_END), script
 
     return make
 
 
+def until_cancelled(model):
+    """A step that lasts until nobody wants it. One after it would be an error."""
+
+    def step():
+        (request,) = model()._engine._scheduler.running
+        while not request.cancelled:
+            time.sleep(0.001)
+        return A
+
+    return step
+
+
 def test_characters_arrive_whole(saying):
-    model, backend = saying("é日🙂!", IM_END)
+    model, script = saying("é日🙂!", IM_END)
     stream = model.stream("x")
     assert list(stream) == ["é", "日", "🙂", "!"]
-    assert stream.reply == nybble.Reply("é日🙂!", backend.script, "stop")
+    assert stream.reply == nybble.Reply("é日🙂!", script, "stop")
 
 
 @pytest.mark.parametrize(
@@ -81,13 +86,15 @@ def test_characters_arrive_whole(saying):
         ("é🙂!", {"stop": "🙂"}, "é", 6, "stop"),
         ("one two", {"stop": "two", "max_tokens": 6}, "one tw", 6, "length"),
         ("one tw<|im_end|>", {"stop": "two"}, "one tw", 7, "stop"),
+        ("one<|im_end|>two", {"stop_tokens": [BYTES.token_to_id("w")]}, "one<|im_end|>t", 6, "stop"),
+        ("<|im_end|>ab", {"stop_tokens": (), "max_tokens": 2}, "<|im_end|>a", 2, "length"),
     ],
 )
 def test_how_replies_end(saying, words, options, text, count, reason):
-    model, backend = saying(words)
-    assert model.generate("x", **options) == nybble.Reply(text, backend.script[:count], reason)
+    model, script = saying(words)
+    assert model.generate("x", **options) == nybble.Reply(text, script[:count], reason)
     assert "".join(model.stream("x", **options)) == text
-    assert not backend.running
+    assert is_idle(model)
 
 
 @settings(derandomize=True, database=None, deadline=None)
@@ -141,91 +148,129 @@ def test_tokens_that_all_end_within_a_character_keep_coming():
 @pytest.mark.parametrize(("generation", "text"), [({"eos_token_id": IM_END}, "abcd"), ({"eos_token_id": None}, "a")])
 def test_the_stop_token_of_generation_config_wins(tmp_path, generation, text):
     write_json(tmp_path / "generation_config.json", generation)
-    checkpoint, stale = Checkpoint(write_tokenizer(tmp_path)), {"eos_token_id": BYTES.token_to_id("b")}
-    stops = find_stop_tokens(stale | {"text_config": stale}, checkpoint, Text.find(checkpoint), 1000)
-    backend = Scripted(BYTES.encode("abcd<|im_end|>e").ids)
-    assert nybble.Model(describe(TINY["llama3"]), backend, Text.find(checkpoint), stops).generate("x").text == text
+    model = scripted(
+        write_tokenizer(tmp_path), BYTES.encode("abcd<|im_end|>e").ids, eos_token_id=BYTES.token_to_id("b")
+    )
+    assert model.generate("x").text == text
 
 
-def test_close_stops_the_backend(saying):
-    model, backend = saying("abcdef")
-    stream = model.stream("x")
+def test_close_stops_the_request(saying):
+    model, script = saying("abc", until_cancelled(lambda: model), A, A)
+    stream = model.stream("x", max_tokens=6)
     assert next(stream) == "a"
-    assert backend.running
     with refused("no reply yet", RuntimeError):
         _ = stream.reply
     stream.close()
-    assert not backend.running
+    assert is_idle(model)
+    assert len(stream._request.pieces) <= 4
     assert list(stream) == []
-    assert stream.reply == nybble.Reply("a", backend.script[:1], "stop")
+    assert stream.reply == nybble.Reply("a", script[:1], "stop")
 
 
-def test_leaving_a_loop_stops_the_backend(saying):
-    model, backend = saying("abcdef")
+def test_leaving_a_loop_stops_the_request(saying):
+    model, _ = saying("a", until_cancelled(lambda: model))
     for _ in model.stream("x"):
-        assert backend.running
+        assert model._engine.statistics().running == 1
         break
-    assert not backend.running
+    assert is_idle(model)
 
 
-def test_an_interrupt_ends_the_stream_and_keeps_what_was_read(saying):
-    model, _ = saying("ab", KeyboardInterrupt())
+def interrupt(*_, **__):
+    raise KeyboardInterrupt
+
+
+def test_an_interrupt_ends_the_stream_and_keeps_what_was_read(saying, monkeypatch):
+    model, script = saying("ab", until_cancelled(lambda: model))
     stream = model.stream("x")
+    assert [next(stream), next(stream)] == ["a", "b"]
+    monkeypatch.setattr(Request, "wait", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        list(stream)
-    assert stream.reply.text == "ab"
+        next(stream)
+    assert stream.reply == nybble.Reply("ab", script[:2], "error")
+    assert is_idle(model)
 
 
-def test_an_interrupt_between_tokens_stops_the_backend(saying, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    model, backend = saying("abc")
-    monkeypatch.setattr(Detokenizer, "push", interrupt)
+@pytest.mark.parametrize("call", ["generate", "generate_batch"])
+def test_an_interrupt_stops_a_whole_reply(saying, monkeypatch, call):
+    model, _ = saying("a", until_cancelled(lambda: model))
+    monkeypatch.setattr("nybble.engine.model.SimpleQueue", type("Queue", (SimpleQueue,), {"get": interrupt}))
     with pytest.raises(KeyboardInterrupt):
-        model.generate("x")
-    assert not backend.running
+        getattr(model, call)("x" if call == "generate" else ["x"])
+    assert is_idle(model)
 
 
-@pytest.mark.parametrize("error", [NonFiniteLogitsError(), MemoryError(), KeyboardInterrupt()])
-def test_a_failure_is_not_a_normal_end(saying, error):
-    model, backend = saying("ab", error)
-    with pytest.raises(type(error)), model.stream("x") as stream:
+@pytest.mark.parametrize(("cause", "error"), [(None, NonFiniteLogitsError), (MemoryError(), MemoryError)])
+def test_a_failure_is_not_a_normal_end(saying, cause, error):
+    model, script = saying("ab", cause)
+    with pytest.raises(error), model.stream("x") as stream:
         list(stream)
     assert list(stream) == []
-    assert stream.reply == nybble.Reply("ab", backend.script[:2], "error")
+    assert stream.reply == nybble.Reply("ab", script[:2], "error")
+    with pytest.raises(error):
+        model.generate("x")
+    assert model.generate("x", max_tokens=2).text == "ab"
 
 
-@pytest.mark.parametrize("token", [BYTES.token_to_id("b"), 1000], ids=["with text", "without"])
-def test_close_ends_the_loop_of_another_thread(saying, token):
-    waiting = threading.Event()
-
-    def until_closed():
-        waiting.set()
-        while not stream._draft.closed:
-            time.sleep(0.001)
-        return token
-
-    model, backend = saying("a", until_closed, token, AssertionError("it went on"))
-    stream = model.stream("x")
+def test_close_ends_the_loop_of_another_thread(saying):
+    model, script = saying("a", until_cancelled(lambda: model))
+    stream, has_read = model.stream("x"), threading.Event()
     with ThreadPoolExecutor() as pool:
-        pieces = pool.submit(list, stream)
-        waiting.wait()
+        pieces = pool.submit(lambda: [has_read.set() or piece for piece in stream])
+        has_read.wait()
         stream.close()
-        assert not backend.running
-        assert stream.reply == nybble.Reply("a", backend.script[:1], "stop")
+        assert stream.reply == nybble.Reply("a", script[:1], "stop")
         assert pieces.result() == ["a"]
 
 
-def test_close_from_within_a_step_as_a_signal_handler_would(saying):
-    model, backend = saying("a", lambda: stream.close() or 1, 2)
-    stream = model.stream("x")
-    assert list(stream) == ["a"]
-    assert not backend.running
+def test_close_from_a_signal_handler_ends_the_loop(saying):
+    def signal_the_reader():
+        has_read.wait()
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        return until_cancelled(lambda: model)()
+
+    model, _ = saying("a", signal_the_reader)
+    has_read, previous = threading.Event(), signal.signal(signal.SIGUSR1, lambda *_: stream.close())
+    try:
+        stream = model.stream("x")
+        assert [has_read.set() or piece for piece in stream] == ["a"]
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
 
 
 def test_two_readers_take_turns(saying):
-    model, _ = saying("", *[lambda: time.sleep(0.001) or BYTES.token_to_id("a")] * 20)
-    stream = model.stream("x")
+    model, _ = saying("", *[lambda: time.sleep(0.001) or A] * 20)
+    stream = model.stream("x", max_tokens=20)
     with ThreadPoolExecutor() as pool:
         assert "".join(pool.map("".join, [stream, stream])) == stream.reply.text == "a" * 20
+
+
+def test_a_task_reads_without_blocking_its_loop(saying):
+    """The model goes on only once another task of the same loop has run."""
+    go = threading.Event()
+    model, script = saying("", lambda: go.wait() and A, *BYTES.encode("é!").ids, IM_END)
+
+    async def read():
+        async with model.stream("x") as stream:
+            return [piece async for piece in stream], stream.reply
+
+    async def main():
+        readers = asyncio.gather(read(), read())
+        await asyncio.sleep(0.01)
+        go.set()
+        return await readers
+
+    assert asyncio.run(main()) == [(["a", "é", "!"], nybble.Reply("aé!", [A, *script[1:]], "stop"))] * 2
+
+
+def test_a_cancelled_task_stops_its_request(saying):
+    model, _ = saying("a", until_cancelled(lambda: model))
+
+    async def main():
+        stream = model.stream("x")
+        assert await anext(stream) == "a"
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(anext(stream), 0.01)
+        return stream
+
+    assert asyncio.run(main()).reply.text == "a"
+    assert is_idle(model)

@@ -31,16 +31,16 @@ def bench(
 ) -> None:
     """Measure how fast a model decodes, and how near that is to the GPU's limit."""
     top_k = top_k or None
-    arguments.sampling(1, temperature, top_k, top_p, 1.0, 0)  # refuses bad values before the download
+    sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": 0}
+    arguments.sampling(1, sampling)  # refuses bad values before the download
     if trace and not (trace := trace.expanduser()).parent.is_dir():
         raise ValueError(f"--trace is {str(trace)!r}, but there is no such folder")
-    model = options.load_model(source, device, blocks, quantize, keep)
+    model = options.load_model(source, device=device, blocks=blocks, quantize=quantize, keep=keep)
     architecture, on_gpu = model._architecture, model.device != "cpu"
     if trace and not on_gpu:
         raise ValueError("--trace records the megakernel, which needs a GPU; leave it out on the CPU")
     if prompt_tokens + tokens > architecture.max_positions:
         raise ValueError(f"--prompt-tokens and --tokens add up to more than the model's {architecture.max_positions}")
-    sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": 0}
     context = model.context(prompt_tokens + tokens)
     prompt = np.random.default_rng(0).integers(architecture.vocab_size, size=prompt_tokens - 1)  # a run adds one
     if on_gpu:  # the first prompt of a size captures its graph

@@ -2,16 +2,16 @@
 
 import re
 import sys
-import time
 from collections.abc import Iterator
 from typing import Annotated
 
 from typer import Option
 
+import nybble
 from nybble.cli import options, piped, replies
 from nybble.cli.terminal import note
-from nybble.engine.conversation import Conversation, thinking_options
-from nybble.engine.defaults import Settings
+from nybble.engine.conversation import check_opening, fitted, thinking_options
+from nybble.engine.options import Keywords
 
 _MAX_TOKENS = 1024
 _QUOTES = '"""'
@@ -36,11 +36,11 @@ def chat(
     """
     if sys.stdin is None:
         raise ValueError("stdin is closed, but chat reads its turns from there")
-    loaded = flags.load()
+    loaded = flags.load(prefix_cache=True)
     settings = flags.settings(loaded, max_tokens, _MAX_TOKENS)
     opening, typed = flags.opening(), sys.stdin.isatty()
-    conversation = Conversation(loaded, thinking_options(loaded, opening, flags.think))
-    conversation.check(opening)
+    settings["template_options"] = thinking_options(loaded, opening, flags.think)
+    check_opening(loaded, opening, settings["template_options"] or {})
     messages, unanswered = opening, 0
     for entry in _entries(typed, history):
         if entry in ("/bye", "/exit"):
@@ -54,8 +54,8 @@ def chat(
             note(f"{command[1]} is no command; see /help. To send it as text, put it between two {_QUOTES}")
         else:
             try:
-                messages = _turn(conversation, messages, _unquoted(entry) if typed else entry, settings, typed)
-            except ValueError as error:  # a message that is too long should not cost the whole conversation
+                messages = _turn(loaded, messages, _unquoted(entry) if typed else entry, settings, typed)
+            except (ValueError, MemoryError) as error:  # a message that is too long should not cost the conversation
                 note(f"nybble: {error}; that message is left out")
                 unanswered += 1
             except KeyboardInterrupt:
@@ -82,18 +82,18 @@ def _unquoted(entry: str) -> str:
 
 
 def _turn(
-    conversation: Conversation, earlier: list[dict[str, str]], text: str, settings: Settings, typed: bool
+    model: nybble.Model, earlier: list[dict[str, str]], text: str, settings: Keywords, typed: bool
 ) -> list[dict[str, str]]:
     """Print the reply to `text`, and return the messages that the next turn follows."""
-    start = time.perf_counter()
-    messages = conversation.fitted([*earlier, {"role": "user", "content": text}], settings.max_tokens)
+    asked = [*earlier, {"role": "user", "content": text}]
+    messages = fitted(model, asked, settings["max_tokens"], settings["template_options"] or {})
+    stream = model.stream(messages, **settings)
     if dropped := (len(earlier) + 1 - len(messages)) // 2:
         note(f"The context is full, so the oldest {f'{dropped} turns are' if dropped > 1 else 'turn is'} forgotten")
-    stream = conversation.stream(messages, *settings)
     try:
-        replies.print_reply(stream, conversation.length - conversation.reused, start, settings.max_tokens)
+        replies.print_reply(stream)
     except KeyboardInterrupt:
-        if not typed:
-            raise
         stream.close()  # what has been shown stays in the conversation
+        if not (typed and stream.reply.tokens):
+            raise
     return [*messages, {"role": "assistant", "content": stream.reply.text}]

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,8 @@ import nybble
 from nybble._checks import one_line, show
 from nybble.cli import options
 from nybble.cli.terminal import note, write
-from nybble.engine.defaults import Defaults, Settings, checked_settings
+from nybble.engine.defaults import Defaults, checked_settings
+from nybble.engine.options import Keywords
 
 
 @dataclass
@@ -24,39 +24,47 @@ class Flags:
     temperature: options.Temperature = None
     top_k: options.TopK = None
     top_p: options.TopP = None
+    min_p: options.MinP = None
     repetition_penalty: options.RepetitionPenalty = None
+    presence_penalty: options.PresencePenalty = None
+    frequency_penalty: options.FrequencyPenalty = None
     seed: options.Seed = None
     stop: options.Stop = None
     quantize: options.Quantize = None
     keep: options.Keep = None
     device: options.Device = "auto"
     blocks: options.Blocks = None
+    cache_memory: options.CacheMemory = None
 
     def __post_init__(self) -> None:
-        self._chosen: dict[str, Any] = {
+        self.chosen: dict[str, Any] = {
             "temperature": self.temperature,
             "top_k": self.top_k,
             "top_p": self.top_p,
+            "min_p": self.min_p,
             "repetition_penalty": self.repetition_penalty,
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
             "stop_strings": self.stop or None,
         }
-        self._alone = checked_settings(self._chosen, 1, self.seed).sampling
+        self._alone = checked_settings(self.chosen, 1, self.seed)
 
-    def load(self) -> nybble.Model:
-        return options.load_model(self.model, self.device, self.blocks, self.quantize, self.keep)
+    def load(self, prefix_cache: bool = False) -> nybble.Model:
+        placement = {name: getattr(self, name) for name in ("device", "blocks", "quantize", "keep", "cache_memory")}
+        return options.load_model(self.model, prefix_cache=prefix_cache, **placement)
 
     def opening(self) -> list[dict[str, str]]:
         return [] if self.system is None else [{"role": "system", "content": self.system}]
 
-    def settings(self, loaded: nybble.Model, max_tokens: int | None, usual_max_tokens: int) -> Settings:
+    def settings(self, loaded: nybble.Model, max_tokens: int | None, usual_max_tokens: int) -> Keywords:
         """The model's own defaults with the flags over them. Notes say what will have no effect."""
-        defaults, chosen = Defaults.read(self.model), self._chosen | {"max_new_tokens": max_tokens}
+        defaults, chosen = Defaults.read(self.model), self.chosen | {"max_new_tokens": max_tokens}
         settings = defaults.settings(chosen, usual_max_tokens, self.seed)
-        if unapplied := defaults.unapplied(chosen, settings.sampling, loaded._architecture.max_positions):
+        if unapplied := defaults.unapplied(chosen, settings, loaded._architecture.max_positions):
             listed = ", ".join(f"{one_line(key)} = {show(value)}" for key, value in unapplied.items())
             note(f"nybble: {defaults.origin} has {listed}, which nybble does not apply")
-        if not settings.sampling.temperature and (self._alone.top_k or self._alone.top_p < 1):
-            note("nybble: --top-k and --top-p do nothing at temperature 0; set --temperature to sample")
+        if not settings["temperature"] and (self._alone["top_k"] or self._alone["top_p"] < 1 or self._alone["min_p"]):
+            note("nybble: --top-k, --top-p and --min-p do nothing at temperature 0; set --temperature to sample")
         return settings
 
 
@@ -73,17 +81,18 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def print_reply(stream: nybble.Stream, read: int, start: float, max_tokens: int) -> None:
-    """Print the reply as it comes, and then its speed. The stream has read `read` tokens since the time `start`."""
-    prefilled = time.perf_counter()
+def print_reply(stream: nybble.Stream) -> None:
+    """Print the reply as it comes, and then its speed."""
     with stream:
         try:
             for piece in stream:
                 write(piece, end="")
         finally:
             write("")
-    seconds, count, ending = time.perf_counter() - prefilled, len(stream.reply.tokens), ""
+    request, count, ending = stream._request, len(stream.reply.tokens), ""
     if stream.reply.finish_reason == "length":
-        ending = "; cut short by --max-tokens" if count == max_tokens else "; cut short, since the context is full"
-    speed = f"{count} new tokens at {count / seconds:,.1f} tokens/s"
-    note(f"{read} prompt tokens in {prefilled - start:.2f} s; {speed}{ending}")
+        is_asked_for = count == request.options.max_tokens
+        ending = "; cut short by --max-tokens" if is_asked_for else "; cut short, since the context is full"
+    read, seconds = request.prompt_length - request.cached_tokens, request.first_token - request.arrived
+    speed = f" at {(count - 1) / (request.ended - request.first_token):,.1f} tokens/s" if count > 1 else ""
+    note(f"{read} prompt tokens in {seconds:.2f} s; {count} new tokens{speed}{ending}")

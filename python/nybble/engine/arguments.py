@@ -8,6 +8,7 @@ from nybble._checks import integer, number, show
 from nybble.layers import Sampling
 
 _TINY = 1e-30  # smaller values change nothing more, and would vanish in the kernel's float32
+_LARGEST = 1e6
 
 
 def token_ids(name: str, tokens: object, vocab_size: int) -> list[int]:
@@ -34,18 +35,27 @@ def token_id(name: str, token: object, vocab_size: int) -> int:
     return integer(name, token, 0, vocab_size - 1)
 
 
-def sampling(
-    vocab_size: int, temperature: object, top_k: object, top_p: object, repetition_penalty: object, seed: object
-) -> Sampling:
-    heat = number("temperature", temperature, 0, 1e6)
+def sampling(vocab_size: int, given: Mapping[str, object]) -> Sampling:
+    """From those of `Model.generate`'s options that are given."""
+    top_k, seed = given.get("top_k"), given.get("seed")
+    heat = number("temperature", given.get("temperature", 0.0), 0, _LARGEST)
     kept = vocab_size if top_k is None else integer("top_k", top_k, 1)
     return Sampling(
         temperature=heat if heat > _TINY else 0.0,
         top_k=kept if kept < vocab_size else None,
-        top_p=max(number("top_p", top_p, 0, 1, above=True), _TINY),
-        repetition_penalty=number("repetition_penalty", repetition_penalty, 1e-6, 1e6),
+        top_p=max(number("top_p", given.get("top_p", 1.0), 0, 1, above=True), _TINY),
+        min_p=number("min_p", given.get("min_p", 0.0), 0, 1),
+        repetition_penalty=number("repetition_penalty", given.get("repetition_penalty", 1.0), 1 / _LARGEST, _LARGEST),
+        presence_penalty=number("presence_penalty", given.get("presence_penalty", 0.0), -_LARGEST, _LARGEST),
+        frequency_penalty=number("frequency_penalty", given.get("frequency_penalty", 0.0), -_LARGEST, _LARGEST),
         seed=secrets.randbits(64) if seed is None else integer("seed", seed, 0, 2**64 - 1),
     )
+
+
+def stop_tokens(given: object, vocab_size: int, own: frozenset[int]) -> frozenset[int]:
+    if given is None:
+        return own
+    return frozenset(token_ids("stop_tokens", list(given) if isinstance(given, Set) else given, vocab_size))
 
 
 def stop_strings(stop: object) -> tuple[str, ...]:

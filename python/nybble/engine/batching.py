@@ -1,5 +1,6 @@
 """From sequences on the host to the `Batch` of one step, whose indices travel as one array."""
 
+from array import array
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -10,8 +11,6 @@ from numpy.typing import NDArray
 from nybble.frameworks import Array
 from nybble.layers import Batch, Cache
 from nybble.layers.batch import PAGE_TOKENS
-
-_ROWS = np.arange(PAGE_TOKENS, dtype=np.int32)
 
 
 class Segment(NamedTuple):
@@ -27,11 +26,18 @@ class Segment(NamedTuple):
         return self.start + len(self.tokens)
 
 
+class Drawn(NamedTuple):
+    """Tokens that are on the device already, for some rows of a decode step."""
+
+    row: int  # of the first
+    tokens: Array
+
+
 class BatchShape(NamedTuple):
     """All that a captured graph fixes."""
 
     tokens: int  # with the padding
-    sequences: int
+    sequences: int  # likewise
     table_width: int
     all_logits: bool  # or only those of each sequence's last token
 
@@ -53,18 +59,28 @@ class BatchShape(NamedTuple):
     def pack(self, segments: Sequence[Segment]) -> NDArray[np.int32]:
         """The indices of a step. They end with the last page that is in use, since a page table can be long."""
         used = [segment.pages[: -(-segment.end // PAGE_TOKENS)] for segment in segments]
-        indices = np.full(sum(self.sizes) - self.table_width + len(used[-1]), -1, np.int32)
+        count, width = len(segments), self.table_width
+        indices = np.full(sum(self.sizes[:-1]) + (count - 1) * width + len(used[-1]), -1, np.int32)
         tokens, positions, cache_slots, outputs, offsets, lengths, state_slots, table = self._split(indices)
-        first = offsets[0] = 0
-        for i, (segment, pages) in enumerate(zip(segments, used, strict=True)):
-            own, (page, row) = slice(first, first + len(segment.tokens)), divmod(segment.start, PAGE_TOKENS)
-            slots = np.array(pages[page:], np.int32)[:, None] * PAGE_TOKENS + _ROWS
-            tokens[own], positions[own] = segment.tokens, np.arange(segment.start, segment.end, dtype=np.int32)
-            cache_slots[own] = slots.ravel()[row : row + len(segment.tokens)]
-            table[i * self.table_width : i * self.table_width + len(pages)] = pages
-            first = offsets[i + 1] = own.stop
-            lengths[i], state_slots[i] = segment.end, segment.state_slot
-        outputs[:] = np.arange(self.tokens) if self.all_logits else offsets[1:] - 1
+
+        ids, pages = array("i"), array("i")
+        for segment, own in zip(segments, used, strict=True):
+            ids.extend(segment.tokens)
+            pages.extend(own)
+        columns = [(len(s.tokens), s.start, s.state_slot) for s in segments]
+        counts, starts, state_slots[:count] = np.array(columns).T
+        offsets[0], offsets[1 : count + 1], offsets[count + 1 :] = 0, counts.cumsum(), len(ids)
+        lengths[:count], lengths[count:] = starts + counts, 0
+
+        rows, page_counts = np.arange(count) * width, np.array([len(own) for own in used])
+        table[_runs(rows, page_counts)] = pages
+        tokens[: len(ids)], positions[: len(ids)] = ids, _runs(starts, counts)
+        page, row = np.divmod(positions[: len(ids)], PAGE_TOKENS)
+        cache_slots[: len(ids)] = table[rows.repeat(counts) + page] * PAGE_TOKENS + row
+        if self.all_logits:
+            outputs[:] = np.arange(self.tokens)
+        else:
+            outputs[:count] = offsets[1 : count + 1] - 1
         return indices
 
     def batch(self, indices: Array, caches: Mapping[Cache, Array], dtype: str, wide_dtype: str) -> Batch:
@@ -77,3 +93,10 @@ class BatchShape(NamedTuple):
 
     def _split(self, indices: Array) -> list[Array]:
         return [indices[start:end] for start, end in pairwise(accumulate(self.sizes, initial=0))]
+
+
+def _runs(starts: NDArray[np.intp], counts: NDArray[np.intp]) -> NDArray[np.intp]:
+    """The ranges from each start, end to end."""
+    ends = counts.cumsum()
+    runs: NDArray[np.intp] = np.arange(ends[-1]) + (starts - ends + counts).repeat(counts)
+    return runs

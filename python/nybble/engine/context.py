@@ -1,7 +1,7 @@
 """One sequence of tokens and the caches that go with it."""
 
 import threading
-from collections.abc import Iterable, Set
+from collections.abc import Iterable
 from contextlib import closing
 
 import numpy as np
@@ -63,11 +63,11 @@ class Context:
         `stop_tokens` defaults to the model's own; ``()`` means none. The other options are those of `Model.generate`.
         """
         n = integer("n", n, 0)
-        sampling = arguments.sampling(self._vocab_size, temperature, top_k, top_p, repetition_penalty, seed)
-        stops = self._stop_tokens
-        if stop_tokens is not None:
-            listed = list(stop_tokens) if isinstance(stop_tokens, Set) else stop_tokens
-            stops = frozenset(arguments.token_ids("stop_tokens", listed, self._vocab_size))
+        filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+        sampling = arguments.sampling(
+            self._vocab_size, filters | {"repetition_penalty": repetition_penalty, "seed": seed}
+        )
+        stops = arguments.stop_tokens(stop_tokens, self._vocab_size, self._stop_tokens)
         with self._lock:
             if not len(self):
                 raise ValueError("the context is empty, but decode needs logits to sample from; call prefill first")

@@ -3,12 +3,12 @@
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from nybble._checks import integer
 from nybble.checkpoint import Checkpoint, Source, find_gguf
 from nybble.engine import arguments
-from nybble.layers import Sampling
+from nybble.engine.options import Keywords
 from nybble.models.config import Config
 
 _FILE, _GGUF_PREFIX = "generation_config.json", "general.sampling."
@@ -16,10 +16,13 @@ _GGUF_NAMES = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 _SAMPLING_DEFAULTS = {"temperature": 1.0, "top_k": 50}  # transformers' own, for a file that only says do_sample
 
 # fmt: off
-_APPLIED = {"do_sample", "temperature", "top_k", "top_p", "repetition_penalty", "max_new_tokens", "stop_strings"}
+_APPLIED = {
+    "do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty",
+    "frequency_penalty", "max_new_tokens", "stop_strings",
+}
 # Keys that nybble cannot apply, each with the value at which it does nothing. Nor does it at 0 or when empty.
 _FILTERS = {  # these matter only when sampling
-    "min_p": 0, "top_h": 0, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "mirostat": 0, "xtc_probability": 0,
+    "top_h": 0, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "mirostat": 0, "xtc_probability": 0,
     "sequence": 0,
 }
 _UNAPPLIED = _FILTERS | {
@@ -39,12 +42,6 @@ _HARMLESS = {
     "xtc_threshold",
 }
 # fmt: on
-
-
-class Settings(NamedTuple):
-    max_tokens: int
-    sampling: Sampling
-    stops: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -67,10 +64,10 @@ class Defaults:
         values = _given(config.get("text_config") or {}) | _given(config)
         return cls({key: values[key] for key in values if key in _APPLIED or key in _UNAPPLIED}, "config.json")
 
-    def settings(self, chosen: Mapping[str, Any], max_tokens: int, seed: int | None) -> Settings:
-        """`chosen` has the user's values, under the same names, which win unless they are None. A top_k of 0 is none.
+    def settings(self, chosen: Mapping[str, Any], max_tokens: int, seed: int | None) -> Keywords:
+        """The options for `generate`. `chosen` has the user's values, under the file's names, which win unless None.
 
-        `max_tokens` applies where neither sets max_new_tokens.
+        A top_k of 0 is none. `max_tokens` applies where neither sets max_new_tokens.
         """
         values = dict(self.values)
         if Config(values, self.origin).flag("do_sample"):
@@ -85,10 +82,10 @@ class Defaults:
         except (ValueError, TypeError) as error:
             raise ValueError(f"in {self.origin}, {error}; correct it, or override it with a flag") from None
 
-    def unapplied(self, chosen: Mapping[str, Any], sampling: Sampling, max_positions: int) -> dict[str, Any]:
+    def unapplied(self, chosen: Mapping[str, Any], settings: Keywords, max_positions: int) -> dict[str, Any]:
         """The entries that would change the reply, but that nybble cannot apply. An unknown key is taken to be one."""
-        idle = _APPLIED | _HARMLESS | (set() if sampling.temperature else set(_FILTERS))
-        if sampling.repetition_penalty == 1:
+        idle = _APPLIED | _HARMLESS | (set() if settings["temperature"] else set(_FILTERS))
+        if settings["repetition_penalty"] == 1:
             idle.add("penalty_last_n")
         length = self.values.get("max_length")
         if "max_new_tokens" in {*self.values, *_given(chosen)} or (isinstance(length, int) and length >= max_positions):
@@ -96,15 +93,22 @@ class Defaults:
         return {key: value for key, value in self.values.items() if key not in idle and _is_on(key, value)}
 
 
-def checked_settings(values: Mapping[str, Any], max_tokens: int, seed: int | None) -> Settings:
+def checked_settings(values: Mapping[str, Any], max_tokens: int, seed: int | None) -> Keywords:
     values = _given(values)
     top_k = integer("top_k", values.get("top_k", 0), 0) or None
-    temperature, top_p = values.get("temperature", 0.0), values.get("top_p", 1.0)
-    return Settings(
-        integer("max_new_tokens", values.get("max_new_tokens", max_tokens), 1),
-        arguments.sampling(sys.maxsize, temperature, top_k, top_p, values.get("repetition_penalty", 1.0), seed),
-        arguments.stop_strings(values.get("stop_strings")),
-    )
+    sampling = arguments.sampling(sys.maxsize, {**values, "top_k": top_k, "seed": seed})
+    return {
+        "max_tokens": integer("max_new_tokens", values.get("max_new_tokens", max_tokens), 1),
+        "stop": arguments.stop_strings(values.get("stop_strings")),
+        "temperature": sampling.temperature,
+        "top_k": sampling.top_k,
+        "top_p": sampling.top_p,
+        "min_p": sampling.min_p,
+        "repetition_penalty": sampling.repetition_penalty,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "seed": sampling.seed,
+    }
 
 
 def _given(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,35 +1,50 @@
 """Choosing a device, and putting a model's tensors on it."""
 
-import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from math import prod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from nybble._checks import gpu_index, integer
 from nybble.engine.eager import CpuBackend
 from nybble.engine.limits import check_gpu_limits
 from nybble.engine.memory import check_host_memory
+from nybble.engine.progress import progress
 from nybble.engine.sequence import Backend
 from nybble.layers import EACH, Architecture, Tensor
 from nybble.loading.precision import check_options, quantized_tensors
 from nybble.loading.quantizing import Read, quantizing
-from nybble.loading.values import Advance, Value, Values, check_names, gathered
+from nybble.loading.updating import Form, NewValues
+from nybble.loading.values import Value, Values, check_names, gathered
+from nybble.runtime.interrupts import uninterrupted
 
 if TYPE_CHECKING:
     from nybble.runtime import driver
 
 
 class Placement:
-    """A checked choice of device, grid and format. It is made first, so that a bad one fails before any download."""
+    """A checked choice of device, grid, format and memory. It is made first, so a bad one fails before any download."""
 
-    def __init__(self, device: object, blocks: object, quantize: str | None = None, keep: str | None = None) -> None:
+    def __init__(
+        self,
+        device: object,
+        blocks: object,
+        quantize: str | None = None,
+        keep: str | None = None,
+        cache_memory: object = None,
+    ) -> None:
         check_options(quantize, keep)
         self._format, self._keep = quantize, keep
         self.low_bit_bytes: Mapping[str, int] = {}  # of each matrix that the last backend took as a Weight
+        self._forms: dict[Tensor, Form] = {}  # in which its tensors came
+        if isinstance(cache_memory, float) and cache_memory > 1 and cache_memory.is_integer():  # such as 8e9
+            cache_memory = int(cache_memory)
+        self._cache_memory = None if cache_memory is None else integer("cache_memory, in bytes,", cache_memory, 1)
         self._blocks = None if blocks is None else integer("blocks", blocks, 1)
         self._gpu = _gpu(device)
+        self._index = None if self._gpu is None else self._gpu.index
         if self._gpu is None and blocks is not None:
             raise ValueError(f"blocks is {blocks}, but it sizes the GPU kernel's grid and the device is the CPU")
 
@@ -48,23 +63,37 @@ class Placement:
     def backend(self, architecture: Architecture, arrays: Mapping[str, Value]) -> Backend:
         check_names(architecture, arrays)
         self.check(architecture)
-        index = None if self._gpu is None else self._gpu.index
 
         def stored(tensor: Tensor) -> Value:
-            return gathered(tensor, arrays, index)
+            value = gathered(tensor, arrays, self._index)
+            self._forms[tensor] = Form.of(value)
+            return value
 
-        with ExitStack() as stack:
-            read: Read = stored
-            if self._format:
-                read = stack.enter_context(quantizing(architecture, stored, self._format, self._keep, index))
-            values = Values(architecture.tensors(), read)
-            self.low_bit_bytes = values.low_bit_bytes
-            advance = stack.enter_context(_progress(values.share_read))
+        with self._values(architecture, stored) as values, progress("Loading") as show:
+            self.low_bit_bytes, advance = values.low_bit_bytes, partial(show, values.share_read)
             if self._gpu is None:
-                return CpuBackend(architecture, values, advance)
+                return CpuBackend(architecture, values, advance, self._cache_memory)
             from nybble.engine.gpu import GpuBackend
 
-            return GpuBackend(architecture, values, advance, self._gpu, self._blocks)
+            return GpuBackend(architecture, values, advance, self._gpu, self._blocks, self._cache_memory)
+
+    def new_values(self, architecture: Architecture, config: Mapping[str, Any], arrays: Mapping[str, Value]) -> Read:
+        """For `reload`. Raises unless all of them can take the old ones' places."""
+        return NewValues(architecture, config, self._forms, arrays, self._index)
+
+    def reload(self, backend: Backend, read: Read) -> None:
+        with uninterrupted(), backend.lock, self._values(backend.architecture, read) as values:
+            backend.fault = "an update of the weights failed halfway; update them again"
+            backend.memory.prefixes.clear()
+            backend.reload(values)
+            backend.fault = ""
+
+    @contextmanager
+    def _values(self, architecture: Architecture, read: Read) -> Iterator[Values]:
+        with ExitStack() as stack:
+            if self._format:
+                read = stack.enter_context(quantizing(architecture, read, self._format, self._keep, self._index))
+            yield Values(architecture.tensors(), read)
 
 
 def _gpu(device: object) -> "driver.Device | None":
@@ -77,17 +106,3 @@ def _gpu(device: object) -> "driver.Device | None":
             warnings.warn(f"{fault}, so the model runs on the CPU", stacklevel=4)
         return None
     return driver.Device.get(index)
-
-
-@contextmanager
-def _progress(share: Callable[[], float]) -> Iterator[Advance]:
-    """A bar on stderr, if that is a terminal."""
-    if not (sys.stderr and sys.stderr.isatty()):
-        yield lambda: None
-        return
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TaskProgressColumn
-
-    with Progress("Loading", BarColumn(), TaskProgressColumn(), console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("", total=1)
-        yield lambda: bar.update(task, completed=share())

@@ -1,14 +1,17 @@
 """On the CPU, a model's forward runs eagerly, on NumPy arrays in float32."""
 
 import threading
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nybble.dispatch.adapters.numpy import Call, recording, replay
-from nybble.engine.batching import BatchShape, Segment
+from nybble.dispatch.adapters.numpy import Call, observing, replay
+from nybble.engine import memory
+from nybble.engine.allocator import Allocator
+from nybble.engine.batching import BatchShape, Drawn, Segment
 from nybble.engine.pools import HostPool
 from nybble.engine.sequence import Backend, Sequence, caches_of, draw
 from nybble.frameworks import Array
@@ -26,26 +29,31 @@ class _Step(NamedTuple):
 
 
 class CpuBackend(Backend):
-    device = "cpu"
+    device, chunk_tokens, runs_ahead = "cpu", _CHUNK_TOKENS, False
 
-    def __init__(self, architecture: Architecture, arrays: Mapping[str, Value], advance: Advance) -> None:
+    def __init__(
+        self, architecture: Architecture, arrays: Mapping[str, Value], advance: Advance, cache_memory: int | None
+    ) -> None:
         load_on_host(architecture, arrays, advance)
         self.architecture, self.lock = architecture, threading.RLock()
         self._steps: dict[BatchShape, _Step] = {}  # the last one, until a pool moves
         self.pages, self.states = (
             HostPool(caches_of(architecture, kind), self._steps.clear) for kind in ("paged", "state")
         )
+        self.memory = Allocator(self.pages, self.states, cache_memory)
 
     def sequence(self, capacity: int) -> "CpuSequence":
         return CpuSequence(self, capacity)
 
-    def forward(self, segments: list[Segment], all_logits: bool) -> Array:
+    def forward(self, segments: list[Segment], all_logits: bool, drawn: Iterable[Drawn] = ()) -> Array:
         tokens, width = (
             sum(len(segment.tokens) for segment in segments),
             max(len(segment.pages) for segment in segments),
         )
         shape = BatchShape(tokens, len(segments), width, all_logits)
         indices, caches = np.resize(shape.pack(segments), sum(shape.sizes)), self.pages.arrays | self.states.arrays
+        for row, ids in drawn:
+            indices[row : row + len(ids)] = ids
         if shape.tokens > shape.sequences:
             return self.architecture(shape.batch(indices, caches, "float32", "float32"))
 
@@ -54,11 +62,28 @@ class CpuBackend(Backend):
             step.indices[:] = indices
             replay(step.calls)
             return step.logits
-        with recording() as calls:
+        calls = list[Call]()
+        with observing(calls.append):
             logits = self.architecture(shape.batch(indices, caches, "float32", "float32"))
         self._steps.clear()
         self._steps[shape] = _Step(indices, calls, logits)
         return logits
+
+    def sampling(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def put(self, array: NDArray[Any]) -> Array:
+        return array
+
+    def fetch(self, arrays: Iterable[Array]) -> Callable[[], list[NDArray[Any]]]:
+        return list(arrays).copy
+
+    def spare_memory(self) -> float:
+        return memory.available() / 2  # Linux kills a process that has taken too much, so this stays well clear
+
+    def reload(self, arrays: Mapping[str, Value]) -> None:
+        self._steps.clear()
+        load_on_host(self.architecture, arrays, lambda: None)
 
 
 class CpuSequence(Sequence):
@@ -88,8 +113,8 @@ class CpuSequence(Sequence):
                 raise
         return rows if all_logits else self._logits.copy()
 
-    def copy(self, capacity: int | None = None) -> Sequence:
-        twin = super().copy(capacity)
+    def copy(self) -> Sequence:
+        twin = super().copy()
         assert isinstance(twin, CpuSequence)
         twin._logits = self._logits
         return twin

@@ -1,37 +1,40 @@
 """A model on a GPU. Its two paths, graphs and the megakernel, share the weights, the pages and the states."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nybble.engine.batching import Segment
+from nybble.engine.allocator import Allocator
+from nybble.engine.batching import Drawn, Segment
 from nybble.engine.graphs import Graphs, activation_dtype
+from nybble.engine.lone import MegakernelDecoder, logits_buffer
 from nybble.engine.pools import DevicePool
 from nybble.engine.sequence import Backend, Sequence, caches_of, draw
 from nybble.layers import Architecture, Sampling, Vector, find
 from nybble.layers.batch import PAGE_TOKENS
-from nybble.layers.parameters import TILE_ROWS
 from nybble.loading.upload import Uploader
 from nybble.loading.values import Advance, Value
 from nybble.megakernel.launch import Megakernel, Stepper
 from nybble.megakernel.limits import DeclinedError
 from nybble.megakernel.plan import Plan, Pools
+from nybble.runtime.arena import Arena
 from nybble.runtime.arrays import DeviceArray
-from nybble.runtime.driver import Device, Event
+from nybble.runtime.driver import Buffer, Device, Event
 from nybble.runtime.interrupts import uninterrupted
 
-_ALL_LOGITS_BYTES = 64 << 20  # in one step
+_LEAST_HEADROOM = 1 << 30  # bytes that a batch leaves free, for activations and for other programs
 _SHORT_PROMPT = 3  # up to this many tokens, the megakernel is faster than a graph of two hundred kernels
-
-# Of an unfinished stream in a reference cycle, the garbage collector would free the buffers first, and only then close
-# the generator, which uses them to end the kernel. This keeps them out of the garbage until it has.
-_DECODING: set["GpuSequence"] = set()
 
 
 class GpuBackend(Backend):
     pages: DevicePool
     states: DevicePool
+    runs_ahead = True
     declined = ""  # why there is no megakernel
 
     def __init__(
@@ -41,6 +44,7 @@ class GpuBackend(Backend):
         advance: Advance,
         device: Device,
         blocks: int | None,
+        cache_memory: int | None,
     ) -> None:
         # A block takes all of a multiprocessor's shared memory, and all blocks must be resident at once.
         if blocks is not None and blocks > device.multiprocessors:
@@ -50,26 +54,77 @@ class GpuBackend(Backend):
         self.architecture, self.gpu, self.device, self.lock = architecture, device, f"cuda:{device.index}", device.lock
         self.pages = DevicePool(caches_of(architecture, "paged"), activation_dtype(device), device)
         self.states = DevicePool(caches_of(architecture, "state"), "float32", device)
-        table_width = min(-(-architecture.max_positions // PAGE_TOKENS), self.pages.limit)
-        self.graphs = Graphs(architecture, self.pages.arrays | self.states.arrays, table_width, device)
+        self.memory = Allocator(self.pages, self.states, cache_memory)
+        self._table_width = min(-(-architecture.max_positions // PAGE_TOKENS), self.pages.limit)
+        self.graphs = Graphs(architecture, self.pages.arrays | self.states.arrays, self._table_width, device)
+        self.chunk_tokens = self.graphs.chunk_tokens
+        self._pinned: Buffer | None = None
 
         uploader, plan = Uploader(arrays, device, advance), None
-        matrices = uploader.matrices(architecture)
+        self._matrices = matrices = uploader.matrices(architecture)
         pools = Pools(self.pages.starts | self.states.starts, self.pages.address, self.pages.limit)
         try:
             plan = Plan(architecture, blocks or device.multiprocessors, device.shared_memory, matrices, pools)
         except DeclinedError as reason:
             self.declined = str(reason)
-        uploader.vectors([*find(Vector, architecture), *(plan.vectors() if plan else ())])
+        self._vectors = [*find(Vector, architecture), *(plan.vectors() if plan else ())]
+        uploader.vectors(self._vectors)
         self.megakernel = plan and Megakernel(plan, device)
         if plan:
             self.blocks, self.max_blocks = plan.blocks, device.multiprocessors
 
+    @cached_property
+    def lone_decoder(self) -> MegakernelDecoder | None:
+        return MegakernelDecoder(self.megakernel, self._table_width, self.states) if self.megakernel else None
+
     def sequence(self, capacity: int) -> "GpuSequence":
         return GpuSequence(self, capacity)
 
-    def forward(self, segments: list[Segment], all_logits: bool) -> DeviceArray:
-        return self.graphs.run(segments, all_logits)
+    def forward(self, segments: list[Segment], all_logits: bool, drawn: Iterable[Drawn] = ()) -> DeviceArray:
+        return self.graphs.run(segments, all_logits, drawn)
+
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        with self.gpu.current(), self._sampling_arena.serving():
+            yield
+
+    def put(self, array: NDArray[Any]) -> DeviceArray:
+        copy = self._sampling_arena.empty(array.shape, array.dtype.name)
+        self.gpu.upload(copy.address, array)
+        return copy
+
+    def fetch(self, arrays: Iterable[DeviceArray]) -> Callable[[], list[NDArray[Any]]]:
+        """Into pinned memory: a copy to any other would block until it is done."""
+        arrays = list(arrays)
+        *starts, size = accumulate((array.nbytes for array in arrays), initial=0)
+        if not self._pinned or self._pinned.nbytes < size:
+            self._pinned = self.gpu.allocate_pinned(max(2 * size, 1 << 16))
+            self._host = self._pinned.host_view()
+        copies = [np.ndarray(a.shape, a.dtype, self._host, start) for a, start in zip(arrays, starts, strict=True)]
+        for copy, array in zip(copies, arrays, strict=True):
+            self.gpu.download(copy, array.address)
+        end = self.gpu.record()
+
+        def wait() -> list[NDArray[Any]]:
+            end.wait()
+            return copies
+
+        return wait
+
+    def spare_memory(self) -> float:
+        free, total = self.gpu.memory()
+        return max(free - max(total // 20, _LEAST_HEADROOM), free // 2)
+
+    def reload(self, arrays: Mapping[str, Value]) -> None:
+        uploader = Uploader(arrays, self.gpu, lambda: None)
+        uploader.matrices(self.architecture, self._matrices)
+        uploader.overwrite_vectors(self._vectors)
+        if self.megakernel:
+            self.megakernel.reload()
+
+    @cached_property
+    def _sampling_arena(self) -> Arena:
+        return Arena(self.gpu, "sampling")
 
 
 class GpuSequence(Sequence):
@@ -82,16 +137,10 @@ class GpuSequence(Sequence):
         self._gpu, self._vocabulary = backend.gpu, backend.architecture.vocab_size
         with backend.lock:
             self._reserve(capacity)
-        memory = self._gpu.allocate(4 * -(-self._vocabulary // TILE_ROWS) * TILE_ROWS, self._purpose)
-        self._logits = DeviceArray(memory.address, (self._vocabulary,), "float32", self._gpu.index, memory)
-        self._stepper = backend.megakernel and Stepper(
-            backend.megakernel,
-            self.tokens,
-            capacity,
-            self._pages,
-            backend.states.address_of(self._slot),
-            memory.address,
-        )
+        self._logits, self._stepper = logits_buffer(self._gpu, self._vocabulary, self._purpose), None
+        if backend.megakernel:
+            self._stepper = Stepper(backend.megakernel, capacity, len(self._pages), self._logits.address, self._purpose)
+            self._stepper.attach(self.tokens, self._pages, backend.states.address_of(self._slot))
 
     def append(self, tokens: list[int], all_logits: bool) -> NDArray[np.float32]:
         self._settle()
@@ -106,8 +155,7 @@ class GpuSequence(Sequence):
             self._gpu.download(logits, self._logits.address)
             return logits
         rows = np.empty((len(tokens), self._vocabulary), np.float32)
-        count = max(_ALL_LOGITS_BYTES // rows[0].nbytes, 1)
-        count = count // 64 * 64 or count  # which needs no padding
+        count = self._backend.scored_tokens
         for start in range(0, len(tokens), count):
             self._feed(tokens[start : start + count], rows[start : start + count])
         return rows
@@ -115,11 +163,7 @@ class GpuSequence(Sequence):
     def decode(self, n: int, sampling: Sampling, stop_tokens: frozenset[int]) -> Generator[int, None, None]:
         self._settle()
         if n := min(n, self._room()):
-            try:
-                _DECODING.add(self)
-                yield from (self._stepper.decode if self._stepper else super().decode)(n, sampling, stop_tokens)
-            finally:
-                _DECODING.discard(self)
+            yield from (self._stepper.decode if self._stepper else super().decode)(n, sampling, stop_tokens)
 
     def reset(self) -> None:
         self._settle()
@@ -127,9 +171,9 @@ class GpuSequence(Sequence):
         if self._stepper:
             self._stepper.reset()
 
-    def copy(self, capacity: int | None = None) -> Sequence:
+    def copy(self) -> Sequence:
         self._settle()
-        twin = super().copy(capacity)
+        twin = super().copy()
         assert isinstance(twin, GpuSequence)
         self._gpu.copy(twin._logits.address, self._logits.address, self._logits.nbytes)
         if self._stepper and twin._stepper:

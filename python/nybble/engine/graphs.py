@@ -1,12 +1,13 @@
 """On a GPU, a model's forward is captured in a CUDA graph for each bucket of sizes, when that is first needed."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from nybble.engine.batching import BatchShape, Segment
+from nybble.engine.batching import BatchShape, Drawn, Segment
 from nybble.frameworks import Array
 from nybble.layers import Architecture, Cache, Experts, Linear, find
+from nybble.layers.batch import PAGE_TOKENS
 from nybble.runtime.arena import Arena, Launch
 from nybble.runtime.arrays import DeviceArray
 from nybble.runtime.driver import Device, Graph
@@ -16,7 +17,8 @@ from nybble.runtime.driver import Device, Graph
 _MOST_TOKENS = 4096
 _ACTIVATION_BYTES = 256 << 20
 _CHUNK_MULTIPLE = 256  # the widest tile of `linear`
-_MOST_GRAPHS = 32
+_MOST_GRAPHS = 128
+_LEAST_TABLE_WIDTH = 32
 
 
 class _Captured(NamedTuple):
@@ -36,10 +38,9 @@ class Graphs:
         self._architecture, self._caches, self._table_width, self._device = architecture, caches, table_width, device
         self._captured = OrderedDict[BatchShape, _Captured]()
 
-    def run(self, segments: list[Segment], all_logits: bool) -> DeviceArray:
+    def run(self, segments: list[Segment], all_logits: bool, drawn: Iterable[Drawn] = ()) -> DeviceArray:
         """Enqueues a step. Its logits are valid until the arena is next used, so the caller holds the device's lock."""
-        tokens = sum(len(segment.tokens) for segment in segments)
-        shape = BatchShape(bucket(tokens, len(segments)), len(segments), self._table_width, all_logits)
+        shape = self._shape(segments, all_logits)
         if shape not in self._captured:
             self._captured[shape] = self._capture(shape)
             if len(self._captured) > _MOST_GRAPHS:
@@ -47,8 +48,24 @@ class Graphs:
         self._captured.move_to_end(shape)
         graph, indices, logits = self._captured[shape]
         self._device.upload(indices.address, shape.pack(segments))
+        for row, tokens in drawn:
+            self._device.copy(indices.address + 4 * row, tokens.address, tokens.nbytes)
         graph.replay()
         return logits
+
+    def _shape(self, segments: list[Segment], all_logits: bool) -> BatchShape:
+        tokens, sequences = sum(len(segment.tokens) for segment in segments), len(segments)
+        if sequences == 1:
+            return BatchShape(bucket(tokens), 1, self._table_width, all_logits)
+        # `paged_attention` splits the keys by the table's width, so that is not much more than the longest needs.
+        width, longest = _LEAST_TABLE_WIDTH, max(segment.end for segment in segments)
+        while width * PAGE_TOKENS < longest:
+            width *= 4
+        if tokens == sequences:
+            tokens = sequences = _rounded_up(sequences, 8) if sequences > 4 else _rounded_up(sequences, 2)
+        else:
+            tokens, sequences = _rounded_up(tokens, 64), 1 << (sequences - 1).bit_length()
+        return BatchShape(tokens, sequences, min(width, self._table_width), all_logits)
 
     def _capture(self, shape: BatchShape) -> _Captured:
         device, launches = self._device, list[Launch]()
@@ -65,16 +82,22 @@ def activation_dtype(device: Device) -> str:
     return "bfloat16" if device.kernels.has_bf16 else "float16"
 
 
-def bucket(tokens: int, sequences: int) -> int:
-    """The padded size of a step.
+def bucket(tokens: int) -> int:
+    """The padded size of a step of one sequence.
 
     A GEMM's time rises in steps of 128 tokens, except that `linear` gives a few tokens past such a step a cheap launch
     of their own. The other ops take time in proportion, so there is a bucket halfway too.
     """
-    if tokens == sequences:
+    if tokens == 1:
         return tokens
     step = 16 if tokens <= 64 or tokens % 128 <= 16 else 64
     return -(-tokens // step) * step
+
+
+def _rounded_up(size: int, least_step: int) -> int:
+    """Batches come in all sizes, so they get only four buckets for each doubling."""
+    step = max(1 << (size - 1).bit_length() >> 3, least_step)
+    return -(-size // step) * step
 
 
 def _chunk_tokens(architecture: Architecture) -> int:

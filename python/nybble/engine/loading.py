@@ -24,6 +24,8 @@ def load(
     quantize: str | None = None,
     keep: str | None = None,
     blocks: int | None = None,
+    prefix_cache: bool = False,
+    cache_memory: int | None = None,
 ) -> Model:
     """Load a model with its tokenizer and chat template.
 
@@ -34,13 +36,17 @@ def load(
         quantize: A format of `nybble.quantize`, to which the body and the head are quantized as they load.
         keep: "body" or "head", which `quantize` then leaves as it is stored.
         blocks: The megakernel's grid, up to `Model.max_blocks`. By default it fits the GPU.
+        prefix_cache: Keep what requests have read, so that a later prompt that begins alike reads only the rest.
+        cache_memory: The most bytes that the caches of all requests and contexts may take together.
     """
-    placement = Placement(device, blocks, quantize, keep)
-    path = find_gguf(source)
-    contents = _open_gguf(path) if path else _open_safetensors(Checkpoint(source), placement.check)
+    placement = Placement(device, blocks, quantize, keep, cache_memory)
+    if path := find_gguf(source):
+        contents, config = _open_gguf(path), None
+    else:
+        contents, config = _open_safetensors(checkpoint := Checkpoint(source), placement.check), checkpoint.config()
     architecture, tensors, text, stop_tokens = contents
     backend = placement.backend(architecture, tensors)
-    return Model(architecture, backend, text, stop_tokens, placement.low_bit_bytes)
+    return Model(backend, text, stop_tokens, placement, config, prefix_cache)
 
 
 def _open_gguf(path: Path) -> _Contents:

@@ -4,10 +4,13 @@ An entry of a pool has a place for each of its caches, of all layers. So one pag
 pool grows at its end.
 """
 
+import heapq
+import mmap
 import threading
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import accumulate
 from math import prod
 from typing import TYPE_CHECKING
@@ -34,41 +37,73 @@ class Pool(ABC):
 
     arrays: dict[Cache, Array]
     """``[entries, *shape]`` of a state, and ``[entries, PAGE_TOKENS, *shape]`` of a paged cache."""
+    entry_bytes: int
+    limit: int  # the most entries that the device could hold
 
     def __init__(self) -> None:
-        self._end, self._free = 0, list[int]()  # those below the end, in order
+        self._end, self._free = 0, list[int]()  # a heap of those below the end
         self._returned = deque[int]()
         self._lock = threading.Lock()
+        self._is_kept, self._ahead = False, 0
 
     @property
     def used(self) -> int:
         return self._end - len(self._free) - len(self._returned)
 
+    @property
+    def nbytes(self) -> int:
+        return self._end * self.entry_bytes
+
+    def nbytes_after(self, count: int) -> int:
+        """If so many more entries were taken."""
+        return max(self._end, self.used + count) * self.entry_bytes
+
     def take(self, count: int, purpose: str) -> list[int]:
         with self._lock:
             self._collect()
-            end = self._end + max(count - len(self._free), 0)
+            reused = min(count, len(self._free))
+            end = self._end + count - reused
             self._grow(end, purpose)
-            taken = [*self._free[:count], *range(self._end, end)]
-            self._end, self._free = end, self._free[count:]
+            taken = [*(heapq.heappop(self._free) for _ in range(reused)), *range(self._end, end)]
+            self._end = end
             return taken
 
     def give_back(self, entries: Iterable[int]) -> None:
-        """The garbage collector may call this in the middle of `take`, so it never waits for the lock."""
         self._returned.extend(entries)
+        if not self._is_kept:
+            self.trim()
+
+    def trim(self) -> bool:
+        """Give back the free entries at the end, and say if there were any.
+
+        The garbage collector may call this in the middle of `take`, so it never waits for the lock.
+        """
+        end = self._end
         with uninterrupted():
             if self._lock.acquire(blocking=False):
                 try:
                     self._collect()
+                    self._free.sort()  # which leaves it a heap
+                    while self._free and self._free[-1] == self._end - 1:
+                        self._end = self._free.pop()
                     self._shrink(self._end)
                 finally:
                     self._lock.release()
+        return self._end < end
+
+    @contextmanager
+    def keeping(self, ahead: int) -> Iterator[None]:
+        """In this block the pool shrinks only by `trim`, and when it grows it may take `ahead` bytes more."""
+        self._is_kept, self._ahead = True, ahead
+        try:
+            yield
+        finally:
+            self._is_kept, self._ahead = False, 0
+            self.trim()
 
     def _collect(self) -> None:
-        if self._returned:
-            self._free = sorted([*self._free, *(self._returned.popleft() for _ in range(len(self._returned)))])
-        while self._free and self._free[-1] == self._end - 1:
-            self._end = self._free.pop()
+        while self._returned:
+            heapq.heappush(self._free, self._returned.popleft())
 
     @abstractmethod
     def copy(self, targets: Sequence[int], sources: Sequence[int]) -> None: ...
@@ -94,6 +129,9 @@ class HostPool(Pool):
         super().__init__()
         self._on_move = on_move
         self.arrays = {cache: np.zeros((0, *_entry_shape(cache)), np.float32) for cache in caches}
+        self.entry_bytes = sum(4 * prod(_entry_shape(cache)) for cache in self.arrays)
+        self.limit = (2**31 - 1) // PAGE_TOKENS  # cache slots are numbered in 32 bits
+        self._memory: dict[Cache, mmap.mmap] = {}
 
     def copy(self, targets: Sequence[int], sources: Sequence[int]) -> None:
         for array in self.arrays.values():
@@ -107,14 +145,21 @@ class HostPool(Pool):
         for cache, array in self.arrays.items():
             if entries > len(array):
                 self._on_move()
-                larger = np.zeros((2 * entries, *array.shape[1:]), np.float32)  # untouched pages are free
+                size = 2 * entries * 4 * prod(array.shape[1:])
+                try:
+                    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)  # untouched pages are free
+                except OSError:
+                    raise MemoryError(f"too little memory for {purpose}") from None
+                larger = np.frombuffer(memory, np.float32).reshape(-1, *array.shape[1:])
                 larger[: self._end] = array[: self._end]
-                self.arrays[cache] = larger
+                self.arrays[cache], self._memory[cache] = larger, memory
 
     def _shrink(self, entries: int) -> None:
-        if not entries:  # otherwise a forward may be using the arrays
-            self._on_move()
-            self.arrays = {cache: array[:0].copy() for cache, array in self.arrays.items()}
+        """The arrays stay, since a forward may be using them."""
+        for cache, memory in self._memory.items():
+            start = -(-self.arrays[cache][:entries].nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+            if start < len(memory):
+                memory.madvise(mmap.MADV_DONTNEED, start)
 
 
 class DevicePool(Pool):
@@ -161,6 +206,9 @@ class DevicePool(Pool):
     def _grow(self, entries: int, purpose: str) -> None:
         if entries > self.limit:
             raise self._device.out_of_memory((entries - self._end) * self.entry_bytes, purpose)
+        if self._ahead and self._bytes(entries) > self._region.nbytes:
+            with suppress(MemoryError):
+                self._region.grow(self._bytes(entries) + self._ahead, purpose)
         self._region.grow(self._bytes(entries), purpose)
 
     def _shrink(self, entries: int) -> None:

@@ -2,20 +2,40 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nybble._checks import NonFiniteLogitsError
-from nybble.engine.batching import Segment
+from nybble.engine.allocator import Allocator
+from nybble.engine.batching import Drawn, Segment
 from nybble.engine.pools import Pool
 from nybble.frameworks import Array
 from nybble.layers import Architecture, Cache, Sampling, find
 from nybble.layers.batch import PAGE_TOKENS
+from nybble.loading.values import Value
 from nybble.ops.sample import sample
 from nybble.runtime.interrupts import uninterrupted
+
+_ALL_LOGITS_BYTES = 64 << 20  # in one step
+
+
+class LoneDecoder(Protocol):
+    """Decodes one sequence at a time, without the host between its tokens."""
+
+    most_steps: int  # of one call
+    logits: Array  # [1, V], after the last token that it appended
+
+    def decode(
+        self, tokens: list[int], pages: list[int], slot: int, length: int, sampling: Sampling, stops: frozenset[int]
+    ) -> Generator[int, None, None]:
+        """The caches hold all of `tokens` but the last. Run that one, and then draw and append more, up to `length`.
+
+        It runs ahead of the reader: after an early ``close``, `tokens` may hold more than was yielded.
+        """
 
 
 class Backend(ABC):
@@ -27,14 +47,47 @@ class Backend(ABC):
     max_blocks: int | None = None
     pages: Pool
     states: Pool
+    memory: Allocator
     lock: AbstractContextManager[object]  # held over a step, and until its logits have been copied
+    chunk_tokens: int  # the most in one step
+    runs_ahead: bool  # a call only enqueues its work
+    fault = ""  # why its weights cannot be used
+
+    @property
+    def lone_decoder(self) -> LoneDecoder | None:
+        return None
+
+    @property
+    def scored_tokens(self) -> int:
+        """The most in a step that keeps the logits of all."""
+        count = max(_ALL_LOGITS_BYTES // (4 * self.architecture.vocab_size), 1)
+        return count // 64 * 64 or count  # which needs no padding
 
     @abstractmethod
     def sequence(self, capacity: int) -> "Sequence": ...
 
     @abstractmethod
-    def forward(self, segments: list[Segment], all_logits: bool) -> Array:
-        """The logits of each segment's last token, or of all tokens and any padding. The next step overwrites them."""
+    def forward(self, segments: list[Segment], all_logits: bool, drawn: Iterable[Drawn] = ()) -> Array:
+        """The logits of each segment's last token, or of all tokens, and any padding. The next step overwrites them."""
+
+    @abstractmethod
+    def sampling(self) -> AbstractContextManager[object]:
+        """In this block, ops and `put` take memory that no forward overwrites."""
+
+    @abstractmethod
+    def put(self, array: NDArray[Any]) -> Array: ...
+
+    @abstractmethod
+    def fetch(self, arrays: Iterable[Array]) -> Callable[[], list[NDArray[Any]]]:
+        """Start copying to the host. The result waits for that, and its arrays are valid until the next `fetch`."""
+
+    @abstractmethod
+    def spare_memory(self) -> float:
+        """The bytes by which the pools could grow without crowding out everything else."""
+
+    @abstractmethod
+    def reload(self, arrays: Mapping[str, Value]) -> None:
+        """Overwrite the weights with others of the same shapes and formats."""
 
 
 def caches_of(architecture: Architecture, kind: str) -> list[Cache]:
@@ -48,11 +101,13 @@ class Sequence(ABC):
     """Exactly what the caches hold, also after an interrupted call."""
 
     def __init__(self, backend: Backend, capacity: int) -> None:
+        if backend.fault:
+            raise RuntimeError(backend.fault)
         self.tokens, self._backend, self._capacity = [], backend, capacity
         self._purpose = f"a context of {capacity} tokens"
         self._pages = list[int]()
         with backend.lock, uninterrupted():
-            (self._slot,) = backend.states.take(1, self._purpose)
+            (self._slot,) = backend.memory.take(backend.states, 1, self._purpose)
             weakref.finalize(self, backend.states.give_back, [self._slot]).atexit = False
             weakref.finalize(self, backend.pages.give_back, self._pages).atexit = False
             backend.states.zero(self._slot)
@@ -83,12 +138,8 @@ class Sequence(ABC):
             self._backend.states.zero(self._slot)
             self.tokens.clear()
 
-    def copy(self, capacity: int | None = None) -> "Sequence":
-        """An independent twin, with this capacity or by default the same. It is never below ``len(tokens)``."""
-        twin, used = (
-            self._backend.sequence(max(capacity or self._capacity, len(self.tokens))),
-            self._pages_for(len(self.tokens)),
-        )
+    def copy(self) -> "Sequence":
+        twin, used = self._backend.sequence(self._capacity), self._pages_for(len(self.tokens))
         with self._backend.lock:
             twin._reserve(len(self.tokens))
             self._backend.pages.copy(twin._pages[:used], self._pages[:used])
@@ -111,7 +162,7 @@ class Sequence(ABC):
         """Take pages for this many tokens. The caller holds the backend's lock."""
         if (missing := self._pages_for(length) - len(self._pages)) > 0:
             with uninterrupted():
-                self._pages += self._backend.pages.take(missing, self._purpose)
+                self._pages += self._backend.memory.take(self._backend.pages, missing, self._purpose)
 
     @staticmethod
     def _pages_for(length: int) -> int:

@@ -24,7 +24,8 @@ class Cache:
 class Batch:
     """T new tokens of N sequences, laid end to end. Indices are int32 arrays on the model's device.
 
-    Tokens past the last offset are padding: their ids and positions are -1, and no cache sees them.
+    Tokens past the last offset are padding: their ids and positions are -1, and no cache sees them. So are
+    sequences without tokens, whose state slot is -1.
     """
 
     tokens: Array  # [T]
@@ -49,5 +50,12 @@ class Sampling:
     temperature: float = 0.0  # 0 is greedy
     top_k: int | None = None  # below the size of the vocabulary
     top_p: float = 1.0
+    min_p: float = 0.0
     repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
     seed: int = 0  # in [0, 2^64)
+
+    @property
+    def has_penalty(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0

@@ -42,8 +42,8 @@ class Uploader:
         self._arena = Arena(device, "loading the weights")
         self._ones: dict[int, DeviceArray] = {}
 
-    def matrices(self, architecture: Architecture) -> Matrices:
-        """Loads every `Linear`, and returns where its matrices lie.
+    def matrices(self, architecture: Architecture, earlier: Matrices | None = None) -> Matrices:
+        """Loads every `Linear`, and returns where its matrices lie. Those of an `earlier` call are overwritten.
 
         A layer's size is known only once it has been read, and the driver rounds each allocation up to 2 MB. So there
         is one allocation for each layer, and one each for the embedding and the head.
@@ -57,7 +57,7 @@ class Uploader:
                 values[architecture.embedding] = dequantize(embedding)
             with self._device.current():
                 try:
-                    placed |= self._layer(linears, values)
+                    placed |= self._refill(linears, values, earlier) if earlier else self._layer(linears, values)
                 finally:
                     self._device.synchronize()  # while the values still hold their memory
         return placed
@@ -69,6 +69,11 @@ class Uploader:
         for (vector, array), place in zip(arrays.items(), places, strict=True):
             self._device.upload(place.address, array)
             vector.array = _viewed(place, array.shape, array.dtype.name)
+        self._device.synchronize()
+
+    def overwrite_vectors(self, vectors: Iterable[Vector]) -> None:
+        for vector in dict.fromkeys(vectors):
+            self._device.upload(vector.array.address, vector.make(partial(read_floats, self._arrays)))
         self._device.synchronize()
 
     def _allocate(self, sizes: list[int]) -> list[DeviceArray]:
@@ -92,6 +97,14 @@ class Uploader:
                 self._fill(matrix, values)
                 linear.weights.append(_weight(linear, matrix, values[matrix.parts[0]], data, factors, order))
         return placed
+
+    def _refill(self, linears: list[Linear], values: dict[Tensor, Value], earlier: Matrices) -> Matrices:
+        for linear in linears:
+            for matrix in earlier[linear]:
+                has_bf16 = self._device.kernels.has_bf16
+                assert all(_storage(part, values[part], has_bf16) == matrix.storage for part in matrix.parts)
+                self._fill(matrix, values)
+        return {linear: earlier[linear] for linear in linears}
 
     def _fill(self, matrix: Matrix, values: dict[Tensor, Value]) -> None:
         gains = []

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -54,6 +53,11 @@ class Megakernel:
             self.gpu.kernels.decode(launch.tobytes(), self.plan.blocks, self.gpu.stream)
             return self.gpu.record()
 
+    def reload(self) -> None:
+        """After the weights have been overwritten, since the plan holds each matrix's gain."""
+        self.phases = self.plan.phases(lambda vector: vector.array.address)
+        self.gpu.upload(self._phases.address, self.phases)
+
     @contextmanager
     def recording(self, timeline: Buffer) -> Iterator[None]:
         self._launch["timeline"] = timeline.address
@@ -69,23 +73,20 @@ class Megakernel:
 
 
 class Stepper:
-    """Runs one sequence in the megakernel. It appends to the sequence's own list of `tokens`."""
+    """Runs one sequence at a time in the megakernel."""
 
-    def __init__(
-        self, megakernel: Megakernel, tokens: list[int], capacity: int, pages: Sequence[int], state: int, logits: int
-    ) -> None:
-        """`state` and `logits` are addresses."""
-        self._megakernel, self._gpu, self._tokens = megakernel, megakernel.gpu, tokens
-        vocabulary, purpose = round_up(megakernel.plan.vocab_size, kernel.TILE_ROWS), f"a context of {capacity} tokens"
-        self._page_table = megakernel.place(np.array(pages, np.int32), purpose)
+    def __init__(self, megakernel: Megakernel, capacity: int, pages: int, logits: int, purpose: str) -> None:
+        """For up to `capacity` tokens in one call, of a sequence with up to so many `pages`. `logits` is an address."""
+        self._megakernel, self._gpu = megakernel, megakernel.gpu
+        vocabulary = round_up(megakernel.plan.vocab_size, kernel.TILE_ROWS)
+        self._page_table = self._gpu.allocate(4 * pages, purpose)
         self._seen = self._gpu.allocate(vocabulary, purpose)
         self._ids = self._gpu.allocate(4 * max(capacity, vocabulary), purpose)  # a prompt, or the stop tokens
         pinned = self._gpu.allocate_pinned(HOST_FLAGS.itemsize + 4 * capacity)
         self._host_flags = pinned.host_view()[: HOST_FLAGS.itemsize].view(HOST_FLAGS)
         self._appended = pinned.host_view()[HOST_FLAGS.itemsize :].view(np.int32)
-        self._fields = {
+        self._fields: dict[str, Any] = {
             "pages": {"table": self._page_table.address},
-            "state": state,
             "logits": logits,
             "seen": self._seen.address,
             "host_flags": pinned.address,
@@ -93,6 +94,11 @@ class Stepper:
         }
         self._running = False
         self._end: Event | None = None
+
+    def attach(self, tokens: list[int], pages: Sequence[int], state: int) -> None:
+        """To the sequence whose caches hold `tokens`. It appends to that very list. `state` is an address."""
+        self._tokens, self._fields["state"] = tokens, state
+        self._gpu.upload(self._page_table.address, np.array(pages, np.int32))
         self.reset()
 
     @property
@@ -127,7 +133,7 @@ class Stepper:
             seen[self._tokens] = 1
             self._gpu.upload(self._seen.address, seen)
         self._gpu.upload(self._ids.address, np.array(list(stop_tokens), np.int32))
-        options = {**asdict(sampling), "top_k": sampling.top_k or 0}
+        options = {name: getattr(sampling, name) or 0 for name in LAUNCH["sampling"].names or ()}
         fields = {"sampling": options, "stop_tokens": self._ids.address, "stop_count": len(stop_tokens)}
         for _, steps in self._launches(n):
             yield from self._run(steps, fields)

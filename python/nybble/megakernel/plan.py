@@ -90,9 +90,12 @@ class Plan:
         return [value for record in records for value in record.values() if isinstance(value, Vector)]
 
     def phases(self, address: Callable[[Vector], int]) -> NDArray[np.void]:
+        def resolved(value: object) -> object:
+            return address(value) if isinstance(value, Vector) else value.gain if isinstance(value, Matrix) else value
+
         records = np.zeros(len(self._phases), PHASE)
         for record, fields in zip(records, self._phases, strict=True):
-            fill(record, fields, lambda value: address(value) if isinstance(value, Vector) else value)
+            fill(record, fields, resolved)
         return records
 
     def ranges(self) -> WorkRanges:
@@ -284,7 +287,7 @@ class Plan:
         fields = {
             **_located(matrix),
             "order": matrix.order,
-            "gain": matrix.gain,
+            "gain": matrix,  # read when the records are made, since new weights change it
             "rows": matrix.tiles * kernel.TILE_ROWS,
             "block_bytes": matrix.storage.block_bytes,
             "tiling": _tiling(matrix, batch),

@@ -299,7 +299,7 @@ class Device:
             self._call(cu.cuMemcpyHtoDAsync, address, array.ctypes.data, array.nbytes, self.stream_handle)
 
     def download(self, array: NDArray[Any], address: int) -> None:
-        """Fill a contiguous, pageable array. The driver returns once that is done."""
+        """Fill a contiguous array. The driver returns once that is done, unless the array is pinned."""
         self._call(cu.cuMemcpyDtoHAsync, array.ctypes.data, address, array.nbytes, self.stream_handle)
 
     def zero(self, address: int, nbytes: int) -> None:

@@ -1,6 +1,7 @@
 """Turning tokens into text while they arrive, holding back whatever later tokens could still change."""
 
 import codecs
+from collections.abc import Sequence
 
 from nybble.text import Text
 
@@ -12,7 +13,7 @@ class Detokenizer:
     one, whose own text is then cut off.
     """
 
-    def __init__(self, text: Text | None, prompt: list[int]) -> None:
+    def __init__(self, text: Text | None, prompt: Sequence[int]) -> None:
         self._text = text
         self._previous = next(([token] for token in reversed(prompt) if text and text.spelling(token)), [])
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
@@ -35,13 +36,13 @@ class StopFinder:
     def __init__(self, stops: tuple[str, ...]) -> None:
         self._stops = stops
         self._held = ""
-        self.found = False
+        self.found: str | None = None
 
     def push(self, piece: str, *, last: bool = False) -> str:
         text = self._held + piece
-        if starts := [text.index(stop) for stop in self._stops if stop in text]:
-            self.found = True
-            return text[: min(starts)]
+        if starts := [(text.index(stop), stop) for stop in self._stops if stop in text]:
+            start, self.found = min(starts)
+            return text[:start]
         unsure = (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops))
         safe = len(text) if last else next(unsure, len(text))
         self._held = text[safe:]

@@ -17,7 +17,7 @@ from nybble.frameworks.numpy import to_numpy, view
 from nybble.runtime.dtypes import dtype_named
 
 Call = Callable[[], None]
-_RECORDED: ContextVar[list[Call] | None] = ContextVar("recorded", default=None)
+_OBSERVER: ContextVar[Callable[[Call], object] | None] = ContextVar("observer", default=None)
 
 
 def zeros(x: NDArray[Any], shape: tuple[int, ...]) -> NDArray[np.float32]:
@@ -54,29 +54,29 @@ def run(
     else:
         compute = partial(_run_natively, op, arrays, integers, results)
     replay([compute])
-    if (calls := _RECORDED.get()) is not None:
-        calls.append(compute)
+    if observer := _OBSERVER.get():
+        observer(compute)
     return tuple(results[: op.outputs])
 
 
 @contextmanager
-def recording() -> Iterator[list[Call]]:
-    """The host's counterpart of a CUDA graph: the ops that run in this block can run again on the same arrays."""
-    token = _RECORDED.set(calls := list[Call]())
+def observing(observer: Callable[[Call], object]) -> Iterator[None]:
+    """Shows each op that has run in this block. A list of those is the host's counterpart of a CUDA graph."""
+    token = _OBSERVER.set(observer)
     try:
-        yield calls
+        yield
     finally:
-        _RECORDED.reset(token)
+        _OBSERVER.reset(token)
 
 
 @np.errstate(all="ignore")  # as on a GPU, infinities and NaN pass through in silence
 def replay(calls: list[Call]) -> None:
-    token = _RECORDED.set(None)  # a reference may call ops of its own
+    token = _OBSERVER.set(None)  # a reference may call ops of its own
     try:
         for call in calls:
             call()
     finally:
-        _RECORDED.reset(token)
+        _OBSERVER.reset(token)
 
 
 def _fill(targets: list[NDArray[Any]], reference: Callable[..., Sequence[NDArray[Any]]], *arguments: object) -> None:

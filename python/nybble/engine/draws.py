@@ -1,0 +1,155 @@
+"""From a step's logits to its requests' next tokens, which stay on the device for the step after it."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble._checks import NonFiniteLogitsError
+from nybble.engine.batching import Drawn
+from nybble.engine.requests import Logprob, Request
+from nybble.engine.sequence import Backend
+from nybble.frameworks import Array
+from nybble.ops.sample import sample
+
+_FILTERS = ("temperature", "top_p", "min_p")
+_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+
+
+class Draws:
+    """Making one launches the sampling. The requests' tokens must be up to date, and their rows sorted by group."""
+
+    def __init__(self, backend: Backend, requests: list[Request], logits: Array) -> None:
+        self.requests = requests
+        self._groups = [list(group) for _, group in groupby(requests, lambda request: request.options.group)]
+        self._places: dict[Request, tuple[Array, int]] = {}
+        results, start = [], 0
+        with backend.sampling():
+            for group in self._groups:
+                tokens, _, _, *logprobs = sample(logits[start : start + len(group)], **_arguments(backend, group))
+                self._places |= {request: (tokens, i) for i, request in enumerate(group)}
+                results += [tokens, *logprobs]
+                start += len(group)
+            self._fetched = backend.fetch(results)
+
+    def for_next_step(self, requests: Sequence[Request]) -> list[Drawn]:
+        """The tokens of a decode step's rows, as far as they were drawn here, in as few runs as possible."""
+        runs: list[tuple[int, Array, int, int]] = []
+        for row, request in enumerate(requests):
+            if place := self._places.get(request):
+                tokens, i = place
+                first_row, source, start, end = runs[-1] if runs else (0, None, 0, 0)
+                if source is tokens and end == i and row == first_row + end - start:
+                    runs[-1] = first_row, source, start, i + 1
+                else:
+                    runs.append((row, tokens, i, i + 1))
+        return [Drawn(row, tokens[start:end]) for row, tokens, start, end in runs]
+
+    def deliver(self) -> None:
+        """Wait for the tokens, and add each to its request."""
+        results = iter(self._fetched())
+        for group in self._groups:
+            tokens = next(results).tolist()
+            logprobs = None if group[0].options.logprobs is None else _logprobs(next(results), next(results))
+            for i, (request, token) in enumerate(zip(group, tokens, strict=True)):
+                if request.finished:
+                    continue
+                if token < 0:
+                    request.fail(_no_token(request))
+                    continue
+                if logprobs:
+                    request.logprobs.append(logprobs[i])
+                add(request, token)
+
+
+class Scores:
+    """The log-probabilities of a prompt's tokens after ``start``, given the logits up to ``end``.
+
+    A mask that allows only the true next token makes `sample` report just that one's.
+    """
+
+    def __init__(self, backend: Backend, request: Request, start: int, end: int, logits: Array) -> None:
+        self.requests, self._start = [request], start
+        targets = np.array(request.tokens[start + 1 : end + 1])
+        mask = _empty_mask(backend, len(targets))
+        mask.view(np.uint32)[np.arange(len(targets)), targets // 32] = 1 << (targets % 32).astype(np.uint32)
+        with backend.sampling():
+            greedy = {"temperature": 0.0, "seed": 0, "positions": backend.put(np.zeros(len(targets), np.int32))}
+            results = sample(
+                logits[: len(targets)], mask=backend.put(mask), logprobs=request.options.prompt_logprobs, **greedy
+            )
+            self._fetched = backend.fetch(results[3:])
+
+    def for_next_step(self, requests: Sequence[Request]) -> list[Drawn]:
+        return []
+
+    def deliver(self) -> None:
+        (request,), (ids, values) = self.requests, self._fetched()
+        if not np.isfinite(values[:, 0]).all():
+            request.fail(NonFiniteLogitsError())
+        elif not request.finished:
+            request.prompt_logprobs[self._start + 1 :] = _logprobs(ids, values)
+
+
+def add(request: Request, token: int) -> None:
+    """What goes wrong with one request's text or grammar is that request's alone."""
+    try:
+        request.add(token)
+    except Exception as error:
+        request.fail(error)
+
+
+def _arguments(backend: Backend, group: list[Request]) -> dict[str, Any]:
+    """Of `sample`."""
+    shared, samplings = group[0].options, [request.options.sampling for request in group]
+    arguments: dict[str, Any] = {"logprobs": shared.logprobs}
+    for name in _FILTERS + _PENALTIES if shared.sampling.has_penalty else _FILTERS:
+        values = [getattr(sampling, name) for sampling in samplings]
+        arguments[name] = values[0] if len(set(values)) == 1 else backend.put(np.array(values, np.float32))
+
+    lengths, top_k = [len(request.tokens) for request in group], [sampling.top_k or 0 for sampling in samplings]
+    columns = [lengths, [sampling.seed for sampling in samplings], top_k]
+    integers = backend.put(np.array(columns, np.uint64).view(np.int64))
+    arguments |= {"positions": integers[0], "seed": integers[1], "top_k": integers[2] if any(top_k) else None}
+
+    if shared.sampling.has_penalty:
+        history = np.full((len(group), max(lengths)), -1, np.int32)
+        for row, request in zip(history, group, strict=True):
+            row[: len(request.tokens)] = request.tokens
+        prompt_lengths = np.array([request.prompt_length for request in group], np.int32)
+        arguments |= {"history": backend.put(history), "prompt_lengths": backend.put(prompt_lengths)}
+    if shared.logit_bias:
+        bias = np.zeros(backend.architecture.vocab_size, np.float32)
+        bias[[token for token, _ in shared.logit_bias]] = [value for _, value in shared.logit_bias]
+        arguments["bias"] = backend.put(bias)
+    if shared.grammar:
+        mask = _empty_mask(backend, len(group))
+        for row, request in zip(mask, group, strict=True):
+            _allow(request, row)
+        arguments["mask"] = backend.put(mask)
+    return arguments
+
+
+def _empty_mask(backend: Backend, rows: int) -> NDArray[np.int32]:
+    return np.zeros((rows, -(-backend.architecture.vocab_size // 32)), np.int32)
+
+
+def _allow(request: Request, mask: NDArray[np.int32]) -> None:
+    try:
+        if not request.finished:
+            request.matcher.fill(mask)
+    except Exception as error:
+        request.fail(error)
+
+
+def _logprobs(ids: NDArray[Any], values: NDArray[Any]) -> list[Logprob]:
+    rows = zip(ids.tolist(), values.tolist(), strict=True)
+    return [Logprob(own[0], scores[0], dict(zip(own[1:], scores[1:], strict=True))) for own, scores in rows]
+
+
+def _no_token(request: Request) -> RuntimeError:
+    if request.options.grammar or any(value == -np.inf for _, value in request.options.logit_bias):
+        return RuntimeError("no token can be drawn: logit_bias and the schema allow none, or the logits are NaN")
+    return NonFiniteLogitsError()

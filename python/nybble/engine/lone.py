@@ -1,0 +1,36 @@
+"""A request that runs alone decodes in the megakernel."""
+
+from collections.abc import Generator
+
+from nybble.engine.pools import DevicePool
+from nybble.layers import Sampling
+from nybble.layers.parameters import TILE_ROWS
+from nybble.megakernel.launch import Megakernel, Stepper
+from nybble.runtime.arrays import DeviceArray
+from nybble.runtime.driver import Device
+
+
+class MegakernelDecoder:
+    """A `LoneDecoder`. Its buffers serve one request after another, so a request allocates nothing."""
+
+    most_steps = 1024  # this bounds only the pages that are taken in advance, since the host can end a launch
+
+    def __init__(self, megakernel: Megakernel, most_pages: int, states: DevicePool) -> None:
+        self.logits = logits_buffer(megakernel.gpu, megakernel.plan.vocab_size, "decoding")[None]
+        self._stepper = Stepper(megakernel, self.most_steps, most_pages, self.logits.address, "decoding")
+        self._states = states
+
+    def decode(
+        self, tokens: list[int], pages: list[int], slot: int, length: int, sampling: Sampling, stops: frozenset[int]
+    ) -> Generator[int, None, None]:
+        last = tokens.pop()
+        self._stepper.attach(tokens, pages, self._states.address_of(slot))
+        self._stepper.feed([last], None)
+        if length > len(tokens):
+            yield from self._stepper.decode(length - len(tokens), sampling, stops)
+
+
+def logits_buffer(gpu: Device, vocab_size: int, purpose: str) -> DeviceArray:
+    """``[V]``, with room after it for the rest of the megakernel's last tile."""
+    memory = gpu.allocate(4 * -(-vocab_size // TILE_ROWS) * TILE_ROWS, purpose)
+    return DeviceArray(memory.address, (vocab_size,), "float32", gpu.index, memory)

@@ -1,0 +1,272 @@
+"""The thread that runs a model's requests. It starts with the first, and ends with the last.
+
+On a GPU the host stays one step ahead. While step n runs, it schedules and launches the forward of step n + 1, whose
+input tokens come from step n on the device. Only then does it wait for those tokens, in time to sample step n + 1 with
+penalties and grammars that have seen them. A request that ends at step n thus wastes one row of step n + 1.
+"""
+
+import atexit
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import NamedTuple
+
+from nybble.dispatch.adapters.numpy import observing
+from nybble.engine.draws import Draws, Scores, add
+from nybble.engine.memory import size_text
+from nybble.engine.options import Options
+from nybble.engine.requests import Request, wake
+from nybble.engine.scheduler import Running, Scheduler, Step
+from nybble.engine.sequence import Backend, LoneDecoder
+from nybble.runtime.interrupts import uninterrupted
+from nybble.text import Text
+
+
+class Statistics(NamedTuple):
+    running: int
+    waiting: int
+    cache_usage: float  # from 0 to 1
+    preemptions: int  # this and the rest count from the start
+    queried_tokens: int  # of prompts, in the prefix cache
+    cached_tokens: int  # those that were found
+
+
+class _AbandonedError(Exception):
+    """Nobody wants the step any more."""
+
+
+class Engine:
+    def __init__(self, backend: Backend, text: Text | None, prefix_cache: bool) -> None:
+        self._backend, self._text = backend, text
+        self._scheduler = Scheduler(backend.memory, backend.chunk_tokens, backend.scored_tokens, prefix_cache)
+        self._in_flight: Draws | Scores | None = None
+        self._arrivals, self._cancellations = deque[Request](), deque[Request]()
+        self._lock, self._pausing = threading.Lock(), threading.Lock()
+        self._held: list[Request] | None = None  # the arrivals during a pause
+        self._thread: threading.Thread | None = None
+        self._is_serving = False
+        _ENGINES.add(self)
+
+    def request(self, prompt: Sequence[int], options: Options) -> Request:
+        """One for `submit`. What could never run is refused here."""
+        positions, memory = self._backend.architecture.max_positions, self._backend.memory
+        if not prompt:
+            raise ValueError("prompt is empty, but must hold at least one token")
+        if len(prompt) >= positions:
+            raise ValueError(
+                f"prompt has {len(prompt)} tokens, but must leave room for a reply within the model's {positions}"
+            )
+        # The last token of a reply is never cached. Without a limit, memory is asked for only as the reply grows.
+        most = memory.most_tokens + 1
+        limit = min(positions, most if options.max_tokens is None else len(prompt) + options.max_tokens)
+        needed = max(limit if memory.limit else 0, len(prompt) + 1)
+        if needed > most:
+            room = f"cache_memory is {size_text(memory.limit)}" if memory.limit else f"{self._backend.device} has less"
+            raise MemoryError(
+                f"a prompt of {len(prompt)} tokens and a reply of {needed - len(prompt)} need "
+                f"{size_text(memory.bytes_for(needed - 1))} for their caches, but {room}"
+            )
+        return Request(prompt, options, limit, self._text)
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """From any thread. Those of one call are scheduled alike each time, if nothing else runs."""
+        now = time.perf_counter()
+        for request in requests:
+            request.arrived, request.on_cancel = now, self._cancellations.append
+        with uninterrupted(), self._lock:
+            if self._held is None:
+                self._enqueue(requests)
+            else:
+                self._held += requests
+
+    def statistics(self) -> Statistics:
+        scheduler, waiting = self._scheduler, len(self._arrivals) + len(self._held or ())
+        return Statistics(
+            *(len(scheduler.running), scheduler.waiting + waiting, self._backend.memory.usage),
+            *(scheduler.preemptions, scheduler.queried_tokens, scheduler.cached_tokens),
+        )
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Waits for the requests so far to end. Later ones wait for the block to end."""
+        with self._pausing:
+            try:
+                with self._lock:
+                    self._held = []
+                if self._thread:
+                    self._thread.join()
+                yield
+            finally:
+                with uninterrupted(), self._lock:
+                    held, self._held = self._held, None
+                    if held:
+                        self._enqueue(held)
+
+    def settle(self, seconds: float = 1.0) -> None:
+        """If no request has work left, wait for the thread to let go of the model and its locks."""
+        thread = self._thread
+        if thread and thread is not threading.current_thread():
+            thread.join(seconds if all(each.finished or each.cancelled for each in self._requests()) else 0)
+
+    def shut_down(self) -> None:
+        for request in self._requests():
+            request.cancel()
+        self.settle(10.0)
+
+    def _requests(self) -> list[Request]:
+        return [*self._arrivals.copy(), *self._scheduler.requests()]
+
+    def _enqueue(self, requests: Sequence[Request]) -> None:
+        if not self._is_serving:
+            self._thread = threading.Thread(target=self._serve, name="nybble engine", daemon=True)
+            self._thread.start()
+            self._is_serving = True
+        elif not (self._thread and self._thread.is_alive()):
+            raise RuntimeError("this process was forked while the model was generating; load the model again")
+        self._arrivals.extend(requests)
+
+    # The rest runs in the engine's thread.
+
+    def _serve(self) -> None:
+        while True:
+            with self._lock:
+                if not self._arrivals:
+                    self._is_serving = False
+                    return
+            try:
+                with self._backend.memory.busy(self._backend.spare_memory()):
+                    while self._read_mail():
+                        self._turn()
+            except Exception as error:  # of the device, or of the engine itself: nobody must be left waiting
+                self._in_flight = None
+                self._fail([*self._scheduler.requests(), *self._take_arrivals()], error)
+
+    def _take_arrivals(self) -> list[Request]:
+        with self._lock:
+            return [self._arrivals.popleft() for _ in range(len(self._arrivals))]
+
+    def _read_mail(self) -> bool:
+        """Whether there is work to do."""
+        if self._arrivals or self._cancellations:
+            arrivals = self._take_arrivals()
+            self._end([self._cancellations.popleft() for _ in range(len(self._cancellations))])
+            if self._backend.fault:
+                self._fail(arrivals, RuntimeError(self._backend.fault))
+            with self._backend.lock:
+                for request in arrivals:
+                    if not request.finished:
+                        self._scheduler.add(request)
+        return bool(self._scheduler.running or self._scheduler.waiting or self._in_flight)
+
+    def _turn(self) -> None:
+        with self._backend.lock:
+            row = self._scheduler.lone()
+            decoder = row and row.request.options.suits_megakernel and self._backend.lone_decoder
+            if row and decoder and self._in_flight:
+                return self._deliver()
+            length = min(row.length + decoder.most_steps, row.request.limit - 1) if row and decoder else 0
+            if not (row and decoder and self._scheduler.reserve(row, length)):
+                step = self._scheduler.schedule()
+                return self._run(step) if step else self._deliver()
+        return self._run_alone(decoder, row, length)
+
+    def _run(self, step: Step) -> None:
+        """The caller holds the backend's lock, so nothing overwrites the logits before they have been sampled."""
+        backend, requests = self._backend, [row.request for row in step.rows]
+
+        def give_up_if_abandoned(_: object) -> None:
+            if all(request.cancelled for request in requests):  # a chunk can take the CPU many seconds
+                raise _AbandonedError
+
+        try:
+            drawn = self._in_flight.for_next_step(requests) if self._in_flight else []
+            with observing(give_up_if_abandoned):
+                logits = backend.forward(step.segments, step.scores, drawn)
+            for row, segment in zip(step.rows, step.segments, strict=True):
+                self._scheduler.advance(row, segment.end)
+            self._deliver()
+            if step.scores:
+                self._in_flight = Scores(backend, requests[0], step.segments[0].start, step.segments[0].end, logits)
+            else:
+                self._in_flight = Draws(backend, requests[: step.draws], logits)
+        except _AbandonedError:
+            self._end(requests)
+        except Exception as error:
+            self._deliver()
+            self._fail(requests, error)
+        # Queueing a second chunk of a long prompt behind the first would double the wait of a newcomer.
+        if not (backend.runs_ahead and step.draws):
+            self._deliver()
+
+    def _run_alone(self, decoder: LoneDecoder, row: Running, length: int) -> None:
+        """One launch of the megakernel, which a newcomer ends within a token."""
+        request = row.request
+        tokens, options = request.tokens.tolist(), request.options
+        try:
+            drawn = decoder.decode(tokens, row.pages, row.slot, length, options.sampling, options.stop_tokens)
+            with closing(drawn):
+                for token in drawn:
+                    add(request, token)
+                    wake([request])
+                    if request.finished or self._arrivals or self._cancellations:
+                        break
+            while not request.finished and len(request.tokens) < len(tokens):  # the kernel was ahead of this loop
+                add(request, tokens[len(request.tokens)])
+            with self._backend.lock:
+                self._scheduler.advance(row, len(tokens))
+                if not request.finished:
+                    self._in_flight = Draws(self._backend, [request], decoder.logits)
+        except Exception as error:
+            request.fail(error)
+        self._publish([request])
+
+    def _deliver(self) -> None:
+        results, self._in_flight = self._in_flight, None
+        if results:
+            try:
+                results.deliver()
+            except Exception as error:
+                self._fail(results.requests, error)
+            self._publish(results.requests)
+
+    def _end(self, cancelled: list[Request]) -> None:
+        for request in cancelled:
+            if not request.finished:
+                request.end()
+        self._publish(cancelled)
+
+    def _fail(self, requests: list[Request], error: Exception) -> None:
+        for request in requests:
+            request.fail(error)
+        self._publish(requests)
+
+    def _publish(self, requests: list[Request]) -> None:
+        try:
+            with self._backend.lock:
+                for request in requests:
+                    if request.finished:
+                        self._scheduler.remove(request)
+        finally:
+            wake(requests)
+
+
+_ENGINES = weakref.WeakSet[Engine]()
+
+
+def _settle_all() -> None:
+    for engine in list(_ENGINES):
+        engine.settle()
+
+
+@atexit.register
+def _shut_down_all() -> None:
+    """The interpreter must not be torn down under a running kernel or GEMM."""
+    for engine in list(_ENGINES):
+        engine.shut_down()
+
+
+os.register_at_fork(before=_settle_all)

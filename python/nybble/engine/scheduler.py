@@ -1,0 +1,288 @@
+"""Which requests the next step runs, and who has memory. Nothing here touches a model.
+
+Three kinds of step take turns, so that none holds up the others for long:
+
+- one token for each request that is decoding,
+- as many short prompts, whole, as fit in a chunk,
+- one chunk of the oldest long prompt.
+
+Requests are admitted in the order in which they came, except that short prompts pass those that wait for a long one to
+be read. When a request needs a page and there is none, the youngest gives up its memory, and later reads its tokens
+again. So the oldest always gets on.
+"""
+
+import time
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from itertools import count
+from typing import NamedTuple
+
+from nybble.engine.allocator import Allocator
+from nybble.engine.batching import Segment
+from nybble.engine.prefixes import Node
+from nybble.engine.requests import Request, wake
+from nybble.layers.batch import PAGE_TOKENS
+
+MOST_RUNNING = 256
+
+_UNKNOWN = (-1,)  # in place of a token that the step before has drawn, and that has not reached the host yet
+_REPLY_HEADER = 16  # so many last tokens of a chat's prompt may be gone from the next, as an opened think block is
+
+
+@dataclass(eq=False, slots=True)
+class Running:
+    """A request that has memory."""
+
+    request: Request
+    rank: int  # in the order of arrival
+    slot: int
+    pages: list[int] = field(default_factory=list)
+    path: list[Node] = field(default_factory=list)  # in the prefix cache, of its first pages
+    length: int = 0  # the tokens that its caches hold, once the launched steps are done
+    checkpoints: list[int] = field(default_factory=list)  # the lengths at which to save its state, in order
+    unscored: int = 0  # up to this length, its steps give the prompt's log-probabilities
+
+    @property
+    def unread(self) -> int:
+        """1 while it decodes, or 0 if the newest token is still on the device."""
+        return len(self.request.tokens) - self.length
+
+
+class Step(NamedTuple):
+    rows: list[Running]
+    segments: list[Segment]
+    draws: int  # so many first rows draw a token
+    scores: bool = False  # its only row needs the log-probability of each next token
+
+
+class Scheduler:
+    def __init__(self, memory: Allocator, chunk_tokens: int, scored_tokens: int, prefix_cache: bool) -> None:
+        """A step reads up to `chunk_tokens`, or up to `scored_tokens` where it keeps the logits of all."""
+        self._memory, self._prefixes, self._caches_prefixes = memory, memory.prefixes, prefix_cache
+        self._chunk_tokens, self._scored_tokens = chunk_tokens, min(scored_tokens, chunk_tokens)
+        self._has_state = memory.states.entry_bytes > 0
+        self._short, self._long = OrderedDict[Request, int](), OrderedDict[Request, int]()  # waiting, with their ranks
+        self.running: dict[Request, Running] = {}
+        self._ranks, self._turn = count(), 0
+        self._is_crowded = False  # memory was short, and no request has left since
+        self.preemptions = self.queried_tokens = self.cached_tokens = 0
+
+    @property
+    def waiting(self) -> int:
+        return len(self._short) + len(self._long)
+
+    def requests(self) -> list[Request]:
+        return [*self.running.copy(), *self._short.copy(), *self._long.copy()]
+
+    def add(self, request: Request) -> None:
+        self._queue_for(request)[request] = next(self._ranks)
+
+    def remove(self, request: Request) -> None:
+        """From wherever it is."""
+        self._short.pop(request, None)
+        self._long.pop(request, None)
+        if row := self.running.get(request):
+            self._release(row)
+        self._is_crowded = False
+
+    def schedule(self) -> Step | None:
+        """The step before may still be running, but no earlier one."""
+        self._admit()
+        kinds = self._decode, self._short_prompts, self._long_prompt
+        for _ in kinds:
+            self._turn = (self._turn + 1) % len(kinds)
+            if step := kinds[self._turn]():
+                return step
+        return None
+
+    def lone(self) -> Running | None:
+        """The only request that can run, if it is decoding."""
+        self._admit()
+        if len(self.running) == 1:
+            (row,) = self.running.values()
+            return row if row.unread <= 1 else None
+        return None
+
+    def reserve(self, row: Running, length: int) -> bool:
+        """Whether there were pages for so many tokens, without preempting anyone."""
+        try:
+            self._take_pages(row, length, can_wait=True)
+        except MemoryError:
+            return False
+        return True
+
+    def advance(self, row: Running, length: int) -> None:
+        """Once the work that brings its caches to `length` has been launched."""
+        row.length = length
+        if not self._caches_prefixes:
+            return
+        if not self._has_state:
+            self._share(row)
+        elif row.checkpoints:  # pages past the last one would be of no use to anyone
+            self._share(row)
+            if length == row.checkpoints[0]:
+                del row.checkpoints[0]
+                self._save_state(row)
+
+    def _decode(self) -> Step | None:
+        rows = [row for row in self.running.values() if row.unread <= 1 and row.length + 1 < row.request.limit]
+        if needy := [row for row in rows if row.length == len(row.pages) * PAGE_TOKENS]:
+            for row in sorted(needy, key=_rank):
+                self._add_page(row)
+            rows = [row for row in rows if row.request in self.running]
+        rows.sort(key=_group)
+        segments = [
+            Segment(row.request.tokens[row.length :] or _UNKNOWN, row.length, row.pages, row.slot) for row in rows
+        ]
+        return Step(rows, segments, len(rows)) if rows else None
+
+    def _short_prompts(self) -> Step | None:
+        ends, room = {}, self._chunk_tokens
+        for row in self.running.values():
+            if row.unread > 1 and not self._is_long(row):
+                end = self._chunk_end(row)
+                if (room := room - (end - row.length)) < 0:
+                    break
+                ends[row] = end
+        return _reading(ends) if ends else None
+
+    def _long_prompt(self) -> Step | None:
+        row = min((row for row in self.running.values() if self._is_long(row)), key=_rank, default=None)
+        return _reading({row: self._chunk_end(row)})._replace(scores=row.length < row.unscored) if row else None
+
+    def _is_long(self, row: Running) -> bool:
+        return row.unread > self._chunk_tokens or row.length < row.unscored
+
+    def _chunk_end(self, row: Running) -> int:
+        if row.length < row.unscored:
+            return min(row.length + self._scored_tokens, row.unscored, *row.checkpoints[:1])
+        return min(row.length + self._chunk_tokens, len(row.request.tokens), *row.checkpoints[:1])
+
+    def _queue_for(self, request: Request) -> OrderedDict[Request, int]:
+        unread = len(request.tokens)
+        if unread > self._chunk_tokens:
+            unread -= len(self._prefixes.resumable(self._match(request))) * PAGE_TOKENS
+        return self._long if unread > self._chunk_tokens or _needs_scores(request) else self._short
+
+    def _admit(self) -> None:
+        """No more than the next steps will read, so that later requests can find those prompts in the prefix cache."""
+        if not self.waiting or (self._is_crowded and self.running):
+            return
+        reading = [row for row in self.running.values() if row.unread > 1]
+        while len(self.running) < MOST_RUNNING:
+            short_tokens = sum(row.unread for row in reading if not self._is_long(row))
+            queues = [self._short] if self._short and short_tokens < self._chunk_tokens else []
+            queues += [self._long] if self._long and not any(map(self._is_long, reading)) else []
+            if not queues:
+                return
+            queue = min(queues, key=lambda queue: next(iter(queue.values())))
+            request, rank = next(iter(queue.items()))
+            try:
+                reading.append(self._start(request, rank))
+            except MemoryError as error:
+                if self.running:
+                    self._is_crowded = True
+                    return
+                request.fail(error)  # contexts or other programs have the memory, and may never let go of it
+                wake([request])
+            del queue[request]
+            self._is_crowded = False
+
+    def _start(self, request: Request, rank: int) -> Running:
+        memory, prefixes, can_wait = self._memory, self._prefixes, bool(self.running)
+        (slot,) = memory.take(memory.states, 1, "a request's recurrent state", can_wait=can_wait)
+        row = self.running[request] = Running(request, rank, slot)
+        try:
+            matched = self._match(request)
+            row.path = prefixes.resumable(matched)
+            prefixes.acquire(row.path)
+            row.pages, row.length = [node.page for node in row.path], len(row.path) * PAGE_TOKENS
+            if row.path and self._has_state:
+                prefixes.restore_state(row.path[-1], slot)
+            else:
+                memory.states.zero(slot)
+            self._take_pages(row, len(request.tokens), can_wait)
+        except MemoryError:
+            self._release(row)
+            raise
+
+        row.unscored = request.prompt_length - 1 if _needs_scores(request) else 0
+        if self._caches_prefixes and self._has_state:
+            # Where this prompt parts from an earlier one, the next may too. And a chat's next turn repeats this one.
+            pages = {len(matched), (request.prompt_length - _REPLY_HEADER) // PAGE_TOKENS}
+            row.checkpoints = [page * PAGE_TOKENS for page in sorted(pages) if page > len(row.path)]
+        if not request.admitted:
+            request.admitted, request.cached_tokens = time.perf_counter(), row.length
+            self.queried_tokens += request.prompt_length if self._caches_prefixes else 0
+            self.cached_tokens += row.length
+        return row
+
+    def _match(self, request: Request) -> list[Node]:
+        return [] if _needs_scores(request) else self._prefixes.match(request.options.cache_salt, request.tokens)
+
+    def _take_pages(self, row: Running, length: int, can_wait: bool) -> None:
+        if (missing := -(-length // PAGE_TOKENS) - len(row.pages)) <= 0:
+            return
+        memory, purpose = self._memory, f"a request of {length} tokens"
+        row.pages += memory.take(memory.pages, missing, purpose, can_wait=can_wait)
+
+    def _add_page(self, row: Running) -> None:
+        """Preempts requests until there is one, and in the end this one."""
+        while row.request in self.running:
+            try:
+                return self._take_pages(row, row.length + 1, can_wait=len(self.running) > 1)
+            except MemoryError:
+                self._preempt(max(self.running.values(), key=_rank))
+        return None
+
+    def _preempt(self, row: Running) -> None:
+        self._release(row)
+        queue = self._queue_for(row.request)
+        queue[row.request] = row.rank
+        queue.move_to_end(row.request, last=False)
+        self._is_crowded = True
+        self.preemptions += 1
+
+    def _release(self, row: Running) -> None:
+        del self.running[row.request]
+        if self._caches_prefixes and not self._has_state and not row.request.error:
+            self._share(row)
+        shared = {node.page for node in row.path}
+        self._prefixes.release(row.path)
+        self._memory.pages.give_back([page for page in row.pages if page not in shared])
+        self._memory.states.give_back([row.slot])
+
+    def _share(self, row: Running) -> None:
+        request = row.request
+        known = min(row.length, len(request.tokens))
+        self._prefixes.extend(request.options.cache_salt, request.tokens, row.path, row.pages, known)
+
+    def _save_state(self, row: Running) -> None:
+        if self._prefixes.has_state(row.path[-1]):
+            return
+        try:
+            (slot,) = self._memory.take(self._memory.states, 1, "a saved state", can_wait=True)
+        except MemoryError:
+            return
+        self._memory.states.copy([slot], [row.slot])
+        self._prefixes.save_state(row.path[-1], slot)
+
+
+def _reading(ends: dict[Running, int]) -> Step:
+    """The step that brings each row to its end. Those that thereby reach their last token draw the next."""
+    drawing = sorted((row for row, end in ends.items() if end == len(row.request.tokens)), key=_group)
+    rows = [*drawing, *(row for row, end in ends.items() if end < len(row.request.tokens))]
+    segments = [Segment(row.request.tokens[row.length : ends[row]], row.length, row.pages, row.slot) for row in rows]
+    return Step(rows, segments, len(drawing))
+
+
+def _needs_scores(request: Request) -> bool:
+    return request.options.prompt_logprobs is not None and len(request.prompt_logprobs) < request.prompt_length
+
+
+def _rank(row: Running) -> int:
+    return row.rank
+
+
+def _group(row: Running) -> tuple[object, ...]:
+    return row.request.options.group

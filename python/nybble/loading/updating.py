@@ -1,0 +1,80 @@
+"""New values for the tensors of a loaded model, from a mapping that may name and divide them in another way."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nybble import frameworks
+from nybble.layers import Architecture, Linear, Tensor, find
+from nybble.loading.values import Value, check_names, gathered, with_stored_head
+from nybble.models import describe
+from nybble.weights import Weight
+
+
+class Form(NamedTuple):
+    """What a tensor's new value must share with the old, to take its place on a GPU."""
+
+    name: str = "an array of floats"
+    layout: object = None
+
+    @classmethod
+    def of(cls, value: Value) -> "Form":
+        if not isinstance(value, Weight):
+            return cls()
+        order = frameworks.to_numpy(value._arrays[2]).tobytes() if value._meta.ordered else b""
+        return cls(f"a Weight in {value.format}", (value._meta, frameworks.shape(value._arrays[0]), order))
+
+
+class NewValues:
+    """Called with a tensor of `architecture`, it gives the value for it. All are checked when this is made."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        config: Mapping[str, Any],
+        forms: Mapping[Tensor, Form],
+        arrays: Mapping[str, Value],
+        gpu: int | None,
+    ) -> None:
+        theirs = with_stored_head(describe(config, arrays), arrays)
+        if architecture.head == architecture.embedding and theirs.head != theirs.embedding:
+            raise ValueError(
+                f"tensor {theirs.head.name} differs from the embedding, but the model's head is tied to it"
+            )
+        check_names(theirs, arrays)
+        self._arrays, self._gpu = arrays, gpu
+        self._sources = _correspondence(architecture, theirs)
+        for tensor, form in forms.items():
+            if (new := Form.of(self(tensor))) != form:
+                how = f"{form.name} with other groups or another order" if new.name == form.name else form.name
+                raise ValueError(f"tensor {tensor.name} is {new.name}, but the model was loaded from {how}")
+
+    def __call__(self, tensor: Tensor) -> Value:
+        sources, first_row = self._sources[tensor]
+        values = [gathered(source, self._arrays, self._gpu) for source in sources]
+        if sources[0].shape == tensor.shape:
+            return values[0]
+        if any(isinstance(value, Weight) for value in values):
+            raise ValueError(f"tensor {sources[0].name} is a Weight, so it must be divided as {tensor.name} was")
+        joined = np.concatenate([frameworks.to_numpy(value) for value in values], axis=-2)
+        return joined[..., first_row : first_row + tensor.shape[-2], :]
+
+
+def _correspondence(ours: Architecture, theirs: Architecture) -> dict[Tensor, tuple[tuple[Tensor, ...], int]]:
+    """For each of our tensors, those of theirs that hold it, and its first row in them.
+
+    Both come from one config. They differ only in names, and in whether the experts' gate and up are one tensor or two.
+    """
+    sources: dict[Tensor, tuple[tuple[Tensor, ...], int]] = {}
+    for own, other in zip(find(Linear, ours), find(Linear, theirs), strict=True):
+        is_alike = len(own.parts) == len(other.parts)
+        for i, part in enumerate(own.parts):
+            sources[part] = ((other.parts[i],), 0) if is_alike else (other.parts, i * part.shape[-2])
+    pairs = zip(_outside_linears(ours), _outside_linears(theirs), strict=True)
+    return sources | {own: ((other,), 0) for own, other in pairs}
+
+
+def _outside_linears(architecture: Architecture) -> list[Tensor]:
+    inside = {part for linear in find(Linear, architecture) for part in linear.parts}
+    return [tensor for tensor in architecture.tensors() if tensor not in inside]
