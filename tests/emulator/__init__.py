@@ -31,6 +31,10 @@ class _Stream:
     """
 
     def __init__(self):
+        self._start()
+        os.register_at_fork(after_in_child=self._start)  # the ranks of a collective are forked
+
+    def _start(self):
         self._jobs = SimpleQueue()
         threading.Thread(target=self._work, daemon=True).start()
 
