@@ -12,7 +12,6 @@ import pytest
 
 import nybble
 from nybble.cli import editor
-from nybble.engine.eager import CpuSequence
 from support.command_line import COMMAND, ENDLESS, lines, message, replies_to, run_command, write_chat_model
 
 UP, LEFT, CTRL_C, CTRL_D = "\x1b[A", "\x1b[D", "\x03", "\x04"
@@ -94,22 +93,22 @@ def test_ctrl_c_ends_the_reply_and_not_the_chat(folder, tmp_path):
         child.send(CTRL_D)
 
 
-@pytest.mark.parametrize(("method", "shown"), [("append", 0), ("decode", 1)])
-def test_what_an_interrupted_turn_leaves(folder, model, capsys, monkeypatch, method, shown):
+@pytest.mark.parametrize("shown", [0, 1])
+def test_what_an_interrupted_turn_leaves(folder, model, capsys, monkeypatch, shown):
     """The part of a reply that was shown stays in the conversation. A message that was still being read does not."""
-    original, letter = getattr(CpuSequence, method), model.tokenize("x")
+    take, pieces = nybble.Stream._take, []
 
-    def interrupt(*_):
-        monkeypatch.setattr(CpuSequence, method, original)
-        raise KeyboardInterrupt
+    def take_until_interrupted(stream):
+        if len(pieces) == shown:
+            monkeypatch.setattr(nybble.Stream, "_take", take)
+            raise KeyboardInterrupt
+        pieces.extend(filter(None, [piece := take(stream)]))
+        return piece
 
-    def say_and_interrupt(*_):
-        yield from letter
-        interrupt()
-
-    earlier = [message("user", "One"), message("assistant", "x")] * shown
-    expected = ["x"] * shown + replies_to(model, ["Two"], earlier, max_tokens=6)
-    monkeypatch.setattr(CpuSequence, method, say_and_interrupt if shown else interrupt)
+    first = next(model.stream([message("user", "One")])) * shown
+    earlier = [message("user", "One"), message("assistant", first)] * shown
+    expected = [first, *replies_to(model, ["Two"], earlier, max_tokens=6)]
+    monkeypatch.setattr(nybble.Stream, "_take", take_until_interrupted)
     monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
     monkeypatch.setattr(editor, "entries", lambda *_: ["One", "Two"])
     assert run_command(capsys, "chat", "-m", folder, "--device", "cpu", "--max-tokens", 6)[:2] == (0, lines(expected))

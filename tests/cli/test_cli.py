@@ -69,7 +69,7 @@ def test_chat_reads_only_what_is_new(run, folder, monkeypatch):
     )
     first, second = (int(line.split()[0]) for line in err.splitlines()[1:])
     assert first > 400
-    assert second < 50
+    assert second < 50 + 64  # and the rest of a page
 
 
 @pytest.mark.parametrize("command", [["generate", "Hi"], ["chat"], ["bench", "--prompt-tokens", "2", "--tokens", "1"]])

@@ -20,6 +20,7 @@ PROCESSORS = {
     "TemperatureLogitsWarper": ("temperature", "temperature"),
     "TopKLogitsWarper": ("top_k", "top_k"),
     "TopPLogitsWarper": ("top_p", "top_p"),
+    "MinPLogitsWarper": ("min_p", "min_p"),
     "RepetitionPenaltyLogitsProcessor": ("repetition_penalty", "penalty"),
 }
 
@@ -68,6 +69,7 @@ def options_of_transformers(folder):
     [
         ("generation_config.json", {"do_sample": True, **SAMPLED}),
         ("generation_config.json", {"do_sample": False, **SAMPLED, "min_p": 0.1}),
+        ("generation_config.json", {"do_sample": True, **SAMPLED, "min_p": 0.6}),
         ("generation_config.json", SAMPLED),
         ("generation_config.json", {"do_sample": True}),
         ("generation_config.json", {"do_sample": True, "top_k": 0, "top_p": None, "typical_p": 1.0, "num_beams": 1}),
@@ -86,6 +88,12 @@ def test_a_file_means_what_it_does_to_transformers(folder, check, file, settings
         (True, "--temperature 0", {"repetition_penalty": 1.25}),
         (True, "--top-k 0 --top-p 1 --repetition-penalty 1", {"temperature": 1.5}),
         (True, "--top-k 3", SAMPLED | {"top_k": 3}),
+        (True, "--min-p 0.6", SAMPLED | {"min_p": 0.6}),
+        (
+            True,
+            "--presence-penalty -9 --frequency-penalty 4",
+            SAMPLED | {"presence_penalty": -9, "frequency_penalty": 4},
+        ),
         (False, "--temperature 2", SAMPLED | {"temperature": 2}),
     ],
 )
@@ -112,11 +120,11 @@ def test_the_python_api_keeps_its_defaults(folder):
 
 def test_keys_that_cannot_be_applied_are_named(folder, check):
     settings = {
-        "min_p": 0.05,
+        "typical_p": 0.5,
         "num_beams": 4,
         "forced_eos_token_id": 0,
         "suppress_tokens": [0],
-        "presence_penalty": 1.5,
+        "a_key_of_the_future": 1.5,
     }
     write_json(folder / "generation_config.json", {"do_sample": True, **SAMPLED, **settings})
     (note,) = check(folder, SAMPLED)
@@ -126,12 +134,12 @@ def test_keys_that_cannot_be_applied_are_named(folder, check):
 @pytest.mark.parametrize(("length", "named"), [(4095, {"max_length": 4095}), (4096, {})])
 def test_max_length_matters_only_within_the_context(length, named):
     defaults = Defaults({"max_length": length})
-    assert defaults.unapplied({}, defaults.settings({}, 256, 0).sampling, 4096) == named
+    assert defaults.unapplied({}, defaults.settings({}, 256, 0), 4096) == named
 
 
 def test_a_flag_without_effect_is_named(folder, check):
     (note,) = check(folder, {}, "--max-tokens 24 --top-p 0.5")
-    assert "--top-p do nothing at temperature 0" in note
+    assert "--top-p and --min-p do nothing at temperature 0" in note
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,10 @@ import pytest
 
 import nybble
 from nybble.cli import piped
-from nybble.engine.eager import CpuSequence
-from support.checkpoints import write_json
+from nybble.engine.loading import load
+from support.checkpoints import IM_END, write_json
 from support.command_line import COMMAND, message, run_command, write_chat_model
+from support.scripted import dictate
 
 CONTROLS = "".join(chr(code) for code in range(256) if unicodedata.category(chr(code)) == "Cc")
 HOSTILE = "\x1b]0;title\x07\x9b2J\x08"
@@ -42,7 +43,7 @@ def prompts(monkeypatch):
         return tokenize(self, prompt, **options)
 
     monkeypatch.setattr(nybble.Model, "tokenize", recording)
-    monkeypatch.setattr(CpuSequence, "decode", lambda *_: (token for token in ()))
+    say("", monkeypatch)
     return seen
 
 
@@ -106,14 +107,21 @@ def test_a_silent_pipe_is_waited_for_with_a_note(monkeypatch):
         assert "< /dev/null" in piped.text()
 
 
-def say(text, folder, monkeypatch):
-    tokens = nybble.load(folder, device="cpu").tokenize(text)
-    monkeypatch.setattr(CpuSequence, "decode", lambda *_: (token for token in tokens))
+def say(text, monkeypatch):
+    """Every reply is this text, and then a stop token."""
+
+    def load_and_dictate(*arguments, **options):
+        model = load(*arguments, **options)
+        model._stop_tokens, tokens = frozenset([IM_END]), iter([*model._text.encode(text), IM_END])
+        dictate(model, lambda _: next(tokens))
+        return model
+
+    monkeypatch.setattr(nybble, "load", load_and_dictate)
 
 
 @pytest.mark.parametrize("command", [["generate", "Hi"], ["chat"]])
 def test_a_terminal_shows_controls_and_does_not_obey_them(folder, capsys, monkeypatch, command):
-    say(f"{HOSTILE}é\t{CONTROLS}\u202e\rend", folder, monkeypatch)
+    say(f"{HOSTILE}é\t{CONTROLS}\u202e\rend", monkeypatch)
     master, slave = os.openpty()
     tty.setraw(slave)
     with (
@@ -131,7 +139,7 @@ def test_a_terminal_shows_controls_and_does_not_obey_them(folder, capsys, monkey
 
 
 def test_a_pipe_gets_the_reply_unchanged_in_any_locale(generate, folder, monkeypatch):
-    say(text := f"{HOSTILE}€{CONTROLS}", folder, monkeypatch)
+    say(text := f"{HOSTILE}€{CONTROLS}", monkeypatch)
     with monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", stdout := io.TextIOWrapper(io.BytesIO(), "ascii"))
         assert generate("Hi")[0] == 0
@@ -166,7 +174,7 @@ def test_a_traceback_is_escaped():
 
 
 def test_closed_outputs(generate, folder, monkeypatch):
-    say("Hello", folder, monkeypatch)
+    say("Hello", monkeypatch)
     with monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", None)
         assert generate("Hi") == (0, "Hello\n", "")
