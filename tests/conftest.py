@@ -65,14 +65,24 @@ def any_gpu(request, monkeypatch):
     return _real_device(request, monkeypatch)
 
 
-@pytest.fixture(params=["emulated", *_GPU_PARAMS])
-def device(request, monkeypatch, emulate):
-    """Like `gpu`, and first an emulated one."""
+def _device(request, monkeypatch, emulate):
     if request.param.startswith("emulated"):
         version = int(request.param.partition("-")[2] or 90)
         shared_memory = tiers.SHARED_MEMORY.get(f"sm_{version}", 227) << 10
         return _install(emulator.EmulatedDevice(emulate(version), shared_memory=shared_memory), monkeypatch)
     return _install(_real_device(request, monkeypatch, *GPUS[request.param]), monkeypatch)
+
+
+@pytest.fixture(params=["emulated", *_GPU_PARAMS])
+def device(request, monkeypatch, emulate):
+    """Like `gpu`, and first an emulated one."""
+    return _device(request, monkeypatch, emulate)
+
+
+@pytest.fixture(params=["cpu", "emulated", *_GPU_PARAMS])
+def where(request, monkeypatch, emulate):
+    """What `load` takes for the CPU, and then for each `device`."""
+    return "cpu" if request.param == "cpu" else _device(request, monkeypatch, emulate) and "cuda"
 
 
 def _tier(request, monkeypatch, emulate):

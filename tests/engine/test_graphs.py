@@ -19,9 +19,9 @@ from support.models import MOE, ODD, TINY, random_model, relative_error
 def launches(monkeypatch):
     """The number of tokens in each replay of a graph."""
 
-    def counting(self, segments, all_logits):
+    def counting(self, segments, *rest):
         counts.append(sum(len(segment.tokens) for segment in segments))
-        return run(self, segments, all_logits)
+        return run(self, segments, *rest)
 
     counts, run = [], graphs.Graphs.run
     monkeypatch.setattr(graphs.Graphs, "run", counting)

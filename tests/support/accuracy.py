@@ -23,10 +23,7 @@ class Case:
     @classmethod
     def of(cls, config, model, tokens, separated=False):
         exact = oracle_logits(model, tokens)
-        rounded = copy.deepcopy(model)
-        for weight in rounded.parameters():  # not the buffers: transformers keeps the rotary frequencies in float32
-            weight.data = weight.data.to(torch.bfloat16)
-        theirs = oracle_logits(rounded, tokens)
+        theirs = oracle_logits(in_bf16(model), tokens)
         errors = relative_error(theirs, exact), max(map(relative_error, theirs, exact))
         is_hybrid = any("linear_attn" in name for name, _ in model.named_parameters())
         return cls(
@@ -56,6 +53,13 @@ class Case:
         most = min(most, 2 * self.worst_bf16_error) if self.is_steady else most
         assert max(map(relative_error, logits, expected)) <= most
         return error
+
+
+def in_bf16(model):
+    rounded = copy.deepcopy(model)
+    for weight in rounded.parameters():  # not the buffers: transformers keeps the rotary frequencies in float32
+        weight.data = weight.data.to(torch.bfloat16)
+    return rounded
 
 
 def routers_of(model):

@@ -26,7 +26,7 @@ from nybble.layers.batch import PAGE_TOKENS
 MOST_RUNNING = 256
 
 _UNKNOWN = (-1,)  # in place of a token that the step before has drawn, and that has not reached the host yet
-_REPLY_HEADER = 16  # so many last tokens of a chat's prompt may be gone from the next, as an opened think block is
+_REPLY_HEADER = 32  # so many last tokens of a chat's prompt may be gone from the next, as an opened think block is
 
 
 @dataclass(eq=False, slots=True)

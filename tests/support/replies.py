@@ -1,0 +1,76 @@
+"""transformers as the judge of a whole reply, and an engine that a test steps by hand."""
+
+import numpy as np
+import torch
+import transformers
+
+from nybble.engine.loop import Engine
+from support.accuracy import in_bf16
+from support.models import oracle_logits
+
+
+def adjusted(logits, tokens, prompt_length, options):
+    """What the next token is drawn from, divided by the temperature: by transformers, and OpenAI's formula."""
+    scores, ids = torch.tensor(logits[None].copy()), torch.tensor([tokens])
+    for token, bias in options.get("logit_bias", {}).items():
+        scores[0, token] += bias
+    scores = transformers.RepetitionPenaltyLogitsProcessor(float(options.get("repetition_penalty", 1)))(ids, scores)
+    counts = torch.bincount(ids[0, prompt_length:], minlength=len(logits))
+    scores -= counts * options.get("frequency_penalty", 0) + (counts > 0) * options.get("presence_penalty", 0)
+    return scores[0].numpy()
+
+
+def check_reply(oracle, prompt, options, reply, device="cpu"):
+    """Each token wins by the oracle's logits, and the log-probabilities are the oracle's.
+
+    On a GPU, a logit may have 1.5 times the largest error of transformers' own bf16, and a difference twice that.
+    """
+    tokens = [*prompt, *reply.tokens]
+    logits = oracle_logits(oracle, tokens)
+    tolerance = 2e-3 if device == "cpu" else 3 * np.abs(oracle_logits(in_bf16(oracle), tokens) - logits).max()
+    for position in range(len(prompt), len(tokens)):
+        scores = adjusted(logits[position - 1], tokens[:position], len(prompt), options)
+        if temperature := options.get("temperature"):
+            scores = scores + temperature * noise(options["seed"], position, len(scores))
+        assert scores[tokens[position]] >= scores.max() - tolerance, (position - len(prompt), options)
+
+    expected = torch.tensor(logits).log_softmax(-1).numpy()
+    for name, first in (("logprobs", len(prompt)), ("prompt_logprobs", 0)):
+        entries, count = getattr(reply, name), options.get(name)
+        assert (entries is None) == (count is None)
+        if entries is not None and reply.tokens:
+            assert len(entries) == (len(reply.tokens) if first else len(prompt))
+            assert first or entries[0] is None
+            for position, entry in list(enumerate(entries, first))[not first :]:
+                row = expected[position - 1]
+                assert entry.token == tokens[position]
+                np.testing.assert_allclose(entry.logprob, row[entry.token], atol=tolerance)
+                np.testing.assert_allclose(list(entry.top.values()), row[list(entry.top)], atol=tolerance)
+                np.testing.assert_allclose(list(entry.top.values()), -np.sort(-row)[:count], atol=tolerance)
+
+
+def noise(seed, position, size):
+    """The Gumbel noise of docs/sampling.md, in Python's integers."""
+
+    def splitmix(state, index):
+        z = (state + 0x9E3779B97F4A7C15 * (index + 1)) % 2**64
+        z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+        z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+        return z ^ z >> 31
+
+    key = splitmix(seed, position)
+    uniform = (np.array([splitmix(key, token) >> 32 for token in range(size)]) + 0.5) / 2**32
+    return -np.log(-np.log1p(-uniform))
+
+
+class SteppedEngine(Engine):
+    """It has no thread, so that a test decides what happens between any two steps."""
+
+    def _enqueue(self, requests):
+        self._arrivals.extend(requests)
+
+    def step(self):
+        """Whether there was work."""
+        if has_work := self._read_mail():
+            self._turn()
+        return has_work
