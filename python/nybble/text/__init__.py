@@ -22,6 +22,7 @@ _LONGEST_TEMPLATES = 1_000_000  # characters
 # GPT-2's alphabet: a visible Latin-1 character stands for its own byte, and U+0100 onwards for the other bytes.
 _INVISIBLE = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
 _BYTE_OF = {chr(0x100 + _INVISIBLE.index(byte) if byte in _INVISIBLE else byte): byte for byte in range(256)}
+_ALPHABET = frozenset(_BYTE_OF)
 
 
 class Text:
@@ -55,7 +56,7 @@ class Text:
 
     def encode(self, text: str) -> list[int]:
         """Markers count as markers. A text that starts with the BOS token does not get a second one."""
-        encoding = self._tokenizer.encode(valid_text("prompt", text))
+        (encoding,) = self._tokenizer.encode_batch([valid_text("prompt", text)])  # encode would hold the GIL
         ids: list[int] = encoding.ids
         return ids[1:] if encoding.special_tokens_mask[:2] == [1, 0] and ids[0] == ids[1] else ids
 
@@ -121,8 +122,8 @@ class Text:
 
     def raw_bytes(self, spelling: str) -> bytes | None:
         """What a token stands for, if that is bytes, which need not be whole characters."""
-        if self._byte_level and all(character in _BYTE_OF for character in spelling):
-            return bytes(_BYTE_OF[character] for character in spelling)
+        if self._byte_level and _ALPHABET.issuperset(spelling):
+            return bytes(map(_BYTE_OF.__getitem__, spelling))
         if self._byte_fallback and re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", spelling):
             return bytes.fromhex(spelling[3:5])
         return None

@@ -6,9 +6,10 @@ from typing import Any
 from nybble._checks import show
 from nybble.text import Text
 from nybble.text.conversation import Conversations
-from nybble.text.grammar import Grammar, Rules, checked_schema, objection
+from nybble.text.grammar import Grammar, Rules, objection
 from nybble.text.replies import Parser, find_format, reasoning
 from nybble.text.replies.reasoning import Thinking
+from nybble.text.schemas import checked_schema
 from nybble.text.template import Message
 from nybble.text.tools import Tool, checked_tools, chosen
 

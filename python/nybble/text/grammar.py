@@ -6,27 +6,42 @@ A grammar is about text, as the parsers in `replies` are. So a marker that a mod
 
 import json
 import re
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.numpy import fill_next_token_bitmask
 from numpy.typing import NDArray
 
-from nybble._checks import one_line, show
-from nybble.text.template import plain
+from nybble._checks import one_line
+from nybble.text.schemas import excess
 
 TEXT = "/(?s:.*)/"
 COMMA, COLON = "/, ?/", "/: ?/"
 
-_LONGEST_SCHEMA = 1_000_000  # characters
-_LONGEST_GRAMMAR = 8_000_000
+_T = TypeVar("_T")
+
+_LONGEST_GRAMMAR = 8_000_000  # characters
+_STACK = 256 << 20  # of addresses. Each level of a schema touches about 5 KiB
 # JSON is written on one line, so that no reply can trail into whitespace.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": COMMA[1:-1], "key_separator": COLON[1:-1]}
+_LAYOUT = {
+    "whitespace_flexible": False,
+    "item_separator": COMMA[1:-1],
+    "key_separator": COLON[1:-1],
+    "json_allow_general_unicode_escapes": True,
+}
 # Forcing would have llguidance call the tokenizer, in Python, in the middle of a step.
 _OPTIONS = '%llguidance {"no_forcing": true}'
-_LIMITS = LLParserLimits(verbose_errors=False)
+# An object's optional properties are four items each, and the default of 2,000 would fail in the middle of a reply.
+_LIMITS = LLParserLimits(max_items_in_row=10_000, step_max_items=200_000, verbose_errors=False)
+_NOISE = re.compile(
+    r"^at \d+\(\d+\): |failed to compile JSON schema: |(\n *\d+ \||<non-verbose|<backtrace| Enable ').*", re.DOTALL
+)
+
+_stack_size = threading.Lock()
 
 
 class Vocabulary:
@@ -68,6 +83,8 @@ class Rules:
         return self._define("TERMINAL", body)
 
     def json(self, schema: Mapping[str, Any]) -> str:
+        if reason := excess(schema):
+            raise ValueError(f"the schema cannot be enforced: {reason}")
         return self.rule(_json(schema))
 
     def text_without(self, *words: str) -> str:
@@ -90,7 +107,7 @@ class Grammar:
 
     def __init__(self, vocabulary: Vocabulary, source: str) -> None:
         """Raises ValueError if `source`, which `Rules` wrote, cannot be compiled or allows no reply."""
-        self._start = LLMatcher(vocabulary.tokenizer, source, log_level=0, limits=_LIMITS)
+        self._start = _with_deep_stack(lambda: LLMatcher(vocabulary.tokenizer, source, log_level=0, limits=_LIMITS))
         self._start.compute_bitmask()
         if self._start.is_error():
             raise ValueError(f"the schema cannot be enforced: {_reason(self._start.get_error())}")
@@ -127,23 +144,12 @@ class Matcher:
             raise RuntimeError(f"the reply cannot follow its grammar: {_reason(self._matcher.get_error())}")
 
 
-def checked_schema(name: str, schema: object) -> dict[str, Any]:
-    """A plain copy, within the limits on size and nesting."""
-    if not isinstance(schema, Mapping):
-        raise TypeError(f"{name} is {show(schema)}, but must be a JSON schema, as a dict")
-    copy: dict[str, Any] = plain(name, schema)
-    try:
-        text = json.dumps(copy, allow_nan=False, ensure_ascii=False)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} is not JSON: {one_line(error)}") from None
-    if len(text) > _LONGEST_SCHEMA:
-        raise ValueError(f"{name} has {len(text):,} characters, but the limit is {_LONGEST_SCHEMA:,}")
-    return copy
-
-
 def objection(schema: Mapping[str, Any]) -> str:
     """Why a schema cannot be enforced, or "" if it can."""
-    failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {_json(schema)}", limits=_LIMITS)
+    if reason := excess(schema):
+        return reason
+    source = f"start: {_json(schema)}"
+    failed, messages = _with_deep_stack(lambda: LLMatcher.validate_grammar_with_warnings(source, limits=_LIMITS))
     return _reason(messages[0]) if failed else ""
 
 
@@ -159,6 +165,18 @@ def _json(schema: Mapping[str, Any]) -> str:
     return f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT})}"  # a schema's own options could loosen it
 
 
+def _with_deep_stack(work: Callable[[], _T]) -> _T:
+    """llguidance compiles by recursion, and running out of stack would end the process. A thread may have only 2 MiB."""
+    with ThreadPoolExecutor(1) as pool:
+        with _stack_size:
+            usual = threading.stack_size(_STACK)
+            try:
+                result = pool.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
+
+
 def _reason(message: str) -> str:
-    """llguidance's message, without the place in a grammar that the caller has never seen."""
-    return one_line(re.sub(r"^at \d+\(\d+\): |\n *\d+ \|.*|\n<non-verbose>.*", "", message, flags=re.DOTALL))[:300]
+    """llguidance's message, without what it says of its options and of a grammar that the caller has never seen."""
+    return one_line(_NOISE.sub("", message)).replace("NoExtensionBias", "nothing can follow it")[:250]

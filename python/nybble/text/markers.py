@@ -106,7 +106,7 @@ class Markers:
 
     def _encode(self, text: str, marked: str) -> list[int]:
         """The ids of `text`, with a marker only where `marked` spells it out too."""
-        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        (encoding,) = self._tokenizer.encode_batch([text], add_special_tokens=False)  # encode would hold the GIL
         ids: list[int] = encoding.ids
         real, forged = [], False
         for at, token in enumerate(ids):
@@ -150,7 +150,7 @@ class _WithoutMarkers:
         for token, start, end in markers:
             pieces += [text[done:start], self._holder(self._added[token])]
             done = end
-        encoding = self._twin.encode("".join([*pieces, text[done:]]))
+        (encoding,) = self._twin.encode_batch(["".join([*pieces, text[done:]])])
         ids, waiting = [], iter(markers)
         for token, spelling in zip(encoding.ids, encoding.tokens, strict=True):
             if self._secret in spelling:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nybble._checks import show
-from nybble.text.grammar import checked_schema
+from nybble.text.schemas import checked_schema
 
 NAME = re.compile(r"[\w.:/-]*")  # no format has to escape these
 

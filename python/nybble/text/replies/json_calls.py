@@ -133,7 +133,8 @@ def _whole_arguments(scanner: Scanner) -> Steps[str]:
         return "{}"
     text = yield from _whole_value(scanner)
     if text.startswith('"'):
-        text = (json_object(f'{{"inner": {text}}}') or {}).get("inner", "")
+        inner = (json_object(f'{{"inner": {text}}}') or {}).get("inner", "")
+        text = inner.encode(errors="backslashreplace").decode()  # half a surrogate pair stays an escape
     return "" if json_object(text) is None else text
 
 

@@ -72,12 +72,14 @@ class Parameter:
 
 def properties(tool: Tool) -> Mapping[str, Any]:
     """Some generators of schemas make the whole a reference."""
-    found = (part.get("properties") for part in _parts(tool.parameters, tool.parameters))
-    return next((entry for entry in found if isinstance(entry, dict)), {})
+    for schema in (tool.parameters, _target(tool.parameters.get("$ref"), tool.parameters)):
+        if isinstance(schema, dict) and isinstance(found := schema.get("properties"), dict):
+            return found
+    return {}
 
 
 def _parts(schema: object, root: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """A schema, its branches and what they refer to, each once."""
+    """A schema, and unless it has a type, its branches and what it refers to. Each comes once."""
     waiting, seen = [schema], set()
     while waiting:
         part = waiting.pop()
@@ -86,6 +88,8 @@ def _parts(schema: object, root: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         elif id(part) not in seen:
             seen.add(id(part))
             yield part
+            if _types(part):
+                continue
             waiting += [branch for key in _BRANCHES if isinstance(part.get(key), list) for branch in part[key]]
             waiting += [_target(part["$ref"], root)] if "$ref" in part else []
 

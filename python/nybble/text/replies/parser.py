@@ -76,11 +76,10 @@ class Parser:
         scanner, writer = self._scanner, self._writer
         writer.prose((yield from scanner.space()))
         scanner.release()
+        is_json = self._json_answer and (yield from scanner.peek()) != "<"
         yield from call_format.read_unmarked(scanner, writer, self._tools)
         writer.prose(scanner.release())
-        if self._json_answer and not writer.calls and (yield from scanner.peek()) != "<":
-            return
-        while (yield from scanner.until(call_format.openers, writer.prose)):
+        while not is_json and (yield from scanner.until(call_format.openers, writer.prose)):
             scanner.release()
             self._in_markup = True
             yield from call_format.read(scanner, writer, self._tools)

@@ -26,6 +26,7 @@ _PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
 _KEY = re.compile(r"[^<>\n]*")
 # What may end a value. The last two do where a model forgot the first.
 _ENDS = (_END_PARAMETER, f"\n{_PARAMETER}", f"\n{_END_FUNCTION}")
+_AFTER_VALUE = literal(f"\n{_END_PARAMETER}\n")
 # What a list of parameters can express of an object's schema.
 _KEYWORDS = ANNOTATIONS | {"type", "properties", "required", "additionalProperties"}
 
@@ -49,7 +50,7 @@ class QwenXml(Format):
                 return
 
     def after_openers(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> Mapping[str, str]:
-        functions = " | ".join(_line(f"{tool.name}>") + _parameters_rule(rules, tool) for tool in tools)
+        functions = " | ".join(f"{_line(f'{tool.name}>')} {_parameters_rule(rules, tool)}" for tool in tools)
         call = rules.rule(f"({functions}) {_line(_END_FUNCTION)} {literal(_CLOSE)}")
         opening = rf'"\n" {literal(_FUNCTION)}'
         calls = rf'{call} ("\n" {literal(_OPEN)} {opening} {call})*' if parallel else call
@@ -75,7 +76,7 @@ def _arguments(scanner: Scanner, writer: Writer, tool: Tool, tag: str) -> Steps[
             tag, key = yield from _value(scanner, unseen, pieces.append)
             writer.arguments(parameter.to_json("".join(pieces)) if tag else "")
         scanner.release()
-    if tag == _END_FUNCTION:
+    if tag in (_END_FUNCTION, _CLOSE):
         scanner.release()
         writer.arguments("}")
         writer.end_call()
@@ -105,50 +106,45 @@ def _value(scanner: Scanner, unseen: Container[str], write: Callable[[str], obje
     while (yield from scanner.until((_END_PARAMETER, _PARAMETER, _END_FUNCTION), add)):
         scanner.release()
         closed = yield from scanner.take(_END_PARAMETER)
-        tag = yield from scanner.token(_PARAMETER, _END_FUNCTION)
+        tag = yield from scanner.token(_PARAMETER, _END_FUNCTION, _CLOSE)
         if tag == _PARAMETER:
             key = yield from _key(scanner)
             if key and (closed or (line_start and key in unseen)):
                 return tag, key
-        elif tag and (closed or (line_start and (yield from _call_ends(scanner)))):
+        elif tag and (closed or (line_start and (yield from scanner.token(_CLOSE)))):
             return tag, ""
         add(scanner.release())
     return "", ""
 
 
-def _call_ends(scanner: Scanner) -> Steps[bool]:
-    return bool((yield from scanner.token(_CLOSE)))
-
-
 def _parameters_rule(rules: Rules, tool: Tool) -> str:
-    schema = tool.parameters
-    required = dict.fromkeys(schema.get("required", ()))
-    keys = dict.fromkeys(properties(tool)) | required
-    unknown = [keyword for keyword in schema if keyword not in _KEYWORDS]
-    unknown += [key for key in keys if not (key and _KEY.fullmatch(key) and key in properties(tool))]
-    if unknown and tool.strict:
+    """The declared parameters in their order, or else any."""
+    keys, required = properties(tool), set(tool.parameters.get("required", ()))
+    others = tool.parameters.get("additionalProperties", True)
+    obstacles = [keyword for keyword in tool.parameters if keyword not in _KEYWORDS]
+    obstacles += [key for key in keys if not (key and _KEY.fullmatch(key))] + sorted(required - keys.keys())
+    obstacles += ["additionalProperties"] if isinstance(others, dict) and not keys else []
+    if obstacles and tool.strict:
         raise ValueError(
-            f"the strict tool {show(tool.name)} has {show(unknown[0])}, which this model's calls cannot keep"
+            f"the strict tool {show(tool.name)} has {show(obstacles[0])}, but this model's calls can be held only to "
+            "a list of properties"
         )
-    # A value starts with the newline after its tag, since the parser sees that one too.
-    text = rules.terminal(rf"((/\n(?s:.*)/ & {rules.text_without(*_ENDS)}) {_line(f'{chr(10)}{_END_PARAMETER}')})")
-    if unknown or not (keys or tool.strict or schema.get("additionalProperties") is False):
+    text = rules.terminal(rf"(/\n(?s:.*)/ & {rules.text_without(*_ENDS)}) {_AFTER_VALUE}")
+    if obstacles or (others and not keys):
         return rf"({literal(_PARAMETER)} /[^<>\n]+>/ {text})*"
-    return " ".join(
-        f"({literal(f'{_PARAMETER}{key}>')} {_value_rule(rules, Parameter(tool, key), text)})"
-        + ("" if key in required else "?")
-        for key in keys
-    )
+    lines = {
+        key: f"({literal(f'{_PARAMETER}{key}>')} {_value_rule(rules, Parameter(tool, key), text)})" for key in keys
+    }
+    return " ".join(line if key in required else f"{line}?" for key, line in lines.items())
 
 
 def _value_rule(rules: Rules, parameter: Parameter, text: str) -> str:
-    end = literal(f"\n{_END_PARAMETER}\n")
     if parameter.is_json:
-        return rf'"\n" {rules.json(parameter.schema())} {end}'
-    if choices := parameter.choices:
-        return rules.terminal(rf'("\n" {any_of(choices)} {end}) & {text}')
+        return rf'"\n" {rules.json(parameter.schema())} {_AFTER_VALUE}'
+    if parameter.choices:
+        return rules.terminal(rf'("\n" {any_of(parameter.choices)} {_AFTER_VALUE}) & {text}')
     return text
 
 
 def _line(text: str) -> str:
-    return literal(f"{text}\n") + " "
+    return literal(f"{text}\n")

@@ -1,5 +1,8 @@
 """Collects a reply's events, and leaves out the whitespace that only sets its parts apart."""
 
+from dataclasses import replace
+from itertools import groupby
+
 from nybble.text.replies.events import CallArguments, CallStart, Content, Event, Reasoning
 
 
@@ -15,7 +18,14 @@ class Writer:
         self._after_markup = False
 
     def drain(self) -> list[Event]:
-        events, self._events = self._events, []
+        """The events since the last time, with neighbours of one kind joined."""
+        events: list[Event] = []
+        for _, group in groupby(self._events, type):
+            alike = list(group)
+            if len(alike) > 1 and not isinstance(alike[0], CallStart):
+                alike = [replace(alike[0], text="".join(e.text for e in alike if not isinstance(e, CallStart)))]
+            events += alike
+        self._events = []
         return events
 
     def begin(self, kind: type[Reasoning | Content]) -> None:
