@@ -35,8 +35,10 @@ _LAYOUT = {
 }
 # Forcing would have llguidance call the tokenizer, in Python, in the middle of a step.
 _OPTIONS = '%llguidance {"no_forcing": true}'
-# An object's optional properties are four items each, and the default of 2,000 would fail in the middle of a reply.
-_LIMITS = LLParserLimits(max_items_in_row=10_000, step_max_items=200_000, verbose_errors=False)
+# With llguidance's defaults, 1,000 optional properties or tools would fail in the middle of a reply.
+_LIMITS = LLParserLimits(
+    max_items_in_row=10_000, step_max_items=200_000, step_lexer_fuel=1_000_000, verbose_errors=False
+)
 _NOISE = re.compile(
     r"^at \d+\(\d+\): |failed to compile JSON schema: |(\n *\d+ \||<non-verbose|<backtrace| Enable ').*", re.DOTALL
 )
@@ -166,7 +168,7 @@ def _json(schema: Mapping[str, Any]) -> str:
 
 
 def _with_deep_stack(work: Callable[[], _T]) -> _T:
-    """llguidance compiles by recursion, and running out of stack would end the process. A thread may have only 2 MiB."""
+    """llguidance compiles by recursion. The caller may have 2 MiB of stack, and running out ends the process."""
     with ThreadPoolExecutor(1) as pool:
         with _stack_size:
             usual = threading.stack_size(_STACK)

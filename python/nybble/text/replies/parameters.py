@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
 from nybble.text.grammar import literal
 from nybble.text.replies.json_calls import json_value
@@ -23,7 +23,8 @@ _TYPES = {
 }
 _PYTHON = {"True": "true", "False": "false", "None": "null"}  # as templates print past calls
 _BRANCHES = ("anyOf", "oneOf", "allOf")
-_ROOT = "urn:nybble:parameters"
+_DATA = ("const", "enum")
+_NAMING = ("properties", "$defs", "definitions")
 
 
 class Parameter:
@@ -64,10 +65,10 @@ class Parameter:
     def schema(self) -> dict[str, Any]:
         """A schema of its own, in which references still lead where they did."""
         own = self._root["properties"][self._key]
-        if isinstance(own, dict) and "$ref" not in repr(own):
-            return own
-        pointer = quote(self._key.replace("~", "~0").replace("/", "~1"))
-        return {"$ref": f"{_ROOT}#/properties/{pointer}", "$defs": {"root": {**self._root, "$id": _ROOT}}}
+        if (moved := _moved(own)) == own:
+            return {"allOf": [own]}
+        root = {keyword: value for keyword, value in self._root.items() if keyword != "$id"}
+        return {"allOf": [moved], "$defs": {"root": _moved(root)}}
 
 
 def properties(tool: Tool) -> Mapping[str, Any]:
@@ -76,6 +77,20 @@ def properties(tool: Tool) -> Mapping[str, Any]:
         if isinstance(schema, dict) and isinstance(found := schema.get("properties"), dict):
             return found
     return {}
+
+
+def _moved(schema: Any, *, are_names: bool = False) -> Any:
+    """With its references changed for a root that is now at ``#/$defs/root``."""
+    if isinstance(schema, list | tuple):
+        return type(schema)(map(_moved, schema))
+    if not isinstance(schema, dict):
+        return schema
+    if are_names:
+        return {name: _moved(value) for name, value in schema.items()}
+    moved = {key: value if key in _DATA else _moved(value, are_names=key in _NAMING) for key, value in schema.items()}
+    if isinstance(target := schema.get("$ref"), str) and target.partition("/")[0] == "#":
+        moved["$ref"] = f"#/$defs/root{target[1:]}"
+    return moved
 
 
 def _parts(schema: object, root: Mapping[str, Any]) -> Iterator[dict[str, Any]]:

@@ -23,6 +23,8 @@ from nybble.text.tools import NAME, Tool
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _FUNCTION, _END_FUNCTION = "<function=", "</function>"
 _PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
+_TAGS = (_END_PARAMETER, _PARAMETER, _END_FUNCTION)
+_IN_STRING = re.compile(r'[^"\\\n]*')
 _KEY = re.compile(r"[^<>\n]*")
 # What may end a value. The last two do where a model forgot the first.
 _ENDS = (_END_PARAMETER, f"\n{_PARAMETER}", f"\n{_END_FUNCTION}")
@@ -73,7 +75,7 @@ def _arguments(scanner: Scanner, writer: Writer, tool: Tool, tag: str) -> Steps[
             writer.arguments('"' if tag else "")
         else:
             pieces: list[str] = []
-            tag, key = yield from _value(scanner, unseen, pieces.append)
+            tag, key = yield from _value(scanner, unseen, pieces.append, is_json=parameter.is_json)
             writer.arguments(parameter.to_json("".join(pieces)) if tag else "")
         scanner.release()
     if tag in (_END_FUNCTION, _CLOSE):
@@ -89,10 +91,13 @@ def _key(scanner: Scanner) -> Steps[str]:
     return key if key and (yield from scanner.take(">")) else ""
 
 
-def _value(scanner: Scanner, unseen: Container[str], write: Callable[[str], object]) -> Steps[tuple[str, str]]:
+def _value(
+    scanner: Scanner, unseen: Container[str], write: Callable[[str], object], *, is_json: bool = False
+) -> Steps[tuple[str, str]]:
     """Writes a value without one newline on each side. Returns the tag that follows, if any, and a parameter's key.
 
-    Nothing is escaped in a value, so a tag ends it only if what comes next is right as well.
+    Nothing is escaped in a value, so a tag ends it only if what comes next is right as well, and never within a string
+    of JSON.
     """
     newline = ""  # held, since it may be the last
     line_start = bool((yield from scanner.take("\n")))
@@ -103,8 +108,12 @@ def _value(scanner: Scanner, unseen: Container[str], write: Callable[[str], obje
         write(newline + text.removesuffix("\n"))
         newline = "\n" if line_start else ""
 
-    while (yield from scanner.until((_END_PARAMETER, _PARAMETER, _END_FUNCTION), add)):
+    while found := (yield from scanner.until((*_TAGS, '"') if is_json else _TAGS, add)):
         scanner.release()
+        if found == '"':
+            yield from _string(scanner)
+            add(scanner.release())
+            continue
         closed = yield from scanner.take(_END_PARAMETER)
         tag = yield from scanner.token(_PARAMETER, _END_FUNCTION, _CLOSE)
         if tag == _PARAMETER:
@@ -115,6 +124,16 @@ def _value(scanner: Scanner, unseen: Container[str], write: Callable[[str], obje
             return tag, ""
         add(scanner.release())
     return "", ""
+
+
+def _string(scanner: Scanner) -> Steps[None]:
+    """Reads a string of JSON, or the rest of its line if it does not close."""
+    yield from scanner.take('"')
+    yield from scanner.whole_run(_IN_STRING)
+    while (yield from scanner.take("\\")):
+        yield from scanner.take('"', "\\")
+        yield from scanner.whole_run(_IN_STRING)
+    yield from scanner.take('"')
 
 
 def _parameters_rule(rules: Rules, tool: Tool) -> str:
