@@ -87,7 +87,7 @@ def random_replies(text, grammar, count):
     for _ in range(count):
         run = Run(text, grammar)
         while not (stops <= set(allowed := run.allowed()) and (set(allowed) == stops or random.random() < 0.1)):
-            assert len(run.tokens) < 5000
+            assert len(run.tokens) < 5000, "".join(run.pieces())
             if random.random() < 0.7:
                 run.feed(text.encode(random.choice(SCRAPS)))
             else:

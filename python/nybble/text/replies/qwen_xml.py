@@ -26,8 +26,6 @@ _PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
 _TAGS = (_END_PARAMETER, _PARAMETER, _END_FUNCTION)
 _IN_STRING = re.compile(r'[^"\\\n]*')
 _KEY = re.compile(r"[^<>\n]*")
-# What may end a value. The last two do where a model forgot the first.
-_ENDS = (_END_PARAMETER, f"\n{_PARAMETER}", f"\n{_END_FUNCTION}")
 _AFTER_VALUE = literal(f"\n{_END_PARAMETER}\n")
 # What a list of parameters can express of an object's schema.
 _KEYWORDS = ANNOTATIONS | {"type", "properties", "required", "additionalProperties"}
@@ -148,7 +146,7 @@ def _parameters_rule(rules: Rules, tool: Tool) -> str:
             f"the strict tool {show(tool.name)} has {show(obstacles[0])}, but this model's calls can be held only to "
             "a list of properties"
         )
-    text = rules.terminal(rf"(/\n(?s:.*)/ & {rules.text_without(*_ENDS)}) {_AFTER_VALUE}")
+    text = rules.terminal(f"{rules.text_without(*_TAGS)} {_line(_END_PARAMETER)}")
     if obstacles or (others and not keys):
         return rf"({literal(_PARAMETER)} /[^<>\n]+>/ {text})*"
     lines = {
