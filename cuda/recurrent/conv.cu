@@ -4,6 +4,7 @@
 #include "activations.cuh"
 #include "formats/tiles.cuh"
 #include "ptx/cluster.cuh"
+#include "recurrent/conv_step.cuh"
 #include "runtime.cuh"
 
 namespace nybble::NYBBLE_TIER {
@@ -153,6 +154,11 @@ void launch_conv(const ConvParams& p, Stream stream) {
 }  // namespace
 
 void causal_conv(const ConvParams& p, Stream stream) {
+  if (conv_step::suits(p)) {
+    const int64_t blocks = int64_t{p.sequences.count} * ceil_div(p.channels, 4 * conv_step::kThreads);
+    const Grid grid = {.blocks = blocks, .threads = conv_step::kThreads, .overlaps = Arch::kClusters};
+    return visit_half(p.dtype, [&]<class T>(T) { launch_kernel<conv_step_kernel<T>>("causal_conv", p, grid, stream); });
+  }
   const bool is_short = p.sequences.tokens <= int64_t{kShortRun} * (p.sequences.is_ragged() ? p.sequences.count : 1);
   visit_half(p.dtype, [&]<class T>(T) {
     is_short ? launch_conv<T, kShortRun>(p, stream) : launch_conv<T, kLongRun>(p, stream);

@@ -1,8 +1,10 @@
 // The gated delta rule a token at a time, on states in a pool.
 //
 // The rows of a state never meet, so a warp keeps four in registers, with its lanes across the keys. A block prepares
-// eight tokens at a time in shared memory, as entries of the same kind that a log of drafts holds.
-#include "rows/vec8.cuh"
+// eight tokens at a time in shared memory, as entries of the same kind that a log of drafts holds. This kernel is
+// built for the latency of a few sequences, and for drafts. A large batch without them goes to sweep.cuh.
+#include "recurrent/sweep.cuh"
+#include "recurrent/token.cuh"
 #include "runtime.cuh"
 
 namespace nybble::NYBBLE_TIER {
@@ -19,48 +21,9 @@ struct alignas(16) Entry {
   int snapshot;
 };
 
-enum Fields { kQuery = 1, kKey = 2, kValue = 4, kDecay = 8 };  // of an entry; beta and snapshot go with the value
-
-struct StepsLaunch : DeltaStepsParams {
-  int parts;                       // blocks for a head
-  bool is_aligned;                 // every row of a state, to 16 bytes
-  Divisor by_group, by_key_heads;  // a head's key head is head / group % key_heads; tiled heads have groups of 1
-
-  NYBBLE_DEVICE int first_token(int sequence) const {
-    return offsets.data ? offsets.clamped(sequence) : sequence * (tokens / sequences);
-  }
-  NYBBLE_DEVICE int key_row(int token, int head) const {
-    const unsigned own = unsigned(head) / by_group;
-    return (token - own / by_key_heads) * key_heads + own;
-  }
-};
-
-// Up to four neighboring values, and zeros. They are widened only when read, so that loading waits for nothing.
-class Four {
- public:
-  NYBBLE_DEVICE Four(bool is_wanted, const Strided& x, int row, int column, int count) : dtype_(x.dtype) {
-    if (!is_wanted) return;
-    auto load = [&](const auto* at) {
-      at += x.offset(row) + column * x.column_stride;
-#pragma unroll
-      for (int i = 0; i < 4; ++i, at += x.column_stride) bits_[i] = i < count ? *at : 0;
-    };
-    dtype_ == Dtype::kFloat32 ? load(static_cast<const uint32_t*>(x.data)) : load(static_cast<const uint16_t*>(x.data));
-  }
-
-  NYBBLE_DEVICE float operator[](int i) const {
-    return dtype_ == Dtype::kFloat16 ? Fp16::value(bits_[i])
-                                     : bit_cast<float>(bits_[i] << (dtype_ == Dtype::kFloat32 ? 0 : 16));
-  }
-
- private:
-  Dtype dtype_;
-  uint32_t bits_[4] = {};
-};
-
 class Head {
  public:
-  NYBBLE_DEVICE Head(const StepsLaunch& p, int sequence)
+  NYBBLE_DEVICE Head(const steps::Launch& p, int sequence)
       : p_(p),
         sequence_(sequence),
         head_(blockIdx.x / p.parts % p.value_heads),
@@ -74,7 +37,7 @@ class Head {
     if (p.snapshots) {
       slot_ = accepted >= 1 && accepted <= p.slots.columns ? p.slots(sequence, accepted - 1) : -1;
     } else {
-      slot_ = p.slots.data ? p.slots(0, sequence) : sequence < p.pool ? sequence : -1;
+      slot_ = p.own_slot(sequence);
     }
   }
 
@@ -107,7 +70,7 @@ class Head {
     for (int token = 0; token < count_; ++token) {
       if (token % kMaxDrafts == 0) prepare_from(token);
       step(entry(token));
-      write(token, recall(entry(token).q));
+      write(token, state_.recall(own_four(entry(token).q), lane_));
       move_state<true>(entry(token).snapshot);
       if (token == marked) move_state<true>(p_.checkpoints(sequence_, 1));
     }
@@ -125,11 +88,11 @@ class Head {
 #pragma unroll
     for (int r = 0; r < kWarpRows; ++r, at += p_.key_dim) {
       const int count = first + r < p_.value_dim ? p_.key_dim - key : 0;
-      if (!kStores) s_[r] = {};
-      if (p_.is_aligned && count > 0) move(*reinterpret_cast<float4*>(at), s_[r]);
+      if (!kStores) state_.at[r] = {};
+      if (p_.is_aligned && count > 0) move(*reinterpret_cast<float4*>(at), state_.at[r]);
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        if (!p_.is_aligned && i < count) move(at[i], (&s_[r].x)[i]);
+        if (!p_.is_aligned && i < count) move(at[i], (&state_.at[r].x)[i]);
     }
   }
 
@@ -152,87 +115,51 @@ class Head {
     if (lane_ == 0) move(size - 1, own.beta, shares);
   }
 
-  NYBBLE_DEVICE float decay(float raw, float a_log, float bias) const {
-    if (!p_.a_log.data) return fast_exp(raw);
-    const float rate = fast_exp(a_log), biased = raw + bias;
-    return fast_exp(p_.lower_bound ? p_.lower_bound * sigmoid(rate * biased) : -rate * softplus(biased));
-  }
-
   // One warp takes microseconds over an entry, and all others wait. So where warps are spare, four share it.
   NYBBLE_DEVICE void prepare_from(int token) const {
     const int count = least(count_ - token, kMaxDrafts);
     const bool is_shared = 4 * count <= kMaxDrafts;
     const int own = is_shared ? warp_ / 4 : warp_;
     stage([&] {
-      if (own < count) prepare(token + own, is_shared ? 1 << warp_ % 4 : kQuery | kKey | kValue | kDecay);
+      if (own < count) prepare(token + own, is_shared ? 1 << warp_ % 4 : steps::kAllFields);
     });
     if (p_.drafts && !token && warp_ < least(count, p_.draft_count)) move_draft<true>();
   }
 
-  // All loads come first, so that they are in flight together.
   NYBBLE_DEVICE void prepare(int token, int fields) const {
-    const int row = (first_ + token) * p_.value_heads + head_, key_row = p_.key_row(first_ + token, head_);
-    const int column = least(lane_ * 4, p_.key_dim - 1), keys = p_.key_dim - lane_ * 4, first = row_ + lane_ * 4;
-    const bool has_value = fields & kValue, has_gates = fields & kDecay && p_.a_log.data;
-    const Four q(fields & kQuery, p_.q, key_row, column, keys), k(fields & kKey, p_.k, key_row, column, keys);
-    const Four v(has_value, p_.v, row, least(first, p_.value_dim - 1), p_.value_dim - first);
-    const Four beta(has_value, p_.beta, row, 0, 1), raw(fields & kDecay, p_.log_decay, row, column, keys);
-    const Four a_log(has_gates, p_.a_log, 0, head_, 1), bias(has_gates, p_.dt_bias, head_, column, keys);
+    const steps::Token inputs(p_, first_ + token, head_, lane_, row_ + lane_ * 4, fields);
+    const bool has_value = fields & steps::kValue;
     const int snapshot = has_value && p_.snapshots && token < p_.slots.columns ? p_.slots(sequence_, token) : -1;
-
-    auto inverse_length = [&](const Four& x) {
-      return p_.normalize ? ptx::rsqrt(warp_sum(x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3]) + 1e-6f) : 1.0f;
-    };
-    auto put = [&](float* to, const Four& x, float scale) {
-      reinterpret_cast<float4*>(to)[lane_] = {x[0] * scale, x[1] * scale, x[2] * scale, x[3] * scale};
-    };
     Entry& own = entry(token);
-    if (fields & kQuery) put(own.q, q, p_.scale * inverse_length(q));
-    if (fields & kKey) put(own.k, k, inverse_length(k));
+    if (fields & steps::kQuery) own_four(own.q) = inputs.query();
+    if (fields & steps::kKey) own_four(own.k) = inputs.key();
     if (has_value) {
-      put(own.v, v, 1);
-      if (lane_ == 0) own.beta = p_.a_log.data ? sigmoid(beta[0]) : beta[0], own.snapshot = snapshot;
+      own_four(own.v) = inputs.values();
+      if (lane_ == 0) own.beta = inputs.beta(), own.snapshot = snapshot;
     }
-    if (fields & kDecay) {
-      auto kept = [&](int i) { return decay(raw[i], a_log[0], bias[i]); };
-      reinterpret_cast<float4*>(own.decay)[lane_] = {kept(0), kept(1), kept(2), kept(3)};
-    }
+    if (fields & steps::kDecay) own_four(own.decay) = inputs.decay();
   }
 
-  // S x, where lanes 8r to 8r + 7 get row r.
-  NYBBLE_DEVICE float recall(const float* vector) const {
-    const float4 x = reinterpret_cast<const float4*>(vector)[lane_];
-    auto dot = [&](int r) { return s_[r].x * x.x + s_[r].y * x.y + s_[r].z * x.z + s_[r].w * x.w; };
-    return warp_sums({dot(0), dot(1), dot(2), dot(3)}, lane_);
-  }
+  NYBBLE_DEVICE float4& own_four(float* vector) const { return reinterpret_cast<float4*>(vector)[lane_]; }
 
-  NYBBLE_DEVICE void step(const Entry& e) {
-    const float4 kept = reinterpret_cast<const float4*>(e.decay)[lane_],
-                 k = reinterpret_cast<const float4*>(e.k)[lane_];
-#pragma unroll
-    for (float4& s : s_) s = {s.x * kept.x, s.y * kept.y, s.z * kept.z, s.w * kept.w};
-    const float change = e.beta * (e.v[warp_ * kWarpRows + lane_ / 8] - recall(e.k));
-#pragma unroll
-    for (int r = 0; r < kWarpRows; ++r) {
-      const float d = __shfl_sync(kAllLanes, change, 8 * r);
-      s_[r] = {fmaf(d, k.x, s_[r].x), fmaf(d, k.y, s_[r].y), fmaf(d, k.z, s_[r].z), fmaf(d, k.w, s_[r].w)};
-    }
+  NYBBLE_DEVICE void step(Entry& e) {
+    state_.step(own_four(e.decay), own_four(e.k), e.v[warp_ * kWarpRows + lane_ / 8], e.beta, lane_);
   }
 
   NYBBLE_DEVICE void write(int token, float y) const {
     const int column = row_ + warp_ * kWarpRows + lane_ / 8;
-    uint8_t* to = static_cast<uint8_t*>(p_.y.data) + (int64_t{first_ + token} * p_.value_heads + head_) * p_.y.stride;
+    uint8_t* to = p_.result(first_ + token, head_);
     if (lane_ % 8 == 0 && column < p_.value_dim) store_float(to, p_.y.dtype, column, y);
   }
 
-  const StepsLaunch& p_;
+  const steps::Launch& p_;
   int sequence_, head_, warp_, lane_, rows_, first_, count_, slot_, replayed_, row_;
-  float4 s_[kWarpRows];
+  steps::Rows state_;
 };
 
 // Each of a block's first loads depends on the one before. So while the previous kernel still runs, it follows that
 // chain as far as L2, through indices that may yet change and that therefore must not stay in L1.
-NYBBLE_DEVICE void prefetch(const StepsLaunch& p, int sequence) {
+NYBBLE_DEVICE void prefetch(const steps::Launch& p, int sequence) {
   auto peek = [](const Indices& x, int row, int column) {
     return __ldcg(static_cast<const unsigned*>(x.data) +
                   (row * x.row_stride + column * x.column_stride) * (1 + x.is_wide));
@@ -267,7 +194,7 @@ NYBBLE_DEVICE void prefetch(const StepsLaunch& p, int sequence) {
 
 // A last block clears the tokens that no sequence has.
 __global__ void __launch_bounds__(kMostStepWarps * 32, kFewestStepBlocks)
-    steps_kernel(const __grid_constant__ StepsLaunch p) {
+    steps_kernel(const __grid_constant__ steps::Launch p) {
   const int sequence = blockIdx.x / p.parts / p.value_heads;
   ptx::let_next_kernel_start();
   if (sequence < p.sequences) prefetch(p, sequence);
@@ -282,16 +209,32 @@ __global__ void __launch_bounds__(kMostStepWarps * 32, kFewestStepBlocks)
   if (p.offsets.data) clear(0, p.first_token(0)), clear(p.first_token(p.sequences), p.tokens);
 }
 
+// It needs a warp for each scheduler of the GPU, or else the other kernel's many short warps end sooner.
+bool suits_sweep(const steps::Launch& p, Stream stream) {
+  const int64_t warps = int64_t{p.sequences} * p.value_heads * ceil_div(p.value_dim, steps::kSweepRows);
+  const bool is_plain = !p.drafts && !p.snapshots && !p.checkpoints.data;
+  return is_plain && p.is_aligned && p.tokens <= p.sequences && warps >= 4 * multiprocessors(stream.device);
+}
+
 }  // namespace
 
-// A head's log is read and then overwritten, so its blocks form a cluster, or else it has only one.
 void delta_steps(const DeltaStepsParams& p, Stream stream) {
+  const bool is_aligned = (reinterpret_cast<uintptr_t>(p.state) | 4 * (p.key_dim | p.state_stride)) % 16 == 0;
+  const Divisor by_group(p.tiled_heads ? 1 : p.value_heads / p.key_heads);
+  steps::Launch launch = {p, 1, is_aligned, by_group, Divisor(p.key_heads)};
+  if (suits_sweep(launch, stream)) {
+    launch.parts = ceil_div(p.value_dim, steps::kSweepWarps * steps::kSweepRows);
+    const Grid grid = {.blocks = int64_t{p.sequences} * p.value_heads * launch.parts,
+                       .threads = 32 * steps::kSweepWarps,
+                       .overlaps = Arch::kClusters};
+    return launch_kernel<delta_sweep_kernel>("delta_rule", launch, grid, stream);
+  }
+
+  // A head's log is read and then overwritten, so its blocks form a cluster, or else it has only one.
   const int parts = ceil_div(p.value_dim, kMaxDrafts * kWarpRows);
   const bool is_whole = p.drafts && (!Arch::kClusters || parts > 8);
   const int warps = is_whole ? least(parts * kMaxDrafts, kMostStepWarps) : kMaxDrafts;
-  const bool is_aligned = (reinterpret_cast<uintptr_t>(p.state) | 4 * (p.key_dim | p.state_stride)) % 16 == 0;
-  const Divisor by_group(p.tiled_heads ? 1 : p.value_heads / p.key_heads);
-  const StepsLaunch launch = {p, is_whole ? 1 : parts, is_aligned, by_group, Divisor(p.key_heads)};
+  launch.parts = is_whole ? 1 : parts;
   Grid grid = {.blocks = (int64_t{p.sequences} * p.value_heads + 1) * launch.parts,
                .threads = 32 * warps,
                .shared_bytes = kMaxDrafts * sizeof(Entry),

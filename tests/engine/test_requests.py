@@ -101,8 +101,8 @@ def test_preempted_requests_go_on_where_they_were(where, name):
 @both_kinds
 def test_a_prefix_is_read_once(where, name):
     model, oracle = load(CONFIGS[name], where, prefix_cache=True)
-    text, options = random_tokens(CONFIGS[name], 150), {"max_tokens": 2, "logprobs": 2}
-    prompts = [text[:145], [*text, 1, 2], [*text[:70], 3], [*text[:66], 4, 5]]
+    text, options = random_tokens(CONFIGS[name], 170), {"max_tokens": 2, "logprobs": 2}
+    prompts = [text[:165], [*text, 1, 2], [*text[:70], 3], [*text[:66], 4, 5]]
     replies = [model.generate(prompt, **options) for prompt in prompts]
     # A hybrid needs a saved state. It has one near the end of each prompt, and where two prompts have parted.
     assert [reply.cached_tokens for reply in replies] == [0, 128, 0 if name == HYBRID else 64, 64]

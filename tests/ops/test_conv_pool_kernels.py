@@ -51,6 +51,29 @@ def test_rounds_of_speculation_equal_the_accepted_tokens_alone(tier, taps):
     np.testing.assert_array_equal(run(tier, call)[1][1:], last)  # a call without tokens commits the last round
 
 
+def decoding(tokens, channels, **options):
+    """With float32 taps, as the engine has them."""
+    call = conv_call(tokens, 7, channels, **options)
+    return call | {"weight": normal(channels, 4, dtype=np.dtype(np.float32))}
+
+
+@both_dtypes
+@pytest.mark.parametrize(("channels", "activation"), [(4, None), (516, "silu")])
+def test_a_batch_that_decodes_gives_the_bits_of_each_sequence_alone(tier, channels, activation, dtype):
+    call = decoding(3, channels, dtype=dtype, activation=activation, slots=[5, 0, 2])
+    y, state = check(tier, call)
+    for i, slot in enumerate(call["slots"].tolist()):
+        own, after = run(tier, call | {"x": call["x"][i : i + 1], "slots": np.int32([slot])})
+        assert (own.tobytes(), after[slot].tobytes()) == (y[i].tobytes(), state[slot].tobytes())
+    assert run(tier, call | {"x": call["x"][:, None]})[0].tobytes() == y.tobytes()
+
+
+@pytest.mark.parametrize("gap", [4, 3])  # with the second, a slot is not aligned to 16 bytes
+def test_a_batch_that_decodes_with_padding_gaps_and_bad_slots(tier, gap):
+    call = decoding(8, 12, offsets=[1, 1, 2, 3, 6, 7, 7, 7, 7], slots=[4, -1, 7, 4, 0, -1, -1, 0])
+    check(tier, call | {"state": with_gaps(call["state"], gap)}, gap)
+
+
 def test_a_batch_axis_with_slots_checkpoints_and_drafts(tier):
     call = conv_call(6, 4, room=3, slots=[3, 0], accepted=[2, 1], checkpoints=[[1, 2], [-1, 1]])
     y, *states = run(tier, call | {"x": call["x"].reshape(2, 3, 10)})

@@ -134,6 +134,39 @@ def test_a_batch_gives_the_bits_of_each_sequence_alone(tier):
         assert bits(run(tier, alone)) == bits([y[rows], state[i]])
 
 
+def decoding(device, key, value, **options):
+    """Enough sequences to fill the device, in shuffled slots, with one token each."""
+    count = (32 if device.tier == "emulated" else 4 * device.multiprocessors) // (2 * -(-value // 16)) + 5
+    slots = np.random.default_rng(0).permutation(count + 1)[1:].astype(np.int32)
+    return random_call(count, count + 1, key, value, slots=slots, **options)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "options"),
+    [
+        (128, 128, {"raw": (), "normalize": True}),
+        (24, 6, {"dtype": F16, "scale": 0.3}),
+        (4, 70, {"channels": True, "raw": (4,), "lower_bound": -5, "out_dtype": "float32"}),
+        (100, 17, {"key_heads": 2, "group": 2, "tiled_heads": True}),
+    ],
+)
+def test_a_batch_that_decodes_gives_the_bits_of_each_sequence_alone(tier, key, value, options):
+    call = decoding(tier, key, value, **options)
+    y, state = check(tier, call, gap=value % 3)
+    for i, slot in enumerate(call.options["slots"][:3].tolist()):
+        alone = Call([x[i : i + 1] for x in call.inputs], call.state[slot : slot + 1], call.options).having(slots=[0])
+        assert bits(run(tier, alone)) == bits([y[i], state[slot]])
+
+
+def test_a_batch_that_decodes_with_padding_gaps_and_bad_slots(tier):
+    call = decoding(tier, 16, 20)
+    slots = call.options["slots"].copy()
+    counts = np.ones(len(slots), np.int32)
+    counts[:4], counts[-3:], slots[:3], slots[-1] = (0, 1, 1, 3), 0, (slots[3], -1, len(call.state)), -1
+    call = call.having(offsets=np.cumsum([1, *counts], dtype=np.int32), slots=slots)
+    assert bits(run(tier, replace(call, state=with_gaps(call.state, 4)))) == bits(check(tier, call))
+
+
 def test_nan_reaches_only_the_later_tokens_of_its_sequence_and_head(tier):
     call = random_call(6, 6, slots=[[0, 1, 2], [3, 4, 5]])
     clean = check(tier, call)
