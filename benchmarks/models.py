@@ -52,13 +52,14 @@ def format_of(tensor: Tensor, head: Tensor, format: str) -> str:
     return "Q6_K" if wider or tensor == head else "Q4_K"
 
 
-def random_model(config: dict[str, Any], format: str) -> tuple[nybble.Model, int]:
+def random_model(config: dict[str, Any], format: str, **options: Any) -> tuple[nybble.Model, int]:
     """The model, and the bytes that it reads for a token."""
     architecture = describe(config)
     formats = {t: format_of(t, architecture.head, format) for t in quantized_tensors(architecture, "nvfp4")[0]}
     arrays = {t.name: random_value(t.shape, formats.get(t, "bf16")) for t in architecture.tensors()}
     low_bit = {name: value.nbytes for name, value in arrays.items() if isinstance(value, nybble.Weight)}
-    return nybble.Model.from_arrays(config, arrays), speed.bytes_per_token(architecture, PROMPT + TOKENS // 2, low_bit)
+    model = nybble.Model.from_arrays(config, arrays, **options)
+    return model, speed.bytes_per_token(architecture, PROMPT + TOKENS // 2, low_bit)
 
 
 def prefill_rate(context: nybble.Context, length: int, runs: int) -> float:

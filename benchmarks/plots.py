@@ -1,4 +1,4 @@
-"""The plots of benchmarks/summary.py."""
+"""The plots of benchmarks/summary.py and benchmarks/batches.py."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -61,3 +61,24 @@ def draw(card: str, figures: list[Figure], folder: Path) -> None:
         panels[-1].set_xlabel(f"% of the limit of an {card}, with random weights", fontsize=9)
         with rc_context({"svg.fonttype": "none", "svg.hashsalt": name}):
             canvas.savefig(folder / f"{name}.svg", metadata={"Date": None, "Creator": None})
+
+
+def draw_batches(card: str, curves: dict[str, dict[str, dict[int, float]]], path: Path) -> None:
+    """For each model and engine, `curves` has the tokens a second in all at each size of batch."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure as Canvas
+
+    canvas = Canvas((1 + 3 * len(curves), 3.4), layout="constrained")
+    for axes, (title, engines) in zip(canvas.subplots(1, len(curves), squeeze=False)[0], curves.items(), strict=True):
+        for (engine, rates), color in zip(engines.items(), (OURS, PEER), strict=False):
+            axes.plot(rates.values(), [rate / batch for batch, rate in rates.items()], "o-", color=color, label=engine)
+            for batch, rate in rates.items():
+                axes.annotate(batch, (rate, rate / batch), (4, 3), textcoords="offset points", fontsize=7, color=color)
+        axes.set(xlim=0, ylim=0)
+        axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False)
+    canvas.supxlabel(f"Tokens/s in all, on an {card}, with random weights; the numbers are batch sizes", fontsize=9)
+    canvas.supylabel("Tokens/s for each user", fontsize=9)
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "batches"}):
+        canvas.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)

@@ -1,0 +1,141 @@
+"""Decode speed of batches through `generate_batch`, on random weights, beside vLLM on its dummy weights.
+
+Run from the repository's root: python -m benchmarks.batches [PATTERN] [--peer NAME=MODEL]... [--plot FILE.svg]
+
+Every request has its own random prompt of 520 tokens. Decode is the difference between a run that generates 257 tokens
+for each and one that generates 1, so it includes the scheduler and, for nybble alone, the detokenizer.
+"""
+
+import argparse
+import multiprocessing
+import re
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from benchmarks import plots
+from benchmarks.models import random_model
+from tests.support.shapes import LLAMA_3_2_1B, QWEN3_5_0_8B, QWEN3_5_9B, QWEN3_5_35B_A3B
+from tokenizers import Tokenizer, decoders, models
+
+import nybble
+from nybble.runtime import driver
+
+PROMPT, TOKENS = 520, 256
+AHEAD = [("a long reply", PROMPT, 1024), ("a prompt of 32,768 tokens", 32768, 1)]
+BATCHES = (1, 2, 4, 8, 16, 64, 256)
+ROWS = [
+    ("Qwen3.5-0.8B", QWEN3_5_0_8B, "bf16"),
+    ("Llama-3.2-1B", LLAMA_3_2_1B, "bf16"),
+    ("Qwen3.5-9B", QWEN3_5_9B, "nvfp4"),
+    ("Qwen3.5-35B-A3B", QWEN3_5_35B_A3B, "nvfp4"),
+]
+
+Generate = Callable[[list[list[int]], int], list[int]]
+"""From prompts and a number of tokens, to the length of each reply."""
+
+_RANDOM = np.random.default_rng(0)
+
+
+def random_prompt(length: int) -> list[int]:
+    return _RANDOM.integers(1000, 40000, length).tolist()
+
+
+def decode_rates(generate: Generate) -> dict[int, float]:
+    """Tokens a second in all, for each size of batch."""
+
+    def seconds(batch: int, tokens: int) -> float:
+        times = []
+        for _ in range(4 if batch < 64 else 3):
+            prompts, began = [random_prompt(PROMPT) for _ in range(batch)], time.perf_counter()
+            assert generate(prompts, tokens) == [tokens] * batch
+            times.append(time.perf_counter() - began)
+        return statistics.median(times[1:])
+
+    return {batch: batch * TOKENS / (seconds(batch, TOKENS + 1) - seconds(batch, 1)) for batch in BATCHES}
+
+
+def own_rates(model: nybble.Model) -> dict[int, float]:
+    def generate(prompts: list[list[int]], tokens: int) -> list[int]:
+        replies = model.generate_batch(prompts, max_tokens=tokens, stop_tokens=(), progress=False)
+        assert all(reply.text for reply in replies)
+        return [len(reply.tokens) for reply in replies]
+
+    return decode_rates(generate)
+
+
+def peer_rates(source: str) -> dict[int, float]:
+    """vLLM's defaults, but for the prefix cache. It reads only the config of `source`, which names any quantization."""
+    from vllm import LLM, SamplingParams
+
+    sizes = {"max_model_len": 8448, "max_num_seqs": max(BATCHES), "gpu_memory_utilization": 0.7}
+    hybrid = {"language_model_only": True, "gdn_prefill_backend": "triton"}  # its default compiles for minutes
+    llm = LLM(source, load_format="dummy", skip_tokenizer_init=True, enable_prefix_caching=False, **sizes, **hybrid)
+
+    def generate(prompts: list[list[int]], tokens: int) -> list[int]:
+        options = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
+        replies = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], options, use_tqdm=False)
+        return [len(reply.outputs[0].token_ids) for reply in replies]
+
+    return decode_rates(generate)
+
+
+def first_token_milliseconds(model: nybble.Model, ahead: list[int], max_tokens: int) -> list[float]:
+    """Of a short request that comes at nine moments after another. Three rounds before those capture the graphs."""
+    for _ in range(2):
+        began = time.perf_counter()
+        model.generate(ahead, max_tokens=max_tokens, stop_tokens=())
+    whole, waits = time.perf_counter() - began, []
+    for share in (0.1, 0.5, 0.9, *np.linspace(0.1, 0.9, 9)):
+        with model.stream(ahead, max_tokens=max_tokens, stop_tokens=()):
+            time.sleep(share * whole)
+            began = time.perf_counter()
+            with model.stream(random_prompt(32), max_tokens=8, stop_tokens=()) as short:
+                next(short)
+                waits.append(1e3 * (time.perf_counter() - began))
+    return waits[3:]
+
+
+def with_tokenizer(config: dict[str, Any], format: str) -> nybble.Model:
+    """Each token is a word of a few letters."""
+    tokenizer = Tokenizer(models.BPE({f"\u0120{token:x}": token for token in range(config["vocab_size"])}, []))
+    tokenizer.decoder = decoders.ByteLevel()
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save(f"{folder}/tokenizer.json")
+        return random_model(config, format, tokenizer=folder)[0]
+
+
+def report(label: str, rates: dict[int, float]) -> dict[int, float]:
+    print(f"{label:<32}", *(f"{rate:>7,.0f}" for rate in rates.values()), flush=True)
+    return rates
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("only", nargs="?", default="", help="a pattern for the names of the models to measure")
+    parser.add_argument("--peer", action="append", default=[], help="a row's name, and vLLM's hub id or folder for it")
+    parser.add_argument("--plot", type=Path, help="tokens/s for each user against tokens/s in all; needs matplotlib")
+    arguments = parser.parse_args()
+    peers, card, curves = dict(peer.split("=", 1) for peer in arguments.peer), driver.Device.get(0).name, {}
+    print(f"{card}\n{'tokens/s at a batch of':<32}", *(f"{batch:>7}" for batch in BATCHES))
+    for name, config, format in (row for row in ROWS if re.search(arguments.only, row[0])):
+        model, label = with_tokenizer(config, format), f"{name}, {format}"
+        curves[label] = {"nybble": report(label, own_rates(model))}
+        for cause, length, tokens in AHEAD if config is QWEN3_5_0_8B else ():
+            waits = first_token_milliseconds(model, random_prompt(length), tokens)
+            print(f"  first token behind {cause}: {statistics.median(waits):.1f} ms, at most {max(waits):.1f}")
+        del model
+        if name in peers:  # in a process of its own, whose memory is all given back
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                curves[label]["vLLM"] = report("  vLLM", process.submit(peer_rates, peers[name]).result())
+    if arguments.plot:
+        plots.draw_batches(card, curves, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()
