@@ -18,7 +18,7 @@ RECORDS = [
     {"id": "a", "prompt": "Why\u2028é?", "metadata": {"answer": 4}},
     {"messages": [message("system", "Own."), message("user", "Hi")], "max_tokens": 2, "logprobs": 1},
     {"prompt": [5, 6, 7], "temperature": 0, "logit_bias": {"65": 100}, "stop": None},
-    {"prompt": "Again", "seed": 9, "top_k": 0},
+    {"prompt": "Again", "seed": 9.0, "top_k": 0},
 ]
 FLAGS = ["--max-tokens", 5, "--temperature", 1.5, "--seed", 20, "--top-k", 3, "--system", "Shared."]
 
@@ -123,6 +123,20 @@ def test_a_file_of_anything_else_is_left_alone(run, prompts, tmp_path):
         status, _, err = run("--max-tokens", 6, "-o", output)
         assert (status, output.read_bytes()) == (1, before)
         assert "is no result of these prompts" in err
+
+
+def test_a_model_is_the_same_under_another_spelling(run, folder, tmp_path, monkeypatch):
+    run(*FLAGS, "-o", tmp_path / "results.jsonl")
+    monkeypatch.chdir(folder)
+    assert run(*FLAGS, "-o", tmp_path / "results.jsonl", "-m", ".")[2] == "4 of 4 results are there already\n"
+
+
+def test_the_output_may_be_a_pipe(run):
+    reading, writing = os.pipe()
+    assert run(*FLAGS, "-o", f"/dev/fd/{writing}")[0] == 0
+    os.close(writing)
+    with os.fdopen(reading) as pipe:
+        assert pipe.read() == run(*FLAGS)[1]
 
 
 def test_two_runs_do_not_share_a_file(run, tmp_path):

@@ -1,28 +1,27 @@
 """Many requests at once, as a caller sees them. The CPU and the GPU run the same scheduler."""
 
 import gc
-import multiprocessing
-import subprocess
-import sys
+import json
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
+import jsonschema
 import numpy as np
 import pytest
 import torch
 import transformers
 
 import nybble
-from nybble.engine import graphs
+from nybble._checks import NonFiniteLogitsError
+from nybble.engine import draws, graphs
 from nybble.engine.scheduler import MOST_RUNNING
 from nybble.megakernel.launch import Megakernel
-from support.command_line import write_chat_model
+from support.checkpoints import IM_END, write_tokenizer
 from support.engine import CONFIGS, HYBRID, ONE_LAYER
 from support.errors import refused
-from support.models import arrays_of, oracle_logits, random_model, random_tokens
-from support.replies import SteppedEngine, check_reply
+from support.models import oracle_logits, random_model, random_tokens
+from support.replies import SteppedEngine, check_reply, load, run_together
 from support.scripted import dictate, is_idle
 
 MIXED = [
@@ -36,22 +35,6 @@ MIXED = [
 
 
 both_kinds = pytest.mark.parametrize("name", ["llama", HYBRID])
-
-
-def load(config, device="cpu", change=lambda arrays: None, **options):
-    """The model, and its oracle."""
-    oracle = random_model(config)
-    change(arrays := {name: array.clone() for name, array in arrays_of(oracle).items()})
-    return nybble.Model.from_arrays(config, arrays, device=device, **options), oracle
-
-
-def run_together(model, asked):
-    requests = [model._request(prompt, options) for prompt, options in asked]
-    streams = [nybble.Stream(request) for request in requests]
-    model._engine.submit(requests)
-    for stream in streams:
-        list(stream)
-    return [stream.reply for stream in streams]
 
 
 @both_kinds
@@ -84,30 +67,6 @@ def test_what_a_neighbour_says_changes_no_bit(where, name):
     assert "NaN" in beside_nan[0].error
     assert beside_nan[1].logprobs[0] == first[1].logprobs[0]
     assert model.generate_batch([[1] * 7, own, [2] * 4], **options) == first  # in the pages that held NaN
-
-
-@both_kinds
-def test_preempted_requests_go_on_where_they_were(where, name):
-    memory = load(CONFIGS[name], where)[0]._backend.memory
-    model, oracle = load(CONFIGS[name], where, cache_memory=2 * memory.bytes_for(64))
-    prompts = [random_tokens(CONFIGS[name], 62, seed) for seed in range(2)]
-    options = {"max_tokens": 6, "temperature": 1.0, "logprobs": 1}
-    for i, reply in enumerate(model.generate_batch(prompts, seed=5, **options)):
-        assert len(reply.tokens) == 6
-        check_reply(oracle, prompts[i], options | {"seed": 5 + i}, reply, where)
-    assert model._engine.statistics().preemptions >= 1
-
-
-@both_kinds
-def test_a_prefix_is_read_once(where, name):
-    model, oracle = load(CONFIGS[name], where, prefix_cache=True)
-    text, options = random_tokens(CONFIGS[name], 170), {"max_tokens": 2, "logprobs": 2}
-    prompts = [text[:165], [*text, 1, 2], [*text[:70], 3], [*text[:66], 4, 5]]
-    replies = [model.generate(prompt, **options) for prompt in prompts]
-    # A hybrid needs a saved state. It has one near the end of each prompt, and where two prompts have parted.
-    assert [reply.cached_tokens for reply in replies] == [0, 128, 0 if name == HYBRID else 64, 64]
-    for prompt, reply in zip(prompts, replies, strict=True):
-        check_reply(oracle, prompt, options, reply, where)
 
 
 @pytest.fixture
@@ -214,40 +173,6 @@ def test_a_request_that_bans_every_token_fails_alone(model):
     assert (list(other), len(other.reply.tokens)) == ([], 30)
 
 
-def test_what_can_never_fit_is_refused_at_once(model):
-    small, _ = load(ONE_LAYER, cache_memory=model._backend.memory.bytes_for(128))
-    assert len(small.generate([1] * 100, max_tokens=29).tokens) == 29
-    with refused("100 tokens and a reply of 30 need 120.0 KiB for their caches, but cache_memory is 80.0", MemoryError):
-        small.stream([1] * 100, max_tokens=30)
-    with refused("cache_memory, in bytes, is 0.9, but must be an integer", TypeError):
-        load(ONE_LAYER, cache_memory=0.9)
-
-
-def test_contexts_and_requests_share_the_limit(model):
-    small, _ = load(ONE_LAYER, cache_memory=float(model._backend.memory.bytes_for(128)), prefix_cache=True)
-    small.generate([1] * 100, max_tokens=1)
-    context = small.context()
-    context.prefill([2] * 100)  # at the cost of the prefix cache
-    with refused("cache_memory is 80.0 KiB, and has no room for a request of 1 tokens", MemoryError):
-        small.generate([1], max_tokens=1)
-    with refused("no room for a context", MemoryError):
-        context.prefill([2] * 100)
-    del context
-    gc.collect()  # the tracebacks above refer to it
-    assert small.generate([1] * 100, max_tokens=1).cached_tokens == 0
-
-
-def test_salts_keep_prefixes_apart():
-    model, _ = load(ONE_LAYER, prefix_cache=True)
-
-    def cached(salt):
-        options = model._options({"max_tokens": 1})
-        (request,) = model._as_completed([model._request([1] * 70, {}, replace(options, cache_salt=salt))])
-        return request.cached_tokens
-
-    assert [cached(salt) for salt in "abab"] == [0, 0, 64, 64]
-
-
 def test_threads_share_the_batch(model):
     """No step ends until all eight have asked."""
     asked = threading.Barrier(8, action=lambda: go.set())
@@ -293,7 +218,7 @@ def test_a_stream_of_short_requests_starves_no_long_one(model):
     small, _ = load(ONE_LAYER, cache_memory=model._backend.memory.bytes_for(1024))
     dictate(small, lambda _: 1)
     engine, long = SteppedEngine(small._backend, None, False), small._request([1] * 1000, {"max_tokens": 5})
-    with small._backend.memory.busy(0):
+    with small._backend.memory.busy():
         for step in range(60):
             engine.submit([long] if step == 10 else [small._request([2] * 30, {"max_tokens": 6})])
             engine.step()
@@ -326,30 +251,79 @@ def test_a_long_queue_costs_in_proportion(model):
     assert max(map(len, steps)) == MOST_RUNNING
 
 
-def test_a_cancelled_prompt_is_not_read_to_the_end_of_its_chunk(monkeypatch):
-    model, _ = load(CONFIGS["llama3"])
-    request, layer = model._request([1] * 300, {}), type(model._architecture.layers[0])
-    calls, forward = [], layer.__call__
-    monkeypatch.setattr(layer, "__call__", lambda *arguments: (calls.append(request.cancel()), forward(*arguments)))
-    assert list(model._as_completed([request])) == [request]
-    assert (len(calls), request.finish_reason) == (1, "cancelled")
-    assert is_idle(model)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"logit_bias": {3: 50.0}},
+        {"presence_penalty": -50.0},
+        {"frequency_penalty": -50.0},
+        {"min_p": 1.0, "temperature": 100.0},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_a_lone_request_gets_the_options_that_the_megakernel_lacks(device, options):
+    model, oracle = load(ONE_LAYER, "cuda")
+    reply = model.generate([1, 2], max_tokens=4, **options)
+    check_reply(oracle, [1, 2], {} if "min_p" in options else options, reply, "cuda")  # which leaves only the best
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_child_generates(model):
-    expected, results = model.generate([1, 2], max_tokens=3), multiprocessing.get_context("fork").SimpleQueue()
-    child = multiprocessing.get_context("fork").Process(
-        target=lambda: results.put(model.generate([1, 2], max_tokens=3))
+def test_a_schema_holds_alone_and_in_a_batch(where, tmp_path):
+    folder, schema = (
+        write_tokenizer(tmp_path),
+        {"type": "array", "items": {"enum": [7, "x"]}, "minItems": 2, "maxItems": 2},
     )
-    child.start()
-    child.join(60)
-    assert child.exitcode == 0
-    assert results.get() == expected
+    model, _ = load(ONE_LAYER | {"eos_token_id": IM_END}, where, tokenizer=folder)
+    options = {"json_schema": schema, "temperature": 5.0, "seed": 0}
+    for reply in (model.generate("a", stop_tokens=(), **options), *model.generate_batch(["a", "b", "c"], **options)):
+        assert reply.finish_reason == "stop"
+        jsonschema.validate(json.loads(reply.text), schema)
 
 
-def test_a_program_may_end_in_the_middle_of_a_reply(tmp_path):
-    program = "import nybble, sys; stream = nybble.load(sys.argv[1], device='cpu').stream('Hi', max_tokens=60000)"
-    command = [sys.executable, "-c", f"{program}; next(stream)", write_chat_model(tmp_path)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert (result.returncode, result.stderr) == (0, "")
+def test_a_longer_neighbour_adds_nothing_to_the_penalties(model):
+    options = {"max_tokens": 1, "logit_bias": {0: 40.0}, "presence_penalty": 1000.0}
+    assert [reply.tokens for reply in model.generate_batch([[1], [2] * 9], **options)] == [[0], [0]]
+
+
+def test_tokens_on_the_device_follow_their_rows_as_others_leave_and_join():
+    model, oracle = load(ONE_LAYER)
+    model._backend.runs_ahead, options = True, [{}, {}, {}, {"logprobs": 0}, {"logprobs": 0}, {}]
+    engine = SteppedEngine(model._backend, None, False)
+    requests = [model._request([i + 1], {"max_tokens": 9, **own}) for i, own in enumerate(options)]
+    late = model._request([9], {"max_tokens": 4})
+    engine.submit(requests)
+    engine.step(), engine.step()
+    requests[1].cancel()  # which leaves a gap among the drawn tokens
+    engine.step()
+    engine.submit([late]), engine._read_mail(), engine._scheduler.lone()
+    running = engine._scheduler.running
+    for request in (requests[2], requests[5]):  # a row whose token the host has comes between two of the others
+        running[request] = running.pop(request)
+    while engine.step():
+        pass
+    for request in (*requests, late):
+        reply = nybble.Reply("", request.reply_tokens(0, 9), "stop")
+        check_reply(oracle, request.tokens[:1].tolist(), {}, reply)
+
+
+def test_steps_keep_to_their_size_and_sample_in_few_groups(model, monkeypatch):
+    steps, calls = dictate(model, lambda _: 1), []
+    monkeypatch.setattr(draws, "sample", lambda *a, **k: calls.append(len(a[0])) or nybble.sample(*a, **k))
+    run_together(model, [([1] * 100, {"max_tokens": 9, "logprobs": [None, 0][i % 2]}) for i in range(8)])
+    assert max(sum(end - start for start, end in step) for step in steps) == 300
+    assert len(calls) <= 2 * len(steps)
+
+
+def test_prompts_are_scored_together():
+    def poison(arrays):
+        arrays["model.embed_tokens.weight"][9] = torch.nan
+
+    model, oracle = load(ONE_LAYER, change=poison)
+    asked = [([10 + i] * 99 + [5], {"max_tokens": 1, "prompt_logprobs": i % 3}) for i in range(8)]
+    steps, forward = [], model._backend.forward
+    model._backend.forward = lambda *arguments: steps.append(arguments[1]) or forward(*arguments)
+    for (prompt, options), reply in zip(asked, run_together(model, asked), strict=True):
+        check_reply(oracle, prompt, options, reply)
+    assert sum(steps) == 3
+    with pytest.raises(NonFiniteLogitsError), (stream := model.stream([1, 9, 2], prompt_logprobs=0)):
+        list(stream)
+    assert stream.reply.prompt_logprobs == [None]

@@ -47,7 +47,7 @@ class Requests(RuleBasedStateMachine):
         self.memory, backend.chunk_tokens, backend.runs_ahead = backend.memory, 96, runs_ahead
         self.memory.limit = pages * backend.pages.entry_bytes + 3 * backend.states.entry_bytes
         self.engine = SteppedEngine(backend, None, prefix_cache)
-        self.stack.enter_context(self.memory.busy(0))
+        self.stack.enter_context(self.memory.busy())
 
     @rule(
         asked=st.lists(

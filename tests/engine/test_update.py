@@ -1,5 +1,6 @@
 """New weights in place of the old."""
 
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -35,7 +36,7 @@ def behaviour(model):
 @pytest.mark.parametrize("name", [HYBRID, "qwen3_moe"])
 def test_the_model_becomes_the_new_one(name, convert):
     model, oracle = load(CONFIGS[name], prefix_cache=True), random_model(CONFIGS[name], 1)
-    prompt, options = random_tokens(CONFIGS[name], 90), {"max_tokens": 3, "logprobs": 1}
+    prompt, options = random_tokens(CONFIGS[name], 100), {"max_tokens": 3, "logprobs": 1}
     assert [model.generate(prompt, **options).cached_tokens for _ in range(2)] == [0, 64]
     model.update({name: convert(array) for name, array in oracle.state_dict().items()})
     reply = model.generate(prompt, **options)
@@ -136,11 +137,12 @@ def test_half_an_update_answers_nothing(monkeypatch):
         raise MemoryError
 
     model, arrays = load(ONE_LAYER), arrays_of(random_model(ONE_LAYER, 1))
+    context = model.context()
     with monkeypatch.context() as patch:
         patch.setattr(eager, "load_on_host", fail)
         with pytest.raises(MemoryError):
             model.update(arrays)
-    for call in (model.context, lambda: model.generate([1])):
+    for call in (model.context, partial(context.step, 1), lambda: model.generate([1])):
         with refused("failed halfway", RuntimeError):
             call()
     model.update(arrays)
@@ -162,3 +164,43 @@ def test_earlier_requests_get_the_old_weights_and_later_ones_the_new():
     for seed, stream in enumerate(streams):
         assert (list(stream), len(stream.reply.tokens)) == ([], 5)
         check_reply(random_model(ONE_LAYER, seed), [1, 2], options, stream.reply)
+
+
+def test_a_context_from_before_must_be_reset():
+    model = load(ONE_LAYER)
+    (old, _), empty = prefilled(model, [1, 2]), model.context()
+    model.update(arrays_of(oracle := random_model(ONE_LAYER, 1)))
+    for call in (old.copy, partial(old.step, 1), partial(old.decode, 1)):
+        with refused("weights have been updated since this context", RuntimeError):
+            call()
+    old.reset()
+    for context in (old, empty):
+        context.step(3)
+        assert relative_error(context.copy().step(4), oracle_logits(oracle, [3, 4])[-1]) < 1e-3
+
+
+def test_ctrl_c_while_an_update_waits_changes_nothing():
+    model, go, arrays = load(ONE_LAYER), threading.Event(), arrays_of(random_model(ONE_LAYER, 1))
+    forward, options = model._backend.forward, {"max_tokens": 30, "logprobs": 0}
+
+    def interrupt_the_update(*arguments):
+        if not go.is_set():
+            while model._engine._held is None:
+                time.sleep(0.001)
+            time.sleep(0.05)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            go.wait()
+        return forward(*arguments)
+
+    model._backend.forward, inherited = interrupt_the_update, signal.signal(signal.SIGINT, signal.default_int_handler)
+    stream = model.stream([1, 2], **options)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            model.update(arrays)
+    finally:
+        signal.signal(signal.SIGINT, inherited)
+        go.set()
+    model.update(arrays)
+    assert (list(stream), len(stream.reply.tokens)) == ([], 30)
+    check_reply(random_model(ONE_LAYER), [1, 2], options, stream.reply)
+    check_reply(random_model(ONE_LAYER, 1), [1, 2], options, model.generate([1, 2], **options))

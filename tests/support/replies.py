@@ -4,9 +4,10 @@ import numpy as np
 import torch
 import transformers
 
+import nybble
 from nybble.engine.loop import Engine
 from support.accuracy import in_bf16
-from support.models import oracle_logits
+from support.models import arrays_of, oracle_logits, random_model
 
 
 def adjusted(logits, tokens, prompt_length, options):
@@ -74,3 +75,19 @@ class SteppedEngine(Engine):
         if has_work := self._read_mail():
             self._turn()
         return has_work
+
+
+def load(config, device="cpu", change=lambda arrays: None, **options):
+    """The model, and its oracle."""
+    oracle = random_model(config)
+    change(arrays := {name: array.clone() for name, array in arrays_of(oracle).items()})
+    return nybble.Model.from_arrays(config, arrays, device=device, **options), oracle
+
+
+def run_together(model, asked):
+    requests = [model._request(prompt, options) for prompt, options in asked]
+    streams = [nybble.Stream(request) for request in requests]
+    model._engine.submit(requests)
+    for stream in streams:
+        list(stream)
+    return [stream.reply for stream in streams]

@@ -32,8 +32,9 @@ class _Job(NamedTuple):
 def run(
     flags: replies.Flags, path: Path, output: Path | None, raw: bool, max_tokens: int | None, usual_max_tokens: int
 ) -> None:
-    names = ("model", "quantize", "keep", "system", "think", "seed")
-    shared = [flags.chosen, [getattr(flags, name) for name in names], raw, max_tokens]
+    local = Path(flags.model).expanduser()
+    source = str(local.resolve()) if local.exists() else flags.model
+    shared = [source, flags.quantize, flags.keep, flags.system, flags.think, flags.seed, flags.chosen, raw, max_tokens]
     records = enumerate(_read(path.expanduser()))
     jobs = [_Job(i, line, record, fingerprint(record, shared)) for i, (line, record) in records]
     with closing(Results(output and output.expanduser(), [job.fingerprint for job in jobs])) as results:
@@ -116,6 +117,8 @@ def _prompt(record: Mapping[str, Any], opening: list[dict[str, str]], raw: bool)
 def _options(job: _Job, settings: Keywords, thinking: Mapping[str, bool]) -> Keywords:
     """A record's own options win over the flags."""
     own = {key: value for key, value in job.record.items() if key in Keywords.__annotations__}
+    # A table writes the integers of a column with gaps as floats.
+    own |= {key: int(value) for key, value in own.items() if isinstance(value, float) and value.is_integer()}
     prompt = job.record.get("prompt")
     is_chat = not (isinstance(prompt, list) and prompt and isinstance(prompt[0], int))
     if thinking and is_chat and isinstance(variables := own.get("template_options", {}), dict):

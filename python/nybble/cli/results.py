@@ -23,7 +23,9 @@ class Results:
     def __init__(self, path: Path | None, fingerprints: list[str]) -> None:
         self._fingerprints, self.is_file = fingerprints, path is not None
         self.done: set[int] = set()  # by earlier runs
-        self._file = None if path is None else path.open("a+b")
+        if path and not path.exists():
+            path.touch()
+        self._file = None if path is None else path.open("a+b" if path.is_file() else "ab")  # which may be a pipe
         try:
             if path and path.is_file():
                 self._resume(path)

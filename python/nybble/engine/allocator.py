@@ -1,7 +1,7 @@
 """Who gets the pools' memory when it is short."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from nybble.engine.memory import size_text
@@ -13,12 +13,18 @@ _AHEAD_BYTES = 32 << 20  # since mapping memory for each page would hold up the 
 
 
 class Allocator:
-    """Keeps both pools within one limit, at the cost of the prefix cache. Its callers hold the backend's lock."""
+    """Keeps both pools within one budget, at the cost of the prefix cache. Its callers hold the backend's lock.
 
-    def __init__(self, pages: Pool, states: Pool, limit: int | None) -> None:
-        self.pages, self.states, self.limit = pages, states, limit
+    The budget is the user's `limit`. Without one it is a `share` of the device's memory, which leaves room for
+    everything else, and which only a sequence that could not run otherwise may exceed.
+    """
+
+    def __init__(self, pages: Pool, states: Pool, limit: int | None, share: Callable[[int], float]) -> None:
+        """`share` is told how many bytes the pools have already."""
+        self.pages, self.states, self.limit, self._share = pages, states, limit, share
         self.prefixes = PrefixCache(pages, states)
         self._budget: float = limit or math.inf
+        self._is_exceeded = False
 
     @property
     def usage(self) -> float:
@@ -37,32 +43,56 @@ class Allocator:
     def bytes_for(self, tokens: int) -> int:
         return -(-tokens // PAGE_TOKENS) * self.pages.entry_bytes + self.states.entry_bytes
 
+    @property
+    def nbytes(self) -> int:
+        return self.pages.nbytes + self.states.nbytes
+
     @contextmanager
-    def busy(self, spare: float) -> Iterator[None]:
-        """While requests come and go, the pools keep what they have. Without a limit they may grow by `spare` bytes."""
-        self._budget = self.limit or self.pages.nbytes + self.states.nbytes + spare
+    def busy(self) -> Iterator[None]:
+        """While requests come and go, the pools keep what they have. This needs no lock."""
+        self._budget = self.limit or self._share(self.nbytes)
         ahead = 0 if self.limit else _AHEAD_BYTES
         with self.pages.keeping(ahead), self.states.keeping(ahead):
             yield
 
-    def take(self, pool: Pool, count: int, purpose: str, *, can_wait: bool = False) -> list[int]:
-        """Raises `MemoryError`. A caller that cannot wait for others to end is bound only by the limit."""
+    def take(self, pool: Pool, count: int, purpose: str, *, may_exceed: bool = True) -> list[int]:
+        """Raises `MemoryError`."""
         try:
-            return self._take(pool, count, purpose, self._budget if can_wait else self.limit or math.inf)
+            return self._take(pool, count, purpose, self._budget)
         except MemoryError:
-            if not can_wait and self.limit and pool.nbytes_after(count) + self._other(pool).nbytes > self.limit:
+            if self.limit and pool.nbytes_after(count) + self._other(pool).nbytes > self.limit:
                 raise MemoryError(f"cache_memory is {size_text(self.limit)}, and has no room for {purpose}") from None
-            raise
+            if self.limit or not may_exceed:
+                raise
+        self._is_exceeded = True
+        return pool.take(count, purpose)
+
+    def reclaim(self) -> bool:
+        """Give back all that no sequence uses, and say if there was anything."""
+        before = self.nbytes
+        self.prefixes.clear()
+        self.pages.trim()
+        self.states.trim()
+        return self.nbytes < before
+
+    def return_excess(self) -> None:
+        """When a request has ended, since the prefix cache must not keep what was lent beyond the budget."""
+        if self._is_exceeded:
+            self._is_exceeded = False
+            self.reclaim()
 
     def _take(self, pool: Pool, count: int, purpose: str, budget: float) -> list[int]:
         other = self._other(pool)
         while True:
+            needed = pool.nbytes_after(count)
+            excess = min(needed - pool.nbytes, needed + other.nbytes - budget)
             try:
-                if (needed := pool.nbytes_after(count)) > pool.nbytes and needed + other.nbytes > budget:
+                if excess > 0:
                     raise MemoryError
                 return pool.take(count, purpose)
-            except MemoryError:
-                if not (other.trim() or self._evict(pool, count)):
+            except MemoryError:  # which may also be the device's
+                missing = math.ceil(excess / pool.entry_bytes) if excess > 0 else count
+                if not (other.trim() or self._evict(pool, missing)):
                     raise
 
     def _evict(self, pool: Pool, count: int) -> bool:

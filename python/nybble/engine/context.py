@@ -71,6 +71,7 @@ class Context:
         with self._lock:
             if not len(self):
                 raise ValueError("the context is empty, but decode needs logits to sample from; call prefill first")
+            self._sequence.check()
             n = min(n, self._capacity - len(self))
             if n == 0:
                 return []
@@ -100,6 +101,7 @@ class Context:
                     f"cannot append {len(ids)} tokens: the context holds {len(self)}, and its capacity is "
                     f"{self._capacity}"
                 )
+            self._sequence.check()
             logits = self._sequence.append(ids, all_logits)
         if not -np.inf < logits.min() <= logits.max() < np.inf:  # isfinite would make an array as large
             raise NonFiniteLogitsError

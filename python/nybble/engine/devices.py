@@ -84,7 +84,8 @@ class Placement:
     def reload(self, backend: Backend, read: Read) -> None:
         with uninterrupted(), backend.lock, self._values(backend.architecture, read) as values:
             backend.fault = "an update of the weights failed halfway; update them again"
-            backend.memory.prefixes.clear()
+            backend.version += 1
+            backend.memory.reclaim()
             backend.reload(values)
             backend.fault = ""
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble._checks import NonFiniteLogitsError
-from nybble.engine.batching import Drawn
+from nybble.engine.batching import Drawn, Segment
 from nybble.engine.requests import Logprob, Request
 from nybble.engine.sequence import Backend
 from nybble.frameworks import Array
@@ -65,32 +65,33 @@ class Draws:
 
 
 class Scores:
-    """The log-probabilities of a prompt's tokens after ``start``, given the logits up to ``end``.
+    """The log-probability of the token after each of a step's tokens, which are all of prompts.
 
     A mask that allows only the true next token makes `sample` report just that one's.
     """
 
-    def __init__(self, backend: Backend, request: Request, start: int, end: int, logits: Array) -> None:
-        self.requests, self._start = [request], start
-        targets = np.array(request.tokens[start + 1 : end + 1])
-        mask = _empty_mask(backend, len(targets))
+    def __init__(self, backend: Backend, requests: list[Request], segments: list[Segment], logits: Array) -> None:
+        self.requests, self._segments = requests, segments
+        targets = np.concatenate([r.tokens[s.start + 1 : s.end + 1] for r, s in zip(requests, segments, strict=True)])
+        mask, most = _empty_mask(backend, len(targets)), max(r.options.prompt_logprobs or 0 for r in requests)
         mask.view(np.uint32)[np.arange(len(targets)), targets // 32] = 1 << (targets % 32).astype(np.uint32)
         with backend.sampling():
             greedy = {"temperature": 0.0, "seed": 0, "positions": backend.put(np.zeros(len(targets), np.int32))}
-            results = sample(
-                logits[: len(targets)], mask=backend.put(mask), logprobs=request.options.prompt_logprobs, **greedy
-            )
+            results = sample(logits[: len(targets)], mask=backend.put(mask), logprobs=most, **greedy)
             self._fetched = backend.fetch(results[3:])
 
     def for_next_step(self, requests: Sequence[Request]) -> list[Drawn]:
         return []
 
     def deliver(self) -> None:
-        (request,), (ids, values) = self.requests, self._fetched()
-        if not np.isfinite(values[:, 0]).all():
-            request.fail(NonFiniteLogitsError())
-        elif not request.finished:
-            request.prompt_logprobs[self._start + 1 :] = _logprobs(ids, values)
+        (ids, values), first = self._fetched(), 0
+        for request, segment in zip(self.requests, self._segments, strict=True):
+            own = np.s_[first : first + len(segment.tokens), : 1 + (request.options.prompt_logprobs or 0)]
+            first += len(segment.tokens)
+            if not np.isfinite(values[own][:, 0]).all():
+                request.fail(NonFiniteLogitsError())
+            elif not request.finished:
+                request.prompt_logprobs[segment.start + 1 :] = _logprobs(ids[own], values[own])
 
 
 def add(request: Request, token: int) -> None:

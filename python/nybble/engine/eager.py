@@ -40,7 +40,7 @@ class CpuBackend(Backend):
         self.pages, self.states = (
             HostPool(caches_of(architecture, kind), self._steps.clear) for kind in ("paged", "state")
         )
-        self.memory = Allocator(self.pages, self.states, cache_memory)
+        self.memory = Allocator(self.pages, self.states, cache_memory, _share)
 
     def sequence(self, capacity: int) -> "CpuSequence":
         return CpuSequence(self, capacity)
@@ -78,12 +78,14 @@ class CpuBackend(Backend):
     def fetch(self, arrays: Iterable[Array]) -> Callable[[], list[NDArray[Any]]]:
         return list(arrays).copy
 
-    def spare_memory(self) -> float:
-        return memory.available() / 2  # Linux kills a process that has taken too much, so this stays well clear
-
     def reload(self, arrays: Mapping[str, Value]) -> None:
         self._steps.clear()
         load_on_host(self.architecture, arrays, lambda: None)
+
+
+def _share(held: int) -> float:
+    """Linux kills a process that has taken too much, so this stays well clear."""
+    return (memory.available() + held) / 2
 
 
 class CpuSequence(Sequence):

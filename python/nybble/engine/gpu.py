@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
 
@@ -27,6 +27,7 @@ from nybble.runtime.arrays import DeviceArray
 from nybble.runtime.driver import Buffer, Device, Event
 from nybble.runtime.interrupts import uninterrupted
 
+_ALL_LOGITS_BYTES = 64 << 20  # in one step
 _LEAST_HEADROOM = 1 << 30  # bytes that a batch leaves free, for activations and for other programs
 _SHORT_PROMPT = 3  # up to this many tokens, the megakernel is faster than a graph of two hundred kernels
 
@@ -54,7 +55,7 @@ class GpuBackend(Backend):
         self.architecture, self.gpu, self.device, self.lock = architecture, device, f"cuda:{device.index}", device.lock
         self.pages = DevicePool(caches_of(architecture, "paged"), activation_dtype(device), device)
         self.states = DevicePool(caches_of(architecture, "state"), "float32", device)
-        self.memory = Allocator(self.pages, self.states, cache_memory)
+        self.memory = Allocator(self.pages, self.states, cache_memory, partial(_share, device))
         self._table_width = min(-(-architecture.max_positions // PAGE_TOKENS), self.pages.limit)
         self.graphs = Graphs(architecture, self.pages.arrays | self.states.arrays, self._table_width, device)
         self.chunk_tokens = self.graphs.chunk_tokens
@@ -81,6 +82,11 @@ class GpuBackend(Backend):
         return GpuSequence(self, capacity)
 
     def forward(self, segments: list[Segment], all_logits: bool, drawn: Iterable[Drawn] = ()) -> DeviceArray:
+        try:
+            return self.graphs.run(segments, all_logits, drawn)
+        except MemoryError:  # from a capture, so nothing has run
+            if not self.memory.reclaim():
+                raise
         return self.graphs.run(segments, all_logits, drawn)
 
     @contextmanager
@@ -111,10 +117,6 @@ class GpuBackend(Backend):
 
         return wait
 
-    def spare_memory(self) -> float:
-        free, total = self.gpu.memory()
-        return max(free - max(total // 20, _LEAST_HEADROOM), free // 2)
-
     def reload(self, arrays: Mapping[str, Value]) -> None:
         uploader = Uploader(arrays, self.gpu, lambda: None)
         uploader.matrices(self.architecture, self._matrices)
@@ -125,6 +127,11 @@ class GpuBackend(Backend):
     @cached_property
     def _sampling_arena(self) -> Arena:
         return Arena(self.gpu, "sampling")
+
+
+def _share(device: Device, held: int) -> float:
+    free, total = device.memory()
+    return max(free + held - max(total // 20, _LEAST_HEADROOM), (free + held) / 2)
 
 
 class GpuSequence(Sequence):
@@ -155,7 +162,7 @@ class GpuSequence(Sequence):
             self._gpu.download(logits, self._logits.address)
             return logits
         rows = np.empty((len(tokens), self._vocabulary), np.float32)
-        count = self._backend.scored_tokens
+        count = self._backend.tokens_with_logits_in(_ALL_LOGITS_BYTES)
         for start in range(0, len(tokens), count):
             self._feed(tokens[start : start + count], rows[start : start + count])
         return rows

@@ -11,8 +11,9 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 from nybble.dispatch.adapters.numpy import observing
@@ -24,6 +25,8 @@ from nybble.engine.scheduler import Running, Scheduler, Step
 from nybble.engine.sequence import Backend, LoneDecoder
 from nybble.runtime.interrupts import uninterrupted
 from nybble.text import Text
+
+_SCORED_BYTES = 256 << 20  # of logits, in a step that scores prompts
 
 
 class Statistics(NamedTuple):
@@ -42,14 +45,22 @@ class _AbandonedError(Exception):
 class Engine:
     def __init__(self, backend: Backend, text: Text | None, prefix_cache: bool) -> None:
         self._backend, self._text = backend, text
-        self._scheduler = Scheduler(backend.memory, backend.chunk_tokens, backend.scored_tokens, prefix_cache)
+        self._sizes, self._prefix_cache = (
+            (backend.chunk_tokens, backend.tokens_with_logits_in(_SCORED_BYTES)),
+            prefix_cache,
+        )
+        self._reset()
+        _ENGINES.add(self)
+
+    def _reset(self) -> None:
+        self._scheduler = Scheduler(self._backend.memory, *self._sizes, self._prefix_cache)
         self._in_flight: Draws | Scores | None = None
         self._arrivals, self._cancellations = deque[Request](), deque[Request]()
         self._lock, self._pausing = threading.Lock(), threading.Lock()
         self._held: list[Request] | None = None  # the arrivals during a pause
         self._thread: threading.Thread | None = None
-        self._is_serving = False
-        _ENGINES.add(self)
+        self._idle = threading.Event()  # not `join`, which after Ctrl-C takes a live thread for ended
+        self._idle.set()
 
     def request(self, prompt: Sequence[int], options: Options) -> Request:
         """One for `submit`. What could never run is refused here."""
@@ -60,16 +71,11 @@ class Engine:
             raise ValueError(
                 f"prompt has {len(prompt)} tokens, but must leave room for a reply within the model's {positions}"
             )
-        # The last token of a reply is never cached. Without a limit, memory is asked for only as the reply grows.
-        most = memory.most_tokens + 1
+        most = memory.most_tokens + 1  # a reply's last token is never cached
         limit = min(positions, most if options.max_tokens is None else len(prompt) + options.max_tokens)
-        needed = max(limit if memory.limit else 0, len(prompt) + 1)
-        if needed > most:
-            room = f"cache_memory is {size_text(memory.limit)}" if memory.limit else f"{self._backend.device} has less"
-            raise MemoryError(
-                f"a prompt of {len(prompt)} tokens and a reply of {needed - len(prompt)} need "
-                f"{size_text(memory.bytes_for(needed - 1))} for their caches, but {room}"
-            )
+        self._check_room(len(prompt), 1)
+        if memory.limit:  # without one, a reply gets memory for as long as there is any
+            self._check_room(len(prompt), limit - len(prompt))
         return Request(prompt, options, limit, self._text)
 
     def submit(self, requests: Sequence[Request]) -> None:
@@ -97,8 +103,7 @@ class Engine:
             try:
                 with self._lock:
                     self._held = []
-                if self._thread:
-                    self._thread.join()
+                self._idle.wait()
                 yield
             finally:
                 with uninterrupted(), self._lock:
@@ -108,25 +113,42 @@ class Engine:
 
     def settle(self, seconds: float = 1.0) -> None:
         """If no request has work left, wait for the thread to let go of the model and its locks."""
-        thread = self._thread
-        if thread and thread is not threading.current_thread():
-            thread.join(seconds if all(each.finished or each.cancelled for each in self._requests()) else 0)
+        thread, has_work = self._thread, not all(each.finished or each.cancelled for each in self._requests())
+        if thread and thread is not threading.current_thread() and not has_work and self._idle.wait(seconds):
+            thread.join(seconds)
 
     def shut_down(self) -> None:
+        self._backend.fault = "the program is ending"
         for request in self._requests():
             request.cancel()
         self.settle(10.0)
+
+    def recover_from_fork(self) -> None:
+        """The child has no engine thread, so what that was doing and the locks that it held are lost."""
+        if not self._idle.is_set():
+            self._backend.fault = "this process was forked while the model was generating; load the model again"
+            for request in self._requests():
+                request.fail(RuntimeError(self._backend.fault))
+            self._backend.lock = threading.RLock()
+            self._reset()
+
+    def _check_room(self, prompt: int, reply: int) -> None:
+        memory = self._backend.memory
+        if prompt + reply - 1 > memory.most_tokens:
+            room = f"cache_memory is {size_text(memory.limit)}" if memory.limit else f"{self._backend.device} has less"
+            raise MemoryError(
+                f"a prompt of {prompt} tokens and a reply of {reply} need "
+                f"{size_text(memory.bytes_for(prompt + reply - 1))} for their caches, but {room}"
+            )
 
     def _requests(self) -> list[Request]:
         return [*self._arrivals.copy(), *self._scheduler.requests()]
 
     def _enqueue(self, requests: Sequence[Request]) -> None:
-        if not self._is_serving:
+        if self._idle.is_set():
             self._thread = threading.Thread(target=self._serve, name="nybble engine", daemon=True)
             self._thread.start()
-            self._is_serving = True
-        elif not (self._thread and self._thread.is_alive()):
-            raise RuntimeError("this process was forked while the model was generating; load the model again")
+            self._idle.clear()
         self._arrivals.extend(requests)
 
     # The rest runs in the engine's thread.
@@ -135,15 +157,16 @@ class Engine:
         while True:
             with self._lock:
                 if not self._arrivals:
-                    self._is_serving = False
+                    self._idle.set()
                     return
             try:
-                with self._backend.memory.busy(self._backend.spare_memory()):
+                with self._backend.memory.busy():
                     while self._read_mail():
                         self._turn()
             except Exception as error:  # of the device, or of the engine itself: nobody must be left waiting
                 self._in_flight = None
-                self._fail([*self._scheduler.requests(), *self._take_arrivals()], error)
+                with suppress(Exception):
+                    self._fail([*self._scheduler.requests(), *self._take_arrivals()], error)
 
     def _take_arrivals(self) -> list[Request]:
         with self._lock:
@@ -165,14 +188,19 @@ class Engine:
     def _turn(self) -> None:
         with self._backend.lock:
             row = self._scheduler.lone()
-            decoder = row and row.request.options.suits_megakernel and self._backend.lone_decoder
-            if row and decoder and self._in_flight:
+            decoder = self._backend.lone_decoder if row and row.request.options.suits_megakernel else None
+            if row is None or decoder is None:
+                return self._run_next_step()
+            if self._in_flight:
                 return self._deliver()
-            length = min(row.length + decoder.most_steps, row.request.limit - 1) if row and decoder else 0
-            if not (row and decoder and self._scheduler.reserve(row, length)):
-                step = self._scheduler.schedule()
-                return self._run(step) if step else self._deliver()
+            length = min(row.length + decoder.most_steps, row.request.limit - 1)
+            if not self._scheduler.reserve(row, length):
+                return self._run_next_step()
         return self._run_alone(decoder, row, length)
+
+    def _run_next_step(self) -> None:
+        step = self._scheduler.schedule()
+        return self._run(step) if step else self._deliver()
 
     def _run(self, step: Step) -> None:
         """The caller holds the backend's lock, so nothing overwrites the logits before they have been sampled."""
@@ -190,7 +218,7 @@ class Engine:
                 self._scheduler.advance(row, segment.end)
             self._deliver()
             if step.scores:
-                self._in_flight = Scores(backend, requests[0], step.segments[0].start, step.segments[0].end, logits)
+                self._in_flight = Scores(backend, requests, step.segments, logits)
             else:
                 self._in_flight = Draws(backend, requests[: step.draws], logits)
         except _AbandonedError:
@@ -199,7 +227,7 @@ class Engine:
             self._deliver()
             self._fail(requests, error)
         # Queueing a second chunk of a long prompt behind the first would double the wait of a newcomer.
-        if not (backend.runs_ahead and step.draws):
+        if not (backend.runs_ahead and (step.draws or step.scores)):
             self._deliver()
 
     def _run_alone(self, decoder: LoneDecoder, row: Running, length: int) -> None:
@@ -235,7 +263,9 @@ class Engine:
 
     def _end(self, cancelled: list[Request]) -> None:
         for request in cancelled:
-            if not request.finished:
+            if self._backend.fault:  # its reader must not take what there is for a whole reply
+                request.fail(RuntimeError(self._backend.fault))
+            elif not request.finished:
                 request.end()
         self._publish(cancelled)
 
@@ -257,16 +287,12 @@ class Engine:
 _ENGINES = weakref.WeakSet[Engine]()
 
 
-def _settle_all() -> None:
+def _for_each_engine(method: Callable[[Engine], object]) -> None:
     for engine in list(_ENGINES):
-        engine.settle()
+        method(engine)
 
 
-@atexit.register
-def _shut_down_all() -> None:
-    """The interpreter must not be torn down under a running kernel or GEMM."""
-    for engine in list(_ENGINES):
-        engine.shut_down()
-
-
-os.register_at_fork(before=_settle_all)
+atexit.register(_for_each_engine, Engine.shut_down)  # the interpreter must not be torn down under a kernel or a GEMM
+os.register_at_fork(
+    before=partial(_for_each_engine, Engine.settle), after_in_child=partial(_for_each_engine, Engine.recover_from_fork)
+)

@@ -192,7 +192,8 @@ class Model:
     def update(self, arrays: Mapping[str, Array | Weight]) -> None:
         """Replace all weights, in place, with `arrays` such as `from_arrays` takes, and empty the prefix cache.
 
-        It waits for the requests that came before it, and later ones wait for it. A bad tensor changes nothing.
+        It waits for the requests that came before it, and later ones wait for it. Contexts must then be reset.
+        Names, shapes and formats are checked before anything changes.
         """
         _check_mapping(arrays)
         if not (self._placement and self._config):
@@ -211,9 +212,9 @@ class Model:
         options = checked or self._options(given)
         ids = self.tokenize(prompt, template_options=given.get("template_options"))
         if (schema := given.get("json_schema")) is not None:
-            stops = options.stop_tokens | self._stop_tokens
+            stops = self._stop_tokens or options.stop_tokens  # each set of them takes a vocabulary of its own
             grammar = self._need_text("json_schema").json_grammar(schema, ids, self._architecture.vocab_size, stops)
-            options = replace(options, grammar=grammar, stop_tokens=stops)
+            options = replace(options, grammar=grammar, stop_tokens=options.stop_tokens | stops)
         return self._engine.request([] if isinstance(prompt, str) and not prompt else ids, options)
 
     def _as_completed(self, requests: Sequence[Request]) -> Generator[Request, None, None]:

@@ -91,8 +91,10 @@ class PrefixCache:
         return bool(nodes)
 
     def clear(self) -> None:
-        """While no request runs."""
+        """Of all but the pages that requests are using."""
         self.evict_pages(len(self._unused))
+        while self.evict_state():
+            pass
 
 
 def _key(salt: str, tokens: "array[int]", path: list[Node]) -> tuple[Node | str, bytes]:

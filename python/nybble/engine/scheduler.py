@@ -1,20 +1,17 @@
 """Which requests the next step runs, and who has memory. Nothing here touches a model.
 
-Three kinds of step take turns, so that none holds up the others for long:
+Each running request is in one `Phase`, and a step serves one phase. They take turns, so none holds up another for long.
 
-- one token for each request that is decoding,
-- as many short prompts, whole, as fit in a chunk,
-- one chunk of the oldest long prompt.
-
-Requests are admitted in the order in which they came, except that short prompts pass those that wait for a long one to
-be read. When a request needs a page and there is none, the youngest gives up its memory, and later reads its tokens
+Requests are admitted in the order in which they came, except that they pass those whose phase has a full step of work
+already. When a request needs a page and there is none, the youngest gives up its memory, and later reads its tokens
 again. So the oldest always gets on.
 """
 
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
-from itertools import count
+from enum import Enum, auto
+from itertools import count, cycle, islice
 from typing import NamedTuple
 
 from nybble.engine.allocator import Allocator
@@ -29,6 +26,13 @@ _UNKNOWN = (-1,)  # in place of a token that the step before has drawn, and that
 _REPLY_HEADER = 32  # so many last tokens of a chat's prompt may be gone from the next, as an opened think block is
 
 
+class Phase(Enum):
+    DECODE = auto()  # a step has one token of each request
+    SHORT = auto()  # as many prompts, whole, as fit in a chunk
+    LONG = auto()  # one chunk of the oldest prompt that is longer than that
+    SCORE = auto()  # prompts whose log-probabilities are wanted, and so the logits of every token
+
+
 @dataclass(eq=False, slots=True)
 class Running:
     """A request that has memory."""
@@ -40,19 +44,24 @@ class Running:
     path: list[Node] = field(default_factory=list)  # in the prefix cache, of its first pages
     length: int = 0  # the tokens that its caches hold, once the launched steps are done
     checkpoints: list[int] = field(default_factory=list)  # the lengths at which to save its state, in order
-    unscored: int = 0  # up to this length, its steps give the prompt's log-probabilities
+    phase: Phase = Phase.SHORT
 
     @property
     def unread(self) -> int:
         """1 while it decodes, or 0 if the newest token is still on the device."""
         return len(self.request.tokens) - self.length
 
+    @property
+    def wants_token(self) -> bool:
+        """Beyond the one that may be on its way."""
+        return self.length + 1 < self.request.limit
+
 
 class Step(NamedTuple):
     rows: list[Running]
     segments: list[Segment]
     draws: int  # so many first rows draw a token
-    scores: bool = False  # its only row needs the log-probability of each next token
+    scores: bool = False  # it keeps the logits of all tokens
 
 
 class Scheduler:
@@ -61,37 +70,37 @@ class Scheduler:
         self._memory, self._prefixes, self._caches_prefixes = memory, memory.prefixes, prefix_cache
         self._chunk_tokens, self._scored_tokens = chunk_tokens, min(scored_tokens, chunk_tokens)
         self._has_state = memory.states.entry_bytes > 0
-        self._short, self._long = OrderedDict[Request, int](), OrderedDict[Request, int]()  # waiting, with their ranks
+        self._queues = {phase: OrderedDict[Request, int]() for phase in Phase}  # who waits, with their ranks
         self.running: dict[Request, Running] = {}
-        self._ranks, self._turn = count(), 0
+        self._ranks, self._turns = count(), cycle(Phase)
         self._is_crowded = False  # memory was short, and no request has left since
         self.preemptions = self.queried_tokens = self.cached_tokens = 0
 
     @property
     def waiting(self) -> int:
-        return len(self._short) + len(self._long)
+        return sum(map(len, self._queues.values()))
 
     def requests(self) -> list[Request]:
-        return [*self.running.copy(), *self._short.copy(), *self._long.copy()]
+        return [*self.running.copy(), *(request for queue in self._queues.values() for request in list(queue))]
 
     def add(self, request: Request) -> None:
         self._queue_for(request)[request] = next(self._ranks)
 
     def remove(self, request: Request) -> None:
         """From wherever it is."""
-        self._short.pop(request, None)
-        self._long.pop(request, None)
+        for queue in self._queues.values():
+            queue.pop(request, None)
         if row := self.running.get(request):
             self._release(row)
+            self._memory.return_excess()
         self._is_crowded = False
 
     def schedule(self) -> Step | None:
         """The step before may still be running, but no earlier one."""
         self._admit()
-        kinds = self._decode, self._short_prompts, self._long_prompt
-        for _ in kinds:
-            self._turn = (self._turn + 1) % len(kinds)
-            if step := kinds[self._turn]():
+        for phase in islice(self._turns, len(Phase)):
+            rows = [row for row in self.running.values() if row.phase is phase]
+            if rows and (step := self._decode(rows) if phase is Phase.DECODE else self._read(rows, phase)):
                 return step
         return None
 
@@ -100,13 +109,13 @@ class Scheduler:
         self._admit()
         if len(self.running) == 1:
             (row,) = self.running.values()
-            return row if row.unread <= 1 else None
+            return row if row.phase is Phase.DECODE else None
         return None
 
     def reserve(self, row: Running, length: int) -> bool:
         """Whether there were pages for so many tokens, without preempting anyone."""
         try:
-            self._take_pages(row, length, can_wait=True)
+            self._take_pages(row, length, may_exceed=False)
         except MemoryError:
             return False
         return True
@@ -114,6 +123,8 @@ class Scheduler:
     def advance(self, row: Running, length: int) -> None:
         """Once the work that brings its caches to `length` has been launched."""
         row.length = length
+        if row.phase is not Phase.DECODE:
+            row.phase = self._phase(row.request, length, row.phase is Phase.SCORE)
         if not self._caches_prefixes:
             return
         if not self._has_state:
@@ -124,8 +135,8 @@ class Scheduler:
                 del row.checkpoints[0]
                 self._save_state(row)
 
-    def _decode(self) -> Step | None:
-        rows = [row for row in self.running.values() if row.unread <= 1 and row.length + 1 < row.request.limit]
+    def _decode(self, rows: list[Running]) -> Step | None:
+        rows = [row for row in rows if row.wants_token]
         if needy := [row for row in rows if row.length == len(row.pages) * PAGE_TOKENS]:
             for row in sorted(needy, key=_rank):
                 self._add_page(row)
@@ -136,61 +147,66 @@ class Scheduler:
         ]
         return Step(rows, segments, len(rows)) if rows else None
 
-    def _short_prompts(self) -> Step | None:
-        ends, room = {}, self._chunk_tokens
-        for row in self.running.values():
-            if row.unread > 1 and not self._is_long(row):
-                end = self._chunk_end(row)
-                if (room := room - (end - row.length)) < 0:
-                    break
-                ends[row] = end
-        return _reading(ends) if ends else None
+    def _read(self, rows: list[Running], phase: Phase) -> Step:
+        """Only scoring cuts a prompt to fit beside others. Elsewhere its chunks are the same whoever else is there."""
+        scores, ends = phase is Phase.SCORE, {}
+        room = self._scored_tokens if scores else self._chunk_tokens
+        for row in rows[:1] if phase is Phase.LONG else rows:
+            last = row.request.prompt_length - 1 if scores else len(row.request.tokens)
+            end = min(last, row.length + (room if scores else self._chunk_tokens), *row.checkpoints[:1])
+            if not 0 < end - row.length <= room:
+                break
+            ends[row], room = end, room - (end - row.length)
 
-    def _long_prompt(self) -> Step | None:
-        row = min((row for row in self.running.values() if self._is_long(row)), key=_rank, default=None)
-        return _reading({row: self._chunk_end(row)})._replace(scores=row.length < row.unscored) if row else None
+        drawing = sorted((row for row, end in ends.items() if end == len(row.request.tokens)), key=_group)
+        rows = [*drawing, *(row for row, end in ends.items() if end < len(row.request.tokens))]
+        segments = [
+            Segment(row.request.tokens[row.length : ends[row]], row.length, row.pages, row.slot) for row in rows
+        ]
+        return Step(rows, segments, len(drawing), scores)
 
-    def _is_long(self, row: Running) -> bool:
-        return row.unread > self._chunk_tokens or row.length < row.unscored
-
-    def _chunk_end(self, row: Running) -> int:
-        if row.length < row.unscored:
-            return min(row.length + self._scored_tokens, row.unscored, *row.checkpoints[:1])
-        return min(row.length + self._chunk_tokens, len(row.request.tokens), *row.checkpoints[:1])
+    def _phase(self, request: Request, length: int, needs_scores: bool) -> Phase:
+        if needs_scores and length < request.prompt_length - 1:
+            return Phase.SCORE
+        unread = len(request.tokens) - length
+        return Phase.DECODE if unread <= 1 else Phase.SHORT if unread <= self._chunk_tokens else Phase.LONG
 
     def _queue_for(self, request: Request) -> OrderedDict[Request, int]:
-        unread = len(request.tokens)
-        if unread > self._chunk_tokens:
-            unread -= len(self._prefixes.resumable(self._match(request))) * PAGE_TOKENS
-        return self._long if unread > self._chunk_tokens or _needs_scores(request) else self._short
+        cached = self._prefixes.resumable(self._match(request)) if len(request.tokens) > self._chunk_tokens else []
+        return self._queues[self._phase(request, len(cached) * PAGE_TOKENS, _needs_scores(request))]
 
     def _admit(self) -> None:
         """No more than the next steps will read, so that later requests can find those prompts in the prefix cache."""
         if not self.waiting or (self._is_crowded and self.running):
             return
-        reading = [row for row in self.running.values() if row.unread > 1]
+        work = Counter[Phase]()
+        for row in self.running.values():
+            if row.phase is not Phase.DECODE:
+                work[row.phase] += row.unread
         while len(self.running) < MOST_RUNNING:
-            short_tokens = sum(row.unread for row in reading if not self._is_long(row))
-            queues = [self._short] if self._short and short_tokens < self._chunk_tokens else []
-            queues += [self._long] if self._long and not any(map(self._is_long, reading)) else []
+            queues = [queue for phase, queue in self._queues.items() if queue and work[phase] < self._chunk_tokens]
             if not queues:
                 return
             queue = min(queues, key=lambda queue: next(iter(queue.values())))
-            request, rank = next(iter(queue.items()))
+            (request, rank), held = next(iter(queue.items())), self._memory.nbytes
             try:
-                reading.append(self._start(request, rank))
+                row = self._start(request, rank)
+                work[row.phase] += 0 if row.phase is Phase.DECODE else row.unread
             except MemoryError as error:
                 if self.running:
                     self._is_crowded = True
                     return
+                self._memory.reclaim()
+                if self._memory.nbytes < held:  # its slot, or its cached prefix, may have lain at a pool's far end
+                    continue
                 request.fail(error)  # contexts or other programs have the memory, and may never let go of it
                 wake([request])
             del queue[request]
             self._is_crowded = False
 
     def _start(self, request: Request, rank: int) -> Running:
-        memory, prefixes, can_wait = self._memory, self._prefixes, bool(self.running)
-        (slot,) = memory.take(memory.states, 1, "a request's recurrent state", can_wait=can_wait)
+        memory, prefixes, is_alone = self._memory, self._prefixes, not self.running
+        (slot,) = memory.take(memory.states, 1, "a request's recurrent state", may_exceed=is_alone)
         row = self.running[request] = Running(request, rank, slot)
         try:
             matched = self._match(request)
@@ -201,12 +217,12 @@ class Scheduler:
                 prefixes.restore_state(row.path[-1], slot)
             else:
                 memory.states.zero(slot)
-            self._take_pages(row, len(request.tokens), can_wait)
+            self._take_pages(row, len(request.tokens), may_exceed=is_alone)
         except MemoryError:
             self._release(row)
             raise
 
-        row.unscored = request.prompt_length - 1 if _needs_scores(request) else 0
+        row.phase = self._phase(request, row.length, _needs_scores(request))
         if self._caches_prefixes and self._has_state:
             # Where this prompt parts from an earlier one, the next may too. And a chat's next turn repeats this one.
             pages = {len(matched), (request.prompt_length - _REPLY_HEADER) // PAGE_TOKENS}
@@ -220,17 +236,17 @@ class Scheduler:
     def _match(self, request: Request) -> list[Node]:
         return [] if _needs_scores(request) else self._prefixes.match(request.options.cache_salt, request.tokens)
 
-    def _take_pages(self, row: Running, length: int, can_wait: bool) -> None:
+    def _take_pages(self, row: Running, length: int, *, may_exceed: bool) -> None:
         if (missing := -(-length // PAGE_TOKENS) - len(row.pages)) <= 0:
             return
         memory, purpose = self._memory, f"a request of {length} tokens"
-        row.pages += memory.take(memory.pages, missing, purpose, can_wait=can_wait)
+        row.pages += memory.take(memory.pages, missing, purpose, may_exceed=may_exceed)
 
     def _add_page(self, row: Running) -> None:
         """Preempts requests until there is one, and in the end this one."""
         while row.request in self.running:
             try:
-                return self._take_pages(row, row.length + 1, can_wait=len(self.running) > 1)
+                return self._take_pages(row, row.length + 1, may_exceed=len(self.running) == 1)
             except MemoryError:
                 self._preempt(max(self.running.values(), key=_rank))
         return None
@@ -261,19 +277,11 @@ class Scheduler:
         if self._prefixes.has_state(row.path[-1]):
             return
         try:
-            (slot,) = self._memory.take(self._memory.states, 1, "a saved state", can_wait=True)
+            (slot,) = self._memory.take(self._memory.states, 1, "a saved state", may_exceed=False)
         except MemoryError:
             return
         self._memory.states.copy([slot], [row.slot])
         self._prefixes.save_state(row.path[-1], slot)
-
-
-def _reading(ends: dict[Running, int]) -> Step:
-    """The step that brings each row to its end. Those that thereby reach their last token draw the next."""
-    drawing = sorted((row for row, end in ends.items() if end == len(row.request.tokens)), key=_group)
-    rows = [*drawing, *(row for row, end in ends.items() if end < len(row.request.tokens))]
-    segments = [Segment(row.request.tokens[row.length : ends[row]], row.length, row.pages, row.slot) for row in rows]
-    return Step(rows, segments, len(drawing))
 
 
 def _needs_scores(request: Request) -> bool:

@@ -20,8 +20,6 @@ from nybble.loading.values import Value
 from nybble.ops.sample import sample
 from nybble.runtime.interrupts import uninterrupted
 
-_ALL_LOGITS_BYTES = 64 << 20  # in one step
-
 
 class LoneDecoder(Protocol):
     """Decodes one sequence at a time, without the host between its tokens."""
@@ -51,16 +49,16 @@ class Backend(ABC):
     lock: AbstractContextManager[object]  # held over a step, and until its logits have been copied
     chunk_tokens: int  # the most in one step
     runs_ahead: bool  # a call only enqueues its work
-    fault = ""  # why its weights cannot be used
+    fault = ""  # why it cannot be used
+    version = 0  # of its weights
 
     @property
     def lone_decoder(self) -> LoneDecoder | None:
         return None
 
-    @property
-    def scored_tokens(self) -> int:
-        """The most in a step that keeps the logits of all."""
-        count = max(_ALL_LOGITS_BYTES // (4 * self.architecture.vocab_size), 1)
+    def tokens_with_logits_in(self, nbytes: int) -> int:
+        """The size of a step that keeps the logits of all its tokens."""
+        count = max(nbytes // (4 * self.architecture.vocab_size), 1)
         return count // 64 * 64 or count  # which needs no padding
 
     @abstractmethod
@@ -82,10 +80,6 @@ class Backend(ABC):
         """Start copying to the host. The result waits for that, and its arrays are valid until the next `fetch`."""
 
     @abstractmethod
-    def spare_memory(self) -> float:
-        """The bytes by which the pools could grow without crowding out everything else."""
-
-    @abstractmethod
     def reload(self, arrays: Mapping[str, Value]) -> None:
         """Overwrite the weights with others of the same shapes and formats."""
 
@@ -101,9 +95,8 @@ class Sequence(ABC):
     """Exactly what the caches hold, also after an interrupted call."""
 
     def __init__(self, backend: Backend, capacity: int) -> None:
-        if backend.fault:
-            raise RuntimeError(backend.fault)
         self.tokens, self._backend, self._capacity = [], backend, capacity
+        self.check()
         self._purpose = f"a context of {capacity} tokens"
         self._pages = list[int]()
         with backend.lock, uninterrupted():
@@ -111,6 +104,15 @@ class Sequence(ABC):
             weakref.finalize(self, backend.states.give_back, [self._slot]).atexit = False
             weakref.finalize(self, backend.pages.give_back, self._pages).atexit = False
             backend.states.zero(self._slot)
+
+    def check(self) -> None:
+        """Before the caches are used: they must be from the weights that the model has now."""
+        if self._backend.fault:
+            raise RuntimeError(self._backend.fault)
+        if not self.tokens:
+            self._version = self._backend.version
+        elif self._version != self._backend.version:
+            raise RuntimeError("the model's weights have been updated since this context read its tokens; reset it")
 
     @abstractmethod
     def append(self, tokens: list[int], all_logits: bool) -> NDArray[np.float32]:
@@ -139,6 +141,7 @@ class Sequence(ABC):
             self.tokens.clear()
 
     def copy(self) -> "Sequence":
+        self.check()
         twin, used = self._backend.sequence(self._capacity), self._pages_for(len(self.tokens))
         with self._backend.lock:
             twin._reserve(len(self.tokens))

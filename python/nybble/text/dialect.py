@@ -1,5 +1,6 @@
 """How one checkpoint writes tools, calls and reasoning. This is all that a server needs to know of its family."""
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from nybble.text.replies.reasoning import Thinking
 from nybble.text.schemas import checked_schema
 from nybble.text.template import Message
 from nybble.text.tools import Tool, checked_tools, chosen
+
+_KEPT_GRAMMARS = 8
 
 
 class Dialect:
@@ -31,6 +34,7 @@ class Dialect:
         self._format = find_format(templates.get("tool_use", templates.get("default", "")))
         self._thinks = any(reasoning.CLOSE in source for source in templates.values())
         self._conversations = Conversations(text, self._format)
+        self._compiled = functools.lru_cache(_KEPT_GRAMMARS)(Grammar)  # a batch, or an agent, repeats its schemas
 
     def prompt(
         self, messages: Sequence[object], tools: Sequence[object] = (), options: Mapping[str, Any] | None = None
@@ -90,7 +94,7 @@ class Dialect:
         elif self._format and allowed:
             answers.append(self._format.calls(rules, allowed, parallel))
         start = f"{reasoning.rule(rules, thinking)} ({' | '.join(answers)})"
-        return Grammar(self._text.vocabulary(vocab_size, stop_tokens), rules.source(start))
+        return self._compiled(self._text.vocabulary(vocab_size, stop_tokens), rules.source(start))
 
     def _checked(self, tools: Sequence[object]) -> dict[str, Tool]:
         if tools and self._format is None:

@@ -1,0 +1,79 @@
+"""The engine's thread, when a request, the process or its parent ends."""
+
+import multiprocessing
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from support.command_line import write_chat_model
+from support.engine import CONFIGS, ONE_LAYER
+from support.errors import refused
+from support.replies import load
+from support.scripted import dictate, is_idle
+
+
+@pytest.fixture
+def model():
+    return load(ONE_LAYER)[0]
+
+
+def test_a_cancelled_prompt_is_not_read_to_the_end_of_its_chunk(monkeypatch):
+    model, _ = load(CONFIGS["llama3"])
+    request, layer = model._request([1] * 300, {}), type(model._architecture.layers[0])
+    calls, forward = [], layer.__call__
+    monkeypatch.setattr(layer, "__call__", lambda *arguments: (calls.append(request.cancel()), forward(*arguments)))
+    assert list(model._as_completed([request])) == [request]
+    assert (len(calls), request.finish_reason) == (1, "cancelled")
+    assert is_idle(model)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_generates(model):
+    expected, results = model.generate([1, 2], max_tokens=3), multiprocessing.get_context("fork").SimpleQueue()
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: results.put(model.generate([1, 2], max_tokens=3))
+    )
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+    assert results.get() == expected
+
+
+def test_a_program_may_end_in_the_middle_of_a_reply(tmp_path):
+    program = "import nybble, sys; stream = nybble.load(sys.argv[1], device='cpu').stream('Hi', max_tokens=60000)"
+    command = [sys.executable, "-c", f"{program}; next(stream)", write_chat_model(tmp_path)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_a_reply_that_the_end_of_the_program_cuts_off_is_an_error(model):
+    dictate(model, lambda _: time.sleep(0.001) or 1)
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(model.generate, [1], max_tokens=60000)
+        while not model._engine.statistics().running:
+            time.sleep(0.001)
+        model._engine.shut_down()
+        for call in (reply.result, lambda: model.generate([1])):
+            with refused("the program is ending", RuntimeError):
+                call()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_that_is_forked_within_a_step_gets_errors_and_does_not_hang(model):
+    def child():
+        for call in (lambda: list(stream), lambda: model.generate([1]), model.context, lambda: context.step(1)):
+            with refused("forked while the model was generating", RuntimeError):
+                call()
+
+    context, inside, go = model.context(), threading.Event(), threading.Event()
+    dictate(model, lambda _: inside.set() or (go.wait() and 1))
+    stream = model.stream([1], max_tokens=2)
+    inside.wait()
+    (process := multiprocessing.get_context("fork").Process(target=child, daemon=True)).start()
+    go.set()
+    process.join(60)
+    assert (process.exitcode, list(stream), stream.reply.tokens) == (0, [], [1, 1])
