@@ -281,7 +281,7 @@ def test_a_schema_holds_alone_and_in_a_batch(where, tmp_path):
 
 def test_a_longer_neighbour_adds_nothing_to_the_penalties(model):
     options = {"max_tokens": 1, "logit_bias": {0: 40.0}, "presence_penalty": 1000.0}
-    assert [reply.tokens for reply in model.generate_batch([[1], [2] * 9], **options)] == [[0], [0]]
+    assert [reply.tokens for reply in model.generate_batch([[1, 1], [2] * 9], **options)] == [[0], [0]]
 
 
 def test_tokens_on_the_device_follow_their_rows_as_others_leave_and_join():
