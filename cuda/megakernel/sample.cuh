@@ -94,9 +94,10 @@ NYBBLE_DEVICE Choice run_sample(Consumer& self, const Task& task) {
   const PartialResult winner = draw(self, task, halt);
   self.forget_indices(), self.record(task, Moment::kFed);
   const bool finite = winner.peak != INFINITY, valid = finite && winner.halt != kFailed;
-  // Without a valid token the step runs all the same, since its weights are already on their way.
-  const int token =
-      launch.prompt ? launch.prompt[self.step] : min(static_cast<uint32_t>(winner.id), launch.vocabulary - 1u);
+  // Without a valid token the step runs all the same, since its weights are already on their way. A prompt may have
+  // none either: it can be the result of `sample`, which the host has not seen yet.
+  const uint32_t id = launch.prompt ? launch.prompt[self.step] : winner.id;
+  const int token = min(id, launch.vocabulary - 1u);
   bool is_last = self.step + 1 == launch.steps || winner.halt || !finite;
   if (!launch.prompt) {
 #pragma unroll 1

@@ -105,7 +105,7 @@ def test_a_newcomer_ends_the_megakernels_launch(device, launches):
     long._request.wait(len(long._request.pieces) + 4)
     long.close()
     assert is_idle(model)
-    assert launches[:4] == [1, 1023, 1, 1023]  # before the newcomer, and after it
+    assert [steps for steps in launches if steps > 1][:2] == [1023, 1023]  # before the newcomer, and after it
     check_reply(oracle, prompts[1], {}, short, where)
     tokens = long._request.reply_tokens(0, 2000)
     check_reply(oracle, prompts[0], options, nybble.Reply("", tokens, "stop"), where)
@@ -261,10 +261,31 @@ def test_a_long_queue_costs_in_proportion(model):
     ],
     ids=lambda options: next(iter(options)),
 )
-def test_a_lone_request_gets_the_options_that_the_megakernel_lacks(device, options):
+def test_a_lone_request_gets_the_options_that_the_megakernel_lacks(device, launches, options):
     model, oracle = load(ONE_LAYER, "cuda")
     reply = model.generate([1, 2], max_tokens=4, **options)
     check_reply(oracle, [1, 2], {} if "min_p" in options else options, reply, "cuda")  # which leaves only the best
+    assert launches == [1, 1, 1]
+
+
+@pytest.mark.parametrize("options", [{}, {"logprobs": 1}], ids=["in one launch", "a launch for each token"])
+def test_nan_ends_a_lone_request_and_no_later_one(device, options):
+    def poison(arrays):
+        arrays["model.embed_tokens.weight"][second] = torch.nan
+
+    clean, oracle = load(ONE_LAYER, "cuda")
+    first, second = clean.generate([1, 2], max_tokens=2).tokens
+    model, _ = load(ONE_LAYER, "cuda", poison)
+    with pytest.raises(NonFiniteLogitsError), (stream := model.stream([1, 2], max_tokens=9, **options)):
+        list(stream)
+    assert stream.reply.tokens == [first, second]
+    check_reply(oracle, [5], options, model.generate([5], max_tokens=3, **options), "cuda")
+
+
+def test_a_lone_request_crosses_pages_a_launch_at_a_time(device):
+    (model, oracle), options = load(CONFIGS[HYBRID], "cuda"), {"logprobs": 2, "temperature": 1.0, "seed": 0}
+    prompt, _other = random_tokens(CONFIGS[HYBRID], 61), model.context(64)  # which has the first page and slot
+    check_reply(oracle, prompt, options, model.generate(prompt, max_tokens=7, **options), "cuda")
 
 
 def test_a_schema_holds_alone_and_in_a_batch(where, tmp_path):

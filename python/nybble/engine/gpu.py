@@ -35,6 +35,7 @@ _SHORT_PROMPT = 3  # up to this many tokens, the megakernel is faster than a gra
 class GpuBackend(Backend):
     pages: DevicePool
     states: DevicePool
+    lone_decoder: MegakernelDecoder | None = None
     runs_ahead = True
     declined = ""  # why there is no megakernel
 
@@ -56,8 +57,8 @@ class GpuBackend(Backend):
         self.pages = DevicePool(caches_of(architecture, "paged"), activation_dtype(device), device)
         self.states = DevicePool(caches_of(architecture, "state"), "float32", device)
         self.memory = Allocator(self.pages, self.states, cache_memory, partial(_share, device))
-        self._table_width = min(-(-architecture.max_positions // PAGE_TOKENS), self.pages.limit)
-        self.graphs = Graphs(architecture, self.pages.arrays | self.states.arrays, self._table_width, device)
+        table_width = min(-(-architecture.max_positions // PAGE_TOKENS), self.pages.limit)
+        self.graphs = Graphs(architecture, self.pages.arrays | self.states.arrays, table_width, device)
         self.chunk_tokens = self.graphs.chunk_tokens
         self._pinned: Buffer | None = None
 
@@ -71,12 +72,9 @@ class GpuBackend(Backend):
         self._vectors = [*find(Vector, architecture), *(plan.vectors() if plan else ())]
         uploader.vectors(self._vectors)
         self.megakernel = plan and Megakernel(plan, device)
-        if plan:
+        if plan and self.megakernel:
             self.blocks, self.max_blocks = plan.blocks, device.multiprocessors
-
-    @cached_property
-    def lone_decoder(self) -> MegakernelDecoder | None:
-        return MegakernelDecoder(self.megakernel, self._table_width, self.states) if self.megakernel else None
+            self.lone_decoder = MegakernelDecoder(self.megakernel, table_width, self.states)
 
     def sequence(self, capacity: int) -> "GpuSequence":
         return GpuSequence(self, capacity)
@@ -113,6 +111,8 @@ class GpuBackend(Backend):
 
         def wait() -> list[NDArray[Any]]:
             end.wait()
+            if self.lone_decoder:
+                self.lone_decoder.check()
             return copies
 
         return wait

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator
 
+from nybble.engine.batching import Drawn, Segment
 from nybble.engine.pools import DevicePool
 from nybble.layers import Sampling
 from nybble.layers.parameters import TILE_ROWS
@@ -25,9 +26,25 @@ class MegakernelDecoder:
     ) -> Generator[int, None, None]:
         last = tokens.pop()
         self._stepper.attach(tokens, pages, self._states.address_of(slot))
-        self._stepper.feed([last], None)
-        if length > len(tokens):
-            yield from self._stepper.decode(length - len(tokens), sampling, stops)
+        try:
+            self._stepper.feed([last], None)
+            if length > len(tokens):
+                yield from self._stepper.decode(length - len(tokens), sampling, stops)
+        finally:
+            self.check()  # also after an early close, since a failed step leaves nonsense in the caches and the logits
+
+    def step(self, segment: Segment, drawn: list[Drawn]) -> DeviceArray:
+        token = drawn[0].tokens if drawn else segment.tokens[0]
+        self._stepper.enqueue_step(token, segment.start, segment.pages, self._states.address_of(segment.state_slot))
+        return self.logits
+
+    def check(self) -> None:
+        """Raises, once, if a launch that has ended failed."""
+        if self._stepper.status:
+            try:
+                self._stepper.raise_for_status()
+            finally:
+                self._stepper.reset()
 
 
 def logits_buffer(gpu: Device, vocab_size: int, purpose: str) -> DeviceArray:

@@ -17,12 +17,14 @@ from functools import partial
 from typing import NamedTuple
 
 from nybble.dispatch.adapters.numpy import observing
+from nybble.engine.batching import Drawn
 from nybble.engine.draws import Draws, Scores, add
 from nybble.engine.memory import size_text
 from nybble.engine.options import Options
 from nybble.engine.requests import Request, wake
-from nybble.engine.scheduler import Running, Scheduler, Step
+from nybble.engine.scheduler import Phase, Running, Scheduler, Step
 from nybble.engine.sequence import Backend, LoneDecoder
+from nybble.frameworks import Array
 from nybble.runtime.interrupts import uninterrupted
 from nybble.text import Text
 
@@ -45,15 +47,13 @@ class _AbandonedError(Exception):
 class Engine:
     def __init__(self, backend: Backend, text: Text | None, prefix_cache: bool) -> None:
         self._backend, self._text = backend, text
-        self._sizes, self._prefix_cache = (
-            (backend.chunk_tokens, backend.tokens_with_logits_in(_SCORED_BYTES)),
-            prefix_cache,
-        )
+        self._prefix_cache = prefix_cache
         self._reset()
         _ENGINES.add(self)
 
     def _reset(self) -> None:
-        self._scheduler = Scheduler(self._backend.memory, *self._sizes, self._prefix_cache)
+        backend, scored_tokens = self._backend, self._backend.tokens_with_logits_in(_SCORED_BYTES)
+        self._scheduler = Scheduler(backend.memory, backend.chunk_tokens, scored_tokens, self._prefix_cache)
         self._in_flight: Draws | Scores | None = None
         self._arrivals, self._cancellations = deque[Request](), deque[Request]()
         self._lock, self._pausing = threading.Lock(), threading.Lock()
@@ -211,9 +211,8 @@ class Engine:
                 raise _AbandonedError
 
         try:
-            drawn = self._in_flight.for_next_step(requests) if self._in_flight else []
             with observing(give_up_if_abandoned):
-                logits = backend.forward(step.segments, step.scores, drawn)
+                logits = self._forward(step, self._in_flight.for_next_step(requests) if self._in_flight else [])
             for row, segment in zip(step.rows, step.segments, strict=True):
                 self._scheduler.advance(row, segment.end)
             self._deliver()
@@ -230,8 +229,13 @@ class Engine:
         if not (backend.runs_ahead and (step.draws or step.scores)):
             self._deliver()
 
+    def _forward(self, step: Step, drawn: list[Drawn]) -> Array:
+        if self._backend.lone_decoder and len(step.rows) == 1 and step.rows[0].phase is Phase.DECODE:
+            return self._backend.lone_decoder.step(step.segments[0], drawn)
+        return self._backend.forward(step.segments, step.scores, drawn)
+
     def _run_alone(self, decoder: LoneDecoder, row: Running, length: int) -> None:
-        """One launch of the megakernel, which a newcomer ends within a token."""
+        """One launch of the megakernel that also samples. A newcomer ends it within a token."""
         request = row.request
         tokens, options = request.tokens.tolist(), request.options
         try:

@@ -22,7 +22,7 @@ from nybble.runtime.interrupts import uninterrupted
 
 
 class LoneDecoder(Protocol):
-    """Decodes one sequence at a time, without the host between its tokens."""
+    """Decodes one sequence at a time, faster than a forward does."""
 
     most_steps: int  # of one call
     logits: Array  # [1, V], after the last token that it appended
@@ -34,6 +34,9 @@ class LoneDecoder(Protocol):
 
         It runs ahead of the reader: after an early ``close``, `tokens` may hold more than was yielded.
         """
+
+    def step(self, segment: Segment, drawn: list[Drawn]) -> Array:
+        """`Backend.forward` for one token, which leaves the sampling to the caller."""
 
 
 class Backend(ABC):
@@ -49,12 +52,9 @@ class Backend(ABC):
     lock: AbstractContextManager[object]  # held over a step, and until its logits have been copied
     chunk_tokens: int  # the most in one step
     runs_ahead: bool  # a call only enqueues its work
+    lone_decoder: LoneDecoder | None = None
     fault = ""  # why it cannot be used
     version = 0  # of its weights
-
-    @property
-    def lone_decoder(self) -> LoneDecoder | None:
-        return None
 
     def tokens_with_logits_in(self, nbytes: int) -> int:
         """The size of a step that keeps the logits of all its tokens."""

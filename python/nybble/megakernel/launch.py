@@ -12,6 +12,7 @@ from nybble._checks import NonFiniteLogitsError
 from nybble.layers import Sampling
 from nybble.megakernel.plan import Plan
 from nybble.megakernel.records import HOST_FLAGS, LAUNCH, Fields, fill, kernel, round_up
+from nybble.runtime.arrays import DeviceArray
 from nybble.runtime.driver import Buffer, Device, Event, pauses
 
 _PATIENCE = 1 << 25  # polls of a few hundred nanoseconds each
@@ -94,6 +95,7 @@ class Stepper:
         }
         self._running = False
         self._end: Event | None = None
+        self.reset()
 
     def attach(self, tokens: list[int], pages: Sequence[int], state: int) -> None:
         """To the sequence whose caches hold `tokens`. It appends to that very list. `state` is an address."""
@@ -126,6 +128,14 @@ class Stepper:
                     pass
         if rows is not None and scratch:
             self._gpu.download(rows, scratch.address)
+
+    def enqueue_step(self, token: int | DeviceArray, position: int, pages: Sequence[int], state: int) -> None:
+        """Of any sequence, and without waiting for it. The token may be one that is still being drawn."""
+        self._gpu.upload(self._page_table.address, np.array(pages, np.int32))
+        if isinstance(token, int):
+            self._gpu.upload(self._ids.address, np.array([token], np.int32))
+        prompt = self._ids.address if isinstance(token, int) else token.address
+        self._megakernel.launch({**self._fields, "state": state, "prompt": prompt, "position": position, "steps": 1})
 
     def decode(self, n: int, sampling: Sampling, stop_tokens: frozenset[int]) -> Generator[int, None, None]:
         if sampling.repetition_penalty != 1:
