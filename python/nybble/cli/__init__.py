@@ -16,6 +16,7 @@ from nybble.cli.chat import chat
 from nybble.cli.generate import generate
 from nybble.cli.info import info
 from nybble.cli.quantize import quantize
+from nybble.cli.serve import serve
 from nybble.cli.terminal import note
 
 app = typer.Typer(
@@ -25,7 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["--help", "-h"]},
 )
-for _command in (generate, chat, quantize, bench, info):
+for _command in (generate, chat, serve, quantize, bench, info):
     app.command()(_command)
 
 

@@ -1,0 +1,164 @@
+"""One reply as the protocols see it: parts that open, grow and close."""
+
+import logging
+import secrets
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Literal, NamedTuple
+
+from nybble.engine.requests import END, Request
+from nybble.server.errors import ApiError
+from nybble.text.replies import CallStart, Content, Event, Parser, Reasoning, reasoning
+
+END_OF_REASONING = f"\n{reasoning.CLOSE}\n\n"
+
+_MOST_AT_ONCE = 1024  # tokens in a delta, so that a backlog holds up nobody else
+
+Finish = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(slots=True)
+class Part:
+    """Reasoning, content, or a call, whose text is its arguments."""
+
+    kind: Literal["reasoning", "content", "call"]
+    index: int  # among the reply's parts
+    name: str = ""
+    call_index: int = 0
+    is_broken: bool = False  # a call that must not be run; known once it has closed
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
+    texts: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.texts)
+
+
+class Change(NamedTuple):
+    step: Literal["open", "grow", "close"]
+    part: Part
+    text: str = ""
+
+
+class Delta(NamedTuple):
+    """What a choice has gained since it was last read."""
+
+    choice: "Choice"
+    start: int  # the tokens before these
+    pieces: list[str]  # each token's text
+    changes: list[Change]
+    finish: Finish | None
+
+
+class Budget(NamedTuple):
+    """A limit on reasoning. Given the reply so far, `resume` starts a request in which the reasoning has ended."""
+
+    tokens: int
+    resume: Callable[[list[int]], Request]
+
+
+class Choice:
+    def __init__(
+        self,
+        index: int,
+        request: Request,
+        shown: Callable[[int, str], str],
+        parser: Parser | None = None,
+        budget: Budget | None = None,
+    ) -> None:
+        """`shown` gives what the client sees of a token's text. Without a parser, all of that is content."""
+        self.index, self.request, self.first_request = index, request, request
+        self.parts: list[Part] = []
+        self.finish: Finish | None = None
+        self._shown, self._parser, self._budget = shown, parser, budget
+        self._pieces: list[str] = []
+        self._earlier = 0  # the tokens that came from a request before this one
+
+    @property
+    def tokens(self) -> int:
+        """Those that have been read."""
+        return len(self._pieces)
+
+    @property
+    def generated(self) -> int:
+        return self._earlier + len(self.request.pieces)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        if not (self.parts and self.parts[0].kind == "reasoning"):
+            return 0
+        before, tag, _ = "".join(self._pieces).partition(reasoning.CLOSE)
+        return bisect_left([0, *accumulate(map(len, self._pieces))], len(before + tag)) if tag else self.tokens
+
+    def awaited(self, *, next_token: bool) -> int:
+        """The length of the request's reply at which to read again."""
+        if next_token:
+            return self.tokens - self._earlier + 1
+        return self._budget.tokens if self._budget else END
+
+    def read(self) -> Delta:
+        request, start = self.request, self.tokens
+        has_ended = request.finished  # asked first, since the engine's thread may add tokens meanwhile
+        if has_ended and request.finish_reason in ("error", "cancelled"):
+            raise _failure(request)
+        first = start - self._earlier
+        end = min(len(request.pieces), first + _MOST_AT_ONCE, self.awaited(next_token=False))
+        pieces = list(map(self._shown, request.reply_tokens(first, end), request.pieces[first:end]))
+        self._pieces += pieces
+        changes = self._push("".join(pieces))
+        if has_ended and end == len(request.pieces):
+            changes += self._end()
+        elif self._budget and end == self._budget.tokens:
+            changes += self._end_reasoning(self._budget)
+        return Delta(self, start, pieces, changes, self.finish)
+
+    def _push(self, text: str) -> list[Change]:
+        return list(self._changes(self._parser.push(text) if self._parser else [Content(text)])) if text else []
+
+    def _end(self) -> list[Change]:
+        parser, truncated = self._parser, self.request.finish_reason == "length"
+        changes = [*self._changes(parser.finish(truncated=truncated) if parser else []), *self._close()]
+        has_calls = parser and parser.calls and not parser.cut_off
+        self.finish = "length" if truncated else "tool_calls" if has_calls else "stop"
+        return changes
+
+    def _end_reasoning(self, budget: Budget) -> list[Change]:
+        """What the engine has generated past the budget is dropped, so the reply does not depend on timing."""
+        self._budget = None
+        if self.reasoning_tokens < self.tokens or reasoning.CLOSE in "".join(self._pieces):
+            return []
+        self.request.cancel()
+        self.request, self._earlier = budget.resume(self.request.reply_tokens(0, self.tokens)), self.tokens
+        self._pieces[-1] += END_OF_REASONING
+        return self._push(END_OF_REASONING)
+
+    def _changes(self, events: list[Event]) -> Iterator[Change]:
+        for event in events:
+            if isinstance(event, CallStart):
+                yield from self._open(Part("call", len(self.parts), event.name, event.index))
+                continue
+            if isinstance(event, Reasoning | Content):
+                kind: Literal["reasoning", "content"] = "content" if isinstance(event, Content) else "reasoning"
+                if not self.parts or self.parts[-1].kind != kind:
+                    yield from self._open(Part(kind, len(self.parts)))
+            self.parts[-1].texts.append(event.text)
+            yield Change("grow", self.parts[-1], event.text)
+
+    def _open(self, part: Part) -> Iterator[Change]:
+        yield from self._close()
+        self.parts.append(part)
+        yield Change("open", part)
+
+    def _close(self) -> Iterator[Change]:
+        for part in self.parts[-1:]:
+            part.is_broken = part.kind == "call" and self._parser is not None and part.call_index in self._parser.broken
+            yield Change("close", part)
+
+
+def _failure(request: Request) -> ApiError:
+    if request.error is None:
+        return ApiError(503, "the server is shutting down")
+    logging.getLogger("nybble.server").error("a reply failed: %s", request.error)
+    return ApiError(503 if isinstance(request.error, MemoryError) else 500, request.error)
