@@ -40,5 +40,5 @@ def data_event(data: Json) -> bytes:
     return b"data: %b\n\n" % encode(data)
 
 
-def named_event(name: str, **data: object) -> bytes:
+def named_event(name: str, /, **data: object) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (name.encode(), encode({"type": name, **data}))

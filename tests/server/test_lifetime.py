@@ -1,0 +1,132 @@
+"""Starting, stopping, waiting on clients, and the metrics."""
+
+import socket
+
+import pytest
+
+from support.command_line import run_command
+from support.servers import FILLER, NAME, WAIT, Server, asking, bodies, eventually, finish
+
+CHAT, COMPLETIONS, RESPONSES, MESSAGES = bodies("")
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--host", "0.0.0.0"], "needs --api-key"),
+        (["--api-key", ""], "API key must be"),
+        (["--allow-origin", "*"], "is no origin"),
+    ],
+)
+def test_unsafe_flags_are_refused_before_loading(capsys, monkeypatch, tmp_path, flags, words):
+    monkeypatch.delenv("NYBBLE_API_KEY", raising=False)
+    status, _, error = run_command(capsys, "serve", "--model", tmp_path, "--port", 0, *flags)
+    assert status == 1
+    assert words in error
+
+
+def test_a_taken_port_is_refused_before_loading(capsys, server, tmp_path):
+    status, _, error = run_command(capsys, "serve", "--model", tmp_path, "--port", server.port)
+    assert (status, error) == (1, f"nybble: cannot listen on '127.0.0.1', port {server.port}: Address already in use\n")
+
+
+def test_sigterm_drains(tmp_path, checkpoint):
+    with Server(tmp_path, checkpoint, "--drain-seconds", 600, "--no-think", "--allow-host", "box") as server:
+        assert server.ask("/health", host="Box:80").status == 200
+        held = [server.send(CHAT, bodies(f"{WAIT}Done.", stream=stream)[CHAT]) for stream in (False, True)]
+        server.wait_for_load(2)
+        assert server.prompt().endswith("</think>\n\n")
+        server.process.terminate()
+        eventually(lambda: not server.accepts_connections())
+        server.go()
+        whole, streamed = map(finish, held)
+        assert whole.json()["choices"][0]["message"]["content"].lstrip(FILLER) == "Done."
+        assert streamed.events()[-1]["choices"][0]["finish_reason"] == "stop"
+        assert server.process.wait() == 0
+
+
+def test_draining_has_a_deadline(tmp_path, checkpoint):
+    with Server(tmp_path, checkpoint, "--drain-seconds", 0) as server:
+        whole = server.send(CHAT, bodies(WAIT)[CHAT])
+        streams = [server.send(path, body).getresponse() for path, body in bodies(WAIT, stream=True).items()]
+        server.wait_for_load(5)
+        server.process.terminate()
+        assert finish(whole).status == 503
+        assert all(b"the server is shutting down" in stream.read() for stream in streams)
+        assert server.process.wait() == 0
+
+
+@pytest.fixture(scope="module")
+def impatient(tmp_path_factory, checkpoint):
+    limits = {"bodies.PATIENCE": 1, "endpoint._KEEP_ALIVE": 0.05}
+    with Server(tmp_path_factory.mktemp("server"), checkpoint, constants=limits) as server:
+        yield server
+
+
+@pytest.mark.parametrize(
+    ("path", "sign"), [(CHAT, b": keep-alive"), (MESSAGES, b"event: ping"), (RESPONSES, b"event: response.in_progress")]
+)
+def test_a_silent_stream_gives_signs_of_life(impatient, path, sign):
+    stop = f"{FILLER * 255}."  # the text is held back for as long as it may be this
+    connection = impatient.send(path, bodies(WAIT, stream=True, stop=stop)[path])
+    signs = (line for line in connection.getresponse() if line.startswith(sign) or FILLER.encode() in line)
+    assert [next(signs).strip(), next(signs).strip()] == [sign, sign]
+    connection.close()
+
+
+def test_a_body_that_never_comes(impatient):
+    assert impatient.ask(CHAT, b"{", content_length="2").status == 408
+
+
+def test_a_reader_that_has_stopped_is_dropped(impatient):
+    impatient.wait_for_load(0)
+    connection = impatient.send(CHAT, bodies(WAIT, stream=True, logprobs=True, top_logprobs=20, n=4)[CHAT])
+    connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
+    connection.sock.recv(1)
+    generated = impatient.metric("vllm:generation_tokens_total")
+    impatient.wait_for_load(0)
+    assert impatient.metric("vllm:generation_tokens_total") - generated < 4 * 30_000
+    connection.close()
+
+
+def test_metrics_count_what_happened(server):
+    def readings():
+        counters = [
+            "prompt_tokens",
+            "generation_tokens",
+            "prefix_cache_queries",
+            "prefix_cache_hits",
+            "num_preemptions",
+        ]
+        timers = ["time_to_first_token", "e2e_request_latency", "request_queue_time", "request_time_per_output_token"]
+        names = [f"{name}_total" for name in counters] + [f"{name}_seconds_count" for name in timers]
+        values = [server.metric(f"vllm:{name}", model_name=NAME, engine="0") for name in names]
+        return values + [server.metric("vllm:request_success_total", finished_reason=why) for why in ("stop", "length")]
+
+    before, messages = readings(), asking("Count these words, please, and these too.")
+    usages = [server.openai.chat.completions.create(model=NAME, messages=messages, max_tokens=n).usage for n in (99, 7)]
+    server.wait_for_load(0)
+    read, hits = 2 * len(server.prompt_ids()), usages[1].prompt_tokens_details.cached_tokens
+    assert hits > 0
+    assert [new - old for new, old in zip(readings(), before, strict=True)] == [
+        read,
+        42 + 7,
+        read,
+        hits,
+        0,
+        2,
+        2,
+        2,
+        2,
+        1,
+        1,
+    ]
+
+
+def test_metrics_follow_a_running_stream(server):
+    names = "vllm:generation_tokens_total", "vllm:inter_token_latency_seconds_count", "vllm:kv_cache_usage_perc"
+    before = list(map(server.metric, names))
+    connection = server.send(CHAT, bodies(WAIT, stream=True)[CHAT])
+    eventually(lambda: all(server.metric(name) > old for name, old in zip(names, before, strict=True)))
+    assert server.metric("vllm:num_requests_running") == 1
+    connection.close()

@@ -1,0 +1,90 @@
+"""`nybble serve`, with a model that says what the last script in its prompt tells it to.
+
+The first argument is a folder through which a test talks to the process: the last prompt is written there, a script
+can wait for a file, and SIGUSR1 asks for a count of what the server still holds.
+"""
+
+import asyncio
+import gc
+import json
+import re
+import signal
+import sys
+import time
+from collections import Counter
+from importlib import import_module
+from pathlib import Path
+
+from nybble.cli import main, options
+from nybble.engine.requests import Request
+from nybble.server.answer import Answer
+from nybble.server.choice import END_OF_REASONING, Choice
+from support.scripted import dictate, is_idle
+from support.servers import FAIL, FILLER, NO_THINKING, WAIT
+
+
+def follow_scripts(model, folder):
+    texts = [model.detokenize([token]) for token in range(model._architecture.vocab_size)]
+    end, filler, tokens_of = *model.tokenize(f"<|im_end|>{FILLER}"), {}
+
+    def next_token(tokens):
+        text = "".join(map(texts.__getitem__, tokens))
+        if not (found := re.match(r".*@([0-9a-f]*)@(?:.*<\|im_start\|>assistant\n)?(.*)", text, re.DOTALL)):
+            return end
+        script, said = bytes.fromhex(found[1]).decode(), found[2].removeprefix(NO_THINKING).replace(FILLER, "")
+        if END_OF_REASONING in said:
+            script, said = script.partition("</think>")[2], said.partition(END_OF_REASONING)[2]
+        place = len(model.tokenize(said.replace("\ufffd", "?")))
+        if place == script.find(WAIT) and not (folder / "go").exists():
+            time.sleep(0.002)
+            return filler
+        if place == script.replace(WAIT, "").find(FAIL):
+            return None
+        if script not in tokens_of:
+            tokens_of.clear()
+            tokens_of[script] = model.tokenize(script.replace(WAIT, ""))
+        return (tokens_of[script][place:] or [end])[0]
+
+    return dictate(model, next_token)
+
+
+def record_prompts(model, folder):
+    submit = model._engine.submit
+
+    def recording(requests):
+        (folder / "prompt.json").write_text(json.dumps(requests[-1].tokens.tolist()))
+        submit(requests)
+
+    model._engine.submit = recording
+
+
+def census(model, steps, folder):
+    idle = is_idle(model)
+    steps.clear()
+    gc.collect()
+    kinds = Counter(map(type, gc.get_objects()))
+    held = {kind.__name__: n for kind, n in kinds.items() if issubclass(kind, Request | Choice | Answer)}
+    counts = {"idle": idle, "held": held, "tasks": len(asyncio.all_tasks()), "objects": kinds.total()}
+    (folder / "counting").write_text(json.dumps(counts))
+    (folder / "counting").rename(folder / "census.json")
+
+
+def serve(folder, constants, *arguments):
+    for path, value in json.loads(constants).items():
+        module, name = path.split(".")
+        setattr(import_module(f"nybble.server.{module}"), name, value)
+    load_model = options.load_model
+
+    def load_scripted(*source, **settings):
+        model = load_model(*source, **settings)
+        steps = follow_scripts(model, Path(folder))
+        record_prompts(model, Path(folder))
+        signal.signal(signal.SIGUSR1, lambda *_: asyncio.get_running_loop().call_soon(census, model, steps, Path(folder)))
+        return model
+
+    options.load_model = load_scripted
+    main(arguments)
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:])
