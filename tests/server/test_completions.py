@@ -13,6 +13,8 @@ from support.command_line import write_chat_model
 from support.models import TINY, random_model
 from support.servers import NAME, asking, say
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the SDK calls completions
+
 PROMPTS = [[5, 80, 33, 7, 101, 64, 9], list(range(1, 90))]
 
 
@@ -129,8 +131,10 @@ def test_thinking_that_cannot_be_turned_off_is_refused(tmp_path):
     write_chat_model(tmp_path, "{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}<think>")
     served = ServedModel(nybble.load(tmp_path, device="cpu"), NAME, Defaults({}))
     with pytest.raises(ValueError, match="no switch"):
-        chat.create(served, {"messages": asking(""), "reasoning_effort": "none"}, "")
-    assert messages.count_tokens(served, {"messages": asking("")}, "") == {"input_tokens": len("@@<think>")}
+        chat.create(served, {"model": NAME, "messages": asking(""), "reasoning_effort": "none"}, "")
+    assert messages.count_tokens(served, {"model": NAME, "messages": asking("")}, "") == {
+        "input_tokens": len("@@<think>")
+    }
 
 
 def test_the_tokenizers_routes(unscripted):

@@ -58,7 +58,7 @@ def test_draining_has_a_deadline(tmp_path, checkpoint):
 
 @pytest.fixture(scope="module")
 def impatient(tmp_path_factory, checkpoint):
-    limits = {"bodies.PATIENCE": 1, "endpoint._KEEP_ALIVE": 0.05}
+    limits = {"connection._PATIENCE": 1, "endpoint._KEEP_ALIVE": 0.05}
     with Server(tmp_path_factory.mktemp("server"), checkpoint, constants=limits) as server:
         yield server
 
@@ -74,8 +74,17 @@ def test_a_silent_stream_gives_signs_of_life(impatient, path, sign):
     connection.close()
 
 
-def test_a_body_that_never_comes(impatient):
-    assert impatient.ask(CHAT, b"{", content_length="2").status == 408
+def test_a_request_that_never_arrives_is_dropped(impatient):
+    head = f"POST {CHAT} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\ncontent-length: 2\r\n\r\n"
+    connections = {
+        part: socket.create_connection(("127.0.0.1", impatient.port)) for part in ("", head[:30], head + "{")
+    }
+    for part, connection in connections.items():
+        connection.sendall(part.encode())
+    for connection in connections.values():
+        with connection:
+            assert connection.recv(1) == b""
+    impatient.wait_for_load(0)
 
 
 def test_a_reader_that_has_stopped_is_dropped(impatient):

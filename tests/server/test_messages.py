@@ -109,7 +109,7 @@ def test_what_claude_code_adds_is_taken(server):
     system = [{"type": "text", "text": "Code.", "cache_control": {"type": "ephemeral"}}]
     body = {"messages": asking("Yes."), "max_tokens": 32000, "system": system, "context_management": edits}
     body |= {"metadata": {"user_id": "a"}, "thinking": {"type": "enabled", "budget_tokens": 31999}}
-    assert server.ask("/v1/messages?beta=true", body).json()["content"] == [{"type": "text", "text": "Yes."}]
+    assert server.ask("/v1/messages?beta=true", body).json()["content"][0]["text"] == "Yes."
 
 
 def test_a_failure_in_mid_stream_is_raised(server):

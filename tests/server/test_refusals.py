@@ -1,7 +1,7 @@
 """Bad input, callers who may not pass, and overload."""
 
 import http.client
-import json
+import socket
 
 import anthropic
 import openai
@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from support.servers import NAME, TOOL, WAIT, WEATHER, asking, bodies, finish
+from support.servers import NAME, WAIT, WEATHER, asking, bodies, finish
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = PATHS = list(bodies(""))
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
@@ -29,6 +29,7 @@ def nested(depth):
         *[(path, {"temperature": -1}, "temperature is -1") for path in PATHS],
         *[(path, {"top_p": "1"}, "top_p is invalid") for path in PATHS],
         *[(path, {"guided_regex": "a"}, "guided_regex is 'a'") for path in PATHS],
+        *[(path, {"model": None}, "missing required field `model`") for path in PATHS],
         (CHAT, {"messages": []}, "messages is empty"),
         (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "must be text"),
         (CHAT, {"messages": [{"role": "assistant", "function_call": {"name": "a"}}]}, "function_call"),
@@ -144,6 +145,12 @@ def test_a_large_body_is_refused_unread(server):
     assert server.ask(CHAT, iter([b" " * (1 << 20)] * 17)).status == 413
 
 
+def test_endless_headers_are_refused(server):
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+        connection.sendall(b"GET /health HTTP/1.1\r\nx: ".ljust((64 << 10) + 1, b"a"))
+        assert connection.recv(12) == b"HTTP/1.1 400"
+
+
 def test_unknown_routes(server):
     assert server.ask("/v1/embeddings", {}).json()["error"]["type"] == "not_found_error"
     assert server.ask(CHAT).status == 405
@@ -221,4 +228,4 @@ def test_a_full_server_says_so(guarded):
     for connection in held:
         connection.close()
     guarded.wait_for_load(0)
-    assert guarded.ask(CHAT, json.dumps(bodies("", n=4, tools=[TOOL])[CHAT]).encode()).status == 200
+    assert guarded.ask(CHAT, bodies("", n=4)[CHAT]).status == 200

@@ -28,7 +28,7 @@ def served(checkpoint):
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(sizes=st.lists(st.integers(1, 40), min_size=1, max_size=8))
 def test_coalescing_loses_nothing(served, sizes):
-    answer = chat.create(served, {"messages": asking(""), "tools": [TOOL], "stream": True}, "")
+    answer = chat.create(served, {"model": NAME, "messages": asking(""), "tools": [TOOL], "stream": True}, "")
     (choice,) = answer.choices
     reply = f"<think>Hm.</think>One moment.\n{call(city=CITY)}\n{call(city='Oslo')}<|im_end|>"
     tokens, events = served.model.tokenize(reply), []
@@ -67,7 +67,7 @@ def test_a_truncated_call_does_not_look_finished(server, most):
 def test_without_thinking_the_answer_is_content(server):
     off = {"chat_template_kwargs": {"enable_thinking": False}}
     reply = server.openai.chat.completions.create(model=NAME, messages=asking("Blue."), extra_body=off)
-    assert reply.choices[0].message.model_dump(exclude_none=True) == {"role": "assistant", "content": "Blue."}
+    assert (reply.choices[0].message.content, reply.choices[0].message.model_extra) == ("Blue.", {})
     assert server.prompt().endswith("</think>\n\n")
 
 

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from support.servers import FAIL, TOOL, WAIT, WEATHER, Server, bodies, call, eventually, finish
+from support.servers import FAIL, NAME, TOOL, WAIT, WEATHER, Server, bodies, call, eventually, finish
 
 COUNT = int(os.environ.get("NYBBLE_SOAK_REQUESTS", 400))
 CLIENTS, PLACES = 24, 16
@@ -39,7 +39,7 @@ def one_request(server, number):
     path, stream, words = rng.choice(PATHS), rng.random() < 0.6, f"Reply {number}."
     fields = {"stream": stream, "cache_salt": str(rng.choice([0, number]))}
     if kind in ("leaves", "leaves early", "half a body"):
-        body = json.dumps(bodies(WAIT, **fields)[path]).encode()
+        body = json.dumps(bodies(WAIT, model=NAME, **fields)[path]).encode()
         connection = server.send(path, body[:20] if kind == "half a body" else body, content_length=str(len(body)))
         time.sleep(rng.random() / 20 if kind == "leaves" else 0)
         if rng.random() < 0.5:

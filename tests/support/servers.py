@@ -114,10 +114,11 @@ class Server:
 
     def send(self, path, body=None, **headers):
         """A connection with a request on it, which is a POST if it has a body. A header of None is left out."""
+        body = {"model": NAME} | body if isinstance(body, dict) else body
         usual = {"content-type": "application/json", "authorization": self.key and f"Bearer {self.key}"}
         headers = usual | {name.replace("_", "-"): value for name, value in headers.items()}
         connection = http.client.HTTPConnection("127.0.0.1", self.port)
-        data = json.dumps(body).encode() if isinstance(body, dict | list) else body
+        data = json.dumps(body).encode() if isinstance(body, dict) else body
         connection.request("GET" if body is None else "POST", path, data, {k: v for k, v in headers.items() if v})
         return connection
 

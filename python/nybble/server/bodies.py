@@ -1,6 +1,5 @@
 """Reading a request's JSON into typed fields, and the fields that all protocols share."""
 
-import asyncio
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -11,8 +10,7 @@ from starlette.requests import Request
 from nybble._checks import show
 from nybble.server.errors import ApiError, Json
 
-LARGEST_BODY = 16 << 20
-PATIENCE = 60  # seconds for a client to send its body, or to take any of its output
+_LARGEST_BODY = 16 << 20
 
 Positive = Annotated[int, Meta(ge=1)]
 Ranks = Annotated[int, Meta(ge=0, le=20)]
@@ -47,7 +45,7 @@ class Body(Fields, kw_only=True):
     }
     # fmt: on
 
-    model: str = ""
+    model: str
     stream: bool = False
     temperature: float | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
@@ -72,32 +70,25 @@ async def read(request: Request) -> bytearray:
         raise ApiError(415, f"Content-Type is {show(kind)}, but must be 'application/json'")
     declared, data = int(request.headers.get("content-length", 0)), bytearray()
     _check_size(declared)
-    try:
-        async with asyncio.timeout(PATIENCE):
-            async for chunk in request.stream():
-                data += chunk
-                _check_size(len(data))
-    except TimeoutError:
-        raise ApiError(408, f"the body did not arrive within {PATIENCE} seconds") from None
+    async for chunk in request.stream():
+        data += chunk
+        _check_size(len(data))
     return data
 
 
-def decoded(data: bytearray) -> object:
+def decoded(data: bytearray) -> Json:
     try:
-        return msgspec.json.decode(data)
+        return msgspec.json.decode(data, type=Json)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise ApiError(400, f"the body is not valid JSON: {error}") from None
-    except RecursionError:
-        raise ApiError(400, "the body is nested too deeply") from None
+        raise ApiError(400, f"the body is not a JSON object: {error}") from None
 
 
-def parsed(kind: type[_Fields], value: object, place: str = "") -> _Fields:
+def parsed(kind: type[_Fields], value: Json, place: str = "") -> _Fields:
     """`place` is the path to `value`, for errors."""
-    if isinstance(value, dict):
-        value = {key: item for key, item in value.items() if item is not None}
-        for key in sorted(value.keys() & kind.unsupported.keys()):
-            if value[key] not in (kind.unsupported[key], "", [], {}):
-                raise unsupported(f"{place}.{key}".lstrip("."), value[key])
+    value = {key: item for key, item in value.items() if item is not None}
+    for key in sorted(value.keys() & kind.unsupported.keys()):
+        if value[key] not in (kind.unsupported[key], "", [], {}):
+            raise unsupported(f"{place}.{key}".lstrip("."), value[key])
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
@@ -112,5 +103,5 @@ def unsupported(param: str, value: Any) -> ApiError:
 
 
 def _check_size(size: int) -> None:
-    if size > LARGEST_BODY:
-        raise ApiError(413, f"the body is larger than the limit of {LARGEST_BODY >> 20} MiB")
+    if size > _LARGEST_BODY:
+        raise ApiError(413, f"the body is larger than the limit of {_LARGEST_BODY >> 20} MiB")

@@ -68,7 +68,7 @@ class ChatBody(ChoicesBody, kw_only=True):
         return wanted.json_schema.schema
 
 
-def create(served: ServedModel, given: object, tenant: str) -> "ChatAnswer":
+def create(served: ServedModel, given: Json, tenant: str) -> "ChatAnswer":
     body = parsed(ChatBody, given)
     if body.top_logprobs and not body.logprobs:
         raise ValueError("top_logprobs is given, so logprobs must be true")
@@ -101,7 +101,7 @@ class ChatAnswer(ChunkedAnswer):
         def joined(kind: str) -> str:
             return "".join(part.text for part in choice.parts if part.kind == kind)
 
-        message: Json = {"role": "assistant", "content": joined("content"), "refusal": None}
+        message: Json = {"role": "assistant", "content": joined("content"), "refusal": None, "annotations": []}
         if thoughts := joined("reasoning"):
             message |= _reasoning(thoughts)
         if calls := [_call(part, part.text) for part in choice.parts if part.kind == "call"]:

@@ -39,7 +39,7 @@ class _Body(ChoicesBody, kw_only=True):
         return cast(list[_Prompt], self.prompt)
 
 
-def create(served: ServedModel, given: object, tenant: str) -> "CompletionAnswer":
+def create(served: ServedModel, given: Json, tenant: str) -> "CompletionAnswer":
     body = parsed(_Body, given)
     ranks = {"logprobs": body.logprobs, "prompt_logprobs": body.logprobs if body.echo else None}
     # The engine always draws a token. With max_tokens 0, the answer leaves it out.

@@ -26,7 +26,7 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
 ]
 
-Handler = Callable[[ServedModel, object, str], Answer | Json]
+Handler = Callable[[ServedModel, Json, str], Answer | Json]
 """From a body and the caller's tenant to an answer. It raises ValueError or TypeError for bad input."""
 
 

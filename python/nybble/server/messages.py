@@ -1,184 +1,42 @@
 """Anthropic's Messages."""
 
 import hashlib
-import re
 import secrets
-from collections.abc import Iterator, Mapping
-from typing import Annotated, ClassVar, Literal
+from collections.abc import Iterator
 
-from msgspec import Meta, Raw
+from msgspec import Raw
 from msgspec.json import encode
 
 from nybble.server.answer import Answer, named_event
-from nybble.server.bodies import Body, Effort, Fields, Positive, Stops, parsed, unsupported
+from nybble.server.bodies import parsed
 from nybble.server.choice import Change, Choice, Delta, Part
 from nybble.server.errors import ApiError, Json
-from nybble.server.served import Chat, ServedModel
+from nybble.server.message_input import Conversation, MessageBody
+from nybble.server.served import ServedModel
 
-# Claude Code starts its system prompt with a line that changes at each request, which would defeat the prefix cache.
-_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_NO_ENDING: Json = dict.fromkeys(("stop_reason", "stop_sequence", "stop_details", "container"))
+_NO_USAGE = dict.fromkeys(
+    ("cache_creation", "inference_geo", "output_tokens_details", "server_tool_use", "service_tier")
+)
 
 
-class _Text(Fields, tag="text"):
-    text: str
-
-
-class _Thinking(Fields, tag="thinking"):
-    thinking: str
-
-
-class _RedactedThinking(Fields, tag="redacted_thinking"):
-    """Only the server that wrote it can read it."""
-
-
-class _ToolUse(Fields, tag="tool_use"):
-    id: str
-    name: str
-    input: Json
-
-
-class _ToolResult(Fields, tag="tool_result"):
-    tool_use_id: str
-    content: str | list[_Text] | None = None
-    is_error: bool | None = None
-
-
-class _Message(Fields):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[_Text | _Thinking | _RedactedThinking | _ToolUse | _ToolResult]
-
-
-class _Tool(Fields):
-    unsupported: ClassVar[Mapping[str, object]] = {"type": "custom", "defer_loading": False, "input_examples": None}
-
-    name: str
-    input_schema: Json
-    description: str = ""
-    strict: bool = False
-    eager_input_streaming: bool = False
-
-
-class _ToolChoice(Fields):
-    type: Literal["auto", "any", "tool", "none"] = "auto"
-    name: str | None = None
-    disable_parallel_tool_use: bool | None = None
-
-
-class _ThinkingOptions(Fields):
-    type: Literal["enabled", "adaptive", "disabled"]
-    budget_tokens: Positive | None = None
-    display: Literal["summarized", "omitted"] | None = None
-
-
-class _Format(Fields):
-    type: Literal["json_schema"]
-    schema: Json
-
-
-class _Output(Fields):
-    format: _Format | None = None
-    effort: Effort | None = None
-
-
-class _ContextManagement(Fields):
-    edits: list[Json] = []
-
-
-class _Conversation(Body, kw_only=True):
-    unsupported: ClassVar[Mapping[str, object]] = {**Body.unsupported, "container": None, "mcp_servers": None, "n": 1}
-
-    messages: Annotated[list[_Message], Meta(min_length=1)]
-    system: str | list[_Text] = ""
-    tools: list[Json] = []
-    tool_choice: _ToolChoice | None = None
-    thinking: _ThinkingOptions | None = None
-    output_config: _Output | None = None
-    output_format: _Format | None = None
-    context_management: _ContextManagement | None = None
-
-    def offered(self) -> list[_Tool]:
-        return [parsed(_Tool, tool, f"tools[{i}]") for i, tool in enumerate(self.tools)]
-
-    def chat(self, served: ServedModel) -> Chat:
-        for edit in self.context_management.edits if self.context_management else ():
-            if edit.get("keep") != "all":
-                raise unsupported("context_management", edit)
-        texts = [self.system] if isinstance(self.system, str) else [block.text for block in self.system]
-        system = "\n\n".join(filter(None, (_BILLING_LINE.sub("", text) for text in texts)))
-        messages: list[Json] = [{"role": "system", "content": system}] if system else []
-        for i, message in enumerate(self.messages):
-            messages += _translated(f"messages[{i}]", message)
-        is_open = messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"]
-
-        choice, output = self.tool_choice or _ToolChoice(), self.output_config or _Output()
-        wanted, thinking = output.format or self.output_format, self.thinking
-        return Chat(
-            messages,
-            tools=[_function(tool) for tool in self.offered()],
-            tool_choice={"any": "required", "tool": {"function": {"name": choice.name}}}.get(choice.type, choice.type),
-            parallel=not choice.disable_parallel_tool_use,
-            schema=wanted and wanted.schema,
-            # This protocol's clients expect no thinking unless they ask for it.
-            think=thinking.type != "disabled" if thinking else served.think or served.must_think,
-            effort=output.effort,
-            budget=thinking.budget_tokens if thinking else None,
-            variables=self.chat_template_kwargs | ({"continue_final_message": True} if is_open else {}),
-        )
-
-
-class _Body(_Conversation, kw_only=True):
-    max_tokens: Positive
-    stop_sequences: Stops | None = None
-
-
-def create(served: ServedModel, given: object, tenant: str) -> "MessageAnswer":
-    body = parsed(_Body, given)
+def create(served: ServedModel, given: Json, tenant: str) -> "MessageAnswer":
+    body = parsed(MessageBody, given)
     options = served.options(body, tenant, max_tokens=body.max_tokens, stop=body.stop_sequences or body.stop)
     return MessageAnswer(served.name, body, served.replies(body.chat(served), body, options))
 
 
-def count_tokens(served: ServedModel, given: object, tenant: str) -> Json:
-    body = parsed(_Conversation, given)
+def count_tokens(served: ServedModel, given: Json, tenant: str) -> Json:
+    body = parsed(Conversation, given)
     served.check_name(body.model)
     return {"input_tokens": len(served.chat_ids(body.chat(served)))}
-
-
-def _function(tool: _Tool) -> Json:
-    described = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
-    return {"type": "function", "function": {**described, "strict": tool.strict}}
-
-
-def _translated(place: str, message: _Message) -> Iterator[Json]:
-    blocks = [_Text(message.content)] if isinstance(message.content, str) else message.content
-    texts = [block.text for block in blocks if isinstance(block, _Text)]
-    results = [block for block in blocks if isinstance(block, _ToolResult)]
-    if message.role == "assistant":
-        if results:
-            raise ValueError(f"{place} is the assistant's, so it cannot have a tool_result")
-        calls = [block for block in blocks if isinstance(block, _ToolUse)]
-        yield {
-            "role": "assistant",
-            "content": "".join(texts),
-            "reasoning_content": "".join(block.thinking for block in blocks if isinstance(block, _Thinking)),
-            "tool_calls": [{"id": call.id, "function": {"name": call.name, "arguments": call.input}} for call in calls],
-        }
-        return
-    if len(texts) + len(results) < len(blocks):
-        raise ValueError(f"{place} has thinking or a tool_use, so its role must be 'assistant'")
-    for result in results:
-        content = result.content or ""
-        text = content if isinstance(content, str) else "\n\n".join(block.text for block in content)
-        text = f"Error: {text}" if result.is_error else text
-        yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": text}
-    if texts or not results:
-        yield {"role": message.role, "content": "\n\n".join(texts)}
 
 
 class MessageAnswer(Answer):
     """A call's input must be an object, so it is sent once it is known to be one, unless its tool is eager."""
 
-    def __init__(self, model: str, body: _Body, choices: list[Choice]) -> None:
+    def __init__(self, model: str, body: MessageBody, choices: list[Choice]) -> None:
         super().__init__(choices, body.stream)
         (self._choice,) = choices
         self._head = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant", "model": model}
@@ -190,8 +48,7 @@ class MessageAnswer(Answer):
         return {**self._head, "content": content, **self._ending(), "usage": self._usage()}
 
     def opening(self) -> Iterator[bytes]:
-        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
-        yield named_event("message_start", message={**self._head, **empty, "usage": self._usage()})
+        yield named_event("message_start", message={**self._head, "content": [], **_NO_ENDING, "usage": self._usage()})
 
     def events(self, delta: Delta) -> Iterator[bytes]:
         for change in delta.changes:
@@ -234,8 +91,8 @@ class MessageAnswer(Answer):
     def _ending(self) -> Json:
         finish, stop = self._choice.finish, self._choice.request.stop_string
         if finish == "stop" and stop:
-            return {"stop_reason": "stop_sequence", "stop_sequence": stop}
-        return {"stop_reason": finish and _STOP_REASONS[finish], "stop_sequence": None}
+            return _NO_ENDING | {"stop_reason": "stop_sequence", "stop_sequence": stop}
+        return _NO_ENDING | {"stop_reason": finish and _STOP_REASONS[finish]}
 
     def _usage(self) -> Json:
         request = self._choice.first_request
@@ -244,15 +101,22 @@ class MessageAnswer(Answer):
             "cache_read_input_tokens": request.cached_tokens,
             "cache_creation_input_tokens": 0,
             "output_tokens": self._choice.tokens,
+            **_NO_USAGE,
         }
 
 
 def _empty_block(part: Part) -> Json:
     if part.kind == "call":
-        return {"type": "tool_use", "id": f"toolu_{part.id}", "name": part.name, "input": {}}
+        return {
+            "type": "tool_use",
+            "id": f"toolu_{part.id}",
+            "name": part.name,
+            "input": {},
+            "caller": {"type": "direct"},
+        }
     if part.kind == "reasoning":
         return {"type": "thinking", "thinking": "", "signature": ""}
-    return {"type": "text", "text": ""}
+    return {"type": "text", "text": "", "citations": None}
 
 
 def _input(call: Part) -> str:

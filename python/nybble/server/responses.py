@@ -18,7 +18,7 @@ _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 _STREAMS = {"reasoning": "reasoning_text", "content": "output_text", "call": "function_call_arguments"}
 
 
-def create(served: ServedModel, given: object, tenant: str) -> "ResponseAnswer":
+def create(served: ServedModel, given: Json, tenant: str) -> "ResponseAnswer":
     body = parsed(ResponseBody, given)
     options = served.options(body, tenant, max_tokens=body.max_output_tokens)
     return ResponseAnswer(served.name, body, served.replies(body.chat(), body, options))

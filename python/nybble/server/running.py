@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import ipaddress
+import resource
 import signal
 import socket
 import sys
@@ -12,8 +13,8 @@ from collections.abc import Callable
 import uvicorn
 
 from nybble._checks import show
-from nybble.server import bodies
 from nybble.server.app import application
+from nybble.server.connection import Connection
 from nybble.server.guards import Access
 from nybble.server.served import ServedModel
 from nybble.server.traffic import Traffic
@@ -27,8 +28,6 @@ def bound_socket(host: str, port: int, access: Access) -> socket.socket:
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        # Connections inherit this: the kernel drops one whose peer has vanished or stopped reading.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, bodies.PATIENCE * 1000)
         listener.bind((host, port))
     except OSError as error:
         listener.close()
@@ -64,7 +63,7 @@ def run(
     config = uvicorn.Config(
         application(served, traffic, access),
         loop="uvloop",
-        http="httptools",
+        http=Connection,
         ws="none",
         lifespan="off",
         log_config=None,
@@ -74,6 +73,8 @@ def run(
         timeout_keep_alive=_IDLE_SECONDS,
         timeout_graceful_shutdown=drain_seconds + _LAST_WORDS,
     )
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the usual 1024 are too few connections
     gc.freeze()  # a full collection stops every stream, and need not go through the model
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn passes the signal on once it has drained
     Server(config).run([listener])

@@ -55,7 +55,7 @@ class ServedModel:
         self._is_special = self.text._markers.is_between_turns
 
     def check_name(self, name: str) -> None:
-        if name and name != self.name:
+        if name != self.name:
             message = f"model is {show(name)}, but this server has only {self.name!r}"
             raise ApiError(404, message, code="model_not_found", param="model")
 

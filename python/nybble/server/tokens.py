@@ -15,32 +15,32 @@ class _Text(Fields):
     unsupported: ClassVar[Mapping[str, object]] = {"return_token_strs": False}
 
     prompt: str
-    model: str = ""
     add_special_tokens: bool = True
 
 
 class _Tokens(Fields):
     tokens: Annotated[list[int], Meta(max_length=1 << 20)]
-    model: str = ""
 
 
-def tokenize(served: ServedModel, given: object, tenant: str) -> Json:
-    if isinstance(given, dict) and "messages" in given:
-        chat = parsed(ChatBody, given)
-        served.check_name(chat.model)
-        ids = served.chat_ids(chat.chat())
+def tokenize(served: ServedModel, given: Json, tenant: str) -> Json:
+    given = _with_model(served, given)
+    if "messages" in given:
+        ids = served.chat_ids(parsed(ChatBody, given).chat())
     else:
         body = parsed(_Text, given)
-        served.check_name(body.model)
         ids = served.prompt_ids(body.prompt) if body.add_special_tokens else served.bare_ids(body.prompt)
     return {"tokens": ids, "count": len(ids), "max_model_len": served.context}
 
 
-def detokenize(served: ServedModel, given: object, tenant: str) -> Json:
-    body = parsed(_Tokens, given)
-    served.check_name(body.model)
-    return {"prompt": served.model.detokenize(body.tokens)}
+def detokenize(served: ServedModel, given: Json, tenant: str) -> Json:
+    return {"prompt": served.model.detokenize(parsed(_Tokens, _with_model(served, given)).tokens)}
 
 
 def info(served: ServedModel) -> Json:
     return {**served.text._special, "model_max_length": served.context}
+
+
+def _with_model(served: ServedModel, given: Json) -> Json:
+    """These routes need not name it."""
+    served.check_name(given.get("model") or served.name)
+    return given | {"model": served.name}
