@@ -87,6 +87,15 @@ def test_a_request_that_never_arrives_is_dropped(impatient):
     impatient.wait_for_load(0)
 
 
+def test_a_refused_request_does_not_keep_its_connection(impatient):
+    connection = impatient.send(CHAT, b"", content_length="2", content_type="text/plain")
+    refusal = connection.getresponse()
+    refusal.read()
+    connection.sock.sendall(b"{}")
+    assert (refusal.status, connection.sock.recv(1)) == (415, b"")
+    connection.close()
+
+
 def test_a_reader_that_has_stopped_is_dropped(impatient):
     impatient.wait_for_load(0)
     connection = impatient.send(CHAT, bodies(WAIT, stream=True, logprobs=True, top_logprobs=20, n=4)[CHAT])

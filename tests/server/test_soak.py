@@ -7,6 +7,8 @@ import socket
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import chain
 
 from support.servers import FAIL, NAME, TOOL, WAIT, WEATHER, Server, bodies, call, eventually, finish
 
@@ -31,7 +33,7 @@ def text_of(path, reply, stream):
 
 
 def one_request(server, number):
-    """Gives its kind and its outcome. Each reply is its own, so a mix-up between requests would show."""
+    """Gives the outcome of each try. Each reply is its own, so a mix-up between requests would show."""
     rng = random.Random(number)
     kind = rng.choice(
         ["plain", "plain", "tools", "schema", "slow", "leaves", "leaves early", "half a body", "bad", "fails"]
@@ -45,7 +47,7 @@ def one_request(server, number):
         if rng.random() < 0.5:
             connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, (1).to_bytes(8, "little"))  # a reset
         connection.close()
-        return kind, "left"
+        return [(kind, "left")]
 
     script = {"fails": f"a{FAIL}", "tools": f"{words}{call(city='Oslo')}"}.get(kind, words)
     if kind == "tools":
@@ -54,18 +56,22 @@ def one_request(server, number):
         path, script = CHAT, (words := json.dumps({"city": words}))
         fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": WEATHER | {"title": words}}}
     body = bodies(script, **fields)[path]
-    connection = server.send(path, rng.choice([b"{", b"[" * 5000, body | {"top_p": 7}]) if kind == "bad" else body)
-    time.sleep(0.2 if kind == "slow" else 0)
-    reply = finish(connection)
-    if reply.status == 429:
-        time.sleep(0.05)
-    elif kind == "fails":
+    body = rng.choice([b"{", b"[" * 5000, body | {"top_p": 7}]) if kind == "bad" else body
+    outcomes = []
+    while True:
+        connection = server.send(path, body)
+        time.sleep(0.2 if kind == "slow" else 0)
+        outcomes.append((kind, (reply := finish(connection)).status))
+        if reply.status != 429:
+            break
+        time.sleep(0.1)
+    if kind == "fails":
         assert "NaN" in reply.text
     elif kind == "bad":
         assert reply.status == 400
     else:
         assert (reply.status, text_of(path, reply, stream)) == (200, words)
-    return kind, reply.status
+    return outcomes
 
 
 def test_nothing_leaks_or_sticks(tmp_path, checkpoint):
@@ -73,7 +79,7 @@ def test_nothing_leaks_or_sticks(tmp_path, checkpoint):
         outcomes, states = Counter(), []
         for quarter in range(4):
             with ThreadPoolExecutor(CLIENTS) as clients:
-                outcomes.update(clients.map(lambda number: one_request(server, number), range(quarter, COUNT, 4)))
+                outcomes.update(chain(*clients.map(partial(one_request, server), range(quarter, COUNT, 4))))
             server.wait_for_load(0)
             eventually(lambda: server.census()["held"] == {})
             states.append(
@@ -85,5 +91,5 @@ def test_nothing_leaks_or_sticks(tmp_path, checkpoint):
     assert {429, 400, 200, "left"} <= {outcome for _, outcome in outcomes}
     assert all(state["idle"] and state["tasks"] <= 2 for state in states)
     assert last["open_fds"] <= first["open_fds"] + 8  # pipes to the template's workers, which start on demand
-    assert last["objects"] < first["objects"] + 500
+    assert last["objects"] < first["objects"] + 250
     assert last["resident_memory_bytes"] < first["resident_memory_bytes"] + (16 << 20)

@@ -21,6 +21,8 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._arrival.cancel()
+        if self.timeout_keep_alive_task:  # after a reset, uvicorn would leave the connection to this timer
+            self.timeout_keep_alive_task.cancel()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -40,5 +42,6 @@ class Connection(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         self._head_bytes = 0
-        self._arrival.cancel()
+        if not self.cycle.response_complete:  # a body that comes after its refusal has stopped uvicorn's idle timer
+            self._arrival.cancel()
         super().on_message_complete()
