@@ -1,6 +1,10 @@
 """Starting, stopping, waiting on clients, and the metrics."""
 
 import socket
+import subprocess
+import sys
+from contextlib import closing
+from itertools import islice
 
 import pytest
 
@@ -23,6 +27,13 @@ def test_unsafe_flags_are_refused_before_loading(capsys, monkeypatch, tmp_path, 
     status, _, error = run_command(capsys, "serve", "--model", tmp_path, "--port", 0, *flags)
     assert status == 1
     assert words in error
+
+
+def test_other_commands_do_without_the_servers_libraries():
+    script = "import sys, nybble.cli; print(*sys.modules)"
+    modules = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert "nybble.cli.serve" in modules
+    assert not modules & {"msgspec", "prometheus_client", "starlette", "uvicorn"}
 
 
 def test_a_taken_port_is_refused_before_loading(capsys, server, tmp_path):
@@ -64,14 +75,19 @@ def impatient(tmp_path_factory, checkpoint):
 
 
 @pytest.mark.parametrize(
-    ("path", "sign"), [(CHAT, b": keep-alive"), (MESSAGES, b"event: ping"), (RESPONSES, b"event: response.in_progress")]
+    ("path", "tool", "sign"),
+    [
+        (CHAT, {"function": {"name": "a"}}, b": keep-alive\n"),
+        (MESSAGES, {"name": "a", "input_schema": {}}, b"event: ping\n"),
+        (RESPONSES, {"type": "function", "name": "a"}, b"event: response.in_progress\n"),
+    ],
 )
-def test_a_silent_stream_gives_signs_of_life(impatient, path, sign):
-    stop = f"{FILLER * 255}."  # the text is held back for as long as it may be this
-    connection = impatient.send(path, bodies(WAIT, stream=True, stop=stop)[path])
-    signs = (line for line in connection.getresponse() if line.startswith(sign) or FILLER.encode() in line)
-    assert [next(signs).strip(), next(signs).strip()] == [sign, sign]
-    connection.close()
+def test_a_silent_stream_gives_signs_of_life(impatient, path, tool, sign):
+    draft = f"<think><tool_call>{WAIT}"  # held back until it is known whether the reasoning closes
+    body = bodies(draft, stream=True, tools=[tool], chat_template_kwargs={"enable_thinking": True})[path]
+    with closing(impatient.send(path, body)) as connection:
+        signs = (line for line in connection.getresponse() if line == sign or FILLER.encode() in line)
+        assert list(islice(signs, 3)) == [sign] * 3
 
 
 def test_a_request_that_never_arrives_is_dropped(impatient):

@@ -7,8 +7,8 @@ import socket
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
-from itertools import chain
 
 from support.servers import FAIL, NAME, TOOL, WAIT, WEATHER, Server, bodies, call, eventually, finish
 
@@ -32,8 +32,8 @@ def text_of(path, reply, stream):
     return "".join(map(pick, reply.events()))
 
 
-def one_request(server, number):
-    """Gives the outcome of each try. Each reply is its own, so a mix-up between requests would show."""
+def one_request(server, outcomes, number):
+    """Adds the outcome of each try. Each reply is its own, so a mix-up between requests would show."""
     rng = random.Random(number)
     kind = rng.choice(
         ["plain", "plain", "tools", "schema", "slow", "leaves", "leaves early", "half a body", "bad", "fails"]
@@ -47,7 +47,8 @@ def one_request(server, number):
         if rng.random() < 0.5:
             connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, (1).to_bytes(8, "little"))  # a reset
         connection.close()
-        return [(kind, "left")]
+        outcomes.append((kind, "left"))
+        return
 
     script = {"fails": f"a{FAIL}", "tools": f"{words}{call(city='Oslo')}"}.get(kind, words)
     if kind == "tools":
@@ -57,7 +58,6 @@ def one_request(server, number):
         fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": WEATHER | {"title": words}}}
     body = bodies(script, **fields)[path]
     body = rng.choice([b"{", b"[" * 5000, body | {"top_p": 7}]) if kind == "bad" else body
-    outcomes = []
     while True:
         connection = server.send(path, body)
         time.sleep(0.2 if kind == "slow" else 0)
@@ -71,22 +71,26 @@ def one_request(server, number):
         assert reply.status == 400
     else:
         assert (reply.status, text_of(path, reply, stream)) == (200, words)
-    return outcomes
 
 
 def test_nothing_leaks_or_sticks(tmp_path, checkpoint):
     with Server(tmp_path, checkpoint, "--max-requests", PLACES, "--cache-memory", "1MiB") as server:
-        outcomes, states = Counter(), []
+        outcomes, states = [], []
         for quarter in range(4):
-            with ThreadPoolExecutor(CLIENTS) as clients:
-                outcomes.update(chain(*clients.map(partial(one_request, server), range(quarter, COUNT, 4))))
+            crowd = server.send(CHAT, bodies(WAIT, n=PLACES)[CHAT])
+            server.wait_for_load(PLACES)
+            with ThreadPoolExecutor(CLIENTS) as clients, closing(crowd):
+                done = len(outcomes)
+                results = clients.map(partial(one_request, server, outcomes), range(quarter, COUNT, 4))
+                eventually(lambda done=done: ("plain", 429) in outcomes[done:])
+            list(results)
             server.wait_for_load(0)
             eventually(lambda: server.census()["held"] == {})
             states.append(
                 server.census()
                 | {name: server.metric(f"process_{name}") for name in ("open_fds", "resident_memory_bytes")}
             )
-        print(*sorted(outcomes.items(), key=str), *states, sep="\n")
+        print(*sorted(Counter(outcomes).items(), key=str), *states, sep="\n")
     first, *_, last = states
     assert {429, 400, 200, "left"} <= {outcome for _, outcome in outcomes}
     assert all(state["idle"] and state["tasks"] <= 2 for state in states)

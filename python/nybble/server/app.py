@@ -74,11 +74,9 @@ def application(served: ServedModel, traffic: Traffic, access: Access) -> Starle
 def _model_card(served: ServedModel) -> Json:
     """It has the fields of both OpenAI's and Anthropic's."""
     now = int(time.time())
-    return {
-        **{"id": served.name, "object": "model", "created": now, "owned_by": "nybble", "max_model_len": served.context},
-        **{"type": "model", "display_name": served.name, "created_at": datetime.fromtimestamp(now, UTC)},
-        **{"lifecycle": "active", "max_input_tokens": served.context - 1},
-    }
+    openai = {"id": served.name, "object": "model", "created": now, "owned_by": "nybble"}
+    anthropic = {"type": "model", "display_name": served.name, "created_at": datetime.fromtimestamp(now, UTC)}
+    return {**openai, **anthropic, "lifecycle": "active", "max_model_len": served.context}
 
 
 async def _error(request: Request, error: Exception) -> Response:

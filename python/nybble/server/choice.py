@@ -75,6 +75,7 @@ class Choice:
         self._shown, self._parser, self._budget = shown, parser, budget
         self._pieces: list[str] = []
         self._earlier = 0  # the tokens that came from a request before this one
+        self._dropped = 0  # and those that it generated past the budget
 
     @property
     def tokens(self) -> int:
@@ -83,7 +84,7 @@ class Choice:
 
     @property
     def generated(self) -> int:
-        return self._earlier + len(self.request.pieces)
+        return self._earlier + self._dropped + len(self.request.pieces)
 
     @property
     def reasoning_tokens(self) -> int:
@@ -130,6 +131,7 @@ class Choice:
         if self.reasoning_tokens < self.tokens or reasoning.CLOSE in "".join(self._pieces):
             return []
         self.request.cancel()
+        self._dropped = len(self.request.pieces) - self.tokens
         self.request, self._earlier = budget.resume(self.request.reply_tokens(0, self.tokens)), self.tokens
         self._pieces[-1] += END_OF_REASONING
         return self._push(END_OF_REASONING)

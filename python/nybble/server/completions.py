@@ -22,7 +22,9 @@ _Prompt = str | list[int]
 class _Body(ChoicesBody, kw_only=True):
     unsupported: ClassVar[Mapping[str, object]] = {
         **ChoicesBody.unsupported,
-        **{"add_special_tokens": True, "chat_template_kwargs": None, "response_format": {"type": "text"}},
+        "add_special_tokens": True,
+        "chat_template_kwargs": None,
+        "response_format": {"type": "text"},
         "suffix": None,
     }
 

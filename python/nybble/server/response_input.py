@@ -99,7 +99,7 @@ class ResponseBody(Body, kw_only=True):
     instructions: str | None = None
     max_output_tokens: Positive | None = None
     tools: list[Json] = []
-    tool_choice: str | Json = "auto"
+    tool_choice: str | dict[str, str | None] = "auto"
     parallel_tool_calls: bool = True
     text: Json = {}
     reasoning: _ReasoningOptions | None = None
@@ -129,21 +129,24 @@ class ResponseBody(Body, kw_only=True):
             [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
         ):
             _add(messages, item, f"input[{i}]")
-        wanted, choice = self.format(), self.tool_choice
+        wanted = self.format()
         if wanted.type == "json_schema" and wanted.schema is None:
             raise ValueError("text.format has the type 'json_schema', so it must have a schema")
-        if isinstance(choice, dict):
-            name = parsed(_Function, choice, "tool_choice").name
-            choice = {"function": {"name": _full_name(choice.get("namespace"), name)}}
         return Chat(
             messages,
             tools=[{"type": "function", "function": tool.described()} for tool in self.offered()],
-            tool_choice=choice,
+            tool_choice=self._choice(),
             parallel=self.parallel_tool_calls,
             schema={"json_schema": wanted.schema, "json_object": {"type": "object"}}.get(wanted.type),
             effort=self.reasoning.effort if self.reasoning else None,
             variables=self.chat_template_kwargs,
         )
+
+    def _choice(self) -> str | Json:
+        if isinstance(self.tool_choice, str):
+            return self.tool_choice
+        name = parsed(_Function, self.tool_choice, "tool_choice").name
+        return {"function": {"name": _full_name(self.tool_choice.get("namespace"), name)}}
 
 
 def _add(messages: list[Json], item: Json, place: str) -> None:

@@ -7,6 +7,7 @@ from itertools import count
 
 from msgspec.structs import asdict
 
+from nybble.layers import Sampling
 from nybble.server.answer import Answer, named_event
 from nybble.server.bodies import parsed
 from nybble.server.choice import Choice, Delta, Part
@@ -16,6 +17,15 @@ from nybble.server.served import ServedModel
 
 _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
 _STREAMS = {"reasoning": "reasoning_text", "content": "output_text", "call": "function_call_arguments"}
+_REPEATED = ("instructions", "metadata", "tool_choice", "parallel_tool_calls", "max_output_tokens")
+_SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
+_FIXED = {"store": False, "background": False, "truncation": "disabled", "service_tier": "default", "top_logprobs": 0}
+# fmt: off
+_NULL = (
+    "completed_at", "error", "incomplete_details", "usage",
+    "previous_response_id", "max_tool_calls", "safety_identifier", "prompt_cache_key",
+)
+# fmt: on
 
 
 def create(served: ServedModel, given: Json, tenant: str) -> "ResponseAnswer":
@@ -30,25 +40,7 @@ class ResponseAnswer(Answer):
         (self._choice,) = choices
         self._tools = {tool.full_name: tool for tool in body.offered()}
         self._numbers = count()
-        sampling, wanted = self._choice.request.options.sampling, body.format()
-        shown_format = {**asdict(wanted), "description": None} if wanted.schema is not None else {"type": wanted.type}
-        self._head: Json = {
-            **{"id": f"resp_{secrets.token_hex(12)}", "object": "response", "created_at": int(time.time())},
-            **{"model": model, "instructions": body.instructions, "metadata": body.metadata},
-            **{"tool_choice": body.tool_choice, "parallel_tool_calls": body.parallel_tool_calls},
-            "tools": [{"type": "function", **tool.described()} for tool in self._tools.values()],
-            "text": {"format": shown_format},
-            "reasoning": {"effort": body.reasoning and body.reasoning.effort, "summary": None},
-            **{"max_output_tokens": body.max_output_tokens, "top_logprobs": 0},
-            **{
-                name: getattr(sampling, name)
-                for name in ("temperature", "top_p", "presence_penalty", "frequency_penalty")
-            },
-            **{"store": False, "background": False, "truncation": "disabled", "service_tier": "default"},
-            **dict.fromkeys(("previous_response_id", "max_tool_calls", "safety_identifier", "prompt_cache_key")),
-            **dict.fromkeys(("completed_at", "error", "incomplete_details", "usage")),
-            **{"status": "in_progress", "output": []},
-        }
+        self._head = _begun(model, body, self._choice.request.options.sampling)
 
     def whole(self, deltas: list[Delta]) -> Json:
         choice, request = self._choice, self._choice.first_request
@@ -113,6 +105,27 @@ class ResponseAnswer(Answer):
         if part.kind == "reasoning":
             return item | {"type": "reasoning", "summary": []}
         return item | {"type": "message", "role": "assistant"}
+
+
+def _begun(model: str, body: ResponseBody, sampling: Sampling) -> Json:
+    """A response before it has any output. Most of it repeats the request."""
+    wanted = body.format()
+    shown_format = {"type": wanted.type} if wanted.schema is None else {**asdict(wanted), "description": None}
+    return {
+        "id": f"resp_{secrets.token_hex(12)}",
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": model,
+        "status": "in_progress",
+        "output": [],
+        "tools": [{"type": "function", **tool.described()} for tool in body.offered()],
+        "text": {"format": shown_format},
+        "reasoning": {"effort": body.reasoning and body.reasoning.effort, "summary": None},
+        **{name: getattr(body, name) for name in _REPEATED},
+        **{name: getattr(sampling, name) for name in _SAMPLING},
+        **_FIXED,
+        **dict.fromkeys(_NULL),
+    }
 
 
 def _item_id(part: Part) -> str:
