@@ -70,6 +70,7 @@ def census(model, steps, folder):
 
 
 def serve(folder, constants, *arguments):
+    folder = Path(folder)
     for path, value in json.loads(constants).items():
         module, name = path.split(".")
         setattr(import_module(f"nybble.server.{module}"), name, value)
@@ -77,9 +78,9 @@ def serve(folder, constants, *arguments):
 
     def load_scripted(*source, **settings):
         model = load_model(*source, **settings)
-        steps = follow_scripts(model, Path(folder))
-        record_prompts(model, Path(folder))
-        signal.signal(signal.SIGUSR1, lambda *_: asyncio.get_running_loop().call_soon(census, model, steps, Path(folder)))
+        steps = follow_scripts(model, folder)
+        record_prompts(model, folder)
+        signal.signal(signal.SIGUSR1, lambda *_: asyncio.get_running_loop().call_soon(census, model, steps, folder))
         return model
 
     options.load_model = load_scripted
