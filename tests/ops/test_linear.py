@@ -121,6 +121,13 @@ def test_float32_arrays_serve_as_weights_on_the_host(framework):
     assert error(framework.get(y), swiglu(product(x, np.concatenate([matrix, values])))) < 1e-6
 
 
+@pytest.mark.parametrize("rows", [1, 2, 8, 9])
+@pytest.mark.parametrize("shape", [(301, 500), (3, 70_000)])
+def test_a_few_rows_by_a_large_array(rows, shape):
+    x, matrix = normal(rows, shape[1], dtype=np.float32), normal(*shape, dtype=np.float32, seed=1)
+    assert error(nybble.linear(x, matrix), product(x, matrix)) < 1e-5
+
+
 def test_an_array_as_the_weight_may_have_any_strides_and_packed_input():
     matrix, (x, x_values) = normal(K, N, dtype=np.float32).T[::-1], random_packed("nvfp4", 3, K, "rows")
     assert error(nybble.linear(x, matrix, out_dtype="float32"), x_values @ matrix.T) < 1e-6

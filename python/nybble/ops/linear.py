@@ -123,10 +123,8 @@ def _product(
 
 def _reference(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any]]:
     x, format = arrays[0].astype(np.float32, copy=False), _INPUT_FORMATS[integers[2]]
-    if (
-        len(arrays) == x.ndim == 2 and not format
-    ):  # one float32 matrix and no bias, as in every step of a model on the CPU
-        h = x @ arrays[1].T
+    if len(arrays) == x.ndim == 2 and not format:  # one float32 matrix and no bias, as a model on the CPU has
+        h = reference.linear(x, None, arrays[1:], None)
         return (swiglu(h, _ORDERS[integers[1] - 1]) if integers[1] else h,)
     return _product(*round_input(x, format), arrays, integers) if format else _product(x, None, arrays, integers)
 
