@@ -23,7 +23,7 @@ def modules_after(code):
 
 
 def test_public_names():
-    engine = {"load", "Model", "Context", "Reply", "Stream"}
+    engine = {"load", "Model", "Context", "Reply", "Logprob", "Stream"}
     weights = {"Weight", "quantize", "dequantize", "open_checkpoint"}
     ops = {"linear", "attention", "delta_rule", "causal_conv", "gather_rows"}
     ops |= {"moe", "Activations", "route", "moe_sort", "grouped_linear", "moe_combine", "sigmoid_gate"}

@@ -56,7 +56,7 @@ class Parser:
 
     @property
     def broken(self) -> frozenset[int]:
-        """After `finish`: the calls that must not be run, since they were cut off or their arguments are not JSON."""
+        """The calls that must not be run: a closed one whose arguments are no JSON, and after `finish` one cut off."""
         return frozenset(self._writer.broken)
 
     def _reply(self, thinking: Thinking) -> Steps[None]:
