@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 
@@ -77,3 +78,20 @@ def test_a_child_that_is_forked_within_a_step_gets_errors_and_does_not_hang(mode
     go.set()
     process.join(60)
     assert (process.exitcode, list(stream), stream.reply.tokens) == (0, [], [1, 1])
+
+
+@pytest.mark.parametrize("is_sticky", [False, True])
+def test_a_failed_gpu_refuses_later_requests(device, monkeypatch, is_sticky):
+    def fail(*_):
+        raise RuntimeError("CUDA_ERROR_ILLEGAL_ADDRESS")
+
+    model, _ = load(ONE_LAYER, "cuda")
+    with monkeypatch.context() as patch:
+        patch.setattr(model._backend, "forward", fail)
+        if is_sticky:
+            patch.setattr(device, "synchronize", fail)
+        with refused("CUDA_ERROR_ILLEGAL_ADDRESS", RuntimeError):
+            model.generate([1, 2])
+        assert is_idle(model)
+    with refused("has failed, and the program must be", RuntimeError) if is_sticky else nullcontext():
+        assert len(model.generate([1, 2], max_tokens=1).tokens) == 1

@@ -117,6 +117,13 @@ class GpuBackend(Backend):
 
         return wait
 
+    def check_health(self) -> None:
+        """A kernel's failure is sticky: every later call reports it."""
+        try:
+            self.gpu.synchronize()
+        except RuntimeError as error:
+            self.fault = f"{self.gpu.name} has failed, and the program must be started again ({error})"
+
     def reload(self, arrays: Mapping[str, Value]) -> None:
         uploader = Uploader(arrays, self.gpu, lambda: None)
         uploader.matrices(self.architecture, self._matrices)

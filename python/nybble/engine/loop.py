@@ -253,7 +253,7 @@ class Engine:
                 if not request.finished:
                     self._in_flight = Draws(self._backend, [request], decoder.logits)
         except Exception as error:
-            request.fail(error)
+            self._fail([request], error)
         self._publish([request])
 
     def _deliver(self) -> None:
@@ -276,6 +276,7 @@ class Engine:
     def _fail(self, requests: list[Request], error: Exception) -> None:
         for request in requests:
             request.fail(error)
+        self._backend.check_health()
         self._publish(requests)
 
     def _publish(self, requests: list[Request]) -> None:
