@@ -164,3 +164,11 @@ def test_metrics_follow_a_running_stream(server):
     eventually(lambda: all(server.metric(name) > old for name, old in zip(names, before, strict=True)))
     assert server.metric("vllm:num_requests_running") == 1
     connection.close()
+
+
+def test_health_fails_with_the_device(tmp_path, checkpoint):
+    with Server(tmp_path, checkpoint) as server:
+        assert server.ask("/health").status == 200
+        (tmp_path / "broken").touch()
+        server.ask("/v1/chat/completions", {"messages": asking("Hi")})
+        assert server.ask("/health").status == 503

@@ -28,6 +28,8 @@ def follow_scripts(model, folder):
     end, filler, tokens_of = *model.tokenize(f"<|im_end|>{FILLER}"), {}
 
     def next_token(tokens):
+        if (folder / "broken").exists():
+            model._backend.fault = "the device has failed"
         text = "".join(map(texts.__getitem__, tokens))
         if not (found := re.match(r".*@([0-9a-f]*)@(?:.*<\|im_start\|>assistant\n)?(.*)", text, re.DOTALL)):
             return end

@@ -28,7 +28,7 @@ def call(number, arguments):
 OSLO, NIMES = call(1, {"city": "Oslo"}), call(2, {"city": "Nîmes"})
 CHAT = [
     said("system", "Be brief."),
-    said("developer", [{"type": "text", "text": "Be "}, {"type": "text", "text": "kind."}]),
+    said("developer", [{"type": "text", "text": "Be"}, {"type": "text", "text": "kind."}]),
     said("user", "Weather?"),
     said("assistant", None, reasoning="Hm.", tool_calls=[call(1, '{"city": "Oslo"}'), call(2, '{"city":"Nîmes"}')]),
     said("tool", "Sun", tool_call_id="call_2"),
@@ -37,7 +37,7 @@ CHAT = [
     said("developer", "Use French."),
     said("user", "Again?"),
 ]
-START = [said("system", "Be brief.\n\nBe kind."), said("user", "Weather?")]
+START = [said("system", "Be brief.\n\nBe\n\nkind."), said("user", "Weather?")]
 RESULTS = [said("tool", "Snow"), said("tool", "Sun")]
 LATE = [said("assistant", "Mixed."), said("system", "Use French."), said("user", "Again?")]
 LATE_AS_USER = [said("assistant", "Mixed."), said("user", "Use French.\n\nAgain?")]
@@ -126,7 +126,7 @@ def test_roles_that_a_template_lacks_become_the_users():
     text = text_of(TEMPLATES["hermes"].replace("in messages", "in messages if m.role in ('user', 'assistant')"))
     messages, _ = text.dialect.prompt(CHAT[:6])
     assert [messages[0], *messages[2:]] == [
-        said("user", "Be brief.\n\nBe kind.\n\nWeather?"),
+        said("user", "Be brief.\n\nBe\n\nkind.\n\nWeather?"),
         said("user", "Snow\n\nSun"),
     ]
 
@@ -183,3 +183,26 @@ def test_bad_messages_are_refused(messages, message, kind):
 def test_options_cannot_bring_tools_of_their_own():
     with refused("options have 'xml_tools'"):
         encode(text_of("hermes"), QUESTION, xml_tools=TOOLS)
+
+
+def test_options_cannot_replace_the_tokenizers_own_tokens():
+    with refused("have 'eos_token', but that is the tokenizer's"):
+        encode(real(SMOL3), QUESTION, eos_token="<|im_start|>")
+
+
+@pytest.mark.parametrize("words", ["See src/thinker.py", "example.com/think", "/thinking", "/think/x", "a/no_think"])
+@pytest.mark.parametrize("think", [False, True])
+def test_a_path_is_no_switch_for_smollm3(words, think):
+    def prompt(system):
+        text = real(SMOL3)
+        return text.decode(encode(text, [said("system", system), *QUESTION], (), enable_thinking=think))
+
+    assert prompt(words) == prompt("PLACE").replace("PLACE", words)
+
+
+@pytest.mark.parametrize(("opening", "is_reasoning"), [("The <think> tag", False), ("<think>\nWell", True)])
+def test_an_answer_that_is_continued_may_mention_the_tag(opening, is_reasoning):
+    text = real(SMOL3)
+    ids = encode(text, [*QUESTION, said("assistant", opening)], (), continue_final_message=True)
+    (parser := text.dialect.parser(ids)).push(" is")
+    assert parser.is_reasoning == is_reasoning

@@ -15,7 +15,7 @@ _LARGEST_BODY = 16 << 20
 Positive = Annotated[int, Meta(ge=1)]
 Ranks = Annotated[int, Meta(ge=0, le=20)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-Stop = Annotated[str, Meta(min_length=1, max_length=256)]
+Stop = Annotated[str, Meta(max_length=256)]
 Stops = Annotated[list[Stop], Meta(max_length=64)]
 
 _Fields = TypeVar("_Fields", bound="Fields")
@@ -25,11 +25,14 @@ class Fields(Struct, kw_only=True):
     """A JSON object. Null counts as absent, and keys that are neither fields nor `unsupported` are passed over."""
 
     unsupported: ClassVar[Mapping[str, object]] = {}
-    """Keys that would change the reply, each with the value at which it does not. Nor does it when it is empty."""
+    """Keys that would change the reply, each with the value at which it does not. Nor does it when it is empty.
+
+    A field of the same name wins.
+    """
 
 
 class Body(Fields, kw_only=True):
-    """What every protocol may say of sampling. Most of the unsupported keys are other servers' extensions."""
+    """What every protocol may say of sampling. The unsupported keys are other servers', and other protocols'."""
 
     # fmt: off
     unsupported: ClassVar[Mapping[str, object]] = {
@@ -42,6 +45,12 @@ class Body(Fields, kw_only=True):
         "return_token_ids": False, "return_tokens_as_token_ids": False, "separate_reasoning": True,
         "structured_outputs": None, "tfs_z": 1, "thinking_token_budget": None, "top_a": 0,
         "truncate_prompt_tokens": None, "typical_p": 1, "use_beam_search": False, "xtc_probability": 0,
+        "min_new_tokens": 0, "stop_regex": None,
+
+        "echo": False, "instructions": None, "logprobs": False, "max_completion_tokens": None,
+        "max_output_tokens": None, "max_tokens": None, "n": 1, "output_config": None, "parallel_tool_calls": True,
+        "reasoning": None, "reasoning_effort": None, "response_format": {"type": "text"}, "stop_sequences": None,
+        "system": None, "text": None, "thinking": None, "tools": None, "top_logprobs": 0,
     }
     # fmt: on
 
@@ -86,7 +95,7 @@ def decoded(data: bytearray) -> Json:
 def parsed(kind: type[_Fields], value: Json, place: str = "") -> _Fields:
     """`place` is the path to `value`, for errors."""
     value = {key: item for key, item in value.items() if item is not None}
-    for key in sorted(value.keys() & kind.unsupported.keys()):
+    for key in sorted(value.keys() & kind.unsupported.keys() - {*kind.__struct_fields__}):
         if value[key] not in (kind.unsupported[key], "", [], {}):
             raise unsupported(f"{place}.{key}".lstrip("."), value[key])
     try:

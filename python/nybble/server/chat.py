@@ -22,9 +22,9 @@ class _Format(Fields):
 class ChatBody(ChoicesBody, kw_only=True):
     # fmt: off
     unsupported: ClassVar[Mapping[str, object]] = {
-        **ChoicesBody.unsupported, "add_special_tokens": False, "audio": None, "echo": False, "enable_thinking": None,
+        **ChoicesBody.unsupported, "add_special_tokens": False, "audio": None, "enable_thinking": None,
         "function_call": "none", "functions": None, "include_reasoning": True, "modalities": ["text"],
-        "reasoning": None, "think": None, "thinking": None, "verbosity": "medium",
+        "think": None, "verbosity": "medium",
     }
     # fmt: on
 

@@ -3,6 +3,7 @@
 import logging
 import secrets
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -10,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from nybble.engine.requests import END, Request
 from nybble.server.errors import ApiError
+from nybble.text import Text
 from nybble.text.replies import CallStart, Content, Event, Parser, Reasoning, reasoning
 
 END_OF_REASONING = f"\n{reasoning.CLOSE}\n\n"
@@ -59,20 +61,38 @@ class Budget(NamedTuple):
     resume: Callable[[list[int]], Request]
 
 
+class Shown:
+    """What a client sees of one reply's pieces: without special tokens, unless it has asked for them."""
+
+    def __init__(self, text: Text, skips_special: bool) -> None:
+        self.text, self._skips_special = text, skips_special
+        self._unseen = deque[str]()  # text that may begin a stop string comes out with a later token
+
+    def hides(self, token: int) -> bool:
+        return self._skips_special and self.text.is_between_turns(token)
+
+    def __call__(self, token: int, piece: str) -> str:
+        if self.hides(token):
+            self._unseen.append(self.text.decode([token]))
+        while self._unseen and self._unseen[0] in piece:
+            piece = piece.replace(self._unseen.popleft(), "", 1)
+        return piece
+
+
 class Choice:
     def __init__(
         self,
         index: int,
         request: Request,
-        shown: Callable[[int, str], str],
+        shown: Shown,
         parser: Parser | None = None,
         budget: Budget | None = None,
     ) -> None:
-        """`shown` gives what the client sees of a token's text. Without a parser, all of that is content."""
+        """Without a parser, all of its text is content."""
         self.index, self.request, self.first_request = index, request, request
         self.parts: list[Part] = []
         self.finish: Finish | None = None
-        self._shown, self._parser, self._budget = shown, parser, budget
+        self.shown, self._parser, self._budget = shown, parser, budget
         self._pieces: list[str] = []
         self._earlier = 0  # the tokens that came from a request before this one
         self._dropped = 0  # and those that it generated past the budget
@@ -106,7 +126,7 @@ class Choice:
             raise _failure(request)
         first = start - self._earlier
         end = min(len(request.pieces), first + _MOST_AT_ONCE, self.awaited(next_token=False))
-        pieces = list(map(self._shown, request.reply_tokens(first, end), request.pieces[first:end]))
+        pieces = list(map(self.shown, request.reply_tokens(first, end), request.pieces[first:end]))
         self._pieces += pieces
         changes = self._push("".join(pieces))
         if has_ended and end == len(request.pieces):
@@ -120,21 +140,24 @@ class Choice:
 
     def _end(self) -> list[Change]:
         parser, truncated = self._parser, self.request.finish_reason == "length"
-        changes = [*self._changes(parser.finish(truncated=truncated) if parser else []), *self._close()]
-        has_calls = parser and parser.calls and not parser.cut_off
+        events = parser.finish(truncated=truncated, stopped=bool(self.request.stop_string)) if parser else []
+        changes = [*self._changes(events), *self._close()]
+        has_calls = parser and parser.calls > parser.cut_off  # beside one that the end has cut off
         self.finish = "length" if truncated else "tool_calls" if has_calls else "stop"
         return changes
 
     def _end_reasoning(self, budget: Budget) -> list[Change]:
         """What the engine has generated past the budget is dropped, so the reply does not depend on timing."""
         self._budget = None
-        if self.reasoning_tokens < self.tokens or reasoning.CLOSE in "".join(self._pieces):
+        if not (self._parser and self._parser.is_reasoning):
             return []
+        thoughts, released = self.request.reply_tokens(0, self.tokens), self.request.pieces[: self.tokens]
+        held = self.shown.text.decode(thoughts)[len("".join(released)) :]  # as the start of a stop string
         self.request.cancel()
         self._dropped = len(self.request.pieces) - self.tokens
-        self.request, self._earlier = budget.resume(self.request.reply_tokens(0, self.tokens)), self.tokens
-        self._pieces[-1] += END_OF_REASONING
-        return self._push(END_OF_REASONING)
+        self.request, self._earlier = budget.resume(thoughts), self.tokens
+        self._pieces[-1] += held + END_OF_REASONING
+        return self._push(held + END_OF_REASONING)
 
     def _changes(self, events: list[Event]) -> Iterator[Change]:
         for event in events:

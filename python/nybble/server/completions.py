@@ -15,6 +15,7 @@ from nybble.server.served import ServedModel
 from nybble.text.detokenizer import Detokenizer
 
 _MOST_CHOICES = 1024
+_MOST_ECHOED = 1_000_000
 
 _Prompt = str | list[int]
 
@@ -24,7 +25,6 @@ class _Body(ChoicesBody, kw_only=True):
         **ChoicesBody.unsupported,
         "add_special_tokens": True,
         "chat_template_kwargs": None,
-        "response_format": {"type": "text"},
         "suffix": None,
     }
 
@@ -46,8 +46,10 @@ def create(served: ServedModel, given: Json, tenant: str) -> "CompletionAnswer":
     ranks = {"logprobs": body.logprobs, "prompt_logprobs": body.logprobs if body.echo else None}
     # The engine always draws a token. With max_tokens 0, the answer leaves it out.
     options = served.options(body, tenant, max_tokens=max(body.max_tokens, 1), **ranks)
-    prompts = product(map(served.prompt_ids, body.prompts()), range(body.n))
-    choices = [served.completion(i, ids, body, options) for i, (ids, _) in enumerate(prompts)]
+    prompts = [served.prompt_ids(prompt) for prompt in body.prompts()]
+    if body.echo and (echoed := sum(map(len, prompts)) * body.n * (1 + (body.logprobs or 0))) > _MOST_ECHOED:
+        raise ValueError(f"echo, n and logprobs ask for {echoed:,} entries, but the limit is {_MOST_ECHOED:,}")
+    choices = [served.completion(i, ids, body, options) for i, (ids, _) in enumerate(product(prompts, range(body.n)))]
     return CompletionAnswer(served, body, choices)
 
 
@@ -57,7 +59,8 @@ class CompletionAnswer(ChunkedAnswer):
     def __init__(self, served: ServedModel, body: _Body, choices: list[Choice]) -> None:
         super().__init__(served, body, choices)
         self._generates = body.max_tokens > 0
-        self._lengths = [0] * len(choices)  # of each choice's text so far
+        self._lengths = [0] * len(choices)  # of each choice's tokens so far, as text
+        self._detokenizers = [Detokenizer(self._text, choice.request.tokens) for choice in choices]
         firsts = zip(body.prompts(), choices[:: body.n], strict=True)
         self._echoes = [self._echo(prompt, choice) for prompt, choice in firsts] if body.echo else []
 
@@ -90,14 +93,23 @@ class CompletionAnswer(ChunkedAnswer):
         pieces = delta.pieces if self._generates else []
         tokens = request.reply_tokens(delta.start, delta.start + len(pieces))
         scores: list[Logprob | None] = [*request.logprobs[delta.start : delta.start + len(pieces)]]
-        echo, offsets = "", list[int]()
+        echo, offsets, own = "", list[int](), tokens
         if self._echoes and delta.pieces and not delta.start:
             echo, offsets = self._echoes[index // self._per_prompt]
             tokens, scores = [*request.tokens[: request.prompt_length], *tokens], request.prompt_logprobs + scores
-        *starts, self._lengths[index] = accumulate(map(len, pieces), initial=self._lengths[index] + len(echo))
-        logprobs = None if request.options.logprobs is None else self._logprobs(tokens, scores, offsets + starts)
+        logprobs = None
+        if request.options.logprobs is not None:
+            logprobs = self._logprobs(tokens, scores, offsets + self._offsets(delta.choice, own, len(echo)))
         finish = delta.finish if self._generates else delta.finish and "length"
         return {"index": index, "text": "".join([echo, *pieces]), "logprobs": logprobs, "finish_reason": finish}
+
+    def _offsets(self, choice: Choice, tokens: list[int], skipped: int) -> list[int]:
+        """By each token's own text, since a piece may hold that of earlier ones, which began like a stop string."""
+        texts = ("" if choice.shown.hides(token) else self._detokenizers[choice.index].push(token) for token in tokens)
+        *starts, self._lengths[choice.index] = accumulate(
+            map(len, texts), initial=self._lengths[choice.index] + skipped
+        )
+        return starts
 
     def _logprobs(self, tokens: list[int], scores: Sequence[Logprob | None], offsets: list[int]) -> Json:
         return {

@@ -36,6 +36,11 @@ class Connection(HttpToolsProtocol):
         self._arrival = self.loop.call_later(_PATIENCE, self.transport.abort)
         super().on_message_begin()
 
+    def on_headers_complete(self) -> None:
+        if len(self.url) + sum(len(name) + len(value) for name, value in self.headers) > _LARGEST_HEAD:
+            raise ValueError("the headers are too large")  # which uvicorn answers with 400
+        super().on_headers_complete()
+
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
         super().on_body(body)

@@ -3,9 +3,10 @@
 import asyncio
 import time
 from collections.abc import Callable, Coroutine, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.json import encode
 from starlette.requests import ClientDisconnect, Request
@@ -25,6 +26,9 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
 ]
+_WORDING = ThreadPoolExecutor(2)  # so that running streams do not wait behind new requests
+
+_Result = TypeVar("_Result")
 
 Handler = Callable[[ServedModel, Json, str], Answer | Json]
 """From a body and the caller's tenant to an answer. It raises ValueError or TypeError for bad input."""
@@ -44,7 +48,7 @@ class Endpoint:
                 return
 
             async def respond() -> None:
-                answer = await asyncio.to_thread(self._prepare, data, scope["tenant"])
+                answer = await _to_its_end(partial(self._prepare, data, scope["tenant"]))
                 if isinstance(answer, Answer):
                     start(answer.choices)
                     if answer.streams:
@@ -162,7 +166,20 @@ async def _wait(choices: list[Choice], seconds: float, *, next_token: bool) -> N
 
 async def _worded(answer: Answer, word: Callable[[], Any]) -> Any:
     """Spelling out log-probabilities is too much work for the event loop."""
-    return word() if answer.choices[0].request.options.logprobs is None else await asyncio.to_thread(word)
+    if answer.choices[0].request.options.logprobs is None:
+        return word()
+    return await asyncio.get_running_loop().run_in_executor(_WORDING, word)
+
+
+async def _to_its_end(work: Callable[[], _Result]) -> _Result:
+    """In a thread. That cannot be cancelled, so a request whose client has left keeps its place until it is done."""
+    future = asyncio.get_running_loop().run_in_executor(None, work)
+    try:
+        await asyncio.wait([future])
+    finally:
+        await asyncio.wait([future])
+        future.exception()  # or asyncio would log one that nobody is left to hear
+    return future.result()
 
 
 async def _while_connected(work: Coroutine[None, None, None], receive: Receive) -> None:

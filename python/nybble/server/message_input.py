@@ -76,13 +76,15 @@ class _Output(Fields):
 
 
 class _ContextManagement(Fields):
-    edits: list[Json] = []
+    edits: list[Json] | None = None
 
 
 class Conversation(Body, kw_only=True):
-    unsupported: ClassVar[Mapping[str, object]] = {**Body.unsupported, "container": None, "mcp_servers": None, "n": 1}
+    unsupported: ClassVar[Mapping[str, object]] = {**Body.unsupported, "container": None, "mcp_servers": None}
 
     messages: Annotated[list[_Message], Meta(min_length=1)]
+    max_tokens: Positive | None = None
+    stop_sequences: Stops | None = None
     system: str | list[_Text] = ""
     tools: list[Json] = []
     tool_choice: _ToolChoice | None = None
@@ -95,7 +97,7 @@ class Conversation(Body, kw_only=True):
         return [parsed(_Tool, tool, f"tools[{i}]") for i, tool in enumerate(self.tools)]
 
     def chat(self, served: ServedModel) -> Chat:
-        for edit in self.context_management.edits if self.context_management else ():
+        for edit in (self.context_management and self.context_management.edits) or ():
             if edit.get("keep") != "all":
                 raise unsupported("context_management", edit)
         texts = [self.system] if isinstance(self.system, str) else [block.text for block in self.system]
@@ -123,7 +125,6 @@ class Conversation(Body, kw_only=True):
 
 class MessageBody(Conversation, kw_only=True):
     max_tokens: Positive
-    stop_sequences: Stops | None = None
 
 
 def _function(tool: _Tool) -> Json:

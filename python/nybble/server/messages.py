@@ -78,9 +78,9 @@ class MessageAnswer(Answer):
             return {"type": "signature_delta", "signature": _signature(part)}
         if part.kind == "reasoning":
             return {"type": "thinking_delta", "thinking": text} if self._shows_thinking else None
-        if (part.name in self._eager) == (step == "grow"):
-            return {"type": "input_json_delta", "partial_json": text or _input(part)}
-        return None
+        if part.name in self._eager:
+            return {"type": "input_json_delta", "partial_json": text} if step == "grow" else None
+        return {"type": "input_json_delta", "partial_json": _input(part)} if step == "close" else None
 
     def _block(self, part: Part) -> Json:
         if part.kind == "reasoning":

@@ -7,6 +7,8 @@ from nybble.server.bodies import Body, Effort, Fields, Positive, parsed, unsuppo
 from nybble.server.errors import Json
 from nybble.server.served import Chat
 
+_MOST_REPEATED = 1 << 22  # characters of namespaces, which each of their functions shows
+
 
 class _Text(Fields):
     type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
@@ -90,8 +92,8 @@ class Offered(NamedTuple):
 class ResponseBody(Body, kw_only=True):
     # fmt: off
     unsupported: ClassVar[Mapping[str, object]] = {
-        **Body.unsupported, "background": False, "context_management": None, "conversation": None, "max_tokens": None,
-        "n": 1, "previous_response_id": None, "prompt": None, "response_format": None, "top_logprobs": 0,
+        **Body.unsupported, "background": False, "context_management": None, "conversation": None,
+        "previous_response_id": None, "prompt": None,
     }
     # fmt: on
 
@@ -108,9 +110,15 @@ class ResponseBody(Body, kw_only=True):
 
     def offered(self) -> Iterator[Offered]:
         """Codex offers web search unasked. Only a hosted API can run that, so the model is not told of it."""
+        repeated = 0
         for i, tool in enumerate(self.tools):
             if tool.get("type") == "namespace":
                 group = parsed(_Namespace, tool, f"tools[{i}]")
+                repeated += (len(group.name) + len(group.description)) * len(group.tools)
+                if repeated > _MOST_REPEATED:
+                    raise ValueError(
+                        f"the namespaces' functions repeat more than {_MOST_REPEATED:,} characters of them"
+                    )
                 for j, member in enumerate(group.tools):
                     function = parsed(_Function, member, f"tools[{i}].tools[{j}]")
                     function.description = "\n\n".join(filter(None, [group.description, function.description]))
@@ -129,6 +137,8 @@ class ResponseBody(Body, kw_only=True):
             [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
         ):
             _add(messages, item, f"input[{i}]")
+        for turn in (message for message in messages if message["role"] == "assistant"):
+            turn |= {key: "\n\n".join(filter(None, turn[key])) for key in ("content", "reasoning_content")}
         wanted = self.format()
         if wanted.type == "json_schema" and wanted.schema is None:
             raise ValueError("text.format has the type 'json_schema', so it must have a schema")
@@ -154,12 +164,12 @@ def _add(messages: list[Json], item: Json, place: str) -> None:
         case "message":
             message = parsed(_Message, item, place)
             if message.role == "assistant":
-                _turn(messages)["content"] += _joined(message.content, "")
+                _turn(messages)["content"].append(_joined(message.content, ""))
             else:
                 messages.append({"role": message.role, "content": _joined(message.content, "\n\n")})
         case "reasoning":
             thoughts = parsed(_Reasoning, item, place)
-            _turn(messages)["reasoning_content"] += _joined(thoughts.content or thoughts.summary, "")
+            _turn(messages)["reasoning_content"].append(_joined(thoughts.content or thoughts.summary, ""))
         case "function_call":
             call = parsed(_Call, item, place)
             function = {"name": _full_name(call.namespace, call.name), "arguments": call.arguments}
@@ -172,9 +182,9 @@ def _add(messages: list[Json], item: Json, place: str) -> None:
 
 
 def _turn(messages: list[Json]) -> Json:
-    """The assistant's message, which all of its items in a row make up."""
+    """The assistant's message, which all of its items in a row make up. Its texts are lists until the end."""
     if not messages or messages[-1]["role"] != "assistant":
-        messages.append({"role": "assistant", "content": "", "reasoning_content": "", "tool_calls": []})
+        messages.append({"role": "assistant", "content": [], "reasoning_content": [], "tool_calls": []})
     return messages[-1]
 
 

@@ -72,11 +72,12 @@ class ResponseAnswer(Answer):
                 if part.kind != "call":
                     yield self._event("content_part.added", **place, part=_content(part, ""))
             else:
-                whole = {"name": part.name, "arguments": part.text} if part.kind == "call" else {"text": part.text}
+                item = self._item(part, is_done=True)
+                whole = {"name": item["name"], "arguments": part.text} if part.kind == "call" else {"text": part.text}
                 yield self._event(f"{_STREAMS[part.kind]}.done", **place, **whole, **scores)
                 if part.kind != "call":
                     yield self._event("content_part.done", **place, part=_content(part, part.text))
-                yield self._event("output_item.done", output_index=part.index, item=self._item(part, is_done=True))
+                yield self._event("output_item.done", output_index=part.index, item=item)
 
     def keep_alive(self) -> bytes:
         return self._event("in_progress", response=self._head)  # Codex does not count a comment as a sign of life

@@ -77,4 +77,8 @@ def run(
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the usual 1024 are too few connections
     gc.freeze()  # a full collection stops every stream, and need not go through the model
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn passes the signal on once it has drained
+    try:
+        listener.listen()
+    except OSError as error:  # another program has taken the port while the model loaded
+        raise OSError(f"cannot listen on port {listener.getsockname()[1]}: {error.strerror}") from None
     Server(config).run([listener])

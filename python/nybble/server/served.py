@@ -14,9 +14,9 @@ from nybble.engine.model import Model
 from nybble.engine.options import Keywords, Options
 from nybble.engine.requests import Request
 from nybble.server.bodies import Body
-from nybble.server.choice import END_OF_REASONING, Budget, Choice
+from nybble.server.choice import END_OF_REASONING, Budget, Choice, Shown
 from nybble.server.errors import ApiError, too_long
-from nybble.text.replies import Reasoning, reasoning
+from nybble.text.replies import Reasoning
 
 _SAMPLING = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _BYTES_PER_POSITION, _LEAST_BYTES = 16, 1 << 20  # text is refused unread above the larger; a token has about four
@@ -50,9 +50,10 @@ class ServedModel:
         self._switches = [*thinking_options(model, [], think)]
         with suppress(ValueError):
             self._switches = self._switches or [*thinking_options(model, [], True)]
-        events = self.text.dialect.parser([]).push(f"{reasoning.OPEN}So.{reasoning.CLOSE}")
-        self.must_think = not self._switches and any(isinstance(event, Reasoning) for event in events)
-        self._is_special = self.text._markers.is_between_turns
+        self.must_think = False  # its template opens the reasoning, and has no switch
+        with suppress(ValueError):
+            parser = self.text.dialect.parser(model.tokenize([{"role": "user", "content": "Why?"}]))
+            self.must_think = not self._switches and any(isinstance(event, Reasoning) for event in parser.push("So."))
 
     def check_name(self, name: str) -> None:
         if name != self.name:
@@ -71,6 +72,10 @@ class ServedModel:
         keywords = {**self.defaults, **{name: value for name, value in given.items() if value is not None}}
         if body.top_k is not None:
             keywords["top_k"] = body.top_k if body.top_k > 0 else None
+        if body.top_p == 0:  # which keeps only the likeliest
+            keywords["temperature"], keywords["top_p"] = 0.0, 1.0
+        stop = keywords["stop"]
+        keywords["stop"] = [*filter(None, [stop] if isinstance(stop, str) else cast(Sequence[str], stop))]
         keywords["seed"] = None if body.seed is None else body.seed % 2**64
         keywords["logit_bias"] = {int(key) if key.isdecimal() else key: bias for key, bias in body.logit_bias.items()}
         keywords["stop_tokens"] = [*body.stop_token_ids, *(() if body.ignore_eos else self.model._stop_tokens)]
@@ -84,8 +89,7 @@ class ServedModel:
     def bare_ids(self, text: str) -> list[int]:
         """Without the tokens that the tokenizer adds to a prompt, such as BOS."""
         self._check_size(len(text.encode()))
-        (encoding,) = self.text._tokenizer.encode_batch([text], add_special_tokens=False)
-        return list(encoding.ids)
+        return self.text.encode_bare(text)
 
     def chat_ids(self, chat: Chat) -> list[int]:
         self._check_size(len(msgspec.json.encode((chat.messages, chat.tools, chat.variables))))
@@ -100,17 +104,17 @@ class ServedModel:
 
     def completion(self, index: int, ids: list[int], body: Body, options: Options) -> Choice:
         request = self._request(ids, options.with_seed_plus(index))
-        return Choice(index, request, self._without_special if body.skip_special_tokens else _as_it_is)
+        return Choice(index, request, Shown(self.text, body.skip_special_tokens))
 
     def replies(self, chat: Chat, body: Body, options: Options, count: int = 1) -> list[Choice]:
         ids = self.chat_ids(chat)
         self._check_length(ids)
         options = self._constrained(options, chat, ids)
-        shown = self._without_special if body.skip_special_tokens else _as_it_is
-        choices = []
+        choices, tools = [], () if chat.tool_choice == "none" else chat.tools
         for index in range(count):
             request = self._request(ids, options.with_seed_plus(index))
-            parser = self.text.dialect.parser(ids, chat.tools, json_answer=chat.schema is not None)
+            parser = self.text.dialect.parser(ids, tools, json_answer=chat.schema is not None)
+            shown = Shown(self.text, body.skip_special_tokens)
             choices.append(Choice(index, request, shown, parser, self._budget(chat, ids, request)))
         return choices
 
@@ -158,10 +162,3 @@ class ServedModel:
     def _check_size(self, size: int) -> None:
         if size > (limit := max(_BYTES_PER_POSITION * self.context, _LEAST_BYTES)):
             raise too_long(size, limit, "bytes")
-
-    def _without_special(self, token: int, piece: str) -> str:
-        return piece.replace(self.text.decode([token]), "") if self._is_special(token) else piece
-
-
-def _as_it_is(token: int, piece: str) -> str:
-    return piece

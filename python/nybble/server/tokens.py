@@ -37,7 +37,7 @@ def detokenize(served: ServedModel, given: Json, tenant: str) -> Json:
 
 
 def info(served: ServedModel) -> Json:
-    return {**served.text._special, "model_max_length": served.context}
+    return {**served.text.special, "model_max_length": served.context}
 
 
 def _with_model(served: ServedModel, given: Json) -> Json:

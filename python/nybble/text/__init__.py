@@ -30,7 +30,7 @@ class Text:
         """`special` has entries such as ``bos_token``. `templates` are named, and the usual one "default"."""
         from nybble.text.tokenizer import is_byte_level
 
-        self._tokenizer, self._special, self._templates = tokenizer, special, templates
+        self._tokenizer, self.special, self._templates = tokenizer, special, templates
         self._byte_level = is_byte_level(tokenizer)
         self._byte_fallback = tokenizer.decoder is not None and tokenizer.decoder.decode(["<0x41>"]) == "A"
         self._vocabularies: dict[tuple[int, frozenset[int]], Vocabulary] = {}
@@ -51,7 +51,7 @@ class Text:
 
     def stop_tokens(self) -> set[int]:
         names = [name for name in _END_OF_TURN if any(name in source for source in self._templates.values())]
-        names.append(self._special.get("eos_token", ""))
+        names.append(self.special.get("eos_token", ""))
         return {token for name in names if (token := self._tokenizer.token_to_id(name)) is not None}
 
     def encode(self, text: str) -> list[int]:
@@ -59,6 +59,10 @@ class Text:
         (encoding,) = self._tokenizer.encode_batch([valid_text("prompt", text)])  # encode would hold the GIL
         ids: list[int] = encoding.ids
         return ids[1:] if encoding.special_tokens_mask[:2] == [1, 0] and ids[0] == ids[1] else ids
+
+    def encode_bare(self, text: str) -> list[int]:
+        """Without the tokens that the tokenizer adds to a prompt, such as BOS."""
+        return list(self._tokenizer.encode_batch([valid_text("prompt", text)], add_special_tokens=False)[0].ids)
 
     def encode_chat(self, messages: Sequence[object], options: Mapping[str, Any]) -> list[int]:
         from nybble.text.template import checked_messages
@@ -75,9 +79,13 @@ class Text:
         """A value as JSON that stays text within an assistant's content."""
         return self._markers.quoted(value)
 
+    def is_between_turns(self, token: int) -> bool:
+        """Whether it is a marker that gives a chat its structure, and so no part of what anyone says."""
+        return self._markers.is_between_turns(token)
+
     def open_turn(self, ids: Sequence[int]) -> str:
         """The end of a prompt, after the last marker that sets turns apart."""
-        backwards = takewhile(lambda token: not self._markers.is_between_turns(token), reversed(ids))
+        backwards = takewhile(lambda token: not self.is_between_turns(token), reversed(ids))
         return self.decode(list(backwards)[::-1])
 
     @cached_property
@@ -105,7 +113,7 @@ class Text:
             if key not in self._vocabularies:
                 before = self.encode("a")[-1:]
                 texts = [
-                    b"" if self._markers.is_between_turns(token) else self.token_bytes(token, before)
+                    b"" if self.is_between_turns(token) else self.token_bytes(token, before)
                     for token in range(vocab_size)
                 ]
                 self._vocabularies[key] = Vocabulary(texts, key[1])
@@ -139,7 +147,7 @@ class Text:
     def _with_variables(self, options: Mapping[str, Any]) -> tuple["Template", dict[str, Any]]:
         from nybble.text.template import Template, plain
 
-        variables = {**self._special, **plain("template_options", options)}
+        variables = {**self.special, **plain("template_options", options)}
         source = self._template(variables.pop("chat_template", None), variables.get("tools") is not None)
         return Template(source), variables
 
@@ -159,7 +167,7 @@ class Text:
     def _markers(self) -> "Markers":
         from nybble.text.markers import Markers
 
-        return Markers(self._tokenizer, self._special, self._templates.values())
+        return Markers(self._tokenizer, self.special, self._templates.values())
 
 
 def _find_templates(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> dict[str, str]:

@@ -3,6 +3,8 @@
 Templates differ in what they take, and most leave the rest out in silence. So each is tried on a few small chats.
 """
 
+import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
 from itertools import groupby, takewhile
@@ -18,6 +20,7 @@ from nybble.text.tools import function_of
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _TOOL_VARIABLES = ("tools", "xml_tools")
+_HALF_A_PAIR = re.compile("[\ud800-\udfff]")  # JSON can spell one, but no text holds it
 _PROBE = "nybble_probe"
 _QUESTION = {"role": "user", "content": "Why?"}
 
@@ -45,6 +48,8 @@ class Conversations:
             raise ValueError("messages is empty, but must have at least one")
         if taken := [key for key in (*_TOOL_VARIABLES, "chat_template") if key in options]:
             raise ValueError(f"the template's options have {show(taken[0])}, but that follows from the request's tools")
+        if taken := [key for key in self._text.special if key in options]:
+            raise ValueError(f"the template's options have {show(taken[0])}, but that is the tokenizer's to say")
         messages = _with_one_system([_message(f"messages[{i}]", message) for i, message in enumerate(given)])
         shown = self._shown(bool(tools))
         messages = _with_results_in_order(messages)
@@ -127,7 +132,7 @@ def _message(place: str, given: object) -> Message:
         if not isinstance(message.get(key, kind()), kind):
             raise TypeError(f"{place}.{key} is {show(message[key])}, but must be a {kind.__name__}")
     if isinstance(message["content"], list):
-        message["content"] = "".join(part["text"] for part in message["content"])
+        message["content"] = ("" if role == "assistant" else "\n\n").join(part["text"] for part in message["content"])
     if calls := message.get("tool_calls"):
         message["tool_calls"] = [_call(f"{place}.tool_calls[{i}]", call) for i, call in enumerate(calls)]
     return message | {"role": "system"} if role == "developer" else message
@@ -140,7 +145,8 @@ def _call(place: str, call: Any) -> dict[str, Any]:
     if isinstance(arguments, str):
         # Clients send a call back even if it was cut off. Refusing it would refuse every later turn as well.
         decoded = json_object(arguments)
-        arguments = {"invalid_json": arguments} if decoded is None else plain(place, decoded)
+        is_usable = decoded is not None and not _HALF_A_PAIR.search(json.dumps(decoded, ensure_ascii=False))
+        arguments = plain(place, decoded) if is_usable else {"invalid_json": arguments}
     if not isinstance(arguments, dict):
         raise TypeError(f"{place} has the arguments {show(arguments)}, but needs a JSON object")
     inner = {"name": function["name"], "arguments": arguments}

@@ -21,6 +21,8 @@ from nybble.text.template import Message, Template
 
 # The markers of reasoning and of tool calls. A model writes these within its turn, and templates look for them there.
 _WITHIN_A_TURN = re.compile(r"think|thought|reason|call|python_tag|tool.?sep|arg_?(s|key|value)|code", re.IGNORECASE)
+# SmolLM3's template obeys "/think" and cuts it out, wherever it stands. Within a path or a word it is no switch.
+_NO_SWITCH = r"(?<=\w)/(?=(?:no_)?think)|/(?=(?:no_)?think[./-]?\w)"
 _BRACKETS = "<>[]|\uff5c"
 _FIRST_STAND_IN = 0x1D800  # sign language symbols, and then other rare characters
 
@@ -34,12 +36,11 @@ class Markers:
         allowed = {marker for marker in markers if _WITHIN_A_TURN.search(marker)} - {named.get("eos_token")}
         self._between_turns = {i for i, marker in self._by_id.items() if marker not in allowed}
         brackets = {c for marker in markers for c in marker if c in _BRACKETS}
-        self._characters = sorted({marker[0] for marker in markers} | brackets)
+        has_switch = "/no_think" in sources
+        self._characters = sorted({marker[0] for marker in markers} | brackets | set("/" * has_switch))
         self._allowed = re.compile(f"({_any_of(allowed)})")
-        self._starts = re.compile(
-            "|".join(f"{re.escape(c)}(?={_any_of(m[1:] for m in markers if m[0] == c)})" for c in self._characters)
-            or _any_of([])
-        )
+        starts = [f"{re.escape(c)}(?={_any_of(m[1:] for m in markers if m[0] == c)})" for c in self._characters]
+        self._starts = re.compile("|".join(starts + [_NO_SWITCH] * has_switch) or _any_of([]))
         self._starts_and_brackets = re.compile(f"{_any_of(brackets)}|{self._starts.pattern}")
         self._unknown = {token.id for token in tokenizer.model.tokenize("\U0010fffd")} & self._by_id.keys()
 

@@ -71,7 +71,7 @@ def _name(scanner: Scanner) -> Steps[str]:
 
 
 def _stream_call(scanner: Scanner, writer: Writer, name: str) -> Steps[bool]:
-    """Reads from the start of the arguments to the end of the call. Returns false if the text ends first."""
+    """Reads from the start of the arguments to the end of the call. Returns false if the text ends within them."""
     pieces: list[str] = []
 
     def write(text: str) -> None:
@@ -85,11 +85,12 @@ def _stream_call(scanner: Scanner, writer: Writer, name: str) -> Steps[bool]:
         if not ((yield from _key(scanner, *_IGNORED)) and (yield from _whole_value(scanner))):
             break
         scanner.release()
+    is_valid = json_object("".join(pieces)) is not None
     if separator == "}":
         scanner.release()
-    elif not (yield from scanner.peek()):
+    elif not (is_valid or (yield from scanner.peek())):
         return False
-    writer.end_call(valid=json_object("".join(pieces)) is not None)
+    writer.end_call(valid=is_valid)
     return True
 
 

@@ -23,7 +23,7 @@ class Parser:
     ) -> None:
         self._format, self._tools, self._json_answer = call_format if tools else None, tools, json_answer
         self._scanner, self._writer = Scanner(), Writer()
-        self._in_markup = self._truncated = False
+        self._in_markup = self._was_interrupted = self.is_reasoning = False
         self._steps = self._reply(thinking)
 
     def push(self, text: str) -> list[Event]:
@@ -32,12 +32,12 @@ class Parser:
         next(self._steps, None)
         return self._writer.drain()
 
-    def finish(self, *, truncated: bool = False) -> list[Event]:
-        """The last events. Call it once, with `truncated` if the reply ran out of tokens.
+    def finish(self, *, truncated: bool = False, stopped: bool = False) -> list[Event]:
+        """The last events. Call it once: `truncated` if the reply ran out of tokens, `stopped` at a stop string.
 
         A truncated reply loses the markup of a call that has no name yet. In any other reply that is content.
         """
-        self._scanner.ended, self._truncated = True, truncated
+        self._scanner.ended, self._was_interrupted = True, truncated or stopped
         if not (truncated and self._in_markup):
             next(self._steps, None)
             self._writer.finish()
@@ -62,8 +62,10 @@ class Parser:
     def _reply(self, thinking: Thinking) -> Steps[None]:
         scanner, writer = self._scanner, self._writer
         if (yield from reasoning.opens(scanner, writer, thinking)):
+            self.is_reasoning = True
             unclosed = yield from reasoning.read(scanner, writer, self._format.openers if self._format else ())
-            if self._truncated:
+            self.is_reasoning = False
+            if self._was_interrupted:  # so a call in it was only a draft
                 writer.prose(unclosed)
             else:
                 scanner.feed(unclosed)

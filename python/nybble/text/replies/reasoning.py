@@ -1,5 +1,6 @@
 """Reasoning between ``<think>`` and ``</think>``, which can only be the first part of a reply."""
 
+import re
 from enum import Enum, auto
 
 from nybble.text.grammar import TEXT, Rules, literal
@@ -8,6 +9,8 @@ from nybble.text.replies.scanner import Scanner, Steps
 from nybble.text.replies.writer import Writer
 
 OPEN, CLOSE = "<think>", "</think>"
+
+_OPENING = re.compile(rf"^[ \t]*{OPEN}|{OPEN}\s*\Z", re.MULTILINE)  # and no mention within a sentence
 
 
 class Thinking(Enum):
@@ -22,7 +25,7 @@ def after(turn: str) -> Thinking:
     """For a model that can think, from what the prompt has of its turn."""
     if CLOSE in turn:
         return Thinking.OFF
-    return Thinking.OPEN if OPEN in turn else Thinking.POSSIBLE
+    return Thinking.OPEN if _OPENING.search(turn) else Thinking.POSSIBLE
 
 
 def opens(scanner: Scanner, writer: Writer, thinking: Thinking) -> Steps[bool]:
