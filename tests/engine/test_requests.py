@@ -37,7 +37,7 @@ MIXED = [
 both_kinds = pytest.mark.parametrize("name", ["llama", HYBRID])
 
 
-@both_kinds
+@pytest.mark.parametrize("name", ["llama", HYBRID, "all-experts"])
 def test_each_request_has_its_own_options(where, name):
     model, oracle = load(CONFIGS[name], where)
     asked = [(random_tokens(CONFIGS[name], length, seed), options) for seed, (length, options) in enumerate(MIXED)]
