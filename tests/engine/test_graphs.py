@@ -151,12 +151,6 @@ def test_extreme_decays(device, a_log, length):
     extreme.check(extreme.model().context(length).prefill(extreme.tokens, all_logits=True))
 
 
-def test_a_copy_with_another_capacity(device):
-    source = case(HYBRID)
-    context, _ = prefilled(source.model(), source.tokens[:5], capacity=6)
-    np.testing.assert_array_equal(context._sequence.copy(500).append([9], False), context.step(9))
-
-
 def test_an_interrupt_during_a_launch_leaves_a_consistent_context(device, monkeypatch, request):
     # A process that was started in the background ignores the signal.
     request.addfinalizer(

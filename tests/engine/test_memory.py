@@ -109,7 +109,7 @@ def test_rounded_copies_count(host):
 
 def test_a_gpu_has_its_own_limits_and_not_the_hosts(host, monkeypatch):
     host(meminfo(1))
-    monkeypatch.setattr(driver.Device, "get", lambda _: SimpleNamespace())
+    monkeypatch.setattr(driver.Device, "get", lambda index: SimpleNamespace(index=index))
     Placement("cuda", None).check(describe(TINY["llama"]))
     with refused("head_dim is 10"):
         Placement("cuda", None).check(describe(TINY["llama"] | {"head_dim": 10}))
