@@ -12,7 +12,7 @@ from nybble.runtime.driver import Device
 
 
 class MegakernelDecoder:
-    """A `LoneDecoder`. Its buffers serve one request after another, so a request allocates nothing."""
+    """A `LoneDecoder`. Its buffers serve one request after another."""
 
     most_steps = 1024  # this bounds only the pages that are taken in advance, since the host can end a launch
 
