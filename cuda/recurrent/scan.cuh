@@ -83,7 +83,9 @@ class Scanner {
       sync();
       update(stage, factors[0].kept);
       multiply_triangle(y, stage.prepared.reads, memory_.writes);
-      if constexpr (kScanStages == 1) meet();
+      // The stage is free now. With several, the next `meet` says so, and this barrier is for racecheck, which does not
+      // take that one as ordering `update`'s ldmatrix before the refill. It costs no time.
+      kScanStages == 1 ? meet() : sync();
       write(head_.chunk(chunk), y);
       if (chunk + 1 == head_.chunks_to_checkpoint()) each_of_state(head_.checkpoint.slot, store);
     }
