@@ -1,7 +1,7 @@
 // Attention for a few queries over a long cache, where memory is the limit.
 //
 // A block is one warp, which streams one split of one head's keys through two stages of its own, so nothing ever waits
-// at a barrier. A second kernel joins the splits.
+// at a barrier. A second kernel joins the splits, unless the batch is large enough to need only one.
 #include "attention/softmax.cuh"
 #include "rows/vec8.cuh"
 #include "runtime.cuh"
@@ -16,10 +16,18 @@ struct PagedLaunch : PagedParams {
   NYBBLE_DEVICE int first_token(int request) const {
     return offsets.data ? offsets.clamped(request) : request * (tokens / requests);
   }
+  NYBBLE_HOST_DEVICE bool is_split() const { return split_count > 1 || !requests; }
+  NYBBLE_DEVICE bool has_request(int token) const {
+    return requests && token >= first_token(0) && token < first_token(requests);
+  }
   NYBBLE_DEVICE float* partial(int64_t row, int split) const {
     return partials + (row * split_count + split) * (dim + kPartialExtra);
   }
 };
+
+NYBBLE_DEVICE Vec8 gated(const Vec8& y, const Vec8& gate) {
+  return y * gate.map([](float g) { return sigmoid(g); });
+}
 
 template <class Number, int kHeadDim>
 struct PagedConfig {
@@ -58,7 +66,7 @@ class Split {
     const int begin = least<int64_t>(int64_t{split_} * each, all);
     end_ = least(begin + each, all);
     if (begin < end_) attend(begin);
-    write(begin < end_);
+    p_.is_split() ? write_partials(begin < end_) : write_results();
   }
 
  private:
@@ -123,7 +131,7 @@ class Split {
     }
   }
 
-  NYBBLE_DEVICE void write(bool has_keys) const {
+  NYBBLE_DEVICE void write_partials(bool has_keys) const {
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
       const int row = lane_ / 4 + 8 * lower;
@@ -140,15 +148,49 @@ class Split {
     }
   }
 
+  // They pass through the queries' place, so that each lane stores 16 bytes.
+  NYBBLE_DEVICE void write_results() const {
+#pragma unroll
+    for (int lower = 0; lower < 2; ++lower) {
+      const float total = warp_sum(softmax_.totals[0][lower], 4), factor = total == 0 ? 0.0f : 1 / total;
+#pragma unroll
+      for (int j = 0; j < kPieces; ++j) {
+        const float* sums = softmax_.out[0][j / 2][j % 2] + 2 * lower;
+        reinterpret_cast<uint32_t*>(queries().at(lane_ / 4 + 8 * lower, 8 * j))[lane_ % 4] =
+            C::T::pack(sums[0] * factor, sums[1] * factor);
+      }
+    }
+    __syncwarp();
+    const int column = lane_ % kPieces * 8;
+#pragma unroll 1
+    for (int row = lane_ / kPieces; row < rows_ && column < p_.dim; row += 32 / kPieces) {
+      Vec8 y = Vec8::of<typename C::T>(queries().at(row, column));
+      if (p_.gate.data) y = gated(y, Row(p_.gate, query_row(row), p_.dim)[column]);
+      y.store(p_.y, query_row(row), column);
+    }
+  }
+
   const PagedLaunch& p_;
   int lane_, kv_head_, split_, request_, first_token_, queries_, length_, first_row_, rows_, end_;
   flash::Softmax<C> softmax_;
 };
 
+// Where no second kernel does it, the blocks share out the tokens that no request has, which get zeros.
+NYBBLE_DEVICE void clear_padding(const PagedLaunch& p) {
+  const int heads = p.kv_heads * p.group, column = threadIdx.x * 8;
+#pragma unroll 1
+  for (int token = blockIdx.x; token < p.tokens && column < p.dim; token += gridDim.x) {
+#pragma unroll 1
+    for (int head = p.has_request(token) ? heads : 0; head < heads; ++head)
+      Vec8{}.store(p.y, int64_t{token} * heads + head, column);
+  }
+}
+
 template <class C>
 __global__ void __launch_bounds__(32) paged_kernel(const __grid_constant__ PagedLaunch p) {
   ptx::follow_previous_kernel();
   Split<C>(p).run();
+  if (!p.is_split()) clear_padding(p);
 }
 
 constexpr int kJoinedColumns = 32, kMostJoiners = 512;
@@ -158,8 +200,7 @@ __global__ void __launch_bounds__(kMostJoiners) join_kernel(const __grid_constan
   ptx::follow_previous_kernel();
   const int parts = ceil_div(p.dim, kJoinedColumns), row = blockIdx.x / parts, token = row / (p.kv_heads * p.group);
   const int column = blockIdx.x % parts * kJoinedColumns + threadIdx.x % 4 * 8, lane = threadIdx.x % 32;
-  const bool has_request = p.requests && token >= p.first_token(0) && token < p.first_token(p.requests);
-  const int splits = has_request ? p.split_count : 0;
+  const int splits = p.has_request(token) ? p.split_count : 0;
   const Vec8 gate = p.gate.data && threadIdx.x < 4 ? Row(p.gate, row, p.dim)[column] : Vec8{};
 
   float peak = -INFINITY, total = 0;
@@ -190,7 +231,7 @@ __global__ void __launch_bounds__(kMostJoiners) join_kernel(const __grid_constan
   if (threadIdx.x >= 4) return;
   for (int i = 4 + lane; i < blockDim.x / 8; i += 4) sum = sum.plus(shared[i].sum), total += shared[i].total;
   sum = sum * (total == 0 ? 0.0f : 1 / total);
-  if (p.gate.data) sum = sum.rounded_to(p.y.dtype) * gate.map([](float g) { return sigmoid(g); });
+  if (p.gate.data) sum = gated(sum.rounded_to(p.y.dtype), gate);
   sum.store(p.y, row, column);
 }
 
@@ -211,6 +252,7 @@ void paged_attention(const PagedParams& params, Stream stream) {
     if (p.dim <= 128) return launch_splits<PagedConfig<T, 128>>(p, stream);
     launch_splits<PagedConfig<T, 256>>(p, stream);
   });
+  if (!p.is_split()) return;
   const int threads = least(round_up(p.split_count, 32), kMostJoiners);
   const Grid grid = {.blocks = int64_t{p.tokens} * p.kv_heads * p.group * ceil_div(p.dim, kJoinedColumns),
                      .threads = threads,

@@ -145,6 +145,16 @@ def test_many_short_requests(tier):
     check_attention(tier, attention_inputs(lengths, queries, dim=8, kv_heads=1, page_size=4, spare=0))
 
 
+@pytest.mark.parametrize("dim", [24, 256])
+def test_a_batch_too_large_to_be_split(tier, dim):
+    """So one kernel gates the results, and clears the tokens that no request has."""
+    rng = np.random.default_rng(0)
+    lengths, queries = [150, 64, *rng.integers(0, 9, 170).tolist()], [2, 1, *rng.integers(0, 2, 170).tolist()]
+    inputs = attention_inputs(lengths, queries, dim=dim, spare=0)
+    q = np.concatenate([inputs["q"][:2], inputs["q"], inputs["q"][:5]])
+    check_attention(tier, inputs | {"q": q, "offsets": inputs["offsets"] + 2, "gate": normal(*q.shape, seed=2)})
+
+
 @pytest.mark.parametrize("scale", [0, 4.0])
 def test_flat_and_sharp_scores(tier, scale):
     check_attention(tier, attention_inputs([300], 2, kv_heads=1) | {"scale": scale})
