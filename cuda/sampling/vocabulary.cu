@@ -19,10 +19,24 @@ struct VocabularyMemory {
 
 NYBBLE_DEVICE VocabularyMemory& memory() { return *reinterpret_cast<VocabularyMemory*>(ptx::dynamic_shared_memory()); }
 
-// Calls visit(id, logit) for this thread's part of the block's row, with four loads in flight.
+// Calls visit(id, logit) for this thread's part of the block's row. A pass is bound by the latency of L2, so what the
+// engine brings, packed floats, has a path with nothing between its loads.
 NYBBLE_DEVICE void for_each_logit(const Strided& logits, int count, auto visit) {
+  constexpr int kLoads = 16;
+  int first = threadIdx.x;
+  if (logits.dtype == Dtype::kFloat32 && logits.column_stride == 1) {
+    const float* row = static_cast<const float*>(logits.data) + logits.offset(blockIdx.x);
 #pragma unroll 1
-  for (int first = threadIdx.x; first < count; first += 4 * blockDim.x) {
+    for (; first + (kLoads - 1) * kVocabularyThreads < count; first += kLoads * kVocabularyThreads) {
+      float values[kLoads];
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) values[i] = row[first + i * kVocabularyThreads];
+#pragma unroll
+      for (int i = 0; i < kLoads; ++i) visit(first + i * kVocabularyThreads, values[i]);
+    }
+  }
+#pragma unroll 1
+  for (; first < count; first += 4 * blockDim.x) {
     float values[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) values[i] = logits(blockIdx.x, least<int>(first + i * blockDim.x, count - 1));
@@ -126,34 +140,39 @@ __global__ void __launch_bounds__(kVocabularyThreads, 1) race_kernel(const __gri
   if (threadIdx.x == 0) p.tokens[row] = token;
 }
 
-// The output's row first counts each token's occurrences, with a flag for those in the prompt.
+constexpr int kAdjustedIds = 4 * kVocabularyThreads;
+
+// A block has only some ids of a row. It counts their occurrences, with a flag for those in the prompt.
 __global__ void __launch_bounds__(kVocabularyThreads) adjust_kernel(const __grid_constant__ AdjustParams p) {
   constexpr uint32_t kInPrompt = 1u << 31;
   ptx::follow_previous_kernel();
-  const int row = blockIdx.x;
-  float* adjusted = p.adjusted + int64_t{row} * p.count;
-  auto* counts = reinterpret_cast<uint32_t*>(adjusted);
+  const int parts = ceil_div(p.count, kAdjustedIds), row = blockIdx.x / parts;
+  const int first = blockIdx.x % parts * kAdjustedIds, own = least(p.count - first, kAdjustedIds);
+  auto* counts = reinterpret_cast<uint32_t*>(ptx::dynamic_shared_memory());
   if (p.history.data) {
-    for (int id = threadIdx.x; id < p.count; id += blockDim.x) counts[id] = 0;
+    for (int i = threadIdx.x; i < own; i += blockDim.x) counts[i] = 0;
     __syncthreads();
     const int prompt = p.prompt_lengths.data ? p.prompt_lengths.clamped(row) : 0;
-    for (int i = threadIdx.x; i < p.history.columns; i += blockDim.x)
-      if (const int id = p.history(row, i); id >= 0)
-        i < prompt ? atomicOr(counts + id, kInPrompt) : atomicAdd(counts + id, 1u);
+    for (int at = threadIdx.x; at < p.history.columns; at += blockDim.x)
+      if (const int i = p.history(row, at) - first; i >= 0 && i < own)
+        at < prompt ? atomicOr(counts + i, kInPrompt) : atomicAdd(counts + i, 1u);
     __syncthreads();
   }
   const float repetition = p.repetition_penalty(row), presence = p.presence_penalty(row);
   const float frequency = p.frequency_penalty(row);
-  for_each_logit(p.logits, p.count, [&](int id, float logit) {
+  for (int i = threadIdx.x; i < own; i += blockDim.x) {
+    const int id = first + i;
+    float logit = p.logits(row, id);
     if (p.bias.data) logit += p.bias(row, id);
-    const uint32_t count = p.history.data ? __ldcg(counts + id) : 0, in_reply = count & ~kInPrompt;
+    const uint32_t count = p.history.data ? counts[i] : 0, in_reply = count & ~kInPrompt;
     if (count) logit = logit > 0 ? logit / repetition : logit * repetition;
     if (in_reply) logit -= frequency * in_reply + presence;
-    adjusted[id] = p.mask.data && !(p.mask.raw(row, id / 32) >> id % 32 & 1) ? -INFINITY : logit;
-  });
+    if (p.mask.data && !(p.mask.raw(row, id / 32) >> id % 32 & 1)) logit = -INFINITY;
+    p.adjusted[int64_t{row} * p.count + id] = logit;
+  }
 }
 
-__global__ void __launch_bounds__(kVocabularyThreads) logprobs_kernel(const __grid_constant__ LogprobsParams p) {
+__global__ void __launch_bounds__(kVocabularyThreads, 1) logprobs_kernel(const __grid_constant__ LogprobsParams p) {
   ptx::follow_previous_kernel();
   const int64_t row = blockIdx.x;
   const float peak = likeliest(p.logits, p.count).score();
@@ -167,6 +186,7 @@ __global__ void __launch_bounds__(kVocabularyThreads) logprobs_kernel(const __gr
   }
 }
 
+// A row that is long enough for the packed path of `for_each_logit` gets all threads.
 Grid grid_for(int rows, int count) {
   const int threads = least(round_up(greatest(ceil_div(count, 4), 1), 32), kVocabularyThreads);
   return {.blocks = rows, .threads = threads, .shared_bytes = sizeof(VocabularyMemory), .overlaps = Arch::kClusters};
@@ -175,7 +195,9 @@ Grid grid_for(int rows, int count) {
 }  // namespace
 
 void adjust_logits(const AdjustParams& p, Stream stream) {
-  launch_kernel<adjust_kernel>("sample", p, grid_for(p.rows, p.count), stream);
+  Grid grid = grid_for(p.rows, p.count);
+  grid.blocks *= ceil_div(p.count, kAdjustedIds), grid.shared_bytes = kAdjustedIds * sizeof(uint32_t);
+  launch_kernel<adjust_kernel>("sample", p, grid, stream);
 }
 
 void race(const RaceParams& p, Stream stream) {

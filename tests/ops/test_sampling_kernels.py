@@ -138,6 +138,11 @@ def test_sample_with_more_options(run, case):
     draws.check_draws(run, **draws.DRAWS[case])
 
 
+@pytest.mark.parametrize("width", [4096, 16383, 20001])
+def test_sample_from_rows_that_take_several_blocks_or_rounds(run, width):
+    draws.check_draws(run, **draws.everything(2, width, top_k=np.int32([0, 300]), logprobs=2))
+
+
 @on_real_tiers
 def test_sample_from_a_large_vocabulary(run):
     options = draws.everything(3, 248320, top_k=np.int32([0, 3000, 0]), logprobs=20, min_p=np.float32([0, 0, 0.01]))
