@@ -20,16 +20,24 @@ int most_splits(const LinearParams& p, const Tile& tile) {
   return least<int64_t>(kMaxLinearSplits, ceil_div<int64_t>(p.w.blocks, tile.depth));
 }
 
-// The time of the busiest multiprocessor, in columns of a tile that is not persistent. A block's start and end cost as
-// much as some more columns. The persistent tile is twice as large, and a little more efficient.
+int64_t tiles_of(const LinearParams& p, const Tile& tile) {
+  const int64_t rows = p.up_offset ? 2 * p.outputs : p.outputs;
+  return round_up<int64_t>(ceil_div<int64_t>(rows, tile.rows()), tile.sharers()) * ceil_div(p.tokens, tile.tokens);
+}
+
+// The time of the busiest multiprocessor, in columns of a tile of 128 x 128. A block's start and end cost as much as
+// some more columns. The persistent tile is twice as large, and a little more efficient. The others take a quarter of
+// the time, since two or more sets of warps share their columns.
 int64_t cost(const LinearParams& p, const Tile& tile, int splits, int multiprocessors) {
-  const int64_t rows = p.up_offset ? 2 * p.outputs : p.outputs, columns = p.x_pieces * (p.x_is_fp8 ? 128 : 64);
-  const int64_t row_tiles = round_up<int64_t>(ceil_div<int64_t>(rows, tile.rows()), tile.sharers());
-  const int64_t jobs = row_tiles * ceil_div(p.tokens, tile.tokens) * splits;
-  const int64_t ends =
-      tile.persistent ? (p.up_offset && (p.bias || p.token_scales) ? 768 : 384) : (splits > 1 ? 1024 : 640);
-  const int64_t each = (tile.persistent ? columns * 15 / 8 : columns / splits) + ends;
-  return ceil_div<int64_t>(jobs, multiprocessors) * each;
+  const int64_t columns = p.x_pieces * (p.x_is_fp8 ? 128 : 64), jobs = tiles_of(p, tile) * splits;
+  if (tile.persistent)
+    return ceil_div<int64_t>(jobs, multiprocessors) *
+           (columns * 15 / 8 + (p.up_offset && (p.bias || p.token_scales) ? 768 : 384));
+  // A cluster lies within one GPC, and those have up to 18 multiprocessors, so large clusters leave some without work.
+  const int usable = splits > 2 ? greatest(multiprocessors * 3 / 4, 1) : multiprocessors;
+  const bool is_small = tile.rows() < 128;
+  const int64_t ends = 640 + (splits > 1 ? (is_small ? 192 : 384) + 128 * (splits - 2) : 0);
+  return ceil_div<int64_t>(jobs, usable) * (columns / (is_small ? 4 : 1) / splits + ends);
 }
 
 int choose_splits(const LinearParams& p, const Tile& tile, int multiprocessors) {
@@ -50,6 +58,15 @@ int choose_tile(const LinearParams& p, int multiprocessors) {
   for (int number = 1; number < widest; ++number)
     if (can_take(p, number) && p.tokens <= kTiles[number - 1].tokens) return number;
   return best_cost(p, kTileCount, multiprocessors) < best_cost(p, widest, multiprocessors) ? kTileCount : widest;
+}
+
+// A weight of few rows gives a wide tile too few blocks. The one before it is then better than many splits.
+int narrowed(const LinearParams& p, int number, int multiprocessors) {
+  constexpr int kNarrow = kTileCount - 2;
+  if (!Arch::kWgmma || number <= kNarrow || !can_take(p, kNarrow)) return number;
+  const bool is_one_wave = tiles_of(p, tile_of(p, kNarrow)) <= multiprocessors;
+  const bool is_faster = best_cost(p, kNarrow, multiprocessors) < best_cost(p, number, multiprocessors);
+  return is_one_wave && is_faster ? kNarrow : number;
 }
 
 LinearParams some_tokens(LinearParams p, int first, int count) {
@@ -120,7 +137,7 @@ void run_linear(const LinearParams& p, Stream stream) {
       run_linear(some_tokens(p, 0, p.tokens - rest), stream);
       return run_linear(some_tokens(p, p.tokens - rest, rest), stream);
     }
-    choice = {choose_tile(p, count), 0};
+    choice = {narrowed(p, choose_tile(p, count), count), 0};
   }
   const Tile tile = tile_of(p, choice.tile);
   choice.splits = choice.splits < 1 ? choose_splits(p, tile, count) : least(choice.splits, most_splits(p, tile));
