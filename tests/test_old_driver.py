@@ -13,6 +13,7 @@ DRIVER = """
 #include <string.h>
 static int succeed() { return 0; }
 int cuDriverGetVersion(int* version) { *version = 12000; return 0; }
+int cuEventDestroy_v2(long event) { return 0; }
 int cuEventElapsedTime(float* milliseconds, long start, long end) { *milliseconds = end - start; return 0; }
 int cuGetProcAddress_v2(const char* name, void** function, int version, long flags, int* status) {
   *function = version > 12000 ? 0 : strcmp(name, "cuDriverGetVersion") ? (void*)succeed : (void*)cuDriverGetVersion;
@@ -21,10 +22,9 @@ int cuGetProcAddress_v2(const char* name, void** function, int version, long fla
 """
 PROGRAM = """
 import sys
-from cuda.bindings import driver as cu
 from nybble.runtime.driver import Event
 
-print(Event(cu.CUevent(1600)).seconds_since(Event(cu.CUevent(100))))
+print(Event(1600).seconds_since(Event(100)))
 try:
     from cuda.bindings._internal.driver import _inspect_function_pointers
 except ImportError:
@@ -40,7 +40,7 @@ def test_every_call_exists_in_cuda_12_0(tmp_path):
     library = [os.environ.get("CC", "cc"), "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-x", "c", "-"]
     subprocess.run([*library, "-o", tmp_path / "libcuda.so.1"], input=DRIVER, text=True, check=True)
     sources = "".join(path.read_text() for path in Path(nybble.__file__).parent.rglob("*.py"))
-    names = sorted(set(re.findall(r"\bcu\.(cu[A-Z]\w+)", sources)))
+    names = sorted(set(re.findall(r"\bcu\.(cu[A-Z]\w+)", sources) + re.findall(r'"(cu[A-Z]\w+?)(?:_v2)?"', sources)))
     names[names.index("cuGraphInstantiate")] += "WithFlags"  # which is what cuda-bindings calls for it
     too_new = "cuGreenCtxCreate"
     command = [sys.executable, "-c", PROGRAM, *names, too_new]

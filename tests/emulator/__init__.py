@@ -7,7 +7,6 @@ import os
 import subprocess
 import sys
 import threading
-import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
@@ -127,7 +126,7 @@ class EmulatedDevice:
 
     def __init__(self, kernels, multiprocessors=3, shared_memory=227 * 1024):
         self.multiprocessors, self.shared_memory = multiprocessors, shared_memory
-        self.lock, self._pinned = threading.RLock(), weakref.WeakSet()
+        self.lock = threading.RLock()
         self.kernels = SimpleNamespace(
             decode=partial(_stream.submit, kernels.decode),
             linear_tiles=kernels.linear_tiles,
@@ -142,9 +141,7 @@ class EmulatedDevice:
         _protect(memory.ctypes.data + size, mmap.PAGESIZE, 0)
         return Buffer(memory.ctypes.data + size - padded, nbytes, lambda: _stream.submit(len, memory))
 
-    def allocate_pinned(self, nbytes):
-        self._pinned.add(buffer := self.allocate(nbytes))
-        return buffer
+    allocate_pinned = allocate
 
     def memory(self):
         return 1 << 32, 1 << 32
@@ -173,9 +170,7 @@ class EmulatedDevice:
         _stream.submit(ctypes.memmove, address, data, len(data))
 
     def download(self, array, address):
-        copy = _stream.submit(ctypes.memmove, array.ctypes.data, address, array.nbytes)
-        if not any(0 <= array.ctypes.data - buffer.address < buffer.nbytes for buffer in self._pinned):
-            copy.result()
+        _stream.submit(ctypes.memmove, array.ctypes.data, address, array.nbytes).result()
 
     def zero(self, address, nbytes):
         _stream.submit(ctypes.memset, address, 0, nbytes)

@@ -25,6 +25,7 @@ from nybble.megakernel.plan import Plan, Pools
 from nybble.runtime.arena import Arena
 from nybble.runtime.arrays import DeviceArray
 from nybble.runtime.driver import Buffer, Device, Event
+from nybble.runtime.dtypes import name_of
 from nybble.runtime.interrupts import uninterrupted
 
 _ALL_LOGITS_BYTES = 64 << 20  # in one step
@@ -93,7 +94,7 @@ class GpuBackend(Backend):
             yield
 
     def put(self, array: NDArray[Any]) -> DeviceArray:
-        copy = self._sampling_arena.empty(array.shape, array.dtype.name)
+        copy = self._sampling_arena.empty(array.shape, name_of(array.dtype))
         self.gpu.upload(copy.address, array)
         return copy
 
@@ -105,8 +106,8 @@ class GpuBackend(Backend):
             self._pinned = self.gpu.allocate_pinned(max(2 * size, 1 << 16))
             self._host = self._pinned.host_view()
         copies = [np.ndarray(a.shape, a.dtype, self._host, start) for a, start in zip(arrays, starts, strict=True)]
-        for copy, array in zip(copies, arrays, strict=True):
-            self.gpu.download(copy, array.address)
+        for start, array in zip(starts, arrays, strict=True):
+            self.gpu.copy(self._pinned.address + start, array.address, array.nbytes)
         end = self.gpu.record()
 
         def wait() -> list[NDArray[Any]]:

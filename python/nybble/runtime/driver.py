@@ -20,14 +20,35 @@ from nybble.runtime.arena import Launch
 
 _NO_DRIVER, _NO_GPU = "no NVIDIA driver was found", "no GPU is visible"
 
+_STAGED_BYTES = 64 << 10  # an upload of more pageable memory waits for the stream
+
 
 def _call(function: Callable[..., Any], *arguments: object) -> Any:
     status, *results = function(*arguments)
-    if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise MemoryError(f"the GPU is out of memory ({function.__name__})")
     if status != cu.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"{function.__name__} failed with {status.name}")
+        raise _failure(function.__name__, status)
     return results[0] if len(results) == 1 else results
+
+
+@functools.cache
+def _brief(name: str, arguments: int) -> Callable[..., int]:
+    """A function of the driver that never waits, for calling with the GIL held. It takes integers and gives a status.
+
+    cuda-bindings lets go of the GIL in every call. A step makes some thirty, and beside a busy thread, such as a
+    server's, each would then wait its turn to get the GIL back.
+    """
+    return ctypes.PYFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * arguments)((name, ctypes.PyDLL("libcuda.so.1")))
+
+
+def _call_briefly(name: str, *arguments: int) -> None:
+    if status := _brief(name, len(arguments))(*arguments):
+        raise _failure(name, cu.CUresult(status))
+
+
+def _failure(name: str, status: Any) -> Exception:
+    if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        return MemoryError(f"the GPU is out of memory ({name})")
+    return RuntimeError(f"{name} failed with {status.name}")
 
 
 @functools.cache
@@ -94,25 +115,31 @@ class Buffer:
 class Event:
     """A point in a device's stream."""
 
-    def __init__(self, handle: Any) -> None:
+    def __init__(self, handle: int) -> None:
         self.handle = handle
-        weakref.finalize(self, cu.cuEventDestroy, handle).atexit = False
+        weakref.finalize(self, _brief("cuEventDestroy_v2", 1), handle).atexit = False
 
     def done(self) -> bool:
-        (status,) = cu.cuEventQuery(self.handle)
+        return self._has_passed(*cu.cuEventQuery(self.handle))
+
+    def wait(self) -> None:
+        if threading.current_thread() is threading.main_thread():  # the only one that Ctrl-C reaches
+            for _ in pauses():
+                if self.done():
+                    return
+        else:
+            self._has_passed(*cu.cuEventSynchronize(self.handle))
+
+    @staticmethod
+    def _has_passed(status: Any) -> bool:
         if status not in (cu.CUresult.CUDA_SUCCESS, cu.CUresult.CUDA_ERROR_NOT_READY):
             raise RuntimeError(f"a kernel failed with {status.name}")
         return bool(status == cu.CUresult.CUDA_SUCCESS)
 
-    def wait(self) -> None:
-        for _ in pauses():
-            if self.done():
-                return
-
     def seconds_since(self, earlier: "Event") -> float:
         _call(cu.cuEventSynchronize, self.handle)
         # cuda-bindings calls a variant that drivers have only from CUDA 12.8. Every driver exports the original.
-        milliseconds, events = ctypes.c_float(), [ctypes.c_void_p(int(each.handle)) for each in (earlier, self)]
+        milliseconds, events = ctypes.c_float(), [ctypes.c_void_p(each.handle) for each in (earlier, self)]
         if status := ctypes.CDLL("libcuda.so.1").cuEventElapsedTime(ctypes.byref(milliseconds), *events):
             raise RuntimeError(f"cuEventElapsedTime failed with {cu.CUresult(status).name}")
         return milliseconds.value / 1e3
@@ -122,11 +149,11 @@ class Graph:
     """Kernels that the driver launches together, with little work for the host."""
 
     def __init__(self, handle: Any, device: "Device") -> None:
-        self._handle, self._device = handle, device
+        self._handle, self._device = int(handle), device
         weakref.finalize(self, cu.cuGraphExecDestroy, handle).atexit = False
 
     def replay(self) -> None:
-        self._device._call(cu.cuGraphLaunch, self._handle, self._device.stream_handle)
+        self._device._enqueue("cuGraphLaunch", self._handle)
 
 
 @contextmanager
@@ -184,7 +211,7 @@ class Device:
                 "or build with an older toolkit"
             )
         self.lock = threading.RLock()  # held over several calls that must not be interleaved with another thread's
-        self._context = _call(cu.cuDevicePrimaryCtxRetain, handle)
+        self._context = int(_call(cu.cuDevicePrimaryCtxRetain, handle))
         self.stream_handle, self._capturing = (
             int(self._call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)) for _ in range(2)
         )
@@ -193,18 +220,23 @@ class Device:
     @contextmanager
     def current(self) -> Iterator[None]:
         """Frameworks read their current device from the same state, so it is put back afterwards."""
-        _call(cu.cuCtxPushCurrent, self._context)
+        _call_briefly("cuCtxPushCurrent_v2", self._context)
         try:
             yield
         finally:
-            cu.cuCtxPopCurrent()
+            _brief("cuCtxPopCurrent_v2", 1)(0)
 
     def _call(self, function: Callable[..., Any], *arguments: object) -> Any:
-        _call(cu.cuCtxPushCurrent, self._context)  # as `current`, in half the time
-        try:
+        with self.current():
             return _call(function, *arguments)
+
+    def _enqueue(self, name: str, *arguments: int) -> None:
+        """Calls a function that does not wait, and whose last argument is the stream."""
+        _call_briefly("cuCtxPushCurrent_v2", self._context)  # as `current`, in half the time
+        try:
+            _call_briefly(name, *arguments, self.stream_handle)
         finally:
-            cu.cuCtxPopCurrent()
+            _brief("cuCtxPopCurrent_v2", 1)(0)
 
     def memory(self) -> tuple[int, int]:
         """Free and total bytes."""
@@ -295,19 +327,22 @@ class Device:
     def upload(self, address: int, array: NDArray[Any]) -> None:
         """The driver stages pageable memory before it returns, so `array` may change afterwards."""
         array = np.ascontiguousarray(array)
-        if array.nbytes:
+        if array.nbytes > _STAGED_BYTES:
             self._call(cu.cuMemcpyHtoDAsync, address, array.ctypes.data, array.nbytes, self.stream_handle)
+        elif array.nbytes:
+            self._enqueue("cuMemcpyHtoDAsync_v2", address, array.ctypes.data, array.nbytes)
 
     def download(self, array: NDArray[Any], address: int) -> None:
-        """Fill a contiguous array. The driver returns once that is done, unless the array is pinned."""
+        """Fill a contiguous array in pageable memory. The driver returns once that is done."""
         self._call(cu.cuMemcpyDtoHAsync, array.ctypes.data, address, array.nbytes, self.stream_handle)
 
     def zero(self, address: int, nbytes: int) -> None:
         if nbytes:
-            self._call(cu.cuMemsetD8Async, address, 0, nbytes, self.stream_handle)
+            self._enqueue("cuMemsetD8Async", address, 0, nbytes)
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
-        self._call(cu.cuMemcpyDtoDAsync, target, source, nbytes, self.stream_handle)
+        """Either end may be pinned memory."""
+        self._enqueue("cuMemcpyAsync", target, source, nbytes)
 
     def copy_rows(self, target: int, pitch: int, source: int, width: int, rows: int, *, from_host: bool) -> None:
         """Copy rows of `width` bytes that follow each other, to places `pitch` bytes apart."""
@@ -339,8 +374,11 @@ class Device:
                 cu.cuGraphDestroy(graph)
 
     def record(self) -> Event:
-        event = Event(self._call(cu.cuEventCreate, 0))
-        self._call(cu.cuEventRecord, event.handle, self.stream_handle)
+        handle = ctypes.c_size_t()
+        with self.current():
+            _call_briefly("cuEventCreate", ctypes.addressof(handle), 0)
+            event = Event(handle.value)
+            _call_briefly("cuEventRecord", event.handle, self.stream_handle)
         return event
 
     def synchronize(self) -> None:
