@@ -28,7 +28,7 @@ def integer(name: str, value: object, low: int, high: int | None = None) -> int:
 
 def number(name: str, value: object, low: float, high: float, *, above: bool = False) -> float:
     """A real number from `low` (or `above` it) to `high`, which NaN never is."""
-    if isinstance(value, bool) or not isinstance(value, Real):
+    if isinstance(value, bool) or not isinstance(value, (float, Real)):  # the first is many times quicker to check
         raise TypeError(f"{name} is {show(value)}, but must be a number")
     if not value <= high or value < low or (above and value == low):
         bounds = f"above {low:g} and at most {high:g}" if above else f"from {low:g} to {high:g}"

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nybble
-from nybble.engine.batching import Segment
+from nybble.engine.batching import BatchShape, Segment
 from nybble.layers import Mlp
 from nybble.models.registry import FAMILIES
 from support.accuracy import Case
@@ -52,6 +52,14 @@ def test_a_batch_on_a_gpu(device, name):
     cases = [Case.of(CONFIGS[name], oracle, random_tokens(CONFIGS[name], 70, seed)) for seed in range(3)]
     for own, logits in zip(cases, run_together(cases[0].model(), [own.tokens for own in cases], fetch), strict=True):
         own.check(logits)
+
+
+def test_the_indices_of_a_padded_decode_step():
+    segments = [Segment([7], 64, [5, 2, 9], 3), Segment([8], 63, [4, 6], 0)]
+    tokens, positions, cache_slots = [7, 8, -1], [64, 63, -1], [2 * 64, 4 * 64 + 63, -1]
+    outputs, offsets, lengths, state_slots, table = [0, 1, -1], [0, 1, 2, 2], [65, 64, 0], [3, 0, -1], [5, 2, -1, -1, 4]
+    expected = tokens + positions + cache_slots + outputs + offsets + lengths + state_slots + table
+    assert BatchShape(3, 3, 4, False, False).pack(segments).tolist() == expected
 
 
 def test_a_context_reuses_the_pages_and_the_state_of_a_dead_one(device):

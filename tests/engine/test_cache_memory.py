@@ -44,6 +44,28 @@ def test_a_prefix_is_read_once(where, name):
         check_reply(oracle, prompt, options, reply, where)
 
 
+def test_a_step_saves_a_state_without_cutting_its_prompt_but_only_one():
+    model = load(CONFIGS[HYBRID], prefix_cache=True)[0]
+    steps = dictate(model, lambda _: 1)
+    assert [cached(model, prompt) for prompt in ([1] * 170, [1] * 70 + [2] * 160, [1] * 65, [1] * 129)] == [
+        0,
+        0,
+        64,
+        128,
+    ]
+    assert steps == [[(0, 170)], [(0, 64)], [(64, 230)], [(64, 65)], [(128, 129)]]
+
+
+def test_two_prompts_of_one_step_keep_one_copy_of_their_state(where):
+    model, oracle = load(CONFIGS[HYBRID], where, prefix_cache=True)
+    text, options = random_tokens(CONFIGS[HYBRID], 100), {"max_tokens": 2, "logprobs": 2}
+    model.generate_batch([text, [3] * 5, text[:97]], **options)
+    assert model._backend.states.used == 1
+    reply = model.generate(text[:70], **options)
+    assert reply.cached_tokens == 64
+    check_reply(oracle, text[:70], options, reply, where)
+
+
 def test_what_can_never_fit_is_refused_at_once(model):
     small, _ = load(ONE_LAYER, cache_memory=model._backend.memory.bytes_for(128))
     assert len(small.generate([1] * 100, max_tokens=29).tokens) == 29

@@ -225,6 +225,22 @@ def test_a_stream_of_short_requests_starves_no_long_one(model):
     assert long.finish_reason == "length"
 
 
+@pytest.mark.parametrize(("decoding", "together"), [(2, 1), (16, 2), (100, 8)])
+def test_prompts_that_trickle_into_a_large_batch_are_read_together(model, decoding, together):
+    """One comes with each step of decoding. Each ends with its first token, and the first is not held back."""
+
+    def next_token(tokens):
+        if tokens[0] == 2 and 5 <= len(tokens) < 30:
+            model._engine.submit([model._request([3] * 9, {"max_tokens": 1})])
+        return 1
+
+    steps = dictate(model, next_token)
+    model.generate_batch([[2]] + [[1]] * (decoding - 1), max_tokens=50, stop_tokens=())
+    reads = [len(step) for step in steps if step[0] == (0, 9)]
+    assert reads[:-1] == [1] + [together] * (len(reads) - 2)
+    assert sum(reads) == 25
+
+
 def test_a_long_queue_costs_in_proportion(model):
     """The work is counted in calls of Python functions."""
 

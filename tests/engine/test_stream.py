@@ -125,6 +125,7 @@ def test_sentencepiece_keeps_its_spaces():
     [
         ("€".encode() + b"\x80", ["", "", "€", "\ufffd"]),
         (b"\x80" + "€A".encode(), ["\ufffd", "", "", "€", "A"]),
+        (b"A\xe2A", ["A", "", "\ufffdA"]),
         (b"\x80" * 5, ["\ufffd"] * 5),
         (b"\xe2" * 3 + b"A", ["", "\ufffd", "\ufffd", "\ufffdA"]),
         ("\ufffd".encode() * 2, ["", "", "\ufffd"] * 2),

@@ -16,7 +16,7 @@ def dictate(model, next_token):
     def forward(segments, all_logits, drawn=()):
         steps.append([(segment.start, segment.end) for segment in segments])
         rows = []
-        for tokens, start, table, _ in segments:
+        for tokens, start, table, *_ in segments:
             for position, token in enumerate(tokens, start):
                 pages.setdefault(table[position // PAGE_TOKENS], [0] * PAGE_TOKENS)[position % PAGE_TOKENS] = token
             end = start + len(tokens)

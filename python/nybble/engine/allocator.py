@@ -9,8 +9,6 @@ from nybble.engine.pools import Pool
 from nybble.engine.prefixes import PrefixCache
 from nybble.layers.batch import PAGE_TOKENS
 
-_AHEAD_BYTES = 32 << 20  # since mapping memory for each page would hold up the steps
-
 
 class Allocator:
     """Keeps both pools within one budget, at the cost of the prefix cache. Its callers hold the backend's lock.
@@ -51,8 +49,7 @@ class Allocator:
     def busy(self) -> Iterator[None]:
         """While requests come and go, the pools keep what they have. This needs no lock."""
         self._budget = self.limit or self._share(self.nbytes)
-        ahead = 0 if self.limit else _AHEAD_BYTES
-        with self.pages.keeping(ahead), self.states.keeping(ahead):
+        with self.pages.keeping(grows_ahead=not self.limit), self.states.keeping(grows_ahead=not self.limit):
             yield
 
     def take(self, pool: Pool, count: int, purpose: str, *, may_exceed: bool = True) -> list[int]:

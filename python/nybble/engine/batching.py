@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
+from operator import add
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +19,9 @@ class Segment(NamedTuple):
 
     tokens: Sequence[int]
     start: int  # the position of the first
-    pages: Sequence[int]  # enough for them all
+    pages: list[int]  # enough for them all
     state_slot: int
+    checkpoint: tuple[int, int] | None = None  # one of the tokens, from 0, and a slot that also gets the state after it
 
     @property
     def end(self) -> int:
@@ -40,63 +42,75 @@ class BatchShape(NamedTuple):
     sequences: int  # likewise
     table_width: int
     all_logits: bool  # or only those of each sequence's last token
+    has_checkpoints: bool
+
+    @classmethod
+    def of(cls, segments: Sequence[Segment], all_logits: bool) -> "BatchShape":
+        """Without any padding."""
+        tokens, starts, _, _, checkpoints = zip(*segments, strict=True)
+        counts = list(map(len, tokens))
+        width = -(-max(map(add, starts, counts)) // PAGE_TOKENS)
+        return cls(sum(counts), len(segments), width, all_logits, any(checkpoints))
 
     @property
     def sizes(self) -> list[int]:
         """Of the index arrays, in the order of the fields of `Batch`."""
         tokens, count = self.tokens, self.sequences
-        return [
-            tokens,
-            tokens,
-            tokens,
-            tokens if self.all_logits else count,
-            count + 1,
-            count,
-            count,
-            count * self.table_width,
-        ]
+        outputs, checkpoints = tokens if self.all_logits else count, 2 * count * self.has_checkpoints
+        return [tokens, tokens, tokens, outputs, count + 1, count, count, checkpoints, count * self.table_width]
 
     def pack(self, segments: Sequence[Segment]) -> NDArray[np.int32]:
         """The indices of a step. They end with the last page that is in use, since a page table can be long."""
-        used = [segment.pages[: -(-segment.end // PAGE_TOKENS)] for segment in segments]
-        count, width = len(segments), self.table_width
-        indices = np.full(sum(self.sizes[:-1]) + (count - 1) * width + len(used[-1]), -1, np.int32)
-        tokens, positions, cache_slots, outputs, offsets, lengths, state_slots, table = self._split(indices)
-
-        ids, pages = array("i"), array("i")
-        for segment, own in zip(segments, used, strict=True):
-            ids.extend(segment.tokens)
-            pages.extend(own)
-        columns = [(len(s.tokens), s.start, s.state_slot) for s in segments]
-        counts, starts, state_slots[:count] = np.array(columns).T
-        offsets[0], offsets[1 : count + 1], offsets[count + 1 :] = 0, counts.cumsum(), len(ids)
-        lengths[:count], lengths[count:] = starts + counts, 0
-
-        rows, page_counts = np.arange(count) * width, np.array([len(own) for own in used])
-        table[_runs(rows, page_counts)] = pages
-        tokens[: len(ids)], positions[: len(ids)] = ids, _runs(starts, counts)
-        page, row = np.divmod(positions[: len(ids)], PAGE_TOKENS)
-        cache_slots[: len(ids)] = table[rows.repeat(counts) + page] * PAGE_TOKENS + row
-        if self.all_logits:
-            outputs[:] = np.arange(self.tokens)
-        else:
-            outputs[:count] = offsets[1 : count + 1] - 1
-        return indices
+        tokens, starts, tables, state_slots, checkpoints = zip(*segments, strict=True)
+        counts = list(map(len, tokens))
+        offsets, lengths = list(accumulate(counts, initial=0)), list(map(add, starts, counts))
+        ids = array("i")
+        for own in tokens:
+            ids.extend(own)
+        columns: list[Sequence[int]] = [
+            ids,
+            *(_places_of_decode(starts, tables) if max(counts) == 1 else _places(starts, lengths, tables)),
+            range(self.tokens) if self.all_logits else [end - 1 for end in offsets[1:]],
+            offsets,
+            lengths,
+            state_slots,
+            [i for pair in checkpoints for i in pair or (-1, -1)] if self.has_checkpoints else [],
+        ]
+        indices, paddings = array("i"), (-1, -1, -1, -1, offsets[-1], 0, -1, -1)
+        for column, size, padding in zip(columns, self.sizes, paddings, strict=False):
+            indices += array("i", column) + array("i", [padding]) * (size - len(column))
+        no_pages = array("i", [-1]) * self.table_width
+        for length, pages in zip(lengths, tables, strict=True):
+            used = -(-length // PAGE_TOKENS)
+            indices.fromlist(pages[:used])
+            indices += no_pages[used:]
+        return np.frombuffer(indices, np.int32, len(indices) - self.table_width + used)
 
     def batch(self, indices: Array, caches: Mapping[Cache, Array], dtype: str, wide_dtype: str) -> Batch:
         """Views of `indices`, which has room for all that `pack` could give."""
-        tokens, positions, cache_slots, outputs, offsets, lengths, state_slots, table = self._split(indices)
-        table = table.reshape(self.sequences, self.table_width)
+        views = (indices[start:end] for start, end in pairwise(accumulate(self.sizes, initial=0)))
+        tokens, positions, cache_slots, outputs, offsets, lengths, state_slots, checkpoints, table = views
         return Batch(
-            tokens, positions, cache_slots, outputs, offsets, lengths, state_slots, table, caches, dtype, wide_dtype
+            *(tokens, positions, cache_slots, outputs, offsets, lengths, state_slots),
+            checkpoints.reshape(self.sequences, 2) if self.has_checkpoints else None,
+            table.reshape(self.sequences, self.table_width),
+            *(caches, dtype, wide_dtype),
         )
 
-    def _split(self, indices: Array) -> list[Array]:
-        return [indices[start:end] for start, end in pairwise(accumulate(self.sizes, initial=0))]
+
+def _places(starts: Sequence[int], ends: Sequence[int], tables: Sequence[list[int]]) -> list[Sequence[int]]:
+    """The position of each token, and its cache slot."""
+    positions, slots = array("i"), array("i")
+    for start, end, pages in zip(starts, ends, tables, strict=True):
+        positions.frombytes(np.arange(start, end, dtype=np.int32).tobytes())
+        for first in range(start - start % PAGE_TOKENS, end, PAGE_TOKENS):
+            shift = pages[first // PAGE_TOKENS] * PAGE_TOKENS - first
+            run = np.arange(max(first, start) + shift, min(first + PAGE_TOKENS, end) + shift, dtype=np.int32)
+            slots.frombytes(run.tobytes())
+    return [positions, slots]
 
 
-def _runs(starts: NDArray[np.intp], counts: NDArray[np.intp]) -> NDArray[np.intp]:
-    """The ranges from each start, end to end."""
-    ends = counts.cumsum()
-    runs: NDArray[np.intp] = np.arange(ends[-1]) + (starts - ends + counts).repeat(counts)
-    return runs
+def _places_of_decode(starts: Sequence[int], tables: Sequence[list[int]]) -> list[Sequence[int]]:
+    """The same for one token of each sequence, in a tenth of the time."""
+    pairs = zip(starts, tables, strict=True)
+    return [starts, [pages[start // PAGE_TOKENS] * PAGE_TOKENS + start % PAGE_TOKENS for start, pages in pairs]]

@@ -1,7 +1,8 @@
 """From a step's logits to its requests' next tokens, which stay on the device for the step after it."""
 
-from collections.abc import Sequence
+from array import array
 from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -23,22 +24,26 @@ class Draws:
 
     def __init__(self, backend: Backend, requests: list[Request], logits: Array) -> None:
         self.requests = requests
-        self._groups = [list(group) for _, group in groupby(requests, lambda request: request.options.group)]
-        self._places: dict[Request, tuple[Array, int]] = {}
+        self._groups = [list(group) for _, group in groupby(requests, attrgetter("options.group"))]
+        self._drawn: list[Drawn] = []
         results, start = [], 0
         with backend.sampling():
             for group in self._groups:
                 tokens, _, _, *logprobs = sample(logits[start : start + len(group)], **_arguments(backend, group))
-                self._places |= {request: (tokens, i) for i, request in enumerate(group)}
+                self._drawn.append(Drawn(start, tokens))
                 results += [tokens, *logprobs]
                 start += len(group)
             self._fetched = backend.fetch(results)
 
-    def for_next_step(self, requests: Sequence[Request]) -> list[Drawn]:
+    def for_next_step(self, requests: list[Request]) -> list[Drawn]:
         """The tokens of a decode step's rows, as far as they were drawn here, in as few runs as possible."""
+        if requests == self.requests:
+            return self._drawn
+        groups = zip(self._groups, self._drawn, strict=True)
+        places = {request: (drawn.tokens, i) for group, drawn in groups for i, request in enumerate(group)}
         runs: list[tuple[int, Array, int, int]] = []
         for row, request in enumerate(requests):
-            if place := self._places.get(request):
+            if place := places.get(request):
                 tokens, i = place
                 first_row, source, start, end = runs[-1] if runs else (0, None, 0, 0)
                 if source is tokens and end == i and row == first_row + end - start:
@@ -80,7 +85,7 @@ class Scores:
             results = sample(logits[: len(targets)], mask=backend.put(mask), logprobs=most, **greedy)
             self._fetched = backend.fetch(results[3:])
 
-    def for_next_step(self, requests: Sequence[Request]) -> list[Drawn]:
+    def for_next_step(self, requests: list[Request]) -> list[Drawn]:
         return []
 
     def deliver(self) -> None:
@@ -105,15 +110,19 @@ def add(request: Request, token: int) -> None:
 def _arguments(backend: Backend, group: list[Request]) -> dict[str, Any]:
     """Of `sample`."""
     shared, samplings = group[0].options, [request.options.sampling for request in group]
-    arguments: dict[str, Any] = {"logprobs": shared.logprobs}
-    for name in _FILTERS + _PENALTIES if shared.sampling.has_penalty else _FILTERS:
-        values = [getattr(sampling, name) for sampling in samplings]
-        arguments[name] = values[0] if len(set(values)) == 1 else backend.put(np.array(values, np.float32))
-
     lengths, top_k = [len(request.tokens) for request in group], [sampling.top_k or 0 for sampling in samplings]
-    columns = [lengths, [sampling.seed for sampling in samplings], top_k]
-    integers = backend.put(np.array(columns, np.uint64).view(np.int64))
-    arguments |= {"positions": integers[0], "seed": integers[1], "top_k": integers[2] if any(top_k) else None}
+
+    def put(values: list[Any], code: str, dtype: str) -> Array:
+        return backend.put(np.frombuffer(array(code, values), dtype))
+
+    def per_row(name: str, code: str, dtype: str) -> Any:
+        values = list(map(attrgetter(name), samplings))
+        return values[0] if len(set(values)) == 1 else put(values, code, dtype)
+
+    names = _FILTERS + _PENALTIES if shared.sampling.has_penalty else _FILTERS
+    arguments = {name: per_row(name, "f", "float32") for name in names}
+    arguments |= {"seed": per_row("seed", "Q", "int64"), "positions": put(lengths, "i", "int32")}
+    arguments |= {"top_k": put(top_k, "i", "int32") if any(top_k) else None, "logprobs": shared.logprobs}
 
     if shared.sampling.has_penalty:
         history = np.full((len(group), max(lengths)), -1, np.int32)

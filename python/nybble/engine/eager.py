@@ -46,11 +46,7 @@ class CpuBackend(Backend):
         return CpuSequence(self, capacity)
 
     def forward(self, segments: list[Segment], all_logits: bool, drawn: Iterable[Drawn] = ()) -> Array:
-        tokens, width = (
-            sum(len(segment.tokens) for segment in segments),
-            max(len(segment.pages) for segment in segments),
-        )
-        shape = BatchShape(tokens, len(segments), width, all_logits)
+        shape = BatchShape.of(segments, all_logits)
         indices, caches = np.resize(shape.pack(segments), sum(shape.sizes)), self.pages.arrays | self.states.arrays
         for row, ids in drawn:
             indices[row : row + len(ids)] = ids

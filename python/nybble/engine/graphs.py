@@ -7,7 +7,6 @@ from typing import NamedTuple
 from nybble.engine.batching import BatchShape, Drawn, Segment
 from nybble.frameworks import Array
 from nybble.layers import Architecture, Cache, Experts, Linear, find
-from nybble.layers.batch import PAGE_TOKENS
 from nybble.runtime.arena import Arena, Launch
 from nybble.runtime.arrays import DeviceArray
 from nybble.runtime.driver import Device, Graph
@@ -40,7 +39,7 @@ class Graphs:
 
     def run(self, segments: list[Segment], all_logits: bool, drawn: Iterable[Drawn] = ()) -> DeviceArray:
         """Enqueues a step. Its logits are valid until the arena is next used, so the caller holds the device's lock."""
-        shape = self._shape(segments, all_logits)
+        shape = self._padded(BatchShape.of(segments, all_logits))
         if shape not in self._captured:
             self._captured[shape] = self._capture(shape)
             if len(self._captured) > _MOST_GRAPHS:
@@ -53,19 +52,19 @@ class Graphs:
         graph.replay()
         return logits
 
-    def _shape(self, segments: list[Segment], all_logits: bool) -> BatchShape:
-        tokens, sequences = sum(len(segment.tokens) for segment in segments), len(segments)
+    def _padded(self, shape: BatchShape) -> BatchShape:
+        tokens, sequences = shape.tokens, shape.sequences
         if sequences == 1:
-            return BatchShape(bucket(tokens), 1, self._table_width, all_logits)
+            return shape._replace(tokens=bucket(tokens), table_width=self._table_width)
         # `paged_attention` splits the keys by the table's width, so that is not much more than the longest needs.
-        width, longest = _LEAST_TABLE_WIDTH, max(segment.end for segment in segments)
-        while width * PAGE_TOKENS < longest:
+        width = _LEAST_TABLE_WIDTH
+        while width < shape.table_width:
             width *= 4
         if tokens == sequences:
             tokens = sequences = _rounded_up(sequences, 8) if sequences > 4 else _rounded_up(sequences, 2)
         else:
             tokens, sequences = _rounded_up(tokens, 64), 1 << (sequences - 1).bit_length()
-        return BatchShape(tokens, sequences, min(width, self._table_width), all_logits)
+        return shape._replace(tokens=tokens, sequences=sequences, table_width=min(width, self._table_width))
 
     def _capture(self, shape: BatchShape) -> _Captured:
         device, launches = self._device, list[Launch]()

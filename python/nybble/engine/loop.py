@@ -83,6 +83,8 @@ class Engine:
         now = time.perf_counter()
         for request in requests:
             request.arrived, request.on_cancel = now, self._cancellations.append
+            if request.cancelled:
+                self._cancellations.append(request)
         with uninterrupted(), self._lock:
             if self._held is None:
                 self._enqueue(requests)
@@ -214,7 +216,7 @@ class Engine:
             with observing(give_up_if_abandoned):
                 logits = self._forward(step, self._in_flight.for_next_step(requests) if self._in_flight else [])
             for row, segment in zip(step.rows, step.segments, strict=True):
-                self._scheduler.advance(row, segment.end)
+                self._scheduler.advance(row, segment.start + len(segment.tokens))
             self._deliver()
             if step.scores:
                 self._in_flight = Scores(backend, requests, step.segments, logits)

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 _STATE_ALIGNMENT = 32  # floats
 _MARGIN = 128  # bytes past the last entry, which the megakernel's copies may read
+_LEAST_AHEAD, _MOST_AHEAD = 32 << 20, 256 << 20  # since mapping memory for each page would hold up the steps
 
 
 class Pool(ABC):
@@ -44,7 +45,7 @@ class Pool(ABC):
         self._end, self._free = 0, list[int]()  # a heap of those below the end
         self._returned = deque[int]()
         self._lock = threading.Lock()
-        self._is_kept, self._ahead = False, 0
+        self._is_kept = self._grows_ahead = False
 
     @property
     def used(self) -> int:
@@ -92,13 +93,13 @@ class Pool(ABC):
         return self._end < end
 
     @contextmanager
-    def keeping(self, ahead: int) -> Iterator[None]:
-        """In this block the pool shrinks only by `trim`, and when it grows it may take `ahead` bytes more."""
-        self._is_kept, self._ahead = True, ahead
+    def keeping(self, *, grows_ahead: bool) -> Iterator[None]:
+        """In this block the pool shrinks only by `trim`, and it may grow by more than it must."""
+        self._is_kept, self._grows_ahead = True, grows_ahead
         try:
             yield
         finally:
-            self._is_kept, self._ahead = False, 0
+            self._is_kept = self._grows_ahead = False
             self.trim()
 
     def _collect(self) -> None:
@@ -206,9 +207,10 @@ class DevicePool(Pool):
     def _grow(self, entries: int, purpose: str) -> None:
         if entries > self.limit:
             raise self._device.out_of_memory((entries - self._end) * self.entry_bytes, purpose)
-        if self._ahead and self._bytes(entries) > self._region.nbytes:
+        if self._grows_ahead and self._bytes(entries) > self._region.nbytes:
+            ahead = min(max(self._region.nbytes // 4, _LEAST_AHEAD), _MOST_AHEAD)
             with suppress(MemoryError):
-                self._region.grow(self._bytes(entries) + self._ahead, purpose)
+                self._region.grow(self._bytes(entries) + ahead, purpose)
         self._region.grow(self._bytes(entries), purpose)
 
     def _shrink(self, entries: int) -> None:

@@ -63,12 +63,10 @@ class PrefixCache:
             path.append(self._nodes.setdefault(key, Node(key, pages[len(path)])))
             self.acquire(path[-1:])
 
-    def has_state(self, node: Node) -> bool:
-        return node in self._saved
-
     def save_state(self, node: Node, slot: int) -> None:
         """It takes over the slot."""
-        self._saved[node] = slot
+        if self._saved.setdefault(node, slot) != slot:
+            self._states.give_back([slot])
 
     def restore_state(self, node: Node, slot: int) -> None:
         self._states.copy([slot], [self._saved[node]])

@@ -1,6 +1,7 @@
 """Which requests the next step runs, and who has memory. Nothing here touches a model.
 
 Each running request is in one `Phase`, and a step serves one phase. They take turns, so none holds up another for long.
+A step of prompts costs much the same for one as for several, so in a large batch they rest a few steps between turns.
 
 Requests are admitted in the order in which they came, except that they pass those whose phase has a full step of work
 already. When a request needs a page and there is none, the youngest gives up its memory, and later reads its tokens
@@ -9,9 +10,11 @@ again. So the oldest always gets on.
 
 import time
 from collections import Counter, OrderedDict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import count, cycle, islice
+from operator import attrgetter
 from typing import NamedTuple
 
 from nybble.engine.allocator import Allocator
@@ -24,6 +27,8 @@ MOST_RUNNING = 256
 
 _UNKNOWN = (-1,)  # in place of a token that the step before has drawn, and that has not reached the host yet
 _REPLY_HEADER = 32  # so many last tokens of a chat's prompt may be gone from the next, as an opened think block is
+_REQUESTS_PER_REST, _LONGEST_REST = 8, 8
+_RANK, _GROUP = attrgetter("rank"), attrgetter("request.options.group")
 
 
 class Phase(Enum):
@@ -44,17 +49,13 @@ class Running:
     path: list[Node] = field(default_factory=list)  # in the prefix cache, of its first pages
     length: int = 0  # the tokens that its caches hold, once the launched steps are done
     checkpoints: list[int] = field(default_factory=list)  # the lengths at which to save its state, in order
+    saving: int | None = None  # the slot to which the scheduled step saves the first of those
     phase: Phase = Phase.SHORT
 
     @property
     def unread(self) -> int:
         """1 while it decodes, or 0 if the newest token is still on the device."""
         return len(self.request.tokens) - self.length
-
-    @property
-    def wants_token(self) -> bool:
-        """Beyond the one that may be on its way."""
-        return self.length + 1 < self.request.limit
 
 
 class Step(NamedTuple):
@@ -70,9 +71,11 @@ class Scheduler:
         self._memory, self._prefixes, self._caches_prefixes = memory, memory.prefixes, prefix_cache
         self._chunk_tokens, self._scored_tokens = chunk_tokens, min(scored_tokens, chunk_tokens)
         self._has_state = memory.states.entry_bytes > 0
+        self._shares_all_pages = prefix_cache and not self._has_state
         self._queues = {phase: OrderedDict[Request, int]() for phase in Phase}  # who waits, with their ranks
         self.running: dict[Request, Running] = {}
         self._ranks, self._turns = count(), cycle(Phase)
+        self._rest = 0  # the steps until short prompts have their next turn, unless they fill a step
         self._is_crowded = False  # memory was short, and no request has left since
         self.preemptions = self.queried_tokens = self.cached_tokens = 0
 
@@ -98,8 +101,11 @@ class Scheduler:
     def schedule(self) -> Step | None:
         """The step before may still be running, but no earlier one."""
         self._admit()
+        self._rest = max(self._rest - 1, 0)
         for phase in islice(self._turns, len(Phase)):
             rows = [row for row in self.running.values() if row.phase is phase]
+            if phase is Phase.SHORT and self._rest and sum(row.unread for row in rows) < self._chunk_tokens:
+                continue
             if rows and (step := self._decode(rows) if phase is Phase.DECODE else self._read(rows, phase)):
                 return step
         return None
@@ -125,23 +131,18 @@ class Scheduler:
         row.length = length
         if row.phase is not Phase.DECODE:
             row.phase = self._phase(row.request, length, row.phase is Phase.SCORE)
-        if not self._caches_prefixes:
-            return
-        if not self._has_state:
-            self._share(row)
-        elif row.checkpoints:  # pages past the last one would be of no use to anyone
-            self._share(row)
-            if length == row.checkpoints[0]:
-                del row.checkpoints[0]
-                self._save_state(row)
+        if row.checkpoints:
+            self._advance_checkpoints(row)
+        elif self._shares_all_pages and length >= (len(row.path) + 1) * PAGE_TOKENS:
+            self._share(row, length)
 
     def _decode(self, rows: list[Running]) -> Step | None:
-        rows = [row for row in rows if row.wants_token]
+        rows = [row for row in rows if row.length + 1 < row.request.limit]  # one token may be on its way already
         if needy := [row for row in rows if row.length == len(row.pages) * PAGE_TOKENS]:
-            for row in sorted(needy, key=_rank):
+            for row in sorted(needy, key=_RANK):
                 self._add_page(row)
             rows = [row for row in rows if row.request in self.running]
-        rows.sort(key=_group)
+        rows.sort(key=_GROUP)
         segments = [
             Segment(row.request.tokens[row.length :] or _UNKNOWN, row.length, row.pages, row.slot) for row in rows
         ]
@@ -153,17 +154,27 @@ class Scheduler:
         room = self._scored_tokens if scores else self._chunk_tokens
         for row in rows[:1] if phase is Phase.LONG else rows:
             last = row.request.prompt_length - 1 if scores else len(row.request.tokens)
-            end = min(last, row.length + (room if scores else self._chunk_tokens), *row.checkpoints[:1])
+            end = min(last, row.length + (room if scores else self._chunk_tokens))
+            if len(row.checkpoints) > 1 and row.checkpoints[1] <= end:  # a step can save only one state of each
+                end = row.checkpoints[0]
             if not 0 < end - row.length <= room:
                 break
             ends[row], room = end, room - (end - row.length)
 
-        drawing = sorted((row for row, end in ends.items() if end == len(row.request.tokens)), key=_group)
+        if phase is Phase.SHORT:
+            is_all = len(ends) == len(rows)
+            self._rest = min((len(self.running) - len(rows)) // _REQUESTS_PER_REST, _LONGEST_REST) * is_all + 1
+        drawing = sorted((row for row, end in ends.items() if end == len(row.request.tokens)), key=_GROUP)
         rows = [*drawing, *(row for row, end in ends.items() if end < len(row.request.tokens))]
-        segments = [
-            Segment(row.request.tokens[row.length : ends[row]], row.length, row.pages, row.slot) for row in rows
-        ]
-        return Step(rows, segments, len(drawing), scores)
+        return Step(rows, [self._segment(row, ends[row]) for row in rows], len(drawing), scores)
+
+    def _segment(self, row: Running, end: int) -> Segment:
+        checkpoint = None
+        if row.checkpoints and row.checkpoints[0] <= end:
+            with suppress(MemoryError):
+                (row.saving,) = self._memory.take(self._memory.states, 1, "a saved state", may_exceed=False)
+                checkpoint = row.checkpoints[0] - row.length - 1, row.saving
+        return Segment(row.request.tokens[row.length : end], row.length, row.pages, row.slot, checkpoint)
 
     def _phase(self, request: Request, length: int, needs_scores: bool) -> Phase:
         if needs_scores and length < request.prompt_length - 1:
@@ -248,7 +259,7 @@ class Scheduler:
             try:
                 return self._take_pages(row, row.length + 1, may_exceed=len(self.running) == 1)
             except MemoryError:
-                self._preempt(max(self.running.values(), key=_rank))
+                self._preempt(max(self.running.values(), key=_RANK))
         return None
 
     def _preempt(self, row: Running) -> None:
@@ -261,36 +272,25 @@ class Scheduler:
 
     def _release(self, row: Running) -> None:
         del self.running[row.request]
-        if self._caches_prefixes and not self._has_state and not row.request.error:
-            self._share(row)
+        if self._shares_all_pages and not row.request.error:
+            self._share(row, row.length)
         shared = {node.page for node in row.path}
         self._prefixes.release(row.path)
         self._memory.pages.give_back([page for page in row.pages if page not in shared])
-        self._memory.states.give_back([row.slot])
+        self._memory.states.give_back([row.slot] if row.saving is None else [row.slot, row.saving])
 
-    def _share(self, row: Running) -> None:
+    def _share(self, row: Running, length: int) -> None:
         request = row.request
-        known = min(row.length, len(request.tokens))
+        known = min(length, len(request.tokens))
         self._prefixes.extend(request.options.cache_salt, request.tokens, row.path, row.pages, known)
 
-    def _save_state(self, row: Running) -> None:
-        if self._prefixes.has_state(row.path[-1]):
-            return
-        try:
-            (slot,) = self._memory.take(self._memory.states, 1, "a saved state", may_exceed=False)
-        except MemoryError:
-            return
-        self._memory.states.copy([slot], [row.slot])
-        self._prefixes.save_state(row.path[-1], slot)
+    def _advance_checkpoints(self, row: Running) -> None:
+        self._share(row, min(row.length, row.checkpoints[-1]))  # later pages would be of no use to anyone
+        if row.length >= row.checkpoints[0]:
+            node, slot, row.saving = row.path[row.checkpoints.pop(0) // PAGE_TOKENS - 1], row.saving, None
+            if slot is not None:
+                self._prefixes.save_state(node, slot)
 
 
 def _needs_scores(request: Request) -> bool:
     return request.options.prompt_logprobs is not None and len(request.prompt_logprobs) < request.prompt_length
-
-
-def _rank(row: Running) -> int:
-    return row.rank
-
-
-def _group(row: Running) -> tuple[object, ...]:
-    return row.request.options.group

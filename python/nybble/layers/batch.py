@@ -35,6 +35,7 @@ class Batch:
     offsets: Array  # [N + 1]: where each sequence's tokens start
     lengths: Array  # [N]: its cached tokens, including the new ones
     state_slots: Array  # [N]
+    checkpoints: Array | None  # [N, 2]: a token of each, and a slot that also gets the recurrent state after it
     page_table: Array  # [N, pages]
     caches: Mapping[Cache, Array]  # [pages, PAGE_TOKENS, *shape] or [slots, *shape]
     dtype: str  # of activations: what the tensor cores take, or float32 on the CPU

@@ -44,7 +44,7 @@ class DeltaNet:
 
     def __call__(self, x: Array, batch: Batch) -> Array:
         tokens, keys = len(x), self.key_heads * self.key_dim
-        sequences = {"offsets": batch.offsets, "slots": batch.state_slots}
+        sequences = {"offsets": batch.offsets, "slots": batch.state_slots, "checkpoints": batch.checkpoints}
         qkv, z, a, b = self.in_proj.split(self.in_proj(x))
         qkv, _ = causal_conv(qkv, self.taps.array, batch.caches[self.conv_state], activation="silu", **sequences)
         q, k = (qkv[:, start : start + keys].reshape(tokens, self.key_heads, -1) for start in (0, keys))

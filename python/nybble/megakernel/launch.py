@@ -1,7 +1,7 @@
 """Launching the megakernel, and the host's side of it while it runs."""
 
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
@@ -45,14 +45,13 @@ class Megakernel:
         }
         fill(self._launch[0], fields)
 
-    def launch(self, fields: Fields) -> Event:
+    def launch(self, fields: Fields) -> None:
         """Enqueue the kernel, given the fields of Launch that belong to a sequence and a call."""
         launch = self._launch.copy()
         fill(launch[0], fields)
         with self.gpu.lock, self.gpu.current():
             self.gpu.zero(self._exchange.address, self._exchange.nbytes)
             self.gpu.kernels.decode(launch.tobytes(), self.plan.blocks, self.gpu.stream)
-            return self.gpu.record()
 
     def reload(self) -> None:
         """After the weights have been overwritten, since the plan holds each matrix's gain."""
@@ -93,14 +92,15 @@ class Stepper:
             "host_flags": pinned.address,
             "appended": pinned.address + HOST_FLAGS.itemsize,
         }
+        self._pages: list[int] = []
         self._running = False
         self._end: Event | None = None
         self.reset()
 
-    def attach(self, tokens: list[int], pages: Sequence[int], state: int) -> None:
+    def attach(self, tokens: list[int], pages: list[int], state: int) -> None:
         """To the sequence whose caches hold `tokens`. It appends to that very list. `state` is an address."""
         self._tokens, self._fields["state"] = tokens, state
-        self._gpu.upload(self._page_table.address, np.array(pages, np.int32))
+        self._upload_pages(pages)
         self.reset()
 
     @property
@@ -129,9 +129,9 @@ class Stepper:
         if rows is not None and scratch:
             self._gpu.download(rows, scratch.address)
 
-    def enqueue_step(self, token: int | DeviceArray, position: int, pages: Sequence[int], state: int) -> None:
+    def enqueue_step(self, token: int | DeviceArray, position: int, pages: list[int], state: int) -> None:
         """Of any sequence, and without waiting for it. The token may be one that is still being drawn."""
-        self._gpu.upload(self._page_table.address, np.array(pages, np.int32))
+        self._upload_pages(pages)
         if isinstance(token, int):
             self._gpu.upload(self._ids.address, np.array([token], np.int32))
         prompt = self._ids.address if isinstance(token, int) else token.address
@@ -160,6 +160,11 @@ class Stepper:
         self._tokens[self._start :] = appended[appended >= 0].tolist()  # after an interrupt, this may run again
         self._running, self._end = False, None
 
+    def _upload_pages(self, pages: list[int]) -> None:
+        if pages != self._pages:
+            self._gpu.upload(self._page_table.address, np.array(pages, np.int32))
+            self._pages = pages.copy()
+
     def _launches(self, steps: int) -> Iterator[tuple[int, int]]:
         """The first step and the number of steps of each launch. Only a GPU with a watchdog needs more than one."""
         first, size = 0, 1 if self._gpu.has_watchdog else steps
@@ -177,8 +182,9 @@ class Stepper:
         self._start, self._steps, read = len(self._tokens), steps, 0
         self._running = True  # first, since Ctrl-C can come between the launch and the next line
         try:
-            event = self._megakernel.launch({**self._fields, **fields, "position": self._start, "steps": steps})
-            self._end = event
+            with self._gpu.lock:
+                self._megakernel.launch({**self._fields, **fields, "position": self._start, "steps": steps})
+                self._end = event = self._gpu.record()
             for _ in pauses():
                 ended = event.done()
                 while read < steps and self._appended[read] >= 0:

@@ -132,7 +132,8 @@ def sample_arguments(
     arrays, integers = checked(_OP, logits=logits), [shortlist]
 
     def optional(name: str, array: Array | None) -> None:
-        arrays.extend(given(_OP, **{name: array}))
+        if array is not None:
+            arrays.extend(checked(_OP, **{name: array}))
         integers.append(0 if array is None else 1)
 
     def per_row(name: str, value: Any, low: float, high: float, *, above: bool = False) -> None:
@@ -176,7 +177,7 @@ def _check_randomness(seed: object, positions: object, noise: object, noise_inde
 
 
 def _is_number(name: str, value: object) -> bool:
-    if isinstance(value, Real) and not isinstance(value, bool):
+    if isinstance(value, (float, Real)) and not isinstance(value, bool):
         return True
     if not is_array(value):
         raise TypeError(f"{_OP}: {name} is {show(value)}, but must be a number or an array of floats")

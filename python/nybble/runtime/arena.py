@@ -83,13 +83,13 @@ class Arena:
 
     def empty(self, shape: Sequence[int], dtype: str) -> DeviceArray:
         size = -(-prod(shape) * dtype_named(dtype).itemsize // _ALIGNMENT) * _ALIGNMENT
-        self._used = [used for used in self._used if used[2]() is not None]
         start, block = 0, _Block(self._region)
-        for taken, end, _ in self._used:  # the first gap that fits
-            if taken - start >= size:
-                break
-            start = end
         if size:
+            self._used = [used for used in self._used if used[2]() is not None]
+            for taken, end, _ in self._used:  # the first gap that fits
+                if taken - start >= size:
+                    break
+                start = end
             self._region.grow(start + size, self._purpose)
             insort(self._used, (start, start + size, weakref.ref(block)))
         return DeviceArray(self._region.address + start, shape, dtype, self._device.index, block)

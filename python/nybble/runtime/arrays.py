@@ -59,6 +59,10 @@ class DeviceArray:
         return self.shape[0]
 
     def __getitem__(self, key: Index | tuple[Index, ...]) -> "DeviceArray":
+        if type(key) is slice and key.step is None and self.shape:  # as the engine does in every step
+            rows = range(self.shape[0])[key]
+            offset = rows.start * self.strides[0] if rows else 0
+            return self._with(self.address + offset, (len(rows), *self.shape[1:]), self.strides)
         indices = list(key) if isinstance(key, tuple) else [key]
         if not all(isinstance(index, Index) and not isinstance(index, bool) for index in indices):
             raise TypeError("a DeviceArray takes only integers, slices, None and ... as indices; use gather_rows")

@@ -22,7 +22,7 @@ _LONGEST_TEMPLATES = 1_000_000  # characters
 # GPT-2's alphabet: a visible Latin-1 character stands for its own byte, and U+0100 onwards for the other bytes.
 _INVISIBLE = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
 _BYTE_OF = {chr(0x100 + _INVISIBLE.index(byte) if byte in _INVISIBLE else byte): byte for byte in range(256)}
-_ALPHABET = frozenset(_BYTE_OF)
+_ALPHABET, _LATIN_1 = frozenset(_BYTE_OF), str.maketrans(_BYTE_OF)
 
 
 class Text:
@@ -35,6 +35,9 @@ class Text:
         self._byte_fallback = tokenizer.decoder is not None and tokenizer.decoder.decode(["<0x41>"]) == "A"
         self._vocabularies: dict[tuple[int, frozenset[int]], Vocabulary] = {}
         self._building = threading.Lock()
+        self.whole_tokens: dict[
+            int, str
+        ] = {}  # those met so far that are the same whole characters wherever they stand
 
     @classmethod
     def find(cls, checkpoint: Checkpoint) -> "Text | None":
@@ -131,7 +134,7 @@ class Text:
     def raw_bytes(self, spelling: str) -> bytes | None:
         """What a token stands for, if that is bytes, which need not be whole characters."""
         if self._byte_level and _ALPHABET.issuperset(spelling):
-            return bytes(map(_BYTE_OF.__getitem__, spelling))
+            return spelling.translate(_LATIN_1).encode("latin-1")
         if self._byte_fallback and re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", spelling):
             return bytes.fromhex(spelling[3:5])
         return None
@@ -141,7 +144,9 @@ class Text:
         if (spelling := self.spelling(token)) is None:
             return b""
         if (data := self.raw_bytes(spelling)) is None:
-            data = self.decode([*before, token])[len(self.decode(before)) :].encode()
+            return self.decode([*before, token])[len(self.decode(before)) :].encode()
+        if "\ufffd" not in (whole := data.decode(errors="replace")):
+            self.whole_tokens[token] = whole
         return data
 
     def _with_variables(self, options: Mapping[str, Any]) -> tuple["Template", dict[str, Any]]:

@@ -14,20 +14,25 @@ class Detokenizer:
     """
 
     def __init__(self, text: Text | None, prompt: Sequence[int]) -> None:
-        self._text = text
-        self._previous = next(([token] for token in reversed(prompt) if text and text.spelling(token)), [])
-        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._text, self._known = text, text.whole_tokens if text else {}
+        self._previous = next((token for token in reversed(prompt) if text and text.spelling(token)), None)
+        self._held = b""
 
     def push(self, token: int) -> str:
+        if not self._held and (piece := self._known.get(token)):
+            self._previous = token
+            return piece
         if self._text is None or self._text.spelling(token) is None:
             return ""
-        data = self._text.token_bytes(token, self._previous)
-        self._previous = [token]
-        return self._utf8.decode(data)
+        data = self._held + self._text.token_bytes(token, [] if self._previous is None else [self._previous])
+        piece, length = codecs.utf_8_decode(data, "replace")
+        self._previous, self._held = token, data[length:]
+        return piece
 
     def rest(self) -> str:
         """What is left of an unfinished character, once no more tokens will come."""
-        return self._utf8.decode(b"", final=True)
+        held, self._held = self._held, b""
+        return held.decode(errors="replace")
 
 
 class StopFinder:
