@@ -43,8 +43,15 @@ def start(*arguments: str) -> tuple[subprocess.Popen[str], int]:
     raise RuntimeError("the server did not start")
 
 
+def http_process(server: int) -> int:
+    """The server's child that is a fork of it."""
+    children = Path(f"/proc/{server}/task/{server}/children").read_text().split()
+    commands = {int(pid): Path(f"/proc/{pid}/cmdline").read_bytes() for pid in (*children, server)}
+    return next(pid for pid, command in commands.items() if command == commands[server])
+
+
 def seconds_of(pid: int) -> np.ndarray:
-    """The processor time of the event loop, and of the other threads that are alive. An idle engine has none."""
+    """The processor time of the HTTP process's event loop, and of its other threads."""
     threads = {int(task.name): task / "schedstat" for task in Path(f"/proc/{pid}/task").iterdir()}
     seconds = {tid: int(path.read_text().split()[0]) / 1e9 for tid, path in threads.items()}
     return np.array([seconds.pop(pid), sum(seconds.values())])
@@ -109,7 +116,9 @@ def main() -> None:
             print(f"{'Microseconds':<22}{'A request':>20}{'Event loop, for':>20}")
             print(f"{'':<22}{'loop':>10}{'threads':>10}{'an event':>10}{'a token':>10}")
             for path in PATHS:
-                print(asyncio.run(measure(process.pid, port, path, given.clients, given.tokens)), flush=True)
+                print(
+                    asyncio.run(measure(http_process(process.pid), port, path, given.clients, given.tokens)), flush=True
+                )
         finally:
             process.terminate()
 

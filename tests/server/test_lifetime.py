@@ -1,5 +1,7 @@
 """Starting, stopping, waiting on clients, and the metrics."""
 
+import os
+import signal
 import socket
 import subprocess
 import sys
@@ -65,6 +67,31 @@ def test_draining_has_a_deadline(tmp_path, checkpoint):
         assert finish(whole).status == 503
         assert all(b"the server is shutting down" in stream.read() for stream in streams)
         assert server.process.wait() == 0
+
+
+def test_ctrl_c_reaches_both_processes_and_drains(tmp_path, checkpoint):
+    with Server(tmp_path, checkpoint, "--drain-seconds", 600) as server:
+        held = server.send(CHAT, bodies(f"{WAIT}Done.")[CHAT])
+        server.wait_for_load(1)
+        for process in (int((tmp_path / "http.pid").read_text()), server.process.pid):
+            os.kill(process, signal.SIGINT)
+        eventually(lambda: not server.accepts_connections())
+        server.go()
+        assert finish(held).json()["choices"][0]["message"]["content"].endswith("Done.")
+        assert server.process.wait() == 130
+
+
+@pytest.mark.parametrize("victim", ["engine", "http"])
+def test_neither_process_outlives_the_other(tmp_path, checkpoint, victim):
+    with Server(tmp_path, checkpoint) as server:
+        held = server.send(CHAT, bodies(WAIT)[CHAT])
+        server.wait_for_load(1)
+        os.kill(int((tmp_path / "http.pid").read_text()) if victim == "http" else server.process.pid, signal.SIGKILL)
+        with pytest.raises(ConnectionError):
+            finish(held)
+        assert server.process.wait() == (1 if victim == "http" else -signal.SIGKILL)
+        eventually(lambda: not server.accepts_connections())
+        assert ("HTTP process ended with status -9" in server.log()) == (victim == "http")
 
 
 @pytest.fixture(scope="module")

@@ -145,6 +145,11 @@ def test_a_large_body_is_refused_unread(server):
     assert server.ask(CHAT, iter([b" " * (1 << 20)] * 17)).status == 413
 
 
+def test_a_body_of_countless_arrays_is_refused_before_it_is_decoded(server):
+    assert server.ask(CHAT, bodies("")[CHAT] | {"metadata": [[]] * 999_000}).status == 200
+    assert server.ask(CHAT, bodies("")[CHAT] | {"metadata": [[]] * 1_000_000}).status == 413
+
+
 def test_endless_headers_are_refused(server):
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall(b"GET /health HTTP/1.1\r\nx: ".ljust((64 << 10) + 1, b"a"))

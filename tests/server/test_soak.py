@@ -85,15 +85,13 @@ def test_nothing_leaks_or_sticks(tmp_path, checkpoint):
                 eventually(lambda done=done: ("plain", 429) in outcomes[done:])
             list(results)
             server.wait_for_load(0)
-            eventually(lambda: server.census()["held"] == {})
-            states.append(
-                server.census()
-                | {name: server.metric(f"process_{name}") for name in ("open_fds", "resident_memory_bytes")}
-            )
+            eventually(lambda: (now := server.census())["engine"]["held"] == now["http"]["held"] == {})
+            states.append(server.census() | {"open_fds": server.metric("process_open_fds")})
         print(*sorted(Counter(outcomes).items(), key=str), *states, sep="\n")
     first, *_, last = states
     assert {429, 400, 200, "left"} <= {outcome for _, outcome in outcomes}
-    assert all(state["idle"] and state["tasks"] <= 2 for state in states)
+    assert all(state["idle"] and state["tasks"] <= 3 for state in states)
     assert last["open_fds"] <= first["open_fds"] + 8  # pipes to the template's workers, which start on demand
-    assert last["objects"] < first["objects"] + 250
-    assert last["resident_memory_bytes"] < first["resident_memory_bytes"] + (16 << 20)
+    for process in ("engine", "http"):
+        assert last[process]["objects"] < first[process]["objects"] + 250
+        assert last[process]["resident"] < first[process]["resident"] + (16 << 20)

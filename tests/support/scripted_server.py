@@ -1,12 +1,14 @@
 """`nybble serve`, with a model that says what the last script in its prompt tells it to.
 
 The first argument is a folder through which a test talks to the process: the last prompt is written there, a script
-can wait for a file, and SIGUSR1 asks for a count of what the server still holds.
+can wait for a file, and SIGUSR1 asks for a count of what both of its processes still hold.
 """
 
 import asyncio
 import gc
 import json
+import mmap
+import os
 import re
 import signal
 import sys
@@ -60,13 +62,23 @@ def record_prompts(model, folder):
     model._engine.submit = recording
 
 
-def census(model, steps, folder):
-    idle = is_idle(model)
-    steps.clear()
+def holdings():
     gc.collect()
     kinds = Counter(map(type, gc.get_objects()))
     held = {kind.__name__: n for kind, n in kinds.items() if issubclass(kind, Request | Choice | Answer)}
-    counts = {"idle": idle, "held": held, "tasks": len(asyncio.all_tasks()), "objects": kinds.total()}
+    resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    return {"held": held, "objects": kinds.total(), "resident": resident}
+
+
+def count_in_engine(model, steps, folder):
+    idle = is_idle(model)
+    steps.clear()
+    (folder / "counting").write_text(json.dumps({"idle": idle, "engine": holdings()}))
+    os.kill(int((folder / "http.pid").read_text()), signal.SIGUSR2)
+
+
+def count_in_http(folder):
+    counts = json.loads((folder / "counting").read_text()) | {"http": holdings(), "tasks": len(asyncio.all_tasks())}
     (folder / "counting").write_text(json.dumps(counts))
     (folder / "counting").rename(folder / "census.json")
 
@@ -82,7 +94,9 @@ def serve(folder, constants, *arguments):
         model = load_model(*source, **settings)
         steps = follow_scripts(model, folder)
         record_prompts(model, folder)
-        signal.signal(signal.SIGUSR1, lambda *_: asyncio.get_running_loop().call_soon(census, model, steps, folder))
+        signal.signal(signal.SIGUSR1, lambda *_: count_in_engine(model, steps, folder))
+        signal.signal(signal.SIGUSR2, lambda *_: asyncio.get_running_loop().call_soon(count_in_http, folder))
+        os.register_at_fork(after_in_child=lambda: (folder / "http.pid").write_text(str(os.getpid())))
         return model
 
     options.load_model = load_scripted

@@ -3,7 +3,7 @@
 import time
 from datetime import UTC, datetime
 
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -46,7 +46,7 @@ def application(served: ServedModel, traffic: Traffic, access: Access) -> Starle
         return json_response(tokens.info(served))
 
     async def health(_: Request) -> Response:
-        if served.model._backend.fault:
+        if (await traffic.engine.status()).fault:
             raise ApiError(503, "the device has failed; restart the server")
         return json_response({"status": "ok"})
 
@@ -54,7 +54,8 @@ def application(served: ServedModel, traffic: Traffic, access: Access) -> Starle
         return json_response({"load": traffic.load})
 
     async def metrics(_: Request) -> Response:
-        return Response(generate_latest(traffic.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        status = await traffic.engine.status()
+        return Response(traffic.metrics.text(status.statistics), media_type=CONTENT_TYPE_LATEST)
 
     routes = [Route(path, Endpoint(handler, served, traffic), methods=["POST"]) for path, handler in _HANDLERS.items()]
     routes += [

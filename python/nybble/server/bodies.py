@@ -11,6 +11,7 @@ from nybble._checks import show
 from nybble.server.errors import ApiError, Json
 
 _LARGEST_BODY = 16 << 20
+_MOST_BRACKETS = 1_000_000  # decoding holds the GIL, and 16 MiB of empty arrays would stop every stream for a second
 
 Positive = Annotated[int, Meta(ge=1)]
 Ranks = Annotated[int, Meta(ge=0, le=20)]
@@ -86,6 +87,8 @@ async def read(request: Request) -> bytearray:
 
 
 def decoded(data: bytearray) -> Json:
+    if data.count(b"[") + data.count(b"{") > _MOST_BRACKETS:
+        raise ApiError(413, f"the body has more than the limit of {_MOST_BRACKETS:,} opening brackets and braces")
     try:
         return msgspec.json.decode(data, type=Json)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

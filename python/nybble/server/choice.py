@@ -121,15 +121,14 @@ class Choice:
 
     def read(self) -> Delta:
         request, start = self.request, self.tokens
-        has_ended = request.finished  # asked first, since the engine's thread may add tokens meanwhile
-        if has_ended and request.finish_reason in ("error", "cancelled"):
+        if request.finished and request.finish_reason in ("error", "cancelled"):
             raise _failure(request)
         first = start - self._earlier
         end = min(len(request.pieces), first + _MOST_AT_ONCE, self.awaited(next_token=False))
         pieces = list(map(self.shown, request.reply_tokens(first, end), request.pieces[first:end]))
         self._pieces += pieces
         changes = self._push("".join(pieces))
-        if has_ended and end == len(request.pieces):
+        if request.finished and end == len(request.pieces):
             changes += self._end()
         elif self._budget and end == self._budget.tokens:
             changes += self._end_reasoning(self._budget)

@@ -96,7 +96,7 @@ class _Stream:
     async def _follow(self) -> None:
         answer, live = self._answer, self._answer.choices
         while True:
-            await _wait(live, self._written_at + _KEEP_ALIVE - time.perf_counter(), next_token=True)
+            await _wait(live, self._written_at + _KEEP_ALIVE - time.perf_counter())
             deltas = [self._read(choice) for choice in live if choice.request.has(choice.awaited(next_token=True))]
             live = [choice for choice in live if not choice.finish]
             if not self._has_begun:
@@ -106,9 +106,7 @@ class _Stream:
                 return await self._write(data, is_last=True)
             if data or time.perf_counter() >= self._written_at + _KEEP_ALIVE:
                 await self._write(data or answer.keep_alive())
-            if any(choice.parts for choice in live):  # the first text goes out at once
-                await _wait(live, self._traffic.pause, next_token=False)
-                await _yield_if_behind(live)
+            await _yield_if_behind(live)
 
     def _read(self, choice: Choice) -> Delta:
         delta, now = choice.read(), time.perf_counter()
@@ -141,15 +139,15 @@ async def _all_deltas(choices: Iterable[Choice]) -> list[Delta]:
 
 async def _yield_if_behind(choices: list[Choice]) -> None:
     """A backlog is read without any waiting, and would keep the event loop to itself."""
-    if any(choice.request.finished and not choice.finish for choice in choices):
+    if any(not choice.finish and choice.request.has(choice.awaited(next_token=True)) for choice in choices):
         await asyncio.sleep(0)
 
 
-async def _wait(choices: list[Choice], seconds: float, *, next_token: bool) -> None:
-    """Until any of them is due to be read, or the time is up."""
+async def _wait(choices: list[Choice], seconds: float) -> None:
+    """Until any of them has a new token, or the time is up."""
     loop = asyncio.get_running_loop()
     woken: asyncio.Future[None] = loop.create_future()
-    counts = {choice.request: choice.awaited(next_token=next_token) for choice in choices}
+    counts = {choice.request: choice.awaited(next_token=True) for choice in choices}
     for request, count in counts.items():
         request.waiters[woken] = count
     try:

@@ -2,20 +2,20 @@
 
 from collections.abc import Collection, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from nybble.engine.loop import Engine
+from nybble.engine.loop import Statistics
 from nybble.server.choice import Choice
 
 _SECONDS = [round(step * 10.0**power, 6) for power in range(-4, 3) for step in (1, 2.5, 5, 7.5)]
 
 
 class Metrics:
-    def __init__(self, name: str, engine: Engine, unfinished: Collection[Choice]) -> None:
-        self._labels, self._engine, self._unfinished = {"model_name": name, "engine": "0"}, engine, unfinished
+    def __init__(self, name: str, unfinished: Collection[Choice]) -> None:
+        self._labels, self._unfinished = {"model_name": name, "engine": "0"}, unfinished
         self._prompt_tokens = self._generated_tokens = 0
-        self.registry = registry = CollectorRegistry()
+        self._registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
 
@@ -47,8 +47,12 @@ class Metrics:
             if choice.tokens > 1:
                 self._per_token.observe((last.ended - first.first_token) / (choice.tokens - 1))
 
+    def text(self, statistics: Statistics) -> bytes:
+        self._statistics = statistics
+        return generate_latest(self._registry)
+
     def collect(self) -> Iterator[Metric]:
-        now = self._engine.statistics()
+        now = self._statistics
         prompts = self._prompt_tokens + sum(map(_prompt_tokens, self._unfinished))
         generated = self._generated_tokens + sum(choice.generated for choice in self._unfinished)
         for kind, name, description, value in (

@@ -3,12 +3,15 @@
 import asyncio
 import gc
 import ipaddress
+import logging
+import os
 import resource
 import signal
 import socket
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 
 import uvicorn
 
@@ -16,11 +19,15 @@ from nybble._checks import show
 from nybble.server.app import application
 from nybble.server.connection import Connection
 from nybble.server.guards import Access
+from nybble.server.relay import Relay
+from nybble.server.remote import RemoteEngine
 from nybble.server.served import ServedModel
 from nybble.server.traffic import Traffic
 
 _IDLE_SECONDS = 120  # longer than clients and proxies keep a connection, so that none is closed under a new request
 _LAST_WORDS = 5  # seconds for the errors to go out, once draining has run out of time
+_GIL_SECONDS = 1e-3  # how long one thread may keep another waiting; Python's 5 ms are several steps
+_ENDINGS = (signal.SIGINT, signal.SIGTERM)
 
 
 def bound_socket(host: str, port: int, access: Access) -> socket.socket:
@@ -46,11 +53,74 @@ def run(
     drain_seconds: int,
     on_ready: Callable[[str], None],
 ) -> None:
-    """Serves until a signal comes. `on_ready` gets the server's URL."""
-    traffic = Traffic(served.engine, served.name, max_requests)
+    """Serves until a signal comes. `on_ready` gets the server's URL.
 
+    The engine stays in this process. HTTP is spoken by a fork of it, which has the tokenizer without loading it again,
+    and never touches the GPU.
+    """
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the usual 1024 are too few connections
+    try:
+        listener.listen()
+    except OSError as error:  # another program has taken the port while the model loaded
+        raise OSError(f"cannot listen on port {listener.getsockname()[1]}: {error.strerror}") from None
+    sys.setswitchinterval(_GIL_SECONDS)
+    gc.freeze()  # a full collection stops every stream, and need not go through the model
+    engine_end, http_end = socket.socketpair()
+    signal.pthread_sigmask(signal.SIG_BLOCK, _ENDINGS)  # until each process has its handlers
+    if child := os.fork():
+        listener.close()
+        http_end.close()
+        return _run_engine(served, engine_end, child)
+    try:
+        engine_end.close()
+        served.engine = RemoteEngine(served.model._engine, http_end)
+        _speak_http(
+            served, listener, access, Traffic(served.engine, served.name, max_requests), drain_seconds, on_ready
+        )
+        os._exit(0)
+    except BaseException:
+        logging.getLogger("nybble.server").exception("the server failed")
+    finally:
+        os._exit(1)  # what would run at exit belongs to the parent
+
+
+def _run_engine(served: ServedModel, line: socket.socket, child: int) -> None:
+    """Until the child has ended, which a signal makes it do."""
+    received = list[int]()
+
+    def pass_on(number: int, _: object) -> None:
+        received.append(number)
+        with suppress(ProcessLookupError):
+            os.kill(child, signal.SIGTERM)  # a terminal sends it Ctrl-C too, and at a second one it would not drain
+
+    _handle_endings(pass_on)
+    threading.Thread(target=served.prepare_grammars).start()
+    with line:
+        Relay(served.model, line).run()
+    if status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
+        raise RuntimeError(f"the server's HTTP process ended with status {status}")
+    if signal.SIGINT in received:
+        raise KeyboardInterrupt
+
+
+def _handle_endings(handler: Callable[[int, object], None]) -> None:
+    for number in _ENDINGS:
+        signal.signal(number, handler)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _ENDINGS)
+
+
+def _speak_http(
+    served: ServedModel,
+    listener: socket.socket,
+    access: Access,
+    traffic: Traffic,
+    drain_seconds: int,
+    on_ready: Callable[[str], None],
+) -> None:
     class Server(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+            await traffic.engine.connect()
             await super().startup(sockets)
             host, port = listener.getsockname()[:2]
             on_ready(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
@@ -73,12 +143,6 @@ def run(
         timeout_keep_alive=_IDLE_SECONDS,
         timeout_graceful_shutdown=drain_seconds + _LAST_WORDS,
     )
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the usual 1024 are too few connections
-    gc.freeze()  # a full collection stops every stream, and need not go through the model
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn passes the signal on once it has drained
-    try:
-        listener.listen()
-    except OSError as error:  # another program has taken the port while the model loaded
-        raise OSError(f"cannot listen on port {listener.getsockname()[1]}: {error.strerror}") from None
-    Server(config).run([listener])
+    server = Server(config)
+    _handle_endings(lambda *_: setattr(server, "should_exit", True))  # before uvicorn's own handlers, and after them
+    server.run([listener])

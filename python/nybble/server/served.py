@@ -10,12 +10,14 @@ import msgspec
 from nybble._checks import show
 from nybble.engine.conversation import thinking_options
 from nybble.engine.defaults import Defaults
+from nybble.engine.loop import Engine
 from nybble.engine.model import Model
 from nybble.engine.options import Keywords, Options
 from nybble.engine.requests import Request
 from nybble.server.bodies import Body
 from nybble.server.choice import END_OF_REASONING, Budget, Choice, Shown
 from nybble.server.errors import ApiError, too_long
+from nybble.server.remote import RemoteEngine
 from nybble.text.replies import Reasoning
 
 _SAMPLING = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
@@ -40,7 +42,8 @@ class Chat:
 class ServedModel:
     def __init__(self, model: Model, name: str, defaults: Defaults, think: bool | None = None) -> None:
         """`think` applies to requests that do not say."""
-        self.model, self.name, self.engine = model, name, model._engine
+        self.model, self.name = model, name
+        self.engine: Engine | RemoteEngine = model._engine
         self.text, self.vocab_size = model._need_text("serving"), model._architecture.vocab_size
         self.context = self.engine.request([0], replace(model._options({}), max_tokens=None)).limit
         # Where the authors are silent, clients expect the temperature of the hosted APIs, and not greedy decoding.

@@ -3,28 +3,20 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from nybble.engine.loop import Engine
 from nybble.server.choice import Choice
 from nybble.server.errors import ApiError
 from nybble.server.metrics import Metrics
-
-_LEAST_PAUSE = 0.01
-_WRITES_PER_SECOND = 5000  # of all streams together, since each takes the GIL from the engine's thread
+from nybble.server.remote import RemoteEngine
 
 
 class Traffic:
-    def __init__(self, engine: Engine, name: str, limit: int) -> None:
+    def __init__(self, engine: RemoteEngine, name: str, limit: int) -> None:
         """`limit` is the most replies that may be in preparation, waiting, running or being sent."""
-        self._engine, self._limit = engine, limit
+        self.engine, self._limit = engine, limit
         self._choices: set[Choice] = set()
         self._is_closed = False
         self.load = 0
-        self.metrics = Metrics(name, engine, self._choices)
-
-    @property
-    def pause(self) -> float:
-        """The seconds for which a stream gathers tokens between two writes."""
-        return max(_LEAST_PAUSE, len(self._choices) / _WRITES_PER_SECOND)
+        self.metrics = Metrics(name, self._choices)
 
     @contextmanager
     def admitted(self) -> Iterator[Callable[[list[Choice]], None]]:
@@ -37,7 +29,7 @@ class Traffic:
             self._take(len(choices) - 1)
             own.extend(choices)
             self._choices.update(choices)
-            self._engine.submit([choice.request for choice in choices])
+            self.engine.submit([choice.request for choice in choices])
 
         self._take(1)
         try:

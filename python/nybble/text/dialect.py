@@ -94,7 +94,10 @@ class Dialect:
         elif self._format and allowed:
             answers.append(self._format.calls(rules, allowed, parallel))
         start = f"{reasoning.rule(rules, thinking)} ({' | '.join(answers)})"
-        return self._compiled(self._text.vocabulary(vocab_size, stop_tokens), rules.source(start))
+        return self.compiled(rules.source(start), vocab_size, stop_tokens)
+
+    def compiled(self, source: str, vocab_size: int, stop_tokens: Collection[int]) -> Grammar:
+        return self._compiled(self._text.vocabulary(vocab_size, stop_tokens), source)
 
     def _checked(self, tools: Sequence[object]) -> dict[str, Tool]:
         if tools and self._format is None:

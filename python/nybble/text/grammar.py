@@ -109,6 +109,7 @@ class Grammar:
 
     def __init__(self, vocabulary: Vocabulary, source: str) -> None:
         """Raises ValueError if `source`, which `Rules` wrote, cannot be compiled or allows no reply."""
+        self.source = source
         self._start = _with_deep_stack(lambda: LLMatcher(vocabulary.tokenizer, source, log_level=0, limits=_LIMITS))
         self._start.compute_bitmask()
         if self._start.is_error():
