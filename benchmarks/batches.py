@@ -29,11 +29,11 @@ from nybble.runtime import driver
 PROMPT, TOKENS = 520, 256
 AHEAD = [("a long reply", PROMPT, 1024), ("a prompt of 32,768 tokens", 32768, 1)]
 BATCHES = (1, 2, 4, 8, 16, 64, 256)
-ROWS = [
-    ("Qwen3.5-0.8B", QWEN3_5_0_8B, "bf16"),
-    ("Llama-3.2-1B", LLAMA_3_2_1B, "bf16"),
-    ("Qwen3.5-9B", QWEN3_5_9B, "nvfp4"),
-    ("Qwen3.5-35B-A3B", QWEN3_5_35B_A3B, "nvfp4"),
+ROWS = [  # each ends with the number of runs whose median counts
+    ("Qwen3.5-0.8B", QWEN3_5_0_8B, "bf16", 3),
+    ("Llama-3.2-1B", LLAMA_3_2_1B, "bf16", 3),
+    ("Qwen3.5-9B", QWEN3_5_9B, "nvfp4", 1),
+    ("Qwen3.5-35B-A3B", QWEN3_5_35B_A3B, "nvfp4", 1),
 ]
 
 Generate = Callable[[list[list[int]], int], list[int]]
@@ -46,34 +46,36 @@ def random_prompt(length: int) -> list[int]:
     return _RANDOM.integers(1000, 40000, length).tolist()
 
 
-def decode_rates(generate: Generate) -> dict[int, float]:
+def decode_rates(generate: Generate, runs: int) -> dict[int, float]:
     """Tokens a second in all, for each size of batch."""
 
     def seconds(batch: int, tokens: int) -> float:
-        times = []
-        for _ in range(4 if batch < 64 else 3):
-            prompts, began = [random_prompt(PROMPT) for _ in range(batch)], time.perf_counter()
-            assert generate(prompts, tokens) == [tokens] * batch
-            times.append(time.perf_counter() - began)
-        return statistics.median(times[1:])
+        prompts, began = [random_prompt(PROMPT) for _ in range(batch)], time.perf_counter()
+        assert generate(prompts, tokens) == [tokens] * batch
+        return time.perf_counter() - began
 
-    return {batch: batch * TOKENS / (seconds(batch, TOKENS + 1) - seconds(batch, 1)) for batch in BATCHES}
+    def rate(batch: int) -> float:
+        seconds(batch, 2 + batch // 4)  # to warm up: long enough for all requests to be running at once
+        long, short = (statistics.median(seconds(batch, tokens) for _ in range(runs)) for tokens in (TOKENS + 1, 1))
+        return batch * TOKENS / (long - short)
+
+    return {batch: rate(batch) for batch in BATCHES}
 
 
-def own_rates(model: nybble.Model) -> dict[int, float]:
+def own(model: nybble.Model) -> Generate:
     def generate(prompts: list[list[int]], tokens: int) -> list[int]:
         replies = model.generate_batch(prompts, max_tokens=tokens, stop_tokens=(), progress=False)
         assert all(reply.text for reply in replies)
         return [len(reply.tokens) for reply in replies]
 
-    return decode_rates(generate)
+    return generate
 
 
-def peer_rates(source: str) -> dict[int, float]:
+def peer(source: str, **overrides: Any) -> Generate:
     """vLLM's defaults, but for the prefix cache. It reads only the config of `source`, which names any quantization."""
     from vllm import LLM, SamplingParams
 
-    sizes = {"max_model_len": 8448, "max_num_seqs": max(BATCHES), "gpu_memory_utilization": 0.7}
+    sizes = {"max_model_len": 8448, "max_num_seqs": max(BATCHES), "gpu_memory_utilization": 0.7} | overrides
     hybrid = {"language_model_only": True, "gdn_prefill_backend": "triton"}  # its default compiles for minutes
     llm = LLM(source, load_format="dummy", skip_tokenizer_init=True, enable_prefix_caching=False, **sizes, **hybrid)
 
@@ -82,7 +84,11 @@ def peer_rates(source: str) -> dict[int, float]:
         replies = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], options, use_tqdm=False)
         return [len(reply.outputs[0].token_ids) for reply in replies]
 
-    return decode_rates(generate)
+    return generate
+
+
+def peer_rates(source: str, runs: int) -> dict[int, float]:
+    return decode_rates(peer(source), runs)
 
 
 def first_token_milliseconds(model: nybble.Model, ahead: list[int], max_tokens: int) -> list[float]:
@@ -121,18 +127,18 @@ def main() -> None:
     parser.add_argument("--peer", action="append", default=[], help="a row's name, and vLLM's hub id or folder for it")
     parser.add_argument("--plot", type=Path, help="tokens/s for each user against tokens/s in all; needs matplotlib")
     arguments = parser.parse_args()
-    peers, card, curves = dict(peer.split("=", 1) for peer in arguments.peer), driver.Device.get(0).name, {}
+    peers, card, curves = dict(each.split("=", 1) for each in arguments.peer), driver.Device.get(0).name, {}
     print(f"{card}\n{'tokens/s at a batch of':<32}", *(f"{batch:>7}" for batch in BATCHES))
-    for name, config, format in (row for row in ROWS if re.search(arguments.only, row[0])):
+    for name, config, format, runs in (row for row in ROWS if re.search(arguments.only, row[0])):
         model, label = with_tokenizer(config, format), f"{name}, {format}"
-        curves[label] = {"nybble": report(label, own_rates(model))}
+        curves[label] = {"nybble": report(label, decode_rates(own(model), runs))}
         for cause, length, tokens in AHEAD if config is QWEN3_5_0_8B else ():
             waits = first_token_milliseconds(model, random_prompt(length), tokens)
             print(f"  first token behind {cause}: {statistics.median(waits):.1f} ms, at most {max(waits):.1f}")
         del model
         if name in peers:  # in a process of its own, whose memory is all given back
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                curves[label]["vLLM"] = report("  vLLM", process.submit(peer_rates, peers[name]).result())
+                curves[label]["vLLM"] = report("  vLLM", process.submit(peer_rates, peers[name], runs).result())
     if arguments.plot:
         plots.draw_batches(card, curves, arguments.plot)
 
