@@ -66,6 +66,16 @@ def test_two_prompts_of_one_step_keep_one_copy_of_their_state(where):
     check_reply(oracle, text[:70], options, reply, where)
 
 
+def test_copies_of_a_prompt_evict_no_more_states_than_one_does():
+    model = with_room_for(9, CONFIGS[HYBRID], states=7)
+    model._engine._scheduler._chunk_tokens = 4096
+    chats = [[token] * 100 for token in range(3)]
+    for chat in chats:
+        cached(model, chat)
+    model.generate_batch([[5] * 100] * 3, max_tokens=1)
+    assert [cached(model, chat) for chat in chats] == [64] * 3
+
+
 def test_what_can_never_fit_is_refused_at_once(model):
     small, _ = load(ONE_LAYER, cache_memory=model._backend.memory.bytes_for(128))
     assert len(small.generate([1] * 100, max_tokens=29).tokens) == 29

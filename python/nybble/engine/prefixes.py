@@ -65,8 +65,7 @@ class PrefixCache:
 
     def save_state(self, node: Node, slot: int) -> None:
         """It takes over the slot."""
-        if self._saved.setdefault(node, slot) != slot:
-            self._states.give_back([slot])
+        self._saved[node] = slot
 
     def restore_state(self, node: Node, slot: int) -> None:
         self._states.copy([slot], [self._saved[node]])

@@ -166,15 +166,21 @@ class Scheduler:
             self._rest = min((len(self.running) - len(rows)) // _REQUESTS_PER_REST, _LONGEST_REST) * is_all + 1
         drawing = sorted((row for row, end in ends.items() if end == len(row.request.tokens)), key=_GROUP)
         rows = [*drawing, *(row for row, end in ends.items() if end < len(row.request.tokens))]
-        return Step(rows, [self._segment(row, ends[row]) for row in rows], len(drawing), scores)
+        saved = set[tuple[str, bytes]]()
+        return Step(rows, [self._segment(row, ends[row], saved) for row in rows], len(drawing), scores)
 
-    def _segment(self, row: Running, end: int) -> Segment:
-        checkpoint = None
-        if row.checkpoints and row.checkpoints[0] <= end:
-            with suppress(MemoryError):
-                (row.saving,) = self._memory.take(self._memory.states, 1, "a saved state", may_exceed=False)
-                checkpoint = row.checkpoints[0] - row.length - 1, row.saving
-        return Segment(row.request.tokens[row.length : end], row.length, row.pages, row.slot, checkpoint)
+    def _segment(self, row: Running, end: int, saved: set[tuple[str, bytes]]) -> Segment:
+        """`saved` has the prefixes whose states the step saves. A slot for a second copy might evict another's only."""
+        salt, tokens, checkpoint = row.request.options.cache_salt, row.request.tokens, None
+        if row.checkpoints and (length := row.checkpoints[0]) <= end:
+            prefix = salt, tokens[:length].tobytes()
+            cached = self._prefixes.resumable(self._prefixes.match(salt, tokens[: length + 1]))
+            if prefix not in saved and len(cached) * PAGE_TOKENS < length:
+                with suppress(MemoryError):
+                    (row.saving,) = self._memory.take(self._memory.states, 1, "a saved state", may_exceed=False)
+                    checkpoint = length - row.length - 1, row.saving
+                    saved.add(prefix)
+        return Segment(tokens[row.length : end], row.length, row.pages, row.slot, checkpoint)
 
     def _phase(self, request: Request, length: int, needs_scores: bool) -> Phase:
         if needs_scores and length < request.prompt_length - 1:
