@@ -26,10 +26,10 @@ def run(source, **variables):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    sandbox._stop_workers()
+    sandbox.stop_workers()
     monkeypatch.setattr(sandbox, "_SECONDS", 0.2)
     yield
-    sandbox._stop_workers()
+    sandbox.stop_workers()
 
 
 @pytest.mark.usefixtures("impatient")

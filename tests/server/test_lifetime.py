@@ -69,13 +69,14 @@ def test_draining_has_a_deadline(tmp_path, checkpoint):
         assert server.process.wait() == 0
 
 
-def test_ctrl_c_reaches_both_processes_and_drains(tmp_path, checkpoint):
+@pytest.mark.parametrize("order", [1, -1])
+def test_ctrl_c_reaches_both_processes_and_drains(tmp_path, checkpoint, order):
     with Server(tmp_path, checkpoint, "--drain-seconds", 600) as server:
         held = server.send(CHAT, bodies(f"{WAIT}Done.")[CHAT])
         server.wait_for_load(1)
-        for process in (int((tmp_path / "http.pid").read_text()), server.process.pid):
+        for process in (int((tmp_path / "http.pid").read_text()), server.process.pid)[::order]:
             os.kill(process, signal.SIGINT)
-        eventually(lambda: not server.accepts_connections())
+            eventually(lambda: not server.accepts_connections())
         server.go()
         assert finish(held).json()["choices"][0]["message"]["content"].endswith("Done.")
         assert server.process.wait() == 130
@@ -191,6 +192,11 @@ def test_metrics_follow_a_running_stream(server):
     eventually(lambda: all(server.metric(name) > old for name, old in zip(names, before, strict=True)))
     assert server.metric("vllm:num_requests_running") == 1
     connection.close()
+
+
+def test_each_process_has_its_metrics(server):
+    started = [server.metric(f"{prefix}process_start_time_seconds") for prefix in ("", "http_")]
+    assert started[0] < started[1]
 
 
 def test_health_fails_with_the_device(tmp_path, checkpoint):

@@ -86,7 +86,7 @@ def test_nothing_leaks_or_sticks(tmp_path, checkpoint):
             list(results)
             server.wait_for_load(0)
             eventually(lambda: (now := server.census())["engine"]["held"] == now["http"]["held"] == {})
-            states.append(server.census() | {"open_fds": server.metric("process_open_fds")})
+            states.append(server.census() | {"open_fds": server.metric("http_process_open_fds")})
         print(*sorted(Counter(outcomes).items(), key=str), *states, sep="\n")
     first, *_, last = states
     assert {429, 400, 200, "left"} <= {outcome for _, outcome in outcomes}

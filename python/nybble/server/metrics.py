@@ -1,5 +1,6 @@
 """Prometheus metrics under vLLM's names, which dashboards, autoscalers and routers know."""
 
+import os
 from collections.abc import Collection, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
@@ -17,7 +18,8 @@ class Metrics:
         self._prompt_tokens = self._generated_tokens = 0
         self._registry = registry = CollectorRegistry()
         registry.register(self)
-        ProcessCollector(registry=registry)
+        ProcessCollector(pid=os.getppid, registry=registry)  # the engine's
+        ProcessCollector("http", registry=registry)
 
         def seconds(what: str, description: str) -> Histogram:
             family = Histogram(f"vllm:{what}_seconds", description, self._labels, registry=registry, buckets=_SECONDS)

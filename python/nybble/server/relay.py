@@ -5,7 +5,6 @@ import socket
 import threading
 import time
 from collections import OrderedDict
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -35,18 +34,18 @@ class Relay:
     def run(self) -> None:
         """Until the other process has ended."""
         threading.Thread(target=self._keep_reporting, name="nybble relay", daemon=True).start()
-        with suppress(ConnectionError), self._line.makefile("rb") as file, ThreadPoolExecutor(4) as compiler:
+        with suppress(ConnectionError), self._line.makefile("rb") as file:
             while (size := int.from_bytes(file.read(wire.HEAD_BYTES))) and len(data := file.read(size)) == size:
-                self._receive(pickle.loads(data), compiler)
+                self._receive(pickle.loads(data))
 
-    def _receive(self, message: wire.ToEngine, compiler: ThreadPoolExecutor) -> None:
+    def _receive(self, message: wire.ToEngine) -> None:
         match message:
             case wire.Start(requests, grammars):
                 started = {
                     number: self._follow(number, Request(*own, self._model._text)) for number, own in requests.items()
                 }
                 if grammars:  # which can take seconds, and must hold up nobody else
-                    compiler.submit(self._submit_with_grammars, started, grammars)
+                    threading.Thread(target=self._submit_with_grammars, args=(started, grammars), daemon=True).start()
                 else:
                     self._engine.submit([*started.values()])
             case wire.Cancel(number):
@@ -76,7 +75,7 @@ class Relay:
 
     def _keep_reporting(self) -> None:
         next_turn = 0.0
-        with suppress(OSError):  # the other process has ended
+        try:
             while True:
                 due, patience = [], max(next_turn - time.perf_counter(), 0) if self._reported else None
                 with suppress(Empty):
@@ -85,6 +84,11 @@ class Relay:
                 if takes_turn := time.perf_counter() >= next_turn:
                     next_turn = time.perf_counter() + _TURN_SECONDS
                 self._report(due, takes_turn)
+        except OSError:
+            pass  # the other process has ended
+        finally:  # a server that can report nothing must end, and not leave its clients waiting
+            with suppress(OSError):
+                self._line.shutdown(socket.SHUT_RDWR)
 
     def _report(self, due: list[Request], takes_turn: bool) -> None:
         with self._lock:

@@ -1,6 +1,7 @@
 """The HTTP process's end of the line to the engine. All of this but `request` runs on the event loop."""
 
 import asyncio
+import logging
 import os
 import pickle
 import socket
@@ -58,8 +59,10 @@ class RemoteEngine:
             while True:
                 size = int.from_bytes(await reader.readexactly(wire.HEAD_BYTES))
                 self._receive(pickle.loads(await reader.readexactly(size)))
-        except (EOFError, ConnectionError):
-            os._exit(1)  # the engine's process was killed, and so is the server
+        except Exception as error:  # nothing more can be answered
+            if not isinstance(error, EOFError | ConnectionError):  # which mean that the engine's process has ended
+                logging.getLogger("nybble.server").exception("the server failed")
+            os._exit(1)
 
     def _receive(self, message: wire.FromEngine) -> None:
         if isinstance(message, list):

@@ -23,6 +23,7 @@ from nybble.server.relay import Relay
 from nybble.server.remote import RemoteEngine
 from nybble.server.served import ServedModel
 from nybble.server.traffic import Traffic
+from nybble.text import sandbox
 
 _IDLE_SECONDS = 120  # longer than clients and proxies keep a connection, so that none is closed under a new request
 _LAST_WORDS = 5  # seconds for the errors to go out, once draining has run out of time
@@ -64,6 +65,7 @@ def run(
         listener.listen()
     except OSError as error:  # another program has taken the port while the model loaded
         raise OSError(f"cannot listen on port {listener.getsockname()[1]}: {error.strerror}") from None
+    sandbox.stop_workers()  # the child starts its own, and this process renders no more templates
     sys.setswitchinterval(_GIL_SECONDS)
     gc.freeze()  # a full collection stops every stream, and need not go through the model
     engine_end, http_end = socket.socketpair()
@@ -92,7 +94,7 @@ def _run_engine(served: ServedModel, line: socket.socket, child: int) -> None:
     def pass_on(number: int, _: object) -> None:
         received.append(number)
         with suppress(ProcessLookupError):
-            os.kill(child, signal.SIGTERM)  # a terminal sends it Ctrl-C too, and at a second one it would not drain
+            os.kill(child, signal.SIGTERM)
 
     _handle_endings(pass_on)
     threading.Thread(target=served.prepare_grammars).start()
@@ -118,7 +120,14 @@ def _speak_http(
     drain_seconds: int,
     on_ready: Callable[[str], None],
 ) -> None:
+    signals = list[int]()
+
     class Server(uvicorn.Server):
+        def handle_exit(self, sig: int, frame: object) -> None:
+            """One Ctrl-C also comes as the parent's SIGTERM. Only a second Ctrl-C ends the draining."""
+            signals.append(sig)
+            self.should_exit, self.force_exit = True, signals.count(signal.SIGINT) > 1
+
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             await traffic.engine.connect()
             await super().startup(sockets)
@@ -144,5 +153,5 @@ def _speak_http(
         timeout_graceful_shutdown=drain_seconds + _LAST_WORDS,
     )
     server = Server(config)
-    _handle_endings(lambda *_: setattr(server, "should_exit", True))  # before uvicorn's own handlers, and after them
+    _handle_endings(server.handle_exit)  # uvicorn does so too, but only while it runs
     server.run([listener])

@@ -111,7 +111,7 @@ def _new_workers() -> None:
 
 
 @atexit.register
-def _stop_workers() -> None:
+def stop_workers() -> None:
     for worker in list(_idle.queue):
         worker.stop()
 
