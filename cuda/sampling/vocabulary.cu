@@ -197,7 +197,7 @@ Grid grid_for(int rows, int count) {
 void adjust_logits(const AdjustParams& p, Stream stream) {
   Grid grid = grid_for(p.rows, p.count);
   grid.blocks *= ceil_div(p.count, kAdjustedIds), grid.shared_bytes = kAdjustedIds * sizeof(uint32_t);
-  launch_kernel<adjust_kernel>("sample", p, grid, stream);
+  if (p.count) launch_kernel<adjust_kernel>("sample", p, grid, stream);
 }
 
 void race(const RaceParams& p, Stream stream) {
