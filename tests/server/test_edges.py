@@ -127,3 +127,11 @@ def test_a_template_that_only_drops_old_reasoning_does_not_make_a_model_think(tm
                 server.ask(CHAT, {"messages": asking("Hi"), "reasoning_effort": "none", "max_tokens": 1}).status
                 == status
             )
+
+
+@pytest.mark.parametrize("path", bodies(""))
+def test_an_event_is_one_line_however_a_client_splits_lines(server, path):
+    script = "a\x85b\u2028c\u2029d"
+    lines = server.ask(path, bodies(script, stream=True)[path]).text.splitlines()
+    events = [json.loads(line.removeprefix("data: ")) for line in lines if line.startswith("data: {")]
+    assert set(script) <= set(json.dumps(events, ensure_ascii=False))

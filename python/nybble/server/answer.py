@@ -1,5 +1,6 @@
 """What a protocol must say about its choices: as a stream of events, or all at once."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
@@ -7,6 +8,8 @@ from msgspec.json import encode
 
 from nybble.server.choice import Choice, Delta
 from nybble.server.errors import ApiError, Json
+
+_LINE_ENDS = re.compile("\x85|\u2028|\u2029".encode())
 
 
 class Answer(ABC):
@@ -37,8 +40,14 @@ class Answer(ABC):
 
 
 def data_event(data: Json) -> bytes:
-    return b"data: %b\n\n" % encode(data)
+    return b"data: %b\n\n" % _one_line(data)
 
 
 def named_event(name: str, /, **data: object) -> bytes:
-    return b"event: %b\ndata: %b\n\n" % (name.encode(), encode({"type": name, **data}))
+    return b"event: %b\ndata: %b\n\n" % (name.encode(), _one_line({"type": name, **data}))
+
+
+def _one_line(data: Json) -> bytes:
+    """JSON may hold three characters as they are at which some clients, such as httpx, end a line."""
+    line = encode(data)
+    return line if line.isascii() else _LINE_ENDS.sub(lambda end: b"\\u%04x" % ord(end[0].decode()), line)
