@@ -98,6 +98,12 @@ def test_the_texts_tell_the_pre_tokenizers_apart(learned):
     assert len(splits) == len(PRES)
 
 
+def test_mistrals_words_end_where_the_case_rises(load):
+    splitter = load(changes={"pre": "tekken"})[0]._text._tokenizer.pre_tokenizer
+    text, words = "getHTTPServer's 12;\n/x", ["get", "HTTPServer", "'s", " ", "1", "2", ";\n/", "x"]
+    assert [text[start:end] for _, (start, end) in splitter.pre_tokenize_str(text)] == words
+
+
 def test_the_file_decides_what_is_added_to_a_text(load):
     model, tokenizer = load("llama-bpe", {"add_bos_token": False, "add_eos_token": True})
     bos, *ids = tokenizer.encode("Hi").ids
@@ -154,8 +160,8 @@ def test_a_file_without_a_tokenizer(load):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model": "llama"}, "tokenizer of the kind 'llama', but nybble reads only byte-level BPE"),
-        ({"pre": "tekken"}, "pre-tokenizer 'tekken', but nybble knows only gpt-2, "),
+        ({"model": "t5"}, "tokenizer of the kind 't5', but nybble reads only byte-level BPE"),
+        ({"pre": "falcon"}, "pre-tokenizer 'falcon', but nybble knows only gpt-2, "),
         ({"pre": None}, "pre-tokenizer None"),
         ({"merges": None}, "tokenizer.ggml.merges is None"),
         ({"merges": ["nosuch token"]}, "tokenizer of .* cannot be read"),

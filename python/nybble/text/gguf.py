@@ -24,6 +24,7 @@ _NAMED_IDS = {
 # A file has room for one EOS, that of chats. The original's generation_config.json also stopped on these.
 _END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
+_LONGEST_PIECE = 512  # characters: the most that SentencePiece can be trained for
 _BRACKETED = re.compile(r"<.+>|\[.+\]")
 
 
@@ -37,6 +38,15 @@ class _Splitting(NamedTuple):
     adds_bos: bool = False  # unless the file says otherwise
 
 
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+# Mistral's. A word also ends where its case rises, and a run of symbols takes the slashes after a line's end.
+_TEKKEN = "|".join(
+    [
+        rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+",
+        rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*",
+        *(r"\p{N}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"),
+    ]
+)
 _SPLITTINGS = {
     "gpt-2": _Splitting(),
     **dict.fromkeys(("smollm", "refact"), _Splitting(single_digits=True)),
@@ -46,6 +56,7 @@ _SPLITTINGS = {
     **dict.fromkeys(("smaug-bpe", "dbrx"), _Splitting(word_pattern(digits=3))),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting(word_pattern(digits=1), composes=True)),
     "qwen35": _Splitting(word_pattern(digits=1, marks=True), composes=True),
+    "tekken": _Splitting(_TEKKEN, whole_words=True, adds_bos=True),
 }
 
 
@@ -58,11 +69,12 @@ def read_text(file: Gguf, vocab_size: int) -> tuple[Text | None, frozenset[int]]
         stops |= {token for token in _list(keys, "eos_token_ids", int) if 0 <= token < vocab_size}
     text = None
     if model not in ("none", "no_vocab"):
-        if model != "gpt2":
+        if model not in ("gpt2", "llama"):
             raise ValueError(
-                f"{file.path} has a tokenizer of the kind {show(model)}, but nybble reads only byte-level BPE ('gpt2')"
+                f"{file.path} has a tokenizer of the kind {show(model)}, but nybble reads only byte-level BPE ('gpt2') "
+                "and SentencePiece's ('llama')"
             )
-        if not isinstance(splitting, str) or splitting not in _SPLITTINGS:
+        if model == "gpt2" and (not isinstance(splitting, str) or splitting not in _SPLITTINGS):
             raise ValueError(
                 f"{file.path} has the pre-tokenizer {show(splitting)}, but nybble knows only {', '.join(_SPLITTINGS)}"
             )
@@ -70,7 +82,7 @@ def read_text(file: Gguf, vocab_size: int) -> tuple[Text | None, frozenset[int]]
             tokens = _list(keys, "tokens", str)
             if len(tokens) > vocab_size:
                 raise ValueError(f"it has {len(tokens)} tokens, but the model has {vocab_size}")
-            tokenizer = _tokenizer(keys, tokens, _SPLITTINGS[splitting])
+            tokenizer = _tokenizer(keys, tokens, _SPLITTINGS[str(splitting)] if model == "gpt2" else None)
         except Exception as error:  # the library raises nothing narrower
             raise ValueError(f"the tokenizer of {file.path} cannot be read: {one_line(error)[:200]}") from None
         ids = {name: _id(keys, role, len(tokens)) for name, role in _NAMED_IDS.items()}
@@ -79,12 +91,38 @@ def read_text(file: Gguf, vocab_size: int) -> tuple[Text | None, frozenset[int]]
     return text, frozenset(token for token in stops if token is not None)
 
 
-def _tokenizer(keys: Mapping[str, Any], tokens: list[str], splitting: _Splitting) -> Any:
+def _tokenizer(keys: Mapping[str, Any], tokens: list[str], splitting: _Splitting | None) -> Any:
+    """Without a `splitting` it is SentencePiece's."""
     types = _list(keys, "token_type", int) if "tokenizer.ggml.token_type" in keys else [TokenType.NORMAL] * len(tokens)
     if len(types) != len(tokens):
         raise ValueError(f"it has {len(tokens)} tokens, but {len(types)} token types")
     # Unused tokens only pad the vocabulary, under made-up names. Of two that are spelled alike, the first counts.
     vocabulary = {tokens[i]: i for i in reversed(range(len(tokens))) if types[i] != TokenType.UNUSED}
+    if splitting:
+        tokenizer, unmarked = _byte_level(keys, vocabulary, splitting)
+    else:
+        tokenizer, unmarked = _sentencepiece(keys, vocabulary, types), set()
+    tokenizer.add_tokens(
+        [
+            AddedToken(token, normalized=False, special=kind in _SPECIAL)
+            for token, kind in zip(tokens, types, strict=True)
+            if kind in _SPECIAL or kind == TokenType.USER_DEFINED or token in unmarked
+        ]
+    )
+
+    added = {}
+    for role, default in (("bos", splitting is None or splitting.adds_bos), ("eos", False)):
+        if keys.get(f"tokenizer.ggml.add_{role}_token", default):
+            if (token := _id(keys, role, len(tokens))) is None:
+                raise ValueError(f"it adds a {role} token to every text, but has no valid {role}_token_id")
+            added[role] = token
+    layout = [part for part in ("bos", "$A", "eos") if part == "$A" or part in added]
+    tokenizer.post_processor = processors.TemplateProcessing(single=layout, special_tokens=list(added.items()))
+    return tokenizer
+
+
+def _byte_level(keys: Mapping[str, Any], vocabulary: dict[str, int], splitting: _Splitting) -> tuple[Any, set[str]]:
+    """The tokenizer, and the markers whose type does not say so."""
     merges = [merge.partition(" ")[::2] for merge in _list(keys, "merges", str)]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting.whole_words))
     if splitting.composes:
@@ -97,22 +135,35 @@ def _tokenizer(keys: Mapping[str, Any], tokens: list[str], splitting: _Splitting
     # Some writers give markers the type NORMAL. Since no merge leads to them, they must have been added tokens.
     unmarked = {token for token in vocabulary if _BRACKETED.fullmatch(token)}
     unmarked.difference_update(map("".join, merges))
-    tokenizer.add_tokens(
-        [
-            AddedToken(token, normalized=False, special=kind in _SPECIAL)
-            for token, kind in zip(tokens, types, strict=True)
-            if kind in _SPECIAL or kind == TokenType.USER_DEFINED or token in unmarked
-        ]
-    )
+    return tokenizer, unmarked
 
-    added = {}
-    for role, default in (("bos", splitting.adds_bos), ("eos", False)):
-        if keys.get(f"tokenizer.ggml.add_{role}_token", default):
-            if (token := _id(keys, role, len(tokens))) is None:
-                raise ValueError(f"it adds a {role} token to every text, but has no valid {role}_token_id")
-            added[role] = token
-    layout = [part for part in ("bos", "$A", "eos") if part == "$A" or part in added]
-    tokenizer.post_processor = processors.TemplateProcessing(single=layout, special_tokens=list(added.items()))
+
+def _sentencepiece(keys: Mapping[str, Any], vocabulary: dict[str, int], types: list[int]) -> Any:
+    """It has no list of merges: of all neighbours that make a piece, it joins those whose piece has the best score.
+
+    Among equals it takes the leftmost, so a run of spaces grows from its start. That puts longer left parts first.
+    """
+    scores = _list(keys, "scores", float)
+    if len(scores) != len(types):
+        raise ValueError(f"it has {len(types)} tokens, but {len(scores)} scores")
+    pieces = {token: scores[i] for token, i in vocabulary.items() if types[i] == TokenType.NORMAL}
+    if (longest := max(map(len, pieces), default=0)) > _LONGEST_PIECE:
+        raise ValueError(f"it has a piece of {longest} characters, but the limit is {_LONGEST_PIECE}")
+    ranked = sorted(
+        (-score, -cut, piece[:cut], piece[cut:])
+        for piece, score in pieces.items()
+        for cut in range(1, len(piece))
+        if piece[:cut] in pieces and piece[cut:] in pieces
+    )
+    unknown = next((token for token, i in vocabulary.items() if types[i] == TokenType.UNKNOWN), None)
+    merges = [(left, right) for _, _, left, right in ranked]
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    encoding: list[Any] = [normalizers.Replace(" ", "▁")]
+    decoding: list[Any] = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    if keys.get("tokenizer.ggml.add_space_prefix", True):  # at the start, and after each marker
+        encoding.append(normalizers.Prepend("▁"))
+        decoding.append(decoders.Strip(" ", left=1))
+    tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence(encoding), decoders.Sequence(decoding)
     return tokenizer
 
 
