@@ -25,7 +25,8 @@ class Consumer {
     for (;;) {
       stages_.wait_until_full();
       auto uniform = [](int x) { return __shfl_sync(kAllLanes, x, 0); };
-      const Job own = lane_ ? Job{} : stages_.job(),  // read by the lane that releases the stage
+      // Only the lane that releases the stage reads the job.
+      const Job own = lane_ ? Job{} : stages_.job(),
                 job = {uniform(own.expert), uniform(own.row_tile), uniform(own.first), uniform(own.tokens)};
       if (!job.tokens) return;
       Multiplier multiplier = {{ptx::dynamic_shared_memory() + C::kTableAt, lane_}, lane_};
