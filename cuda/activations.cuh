@@ -20,6 +20,12 @@ NYBBLE_DEVICE float swiglu(float gate, float up, float limit) {
   return silu(gate > limit ? limit : gate) * clip(up, limit);
 }
 
+// In its usual approximation by tanh, since (1 + tanh(z)) / 2 is sigmoid(2 z).
+NYBBLE_DEVICE float gelu(float x) { return x * sigmoid(x * (1.5957691f + 0.07135482f * x * x)); }
+
+// To 3e-7. The instruction of that name has only 11 bits, which a soft cap would multiply by 50.
+NYBBLE_DEVICE float fast_tanh(float x) { return 2 * sigmoid(2 * x) - 1; }
+
 // Where 1 + e would lose the digits of e, a short series takes over.
 NYBBLE_DEVICE float softplus(float x) {
   const float e = fast_exp(-fabsf(x)), series = e * (1.0f - e * (0.5f - e * (1.0f / 3)));

@@ -38,12 +38,16 @@ struct Stream {
   X(route, RouteParams)                     \
   X(moe_sort, SortParams)                   \
   X(moe_combine, CombineParams)             \
+  X(add_to_experts, AddendParams)           \
   X(sigmoid_gate, GateParams)               \
   X(grouped_linear, GroupedLinearParams)    \
   X(run_moe, MoeParams)                     \
   X(convert_rows, RowsParams)               \
   X(quantize_rows, QuantizeRowsParams)      \
+  X(glu, GluParams)                         \
+  X(soft_cap, SoftCapParams)                \
   X(rms_norm, NormParams)                   \
+  X(sandwich_norm, SandwichParams)          \
   X(rotate_and_cache, RotaryParams)         \
   X(cache_latents, LatentParams)            \
   X(paged_attention, PagedParams)           \

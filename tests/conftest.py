@@ -6,7 +6,7 @@ import pytest
 import emulator
 from nybble import _core
 from nybble.runtime import driver
-from support import tiers
+from support import kernels, tiers
 
 # sm_80 also runs with more shared memory than its least, as it does on an A100.
 GPUS = {name: (name, size << 10) for name, size in tiers.SHARED_MEMORY.items()} | {"sm_80-roomy": ("sm_80", None)}
@@ -98,6 +98,12 @@ _TIERS = ["emulated-90", "emulated-80", *_GPU_PARAMS[:-1]]
 def tier(request, monkeypatch, emulate):
     """A device for ops to run on: of each tier, emulated and real. Their tiles fit the tier's smallest GPU."""
     return _tier(request, monkeypatch, emulate)
+
+
+@pytest.fixture(params=["host", *_TIERS])
+def anywhere(request, monkeypatch, emulate):
+    """Like `tier`, and first the host, so that the tests of an op's kernels also test its reference."""
+    return kernels.HOST if request.param == "host" else _tier(request, monkeypatch, emulate)
 
 
 @pytest.fixture(params=[*_TIERS, "emulated-120"])

@@ -1,4 +1,4 @@
-// linear: (x, bias if any, weights...; out dtype, swiglu, input format, has bias, tile, splits, weights...) -> y
+// linear: (x, bias if any, weights...; out dtype, gating, input format, has bias, tile, splits, weights...) -> y
 // packed_linear: (codes, scales, the global scale if any, and the rest; packing, has a global scale, and the rest) -> y
 #include <algorithm>
 
@@ -8,7 +8,7 @@
 namespace nybble {
 namespace {
 
-enum class Gating { kNone, kHalves, kInterleavedTiles };
+enum class Gating { kNone, kHalves, kInterleavedTiles, kGeluHalves, kGeluInterleavedTiles };
 enum class InputFormat { kNone, kFp8, kMxfp8, kNvfp4, kScaledFp16 };  // all but the last as in Rounding
 
 constexpr int64_t kScratchAlignment = 256;
@@ -20,8 +20,9 @@ class Linear {
     const Packing packing = is_packed ? a.choice(Packing::kTiles) : Packing::kNone;
     const View *scales = is_packed ? &a.array() : nullptr, *global_scale = is_packed ? a.optional() : nullptr;
     y_dtype_ = a.choice(Dtype::kFloat32);
-    const Gating gating = a.choice(Gating::kInterleavedTiles);
-    swiglu_ = gating != Gating::kNone, interleaved_ = gating == Gating::kInterleavedTiles;
+    const Gating gating = a.choice(Gating::kGeluInterleavedTiles);
+    gated_ = gating != Gating::kNone, gelu_ = gating >= Gating::kGeluHalves;
+    interleaved_ = gating == Gating::kInterleavedTiles || gating == Gating::kGeluInterleavedTiles;
     const InputFormat format = a.choice(is_packed ? InputFormat::kNvfp4 : InputFormat::kScaledFp16);
     scaled_fp16_ = format == InputFormat::kScaledFp16, rounding_ = scaled_fp16_ ? Rounding::kNone : Rounding(format);
     fp8_ = rounding_ == Rounding::kFp8 && !is_packed;
@@ -44,13 +45,14 @@ class Linear {
     tokens_ = x_.size() / x_.shape.back();
     if (tokens_ >= 1 << 30) fail("linear: x has ", tokens_, " rows, but must have fewer than 2^30");
 
-    // Scratch is the staged x, then its scales, then the gate where two launches make one SwiGLU, then the converted x.
+    // Scratch is the staged x, then its scales, then what waits in float32 for the activation, then the converted x.
     int64_t staged_width = 0;
     for (const WeightArgument& w : weights_)
       if (needs_staging(w)) staged_width = std::max(staged_width, width(w));
     scales_at_ = round_up(tokens_ * staged_width * 2, kScratchAlignment);
     gate_at_ = scales_at_ + (has_token_scales() ? round_up(tokens_ * 4, kScratchAlignment) : 0);
-    converted_at_ = gate_at_ + (swiglu_ && !fuses_swiglu() ? round_up(tokens_ * outputs() * 4, kScratchAlignment) : 0);
+    const int64_t waiting = gelu_ ? rows_ : gated_ && !has_paired_tiles() ? outputs() : 0;
+    converted_at_ = gate_at_ + round_up(tokens_ * waiting * 4, kScratchAlignment);
     scratch_bytes_ = converted_at_ + (converts() ? tokens_ * converted_width() * 2 : 0);
   }
 
@@ -67,7 +69,6 @@ class Linear {
     if (converts()) convert(p, scratch, target);
     p.x_dtype = scaled_fp16_ ? Dtype::kFloat16 : *x_.element.as_float(), p.tokens = tokens_, p.choice = choice_;
     p.y = y.data, p.y_dtype = y_dtype_, p.y_stride = y.merged(1).strides[0];
-    const int64_t y_bytes = y.element.bits / 8;
     const WeightArgument* staged_for = nullptr;
 
     auto gemm = [&](LinearParams part, const WeightArgument& w, int64_t rows_before, int64_t first, int64_t count) {
@@ -80,13 +81,29 @@ class Linear {
       target.tier->run_linear(part, target.stream);
     };
 
-    if (!swiglu_) {
+    auto side_by_side = [&](LinearParams part) {
       for (int64_t before = 0; const WeightArgument& w : weights_) {
-        p.y = y.as<uint8_t>() + before * y_bytes;
-        gemm(p, w, before, 0, w.view.rows);
-        before += w.view.rows;
+        gemm(part, w, before, 0, w.view.rows);
+        before += w.view.rows, part.y = static_cast<uint8_t*>(part.y) + w.view.rows * size_of(part.y_dtype);
       }
-    } else if (fuses_swiglu()) {
+    };
+
+    if (!gated_) {
+      side_by_side(p);
+    } else if (gelu_) {
+      p.y = scratch + gate_at_, p.y_dtype = Dtype::kFloat32, p.y_stride = rows_;
+      side_by_side(p);
+      const Strided both = {p.y, p.y_dtype, rows_, 1};
+      target.tier->glu({.activation = Glu::kGeglu,
+                        .limit = INFINITY,
+                        .run = interleaved_ ? kTileRows : 0,
+                        .gate = both,
+                        .up = both.from(0, outputs()),
+                        .rows = int(tokens_),
+                        .columns = int(outputs()),
+                        .y = destination_of(y)},
+                       target.stream);
+    } else if (has_paired_tiles()) {
       p.up_offset = outputs(), p.interleaved = interleaved_;
       gemm(p, weights_[0], 0, 0, outputs());
     } else {
@@ -110,18 +127,19 @@ class Linear {
       if (x_.shape.empty() || x_.shape.back() != w.shape[1])
         fail("linear: x has shape ", x_.shape, ", but a weight of shape ", w.shape, " needs [..., ", w.shape[1], "]");
     }
-    if (swiglu_ && (rows_ % 2 || weights_.size() > 2 || (weights_.size() == 2 && weights_[0].view.rows != rows_ / 2)))
-      fail("linear: swiglu needs one weight with an even number of rows, or a gate and an up weight of one shape");
-    if (interleaved_ && !fuses_swiglu()) fail("linear: this order needs one weight, with a multiple of 16 rows");
+    if (gated_ && (rows_ % 2 || weights_.size() > 2 || (weights_.size() == 2 && weights_[0].view.rows != rows_ / 2)))
+      fail("linear: ", gelu_ ? "geglu" : "swiglu",
+           " needs one weight with an even number of rows, or a gate and an up weight of one shape");
+    if (interleaved_ && !has_paired_tiles()) fail("linear: this order needs one weight, with a multiple of 16 rows");
     if (bias_ && !bias_->element.as_float())
       fail<TypeError>("linear: bias is ", bias_->element.name(), ", but must be bfloat16, float16 or float32");
     if (bias_ && bias_->shape != Shape{rows_})
       fail("linear: bias has shape ", bias_->shape, ", but needs [", rows_, "]");
   }
 
-  int64_t outputs() const { return swiglu_ ? rows_ / 2 : rows_; }
+  int64_t outputs() const { return gated_ ? rows_ / 2 : rows_; }
   bool has_token_scales() const { return rounding_ != Rounding::kNone || scaled_fp16_; }
-  bool fuses_swiglu() const { return weights_.size() == 1 && outputs() % kTileRows == 0; }
+  bool has_paired_tiles() const { return weights_.size() == 1 && outputs() % kTileRows == 0; }
   static int64_t width(const WeightArgument& w) { return round_up<int64_t>(w.stored_columns, 128); }
 
   // FP8 is rounded as it is staged. Every other format, and a packed x, go through the kernels that `moe` has for them.
@@ -187,7 +205,7 @@ class Linear {
   Dtype y_dtype_;
   Rounding rounding_;
   RowsParams conversion_ = {};
-  bool swiglu_, interleaved_, fp8_, scaled_fp16_;
+  bool gated_, gelu_, interleaved_, fp8_, scaled_fp16_;
   const View* bias_ = nullptr;
   LinearChoice choice_;
   std::vector<WeightArgument> weights_;

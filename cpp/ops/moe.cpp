@@ -60,6 +60,14 @@ Projection gated(const Checks& checks, Weights weights, RowOrder order, float li
   return {gate_first ? first : second, gate_first ? second : first, Pairing::kTwins, limit};
 }
 
+// The same rows for a pass of `glu`, which gets the length of their runs.
+Projection unfused(const Checks& checks, Weights weights, RowOrder order, float limit, int& run) {
+  const Projection p = gated(checks, weights, order, limit);
+  if (weights.size() > 1) return {p.w, p.up, Pairing::kApart, limit};
+  run = order == RowOrder::kInterleaved ? 1 : order == RowOrder::kInterleavedTiles ? kTileRows : 0;
+  return {stack_of(weights[0]), {}, order == RowOrder::kUpGate ? Pairing::kUpFirst : Pairing::kGateFirst, limit};
+}
+
 // (x, offsets, gather if any, weights...; out dtype, swiglu, order, limit, has gather, weights...) -> y
 struct GroupedLinear : Checks {
   GroupedLinearParams p = {};
@@ -95,8 +103,9 @@ struct GroupedLinear : Checks {
   }
 };
 
-// (x or its codes, ids, weights, then if any x's packed scales, x's scale and h's scale, then the weights;
-//  out dtype, order, limit, input format, packing, has x's scale, has h's scale, fp8 experts, path, chunk, weights...)
+// (x or its codes, ids, weights, then if any x's packed scales, x's scale, h's scale, three biases and an addend, then
+//  the weights; out dtype, order, limit, input format, packing, has x's scale, has h's scale, fp8 experts, path, chunk,
+//  activation, has biases, has an addend, weights...)
 struct Moe : Checks {
   MoeParams p = {};
   Dtype y_dtype;
@@ -111,10 +120,17 @@ struct Moe : Checks {
     const View* x_scales = a.optional();
     const View* h_scales = a.optional();
     p.fp8_experts = a.integer(), p.path = a.choice(MoePath::kSorted), p.chunk = greatest<int>(a.integer(), 0);
+    p.glu.activation = a.choice(Glu::kSwigluOai);
+    const View* biases[3] = {a.optional()};
+    if (biases[0]) biases[1] = &a.array(), biases[2] = &a.array();
+    const View* addend = a.optional();
 
     const auto stacks = read_stacks(*this, a);
     if (stacks.size() < 2) fail("it needs a gated weight and a down weight");
-    p.gate_up = gated(*this, Weights(stacks).first(stacks.size() - 1), order, limit), p.down = stack_of(stacks.back());
+    const Weights first = Weights(stacks).first(stacks.size() - 1);
+    const bool may_fuse = p.glu.activation == Glu::kSwiglu && !biases[0];
+    p.gate_up = may_fuse ? gated(*this, first, order, limit) : unfused(*this, first, order, limit, p.glu.run);
+    p.down = stack_of(stacks.back());
     const int64_t experts = stacks[0].shape[0], hidden = stacks[0].shape[2];
     if (const Shape fitting = {experts, hidden, p.gate_up.outputs()}; stacks.back().shape != fitting)
       fail("down has shape ", stacks.back().shape, ", but gate_up of shape ", stacks[0].shape, " needs ", fitting);
@@ -134,6 +150,16 @@ struct Moe : Checks {
       fail("topk_ids has shape ", ids.shape, ", but top_k must be at least 1, and on a GPU at most ", kMaxTopK);
     shape("topk_weights", weights, "[tokens, top_k]", ids.shape);
     p.ids = indices("topk_ids", ids, experts), p.weights = floats("topk_weights", weights);
+    if (addend) p.addend = matrix("addend", *addend, "[tokens, hidden]", {p.tokens, hidden});
+    if (!biases[0]) return;
+    p.glu.gate_bias = matrix("biases[0]", *biases[0], "[experts, width]", {experts, p.gate_up.outputs()});
+    p.glu.up_bias = matrix("biases[1]", *biases[1], "[experts, width]", {experts, p.gate_up.outputs()});
+    p.down_bias = matrix("biases[2]", *biases[2], "[experts, hidden]", {experts, hidden});
+  }
+
+  Strided matrix(const char* name, const View& view, const char* meaning, const Shape& sizes) const {
+    shape(name, view, meaning, sizes);
+    return floats(name, view);
   }
 
   std::vector<Result> plan() const {

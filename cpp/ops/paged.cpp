@@ -23,6 +23,12 @@ struct OverHeads : Checks {
     return rows(name, view);
   }
 
+  Indices slots_of(const View& view, int64_t limit) const {
+    const Indices slots = index_list("slots", view, "a list", -1, limit);
+    if (slots.columns > tokens) fail("slots has shape ", view.shape, ", but there are only ", tokens, " tokens");
+    return slots;
+  }
+
   std::pair<Cache, Cache> caches(const View& keys, const View& values) const {
     same_dtype("key_cache", keys, "q", q),
         shape("key_cache", keys, "[pages, page size, kv_heads, dim]", {-1, -1, -1, dim});
@@ -31,13 +37,13 @@ struct OverHeads : Checks {
     for (const View* cache : {&keys, &values})
       if (dim > 1 && cache->size() && cache->strides[3] != 1)
         fail("a cache has strides ", cache->strides, ", but its last axis must be contiguous");
-    if (q.on_gpu() && dim > kMaxAttentionDim)
-      fail("a head has ", dim, " dimensions, but on a GPU at most ", kMaxAttentionDim);
+    if (q.on_gpu() && dim > kMaxPagedDim) fail("a head has ", dim, " dimensions, but on a GPU at most ", kMaxPagedDim);
     return {heads_of<uint16_t>(keys), heads_of<uint16_t>(values)};
   }
 };
 
-// (q, k, v, positions, rotary, slots, q's and k's weights if any, the caches; eps, offset, has each weight) -> q
+// (q, k, v, positions, rotary, slots, q's and k's weights if any, the caches;
+//  eps, offset, has each weight, rotary scale, temperature, its period) -> q
 struct Rotary : OverHeads {
   RotaryParams p = {};
 
@@ -46,6 +52,8 @@ struct Rotary : OverHeads {
     p.eps = a.real(), p.offset = a.real();
     if (a.integer()) p.weights[0] = vector("q_weight", a.array(), "[dim]", dim);
     if (a.integer()) p.weights[1] = vector("k_weight", a.array(), "[dim]", dim);
+    p.rotary_scale = a.real(), p.temperature = a.real();
+    p.temperature_period = least<int64_t>(greatest<int64_t>(a.integer(), 1), INT32_MAX);
     const View &keys = a.array(), &values = a.array();
     std::tie(p.caches[0], p.caches[1]) = caches(keys, values);
     p.sources[0] = rows("q", q), p.sources[1] = like_q("k", k, "[tokens, kv_heads, dim]", {tokens, keys.shape[2], dim});
@@ -59,7 +67,7 @@ struct Rotary : OverHeads {
     p.table = floats("rotary", table), p.rotated = rotated;
     p.positions =
         index_list("positions", positions, "[tokens]", tokens, p.has_frequencies ? INT32_MAX : table.shape[0]);
-    p.slots = index_list("slots", slots, "[tokens]", tokens, keys.shape[0] * keys.shape[1]);
+    p.slots = slots_of(slots, keys.shape[0] * keys.shape[1]);
     p.tokens = tokens, p.heads = heads, p.kv_heads = keys.shape[2], p.dim = dim, p.page_size = keys.shape[1];
   }
 
@@ -71,7 +79,8 @@ struct Rotary : OverHeads {
   }
 };
 
-// (q, the caches, page table, lengths, offsets and gate if any; scale, has offsets, has gate) -> y
+// (q, the caches, page table, lengths, offsets, gate and sinks if any;
+//  scale, has each of those three, window or 0, soft cap or 0) -> y
 struct Paged : OverHeads {
   PagedParams p = {};
   const View *gate = nullptr, *offsets = nullptr;
@@ -98,10 +107,19 @@ struct Paged : OverHeads {
       fail("q has ", tokens, " tokens, which ", p.requests, " requests cannot share equally; pass offsets");
     }
     if ((gate = a.optional())) p.gate = like_q("gate", *gate, "like q", q.shape);
+    read_options(a);
     p.tokens = tokens, p.kv_heads = keys.shape[2], p.group = heads / p.kv_heads, p.dim = dim,
     p.page_size = keys.shape[1];
-    is_tiled = p.has_long_queries() && p.page_size % kPagedKeys == 0 && p.q.has_pairs(dim) &&
+    is_tiled = p.has_long_queries() && dim <= kMaxAttentionDim && p.page_size % kPagedKeys == 0 && p.q.has_pairs(dim) &&
                (!gate || gate->strides[2] == 1) && fits_32_bits(p.keys) && fits_32_bits(p.values);
+  }
+
+  void read_options(Arguments& a) {
+    const View* sinks = a.optional();
+    if (sinks) p.options.sinks = vector("sinks", *sinks, "[heads]", heads);
+    if (const int64_t window = a.integer(); window > 0) p.options.window = least<int64_t>(window, p.options.kNoWindow);
+    if (const float cap = a.real(); cap && p.scale) p.options.tanh_scale = p.scale / cap, p.scale = cap;
+    if (sinks && p.scale < 1e-12) fail("scale is ", p.scale, ", but with sinks it must be at least 1e-12");
   }
 
   static bool fits_32_bits(const Cache& cache) { return std::abs(cache.token_stride) < INT32_MAX / 2 / kPagedKeys; }
@@ -138,7 +156,8 @@ struct Paged : OverHeads {
             .page_size = p.page_size,
             .by_page = Divisor(p.page_size),
             .page_table = p.pages,
-            .lengths = p.lengths};
+            .lengths = p.lengths,
+            .options = p.options};
   }
 };
 
@@ -165,8 +184,7 @@ struct Latent : OverHeads {
     if (cache.size() && cache.strides[1] != 1)
       fail("cache has strides ", cache.strides, ", but its rows must be contiguous");
     p.positions = index_list("positions", positions, "[tokens]", tokens, table.shape[0]);
-    p.slots = index_list("slots", slots, "a list", -1, cache.shape[0] * page_size);
-    if (p.slots.columns > tokens) fail("slots has shape ", slots.shape, ", but there are only ", tokens, " tokens");
+    p.slots = slots_of(slots, cache.shape[0] * page_size);
     p.tokens = tokens, p.heads = heads, p.padded_heads = padded ? padded : heads, p.page_size = page_size;
     p.cache = cache.as<uint8_t>(), p.page_stride = cache.strides[0];
   }

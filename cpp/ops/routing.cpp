@@ -4,7 +4,8 @@
 namespace nybble {
 namespace {
 
-// (logits, bias if any; top_k, sigmoid, renormalize) -> ids, weights
+// (logits, bias and scales if any; top_k, sigmoid, renormalize, has each of those two, groups, top groups) -> ids,
+// weights
 struct Route : Checks {
   RouteParams p = {};
 
@@ -16,16 +17,22 @@ struct Route : Checks {
     if (top_k < 1 || top_k > p.experts)
       fail("top_k is ", top_k, ", but must be from 1 to ", p.experts, ", the experts");
     p.top_k = top_k, p.sigmoid = a.integer(), p.renormalize = a.integer();
-    if (!a.has_more()) return;
-    const View& bias = a.array();
-    shape("bias", bias, "[experts]", {p.experts});
-    p.bias = floats("bias", bias);
+    if (a.integer()) p.bias = vector("bias", a.array(), "[experts]", p.experts);
+    if (a.integer()) p.scales = vector("scales", a.array(), "[experts]", p.experts);
+    const int64_t groups = a.integer(), top_groups = a.integer();
+    if (groups < 1 || p.experts % groups || (groups > 1 && p.experts < 2 * groups))
+      fail("groups is ", groups, ", but must divide the ", p.experts, " experts into groups of two or more");
+    if (top_groups < 1 || top_groups > groups || top_groups * (p.experts / groups) < top_k)
+      fail("top_groups is ", top_groups, ", but must be at most ", groups, ", and hold ", top_k, " experts");
+    p.groups = groups, p.top_groups = top_groups;
   }
 
   std::vector<Result> plan() const { return {{kInt32, {p.tokens, p.top_k}}, {kFloat32, {p.tokens, p.top_k}}}; }
 
   void run(std::span<const View> results, Target target) {
     if (p.top_k > kMaxTopK) fail("top_k is ", p.top_k, ", but on a GPU it must be at most ", kMaxTopK);
+    if (p.groups > kMaxExpertGroups)
+      fail("groups is ", p.groups, ", but on a GPU it must be at most ", kMaxExpertGroups);
     p.ids = results[0].as<int32_t>(), p.weights = results[1].as<float>();
     if (p.tokens) tier(target).route(p, target.stream);
   }

@@ -1,4 +1,4 @@
-// Norms, SwiGLU and the quantization of activations.
+// Norms, activations and their quantization.
 #include "ops/packed.h"
 
 namespace nybble {
@@ -27,6 +27,50 @@ struct Norm : Checks {
   void run(std::span<const View> results, Target target) {
     p.y = destination_of(results[0]);
     if (x.size()) tier(target).rms_norm(p, target.stream);
+  }
+};
+
+// (if any x, its weight, the scale and y's weight, then the residual; eps, offset, has each of those four, out dtype)
+// -> y
+struct Sandwich : Checks {
+  SandwichParams p = {};
+  Result result;
+
+  explicit Sandwich(Arguments a) : Checks("sandwich_norm") {
+    p.eps = a.real(), p.offset = a.real();
+    const View *x = a.optional(), *post_weight = a.optional(), *scale = a.optional(), *weight = a.optional();
+    const View& residual = a.array();
+    rows("residual", residual), p.residual = updated_rows("residual", residual);
+    p.columns = residual.shape.back(), p.rows = count_rows(residual);
+    if (x) shape("x", *x, "like the residual", residual.shape), p.x = rows("x", *x);
+    if (post_weight) p.post_weight = vector("post_weight", *post_weight, "[columns]", p.columns);
+    if (scale) p.scale = vector("scale", *scale, "one number", 1);
+    if (weight) p.weight = vector("weight", *weight, "[columns]", p.columns);
+    result = {Element::of(a.choice(Dtype::kFloat32)), residual.shape, /*strided_rows=*/true};
+  }
+
+  std::vector<Result> plan() const { return {result}; }
+
+  void run(std::span<const View> results, Target target) {
+    p.y = destination_of(results[0]);
+    if (results[0].size()) tier(target).sandwich_norm(p, target.stream);
+  }
+};
+
+// (x; cap) -> y
+struct SoftCap : Checks {
+  const View& x;
+  SoftCapParams p = {};
+
+  explicit SoftCap(Arguments a) : Checks("soft_cap"), x(a.array()) {
+    p.x = rows("x", x), p.rows = count_rows(x), p.cap = a.real();
+  }
+
+  std::vector<Result> plan() const { return {{x.element, x.shape, /*strided_rows=*/true}}; }
+
+  void run(std::span<const View> results, Target target) {
+    p.y = destination_of(results[0]);
+    if (x.size()) tier(target).soft_cap(p, target.stream);
   }
 };
 
@@ -72,7 +116,7 @@ struct Source : Checks {
 };
 
 struct Swiglu : Source {
-  explicit Swiglu(Arguments a) : Source("swiglu", a) {}
+  explicit Swiglu(Arguments a, const char* op = "swiglu") : Source(op, a) {}
 
   std::vector<Result> plan() const {
     return {{Element::of(source.dtype), with_columns(source.columns), /*strided_rows=*/true}};
@@ -81,6 +125,22 @@ struct Swiglu : Source {
   void run(std::span<const View> results, Target target) const {
     if (results[0].size())
       tier(target).convert_rows({.source = source, .rows = row_count, .y = destination_of(results[0])}, target.stream);
+  }
+};
+
+struct Geglu : Swiglu {
+  explicit Geglu(Arguments a) : Swiglu(a, "geglu") {}
+
+  void run(std::span<const View> results, Target target) const {
+    const GluParams p = {.activation = Glu::kGeglu,
+                         .limit = source.limit,
+                         .run = source.interleaved,
+                         .gate = source.x,
+                         .up = source.up,
+                         .rows = row_count,
+                         .columns = source.columns,
+                         .y = destination_of(results[0])};
+    if (results[0].size()) tier(target).glu(p, target.stream);
   }
 };
 
@@ -149,8 +209,13 @@ struct Quantize : Source {
   }
 };
 
-const Declaration declarations[] = {declare<Norm<false>>("rms_norm", 1), declare<Norm<true>>("add_rms_norm", 1, 1),
-                                    declare<Swiglu>("swiglu", 1), declare<Quantize>("quantize_activations", 3)};
+const Declaration declarations[] = {declare<Norm<false>>("rms_norm", 1),
+                                    declare<Norm<true>>("add_rms_norm", 1, 1),
+                                    declare<Sandwich>("sandwich_norm", 1, 1),
+                                    declare<SoftCap>("soft_cap", 1),
+                                    declare<Swiglu>("swiglu", 1),
+                                    declare<Geglu>("geglu", 1),
+                                    declare<Quantize>("quantize_activations", 3)};
 
 }  // namespace
 }  // namespace nybble

@@ -1,7 +1,7 @@
 // Rotary angles, computed from their frequencies.
 #pragma once
 
-#include "portable.h"
+#include "activations.cuh"
 
 namespace nybble {
 
@@ -11,6 +11,11 @@ constexpr double kTurnsPerRadian = 0.15915494309189535;
 NYBBLE_DEVICE void rotation_at(double turns_per_position, int position, float& sine, float& cosine) {
   const double turns = turns_per_position * position;
   __sincosf(static_cast<float>(turns - rint(turns)) * 6.2831853f, &sine, &cosine);
+}
+
+// Sharpens the softmax as the context grows past multiples of the one that a model was trained on.
+NYBBLE_DEVICE float query_factor(float temperature, unsigned period, unsigned position) {
+  return 1 + temperature * ptx::log2(float(1 + position / period)) * (1 / kLog2E);
 }
 
 }  // namespace nybble

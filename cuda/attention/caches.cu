@@ -149,6 +149,66 @@ __global__ void __launch_bounds__(kMostHeadThreads, kLeastBlocks)
   });
 }
 
+constexpr int kGeneralWarps = 8;
+
+// For wide heads, and the options that few models have. A warp takes one head at a time, through shared memory.
+__global__ void __launch_bounds__(kGeneralWarps * 32, kLeastBlocks)
+    general_rotary_kernel(const __grid_constant__ RotaryLaunch p) {
+  const int token = blockIdx.x, warp = own_warp(), first_column = threadIdx.x % 32 * 8, half = p.rotated / 2;
+  auto* angles = reinterpret_cast<float*>(ptx::dynamic_shared_memory());  // cosines, and then sines
+  float* values = angles + (1 + warp) * kMaxPagedDim;
+  ptx::follow_previous_kernel();
+  const int position = p.positions(0, token), slot = position >= 0 && token < p.slots.columns ? p.slots(0, token) : -1;
+  if (const int i = threadIdx.x; i < half) {
+    static_assert(kMaxPagedDim / 2 <= kGeneralWarps * 32);
+    float cosine = 0, sine = 0;
+    if (p.has_frequencies) rotation_at(p.table(0, i) * kTurnsPerRadian, position, sine, cosine);
+    if (!p.has_frequencies && position >= 0) cosine = p.table(position, i), sine = p.table(position, half + i);
+    angles[i] = cosine * p.rotary_scale, angles[half + i] = sine * p.rotary_scale;
+  }
+  __syncthreads();
+
+#pragma unroll 1
+  for (int item = warp; item < p.heads + (slot < 0 ? 0 : 2 * p.kv_heads); item += kGeneralWarps) {
+    const int part = (item >= p.heads) + (item >= p.heads + p.kv_heads), turning = part < 2 ? p.rotated : 0;
+    const int head = part ? item - p.heads - (part - 1) * p.kv_heads : item;
+    const int row = token * (part ? p.kv_heads : p.heads) + head;
+    auto for_each_vec8 = [&](auto visit) {
+#pragma unroll 1
+      for (int column = first_column; column < p.dim; column += 32 * 8) visit(column);
+    };
+    float squares = 0;
+    __syncwarp();
+    for_each_vec8([&](int column) {
+      const Vec8 x = Row(p.sources[part], row, position < 0 ? 0 : p.dim)[column];
+      squares += x.squares(), x.store(values + column);
+    });
+    if (part < 2 && p.weights[part].data && position >= 0) {
+      const float scale = ptx::rsqrt(warp_sum(squares) * p.inverse_dim + p.eps);
+      for_each_vec8([&](int column) {
+        const Vec8 weight = Row(p.weights[part], 0, p.dim)[column].map([&](float w) { return p.offset + w; });
+        (Vec8::of(values + column) * scale * weight).rounded_to(p.y.dtype).store(values + column);
+      });
+    }
+    __syncwarp();
+
+    const float factor = part ? 1.0f : query_factor(p.temperature, p.temperature_period, greatest(position, 0));
+    const int page = greatest(slot, 0) / p.by_page;
+    uint16_t* to = part ? p.caches[part - 1](page, slot - page * p.page_size, head)
+                        : static_cast<uint16_t*>(p.y.data) + row * (p.y.stride / 2);
+    for_each_vec8([&](int column) {
+      Vec8 x = Vec8::of(values + column);
+#pragma unroll
+      for (int i = 0, own = column; i < 8; ++i, ++own) {
+        if (own >= turning) break;
+        x.at[i] = own < half ? x.at[i] * angles[own] - values[own + half] * angles[half + own]
+                             : x.at[i] * angles[own - half] + values[own - half] * angles[own];
+      }
+      store_pairs(to + column, p.dim - column, (x * factor).pairs(p.y.dtype));
+    });
+  }
+}
+
 // Here adjacent pairs turn, among the last dimensions.
 class PairRotation {
  public:
@@ -266,6 +326,14 @@ void launch_latents(const LatentParams& p, Stream stream) {
 }  // namespace
 
 void rotate_and_cache(const RotaryParams& p, Stream stream) {
+  if (p.dim > kMaxAttentionDim || p.rotary_scale != 1 || p.temperature || p.slots.columns < p.tokens) {
+    const Grid grid = {.blocks = p.tokens,
+                       .threads = kGeneralWarps * 32,
+                       .shared_bytes = (1 + kGeneralWarps) * kMaxPagedDim * 4,
+                       .overlaps = Arch::kClusters};
+    const RotaryLaunch launch = {p, 0, 0, Divisor(p.page_size), 1.0f / p.dim};
+    return launch_kernel<general_rotary_kernel>("qk_norm_rope_cache", launch, grid, stream);
+  }
   const int shift = std::bit_width<unsigned>(ceil_div(p.dim, 8) - 1);
   const int rounds = ceil_div(p.heads, 32 >> shift) + 2 * ceil_div(p.kv_heads, 32 >> shift);
   const int each = ceil_div(rounds, p.tokens > 4 * multiprocessors(stream.device)

@@ -15,9 +15,9 @@ namespace nybble::flash {
 
 // With mma shared memory is the limit, so a warp uses each tile of keys for as many rows as its registers hold. With
 // wgmma there are two warpgroups, or four in two blocks, so that one's softmax runs beside another's MMA.
-template <class Number, int kHeadDim, bool kFromPages>
+template <class Number, int kHeadDim, bool kFromPages, bool kHasOptions>
 struct Config {
-  static constexpr bool kPaged = kFromPages;
+  static constexpr bool kPaged = kFromPages, kOptions = kHasOptions;
   using T = Number;
   static constexpr int kDim = kHeadDim, kBands = kDim <= 128 && Arch::kAsyncCopy && !Arch::kWgmma ? 2 : 1;
   static constexpr int kWarps = Arch::kWgmma ? 8 : 4, kThreads = 32 * kWarps, kRows = 16 * kBands * kWarps;
@@ -37,7 +37,7 @@ class Block {
   using T = typename C::T;
   using Queries = SharedMatrix<C::kDim, Arch::kWgmma * C::kRows>;
   using Matrix = SharedMatrix<C::kDim, Arch::kWgmma * C::kKeys>;
-  static constexpr int kDimTiles = C::kDim / 16;
+  static constexpr int kDimTiles = C::kDim / 16, kRun = C::kKeys / C::kWarps;
 
  public:
   // The last rows see the most keys, so they start first.
@@ -61,10 +61,11 @@ class Block {
     ptx::wait_for_previous_kernel();
     queries().template request<C::kRows, C::kThreads>(threadIdx.x, rows_, p_.head_dim,
                                                       [&](int row, int column) { return head(p_.q, row) + column; });
-    request(0, end);
+    if constexpr (C::kOptions) begin_with_options();
+    request(first_key(), end);
     const int unmasked = C::kPaged && has_missing_pages(end) ? 0 : visible(own_row_);
 #pragma unroll 1
-    for (int first = 0; first < end; first += C::kKeys) {
+    for (int first = first_key(); first < end; first += C::kKeys) {
       ptx::wait_for_pieces<0>();
       ptx::fence_shared_for_copies();  // wgmma reads through the other proxy
       __syncthreads();
@@ -79,6 +80,12 @@ class Block {
         request(first + C::kKeys, end);
         if (first >= own_end) continue;
         softmax_.score(scores, queries(), own_row_, staged(first, false), p_.head_dim);
+      }
+      if (C::kOptions && p_.options.tanh_scale) softmax_.cap(scores, p_.options.tanh_scale);
+      if (C::kOptions && first < oldest(own_row_ + 16 * C::kBands - 1)) {
+        softmax_.mask(scores, [&](int row) {
+          return [limit = oldest(own_row_ + row) - first - lane_ % 4 * 2](int key) { return key >= limit; };
+        });
       }
       if (first + C::kKeys > unmasked) {
         // A bit for each kPagedKeys keys.
@@ -121,6 +128,17 @@ class Block {
     return p_.causal ? least(keys, keys - end_token + (first_row_ + row) / p_.group + 1) : keys;
   }
 
+  NYBBLE_DEVICE int oldest(int row) const { return p_.options.oldest(visible(row)); }
+  NYBBLE_DEVICE int first_key() const { return C::kOptions ? oldest_ / C::kKeys * C::kKeys : 0; }
+
+  NYBBLE_DEVICE void begin_with_options() {
+    oldest_ = oldest(0);
+    auto sink = [&](int row) {
+      return p_.options.sinks(0, kv_head_ * p_.group + (first_row_ + own_row_ + row) % p_.group);
+    };
+    if (p_.options.sinks.data) softmax_.start_from(sink, p_.scale);
+  }
+
   // Whether a key before `end` lies in a page that is out of range.
   NYBBLE_DEVICE bool is_missing(int key, int end) const {
     return key < end && p_.page_table(sequence_, key / p_.by_page) < 0;
@@ -129,7 +147,8 @@ class Block {
   NYBBLE_DEVICE bool has_missing_pages(int end) const {
     bool any = false;
 #pragma unroll 2
-    for (int page = lane_; page <= (end - 1) / p_.by_page && end > 0; page += 32)
+    for (int page = (C::kOptions ? oldest_ / p_.by_page : 0) + lane_; page <= (end - 1) / p_.by_page && end > 0;
+         page += 32)
       any |= p_.page_table(sequence_, page) < 0;
     return __any_sync(kAllLanes, any);
   }
@@ -154,9 +173,8 @@ class Block {
   // Each warp copies a run of keys that lies within one page. Where there are registers to spare, its lanes look up the
   // runs of 32 turns at once, which takes the page table and the 64-bit arithmetic out of the loop.
   NYBBLE_DEVICE void request_from_pages(unsigned thread, unsigned first, int end) {
-    constexpr int kRun = C::kKeys / C::kWarps;
     static_assert(kPagedKeys % kRun == 0);
-    const int row = thread / 32 * kRun, turn = first / C::kKeys % 32;
+    const int row = thread / 32 * kRun, turn = (first - first_key()) / C::kKeys % 32;
     if (!Arch::kWgmma || turn == 0) look_up(first + row + (Arch::kWgmma ? lane_ * C::kKeys : 0), end);
 #pragma unroll
     for (int values = 0; values < 2; ++values) {
@@ -168,7 +186,8 @@ class Block {
   }
 
   NYBBLE_DEVICE void look_up(int key, int end) {
-    const int index = key / p_.by_page, page = key < end ? p_.page_table(sequence_, index) : -1;
+    const bool is_seen = key < end && (!C::kOptions || key + kRun > oldest_);
+    const int index = key / p_.by_page, page = is_seen ? p_.page_table(sequence_, index) : -1;
 #pragma unroll
     for (int values = 0; values < 2; ++values) {
       const uint16_t* start = (values ? p_.v : p_.k)(page, key - index * p_.page_size, kv_head_);
@@ -205,6 +224,7 @@ class Block {
   const AttentionParams& p_;
   int lane_, own_row_, sequence_, kv_head_, first_row_, rows_;
   int length_ = 0, end_token_ = 0;
+  int oldest_ = 0;     // of the keys that any row sees
   uintptr_t runs_[2];  // the addresses of a run of keys and of its values, or zeros
   Softmax<C> softmax_;
 };

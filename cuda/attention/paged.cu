@@ -2,6 +2,9 @@
 //
 // A block is one warp, which streams one split of one head's keys through two stages of its own, so nothing ever waits
 // at a barrier. A second kernel joins the splits, unless the batch is large enough to need only one.
+//
+// The sums of more than 256 columns would not fit a warp's registers. So a wider head takes a launch for each half of
+// its values, and both score the whole keys, in two parts.
 #include "attention/softmax.cuh"
 #include "rows/vec8.cuh"
 #include "runtime.cuh"
@@ -12,6 +15,7 @@ namespace {
 struct PagedLaunch : PagedParams {
   int split_count, tile_count;
   Divisor by_page, by_group;
+  int key_dim;  // of a wide head, whose `dim` is that of this launch's values
 
   NYBBLE_DEVICE int first_token(int request) const {
     return offsets.data ? offsets.clamped(request) : request * (tokens / requests);
@@ -29,18 +33,21 @@ NYBBLE_DEVICE Vec8 gated(const Vec8& y, const Vec8& gate) {
   return y * gate.map([](float g) { return sigmoid(g); });
 }
 
-template <class Number, int kHeadDim>
+template <class Number, int kHeadDim, bool kHasOptions>
 struct PagedConfig {
   using T = Number;
-  static constexpr int kDim = kHeadDim, kBands = 1, kKeys = kDim == 256 ? 16 : 32;
+  static constexpr bool kOptions = kHasOptions;
+  static constexpr int kDim = least(kHeadDim, kMaxAttentionDim), kKeyParts = kHeadDim / kDim, kBands = 1,
+                       kKeys = kDim == 256 ? 16 : 32;
   static constexpr int kQueryBytes = PagedParams::kRows * kDim * 2, kKeyBytes = kKeys * kDim * 2;
-  static constexpr int kBytes = kQueryBytes + 4 * kKeyBytes;
+  static constexpr int kBytes = kKeyParts * kQueryBytes + 2 * (kKeyParts + 1) * kKeyBytes;
 };
 
 template <class C>
 class Split {
   using Matrix = SharedMatrix<C::kDim>;
   static constexpr int kRows = PagedParams::kRows, kPieces = C::kDim / 8;
+  static constexpr int kValues = C::kKeyParts;  // the last part of a stage
 
  public:
   // Heads and tiles that share pages run together.
@@ -62,18 +69,25 @@ class Split {
   NYBBLE_DEVICE void run() {
     if (rows_ <= 0) return;
     const int all = greatest(visible(rows_ - 1), 0),
-              each = greatest(round_up(ceil_div(all, p_.split_count), C::kKeys), 64);
-    const int begin = least<int64_t>(int64_t{split_} * each, all);
+              each = greatest(round_up(ceil_div(all - oldest(0), p_.split_count), C::kKeys), 64);
+    const int begin = least<int64_t>(oldest(0) + int64_t{split_} * each, all);
     end_ = least(begin + each, all);
+    const bool has_sinks = C::kOptions && p_.options.sinks.data && split_ == 0;
+    auto sink = [&](int row) { return p_.options.sinks(0, kv_head_ * p_.group + (first_row_ + row) % p_.group); };
+    if (has_sinks) softmax_.start_from(sink, p_.scale);
     if (begin < end_) attend(begin);
-    p_.is_split() ? write_partials(begin < end_) : write_results();
+    p_.is_split() ? write_partials(begin < end_ || has_sinks) : write_results();
   }
 
  private:
-  NYBBLE_DEVICE Matrix queries() const { return {ptx::dynamic_shared_memory(), lane_}; }
-  NYBBLE_DEVICE Matrix staged(unsigned first, bool values) const {
-    return {ptx::dynamic_shared_memory() + C::kQueryBytes + (first / C::kKeys % 2 * 2 + values) * C::kKeyBytes, lane_};
+  NYBBLE_DEVICE Matrix queries(int part = 0) const {
+    return {ptx::dynamic_shared_memory() + part * C::kQueryBytes, lane_};
   }
+  NYBBLE_DEVICE Matrix staged(unsigned first, int part) const {
+    return {queries(C::kKeyParts).data + (first / C::kKeys % 2 * (kValues + 1) + part) * C::kKeyBytes, lane_};
+  }
+  NYBBLE_DEVICE int key_dim() const { return C::kKeyParts > 1 ? p_.key_dim : p_.dim; }
+  NYBBLE_DEVICE int oldest(int row) const { return C::kOptions ? p_.options.oldest(visible(row)) : 0; }
   NYBBLE_DEVICE int visible(int row) const { return length_ - queries_ + int((first_row_ + row) / p_.by_group) + 1; }
   NYBBLE_DEVICE int query_row(int row) const {
     const int token = (first_row_ + row) / p_.by_group;
@@ -89,15 +103,17 @@ class Split {
   NYBBLE_DEVICE uint32_t request(int first, int64_t page) const {
     const uint32_t exists = __ballot_sync(kAllLanes, page >= 0 && page < p_.pages.limit);
     const int within = first + lane_ - (first + lane_) / p_.by_page * p_.page_size, column = lane_ % kPieces * 8;
-    const uint32_t own = column < p_.dim ? exists >> lane_ / kPieces : 0;
 #pragma unroll 1
-    for (int values = 0; values < 2 && first < end_; ++values) {
-      const auto row =
-          reinterpret_cast<uintptr_t>((values ? p_.values : p_.keys)(exists >> lane_ & 1 ? page : 0, within, kv_head_));
+    for (int part = 0; part <= kValues && first < end_; ++part) {
+      const bool is_value = C::kKeyParts > 1 ? part == kValues : part;
+      const int before = C::kKeyParts > 1 && !is_value ? part * C::kDim : 0;
+      const uint32_t own = before + column < (is_value ? p_.dim : key_dim()) ? exists >> lane_ / kPieces : 0;
+      const Cache& cache = is_value ? p_.values : p_.keys;
+      const auto row = reinterpret_cast<uintptr_t>(cache(exists >> lane_ & 1 ? page : 0, within, kv_head_) + before);
 #pragma unroll
       for (int key = 0; key < C::kKeys; key += 32 / kPieces) {
         const auto* from = reinterpret_cast<const uint16_t*>(__shfl_sync(kAllLanes, row, key + lane_ / kPieces));
-        ptx::copy_piece(staged(first, values).at(key + lane_ / kPieces, column), from + column, own >> key & 1);
+        ptx::copy_piece(staged(first, part).at(key + lane_ / kPieces, column), from + column, own >> key & 1);
       }
     }
     ptx::commit_pieces();
@@ -109,9 +125,11 @@ class Split {
     uint32_t exists = request(begin, page_of(begin)), next_exists = request(begin + C::kKeys, page);
 #pragma unroll 1
     for (int row = lane_ / kPieces; row < kRows; row += 32 / kPieces) {
-      const int column = lane_ % kPieces * 8;
-      const Vec8 q = row < rows_ ? Row(p_.q, query_row(row), p_.dim)[column] : Vec8{};
-      *reinterpret_cast<Words<4>*>(queries().at(row, column)) = q.pairs<typename C::T>();
+#pragma unroll
+      for (int part = 0, column = lane_ % kPieces * 8; part < C::kKeyParts; ++part) {
+        const Vec8 q = row < rows_ ? Row(p_.q, query_row(row), key_dim())[part * C::kDim + column] : Vec8{};
+        *reinterpret_cast<Words<4>*>(queries(part).at(row, column)) = q.pairs<typename C::T>();
+      }
     }
 #pragma unroll 1
     for (int first = begin; first < end_; first += C::kKeys) {
@@ -119,13 +137,17 @@ class Split {
       ptx::wait_for_pieces<1>();
       __syncwarp();
       typename flash::Softmax<C>::Scores scores = {};
-      softmax_.score(scores, queries(), 0, staged(first, false), p_.dim);
+#pragma unroll 1
+      for (int part = 0; part < C::kKeyParts; ++part)
+        softmax_.score(scores, queries(part), 0, staged(first, part), key_dim() - part * C::kDim);
+      if (C::kOptions && p_.options.tanh_scale) softmax_.cap(scores, p_.options.tanh_scale);
       softmax_.mask(scores, [&](int row) {
-        const int count = least(greatest(visible(row) - first, 0), 32);
-        return [seen = (exists & uint32_t((1ull << count) - 1)) >> lane_ % 4 * 2](int key) { return seen >> key & 1; };
+        auto before = [&](int key) { return uint32_t((1ull << least(greatest(key - first, 0), 32)) - 1); };
+        const uint32_t seen = exists & before(visible(row)) & (C::kOptions ? ~before(oldest(row)) : ~0u);
+        return [own = seen >> lane_ % 4 * 2](int key) { return own >> key & 1; };
       });
       softmax_.weigh(scores, p_.scale);
-      softmax_.gather(scores, staged(first, true), p_.dim);
+      softmax_.gather(scores, staged(first, kValues), p_.dim);
       __syncwarp();
       exists = next_exists, next_exists = request(first + 2 * C::kKeys, page);
     }
@@ -242,15 +264,17 @@ void launch_splits(const PagedLaunch& p, Stream stream) {
   if (blocks) launch_kernel<paged_kernel<C>>("paged_attention", p, grid, stream);
 }
 
-}  // namespace
+template <class T, bool kOptions>
+void pad_head_dim(const PagedLaunch& p, Stream stream) {
+  if (p.dim <= 64) return launch_splits<PagedConfig<T, 64, kOptions>>(p, stream);
+  if (p.dim <= 128) return launch_splits<PagedConfig<T, 128, kOptions>>(p, stream);
+  launch_splits<PagedConfig<T, kMaxAttentionDim, kOptions>>(p, stream);
+}
 
-void paged_attention(const PagedParams& params, Stream stream) {
-  const PagedLaunch p = {params, params.splits(), int(params.tiles(params.offsets.data)), Divisor(params.page_size),
-                         Divisor(params.group)};
+void split_and_join(const PagedLaunch& p, Stream stream) {
   visit_operands("paged_attention", p.y.dtype, [&]<class T>(T) {
-    if (p.dim <= 64) return launch_splits<PagedConfig<T, 64>>(p, stream);
-    if (p.dim <= 128) return launch_splits<PagedConfig<T, 128>>(p, stream);
-    launch_splits<PagedConfig<T, 256>>(p, stream);
+    if (p.key_dim > kMaxAttentionDim) return launch_splits<PagedConfig<T, kMaxPagedDim, true>>(p, stream);
+    p.options.any() ? pad_head_dim<T, true>(p, stream) : pad_head_dim<T, false>(p, stream);
   });
   if (!p.is_split()) return;
   const int threads = least(round_up(p.split_count, 32), kMostJoiners);
@@ -259,6 +283,20 @@ void paged_attention(const PagedParams& params, Stream stream) {
                      .shared_bytes = 128 + threads / 8 * 36,
                      .overlaps = Arch::kClusters};
   launch_kernel<join_kernel>("paged_attention", p, grid, stream);
+}
+
+}  // namespace
+
+void paged_attention(const PagedParams& whole, Stream stream) {
+  for (int first = 0; first < whole.dim; first += kMaxAttentionDim) {
+    PagedLaunch p = {
+        whole,    whole.splits(), int(whole.tiles(whole.offsets.data)), Divisor(whole.page_size), Divisor(whole.group),
+        whole.dim};
+    p.dim = p.y.columns = least(whole.dim - first, kMaxAttentionDim);
+    p.values.data += first, p.y.data = static_cast<uint16_t*>(p.y.data) + first;
+    if (p.gate.data) p.gate = p.gate.from(0, first);
+    split_and_join(p, stream);
+  }
 }
 
 }  // namespace nybble::NYBBLE_TIER

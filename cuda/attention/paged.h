@@ -1,12 +1,11 @@
 // Attention over a paged cache, and the kernels that fill one. Rows of q, k, v and gates count (token, head).
 #pragma once
 
-#include "heads.h"
-#include "rows/rows.h"
+#include "attention/attention.h"
 
 namespace nybble {
 
-constexpr int kMaxLatentDim = 1024;
+constexpr int kMaxPagedDim = 2 * kMaxAttentionDim, kMaxLatentDim = 1024;
 
 // Its sequences are the pages.
 using Cache = Heads<uint16_t>;
@@ -16,11 +15,14 @@ struct RotaryParams {
   Strided weights[2];  // of q and k; each may be null
   Strided table;       // [cos | sin] for each position, or one row of frequencies
   bool has_frequencies;
-  Indices positions, slots;
+  Indices positions, slots;  // tokens past the last slot are not stored
   int tokens, heads, kv_heads, dim, rotated, page_size;
   float eps, offset;
   Cache caches[2];  // of k and v
   Destination y;
+  float rotary_scale;  // of the dimensions that turn
+  float temperature;   // multiplies a query by 1 + temperature * ln(1 + floor(position / temperature_period))
+  int temperature_period;
 };
 
 struct LatentParams {
@@ -44,6 +46,7 @@ struct PagedParams {
   float scale;
   Destination y;
   float* partials;  // [tokens, heads, splits, dim + kPartialExtra]
+  AttentionOptions options;
 
   static constexpr int kRows = 16;
   static constexpr int kResidentWarps = 660;  // of an H100
@@ -56,19 +59,21 @@ struct PagedParams {
                       : int64_t{requests} * ceil_div(tokens / requests * group, kRows);
   }
 
+  int most_keys() const { return least(lengths.limit, options.window); }
+
   // Whether the tiled kernel of flash.cuh is faster. It reads the keys once for 128 rows where this one reads them for
   // every 16, but it does not split them over blocks, so a long context needs enough rows to fill a GPU.
   bool has_long_queries() const {
     const int64_t rows = int64_t{tokens} * group;
-    return requests && rows >= int64_t{64} * requests && (rows * kv_heads >= 24 * 128 || lengths.limit <= 2048);
+    return requests && rows >= int64_t{64} * requests && (rows * kv_heads >= 24 * 128 || most_keys() <= 2048);
   }
 
   // Enough warps to fill a large GPU once, and more where a long request might lie among short ones.
   int splits() const {
     const int64_t busy = greatest<int64_t>(greatest<int64_t>(requests, int64_t{tokens} * group / kRows) * kv_heads, 1);
-    const int64_t wanted = greatest<int64_t>(kResidentWarps / busy, lengths.limit / 8192);
+    const int64_t wanted = greatest<int64_t>(kResidentWarps / busy, most_keys() / 8192);
     const int64_t affordable = (256 << 20) / greatest<int64_t>(partial_bytes(1), 1);
-    return greatest<int64_t>(least(least<int64_t>(wanted, ceil_div(lengths.limit, 64)), affordable), 1);
+    return greatest<int64_t>(least(least<int64_t>(wanted, ceil_div(most_keys(), 64)), affordable), 1);
   }
 
   int64_t partial_bytes(int splits) const {

@@ -22,6 +22,16 @@ struct Softmax {
     for (auto& band : peaks) band[0] = band[1] = -INFINITY;
   }
 
+  // sink(row) is a score that the row has from the start.
+  NYBBLE_DEVICE void start_from(auto sink, float score_scale) {
+#pragma unroll
+    for (int i = 0; i < 2 * C::kBands; ++i) {
+      const float score = sink(8 * i + threadIdx.x % 32 / 4);
+      peaks[i / 2][i % 2] = score * ptx::reciprocal(score_scale);
+      totals[i / 2][i % 2] = threadIdx.x % 4 == 0 && score != -INFINITY;
+    }
+  }
+
   // Volta's MMAs are slow enough to skip the padding, and the branch keeps their shuffles from piling up in
   // registers.
   NYBBLE_DEVICE static bool skips(int column, int dim) { return Arch::kVolta && column >= dim; }
@@ -60,6 +70,12 @@ struct Softmax {
   NYBBLE_DEVICE static void along_row(Sums (&tiles)[kTiles], int lower, auto visit) {
 #pragma unroll
     for (int i = 0; i < 4 * kTiles; ++i) visit(tiles[i / 4][i / 2 % 2][2 * lower + i % 2], i / 2 * 8 + i % 2);
+  }
+
+  NYBBLE_DEVICE static void cap(Scores& scores, float scale) {
+#pragma unroll
+    for (int i = 0; i < 2 * C::kBands; ++i)
+      along_row(scores[i / 2], i % 2, [&](float& score, int) { score = fast_tanh(score * scale); });
   }
 
   // seen_by(row) gives a test of keys, which count from the lane's first.

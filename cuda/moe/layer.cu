@@ -43,8 +43,8 @@ void multiply(ExpertGemm p, uint8_t* spare, Stream stream) {
   visit_layout(w.layout, [&]<class L>(L) { launch_experts<L>(p, stream); });
 }
 
-// Where no one GEMM can apply SwiGLU, gate and up wait in float32.
-void project(ExpertGemm p, uint8_t* scratch, const ProjectionScratch& at, Stream stream) {
+// Where no one GEMM can apply the activation, gate and up wait in float32.
+void project(ExpertGemm p, GluParams activation, uint8_t* scratch, const ProjectionScratch& at, Stream stream) {
   if (!p.projection.is_unfused()) return multiply(p, scratch + at.ordered, stream);
   const auto [w, up, pairing, limit] = p.projection;
   const int outputs = p.projection.outputs(), half = round_up(outputs, 8);
@@ -58,8 +58,10 @@ void project(ExpertGemm p, uint8_t* scratch, const ProjectionScratch& at, Stream
   part(w, both);
   if (pairing == Pairing::kApart) part(up, second);
   const bool is_reversed = pairing == Pairing::kUpFirst;
-  const RowSource source = {is_reversed ? second : both, is_reversed ? both : second, {}, limit, y.dtype, outputs};
-  convert_rows({.source = source, .rows = p.assignment.rows, .y = y}, stream);
+  activation.gate = is_reversed ? second : both, activation.up = is_reversed ? both : second;
+  activation.limit = limit, activation.experts = p.assignment.ids;
+  activation.rows = p.assignment.rows, activation.columns = outputs, activation.y = y;
+  glu(activation, stream);
 }
 
 struct Unassigned {
@@ -139,7 +141,7 @@ class Pass {
     const bool rounds_at_once = p_.rounding == Rounding::kNvfp4 && p_.h_scales.given && sorts() &&
                                 p_.gate_up.is_fused() && (x.is_fp4 || !h.packs);
     assignment.divisor = Divisor(top_k_ / MoeScratch::repeats(p_));
-    project({p_.gate_up, x, assignment, rounds_at_once ? h : plain}, p_.scratch, at_, stream_);
+    project({p_.gate_up, x, assignment, rounds_at_once ? h : plain}, p_.glu, p_.scratch, at_, stream_);
     if (p_.rounding == Rounding::kNone) return input_from(plain, routes_, width);
     if (!rounds_at_once) convert_rows({{.x = strided(plain), .columns = width}, {}, routes_, {}, p_.ids, h}, stream_);
     return input_from(h, routes_, width);
@@ -161,7 +163,7 @@ void grouped_linear(const GroupedLinearParams& p, Stream stream) {
     convert_rows({.source = {.x = p.x, .columns = p.x_columns}, .rows = p.x_rows, .y = staged}, stream);
     x = input_from(staged, p.x_rows, p.x_columns);
   }
-  project({p.projection, x, p.assignment, p.y}, p.scratch, at, stream);
+  project({p.projection, x, p.assignment, p.y}, {}, p.scratch, at, stream);
   const int rows = p.assignment.rows;
   const Grid grid = {.blocks = ceil_div(rows, 8), .threads = 8 * 32, .overlaps = Arch::kClusters};
   launch_kernel<clear_kernel>("grouped_linear", Unassigned{p.assignment.offsets, p.projection.w.experts, rows, p.y},
@@ -177,6 +179,8 @@ void run_moe(const MoeParams& p, Stream stream) {
     part.y.data = static_cast<uint8_t*>(p.y.data) + first * p.y.stride;
     Pass(part, stream).run();
   }
+  if (p.addend.data || p.down_bias.data)
+    add_to_experts({p.addend, p.down_bias, p.ids, p.weights, p.tokens, p.y}, stream);
 }
 
 }  // namespace nybble::NYBBLE_TIER

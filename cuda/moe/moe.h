@@ -6,7 +6,7 @@
 
 namespace nybble {
 
-constexpr int kMaxTopK = 32;
+constexpr int kMaxTopK = 32, kMaxExpertGroups = 32;
 
 struct RouteParams {
   Strided logits, bias;  // the bias may be null
@@ -14,6 +14,8 @@ struct RouteParams {
   bool sigmoid, renormalize;
   int32_t* ids;
   float* weights;
+  int groups, top_groups;  // only the best groups' experts are eligible; a group scores as its best two together
+  Strided scales;          // of each expert's weight, or null
 };
 
 struct SortParams {
@@ -33,6 +35,15 @@ struct CombineParams {
   Strided weights;
   int tokens;
   Destination out;
+};
+
+// y[t] += addend[t] + sum of weights[t, j] * biases[ids[t, j]]
+struct AddendParams {
+  Strided addend, biases;  // one may be null
+  Indices ids;
+  Strided weights;
+  int tokens;
+  Destination y;
 };
 
 // out = addend + y * sigmoid(x . w). The addend may be null, and without w, x is the logits.
@@ -131,7 +142,9 @@ struct MoeParams {
   Indices ids;
   Strided weights;
   Projection gate_up;
+  GluParams glu;  // its activation, run and biases; any but the plain SwiGLU need an unfused projection
   Stack down;
+  Strided down_bias, addend;  // each may be null
   Rounding rounding;
   GivenScales x_scales, h_scales;
   bool fp8_experts;

@@ -8,7 +8,28 @@ namespace {
 
 constexpr int kRouteWarps = 4, kSortThreads = 1024, kSumThreads = 128;
 
-// A warp for each token. Lane j ends up with choice j.
+// A bit for each group whose experts are eligible. Lane g scores group g.
+NYBBLE_DEVICE uint32_t best_groups(const RouteParams& p, int lane, auto score) {
+  if (p.groups == 1) return 1;
+  const int size = p.experts / p.groups;
+  float first = -INFINITY, second = -INFINITY;
+#pragma unroll 1
+  for (int e = lane * size; e < (lane + 1) * size && lane < p.groups; ++e) {
+    const float own = fmaxf(score(e), -INFINITY);  // NaN ranks lowest
+    second = fmaxf(second, fminf(first, own)), first = fmaxf(first, own);
+  }
+  const uint32_t own = ordered_bits(first + second);
+  int better = 0;
+#pragma unroll 1
+  for (int group = 0; group < p.groups; ++group) {
+    const uint32_t other = __shfl_sync(kAllLanes, own, group);
+    better += other > own || (other == own && group < lane);
+  }
+  return __ballot_sync(kAllLanes, lane < p.groups && better < p.top_groups);
+}
+
+// A warp for each token. Lane j ends up with choice j. Groups and scales need kGeneral.
+template <bool kGeneral>
 __global__ void __launch_bounds__(kRouteWarps * 32, 1) route_kernel(const __grid_constant__ RouteParams p) {
   ptx::follow_previous_kernel();
   const int token = blockIdx.x * kRouteWarps + own_warp(), lane = threadIdx.x % 32;
@@ -19,7 +40,10 @@ __global__ void __launch_bounds__(kRouteWarps * 32, 1) route_kernel(const __grid
   auto raw = [&](int e) { return p.sigmoid ? sigmoid(p.logits(token, e)) : fast_exp(p.logits(token, e) - peak); };
   for (int e = lane; e < p.experts && !p.sigmoid; e += 32) total += raw(e);
   const float inverse = p.sigmoid ? 1.0f : 1 / warp_sum(total);
+  auto score = [&](int e) { return raw(e) * inverse + (p.bias.data ? p.bias(0, e) : 0.0f); };
+  const uint32_t eligible = kGeneral ? best_groups(p, lane, score) : 1;
   auto rank = [&](int e) -> uint64_t {
+    if (kGeneral && !(eligible >> e / (p.experts / p.groups) & 1)) return 0;
     const float key = p.bias.data ? raw(e) * inverse + p.bias(0, e) : p.logits(token, e);
     return uint64_t{ordered_bits(key)} << 32 | ~unsigned(e);
   };
@@ -39,10 +63,11 @@ __global__ void __launch_bounds__(kRouteWarps * 32, 1) route_kernel(const __grid
     last = warp_max_key(best);
     if (lane == j) chosen = ~uint32_t(last);
   }
-  const float score = lane < p.top_k ? raw(chosen) * inverse : 0.0f, sum = warp_sum(score);
+  const float weight = lane < p.top_k ? raw(chosen) * inverse : 0.0f, sum = warp_sum(weight);
   if (lane >= p.top_k) return;
   p.ids[int64_t{token} * p.top_k + lane] = chosen;
-  p.weights[int64_t{token} * p.top_k + lane] = !p.renormalize ? score : sum == 0 ? 0.0f : score / sum;
+  const float scale = kGeneral && p.scales.data ? p.scales(0, chosen) : 1.0f;
+  p.weights[int64_t{token} * p.top_k + lane] = (!p.renormalize ? weight : sum == 0 ? 0.0f : weight / sum) * scale;
 }
 
 // A block for each expert, and a last one for the routes that have none. Each reads all ids twice, from L2. That is
@@ -136,6 +161,23 @@ __global__ void __launch_bounds__(kSumThreads) combine_kernel(const __grid_const
   sum.store(p.out, token, column);
 }
 
+struct AddendLaunch : AddendParams {
+  Strided sums;  // y as it was
+};
+
+__global__ void __launch_bounds__(kSumThreads) addend_kernel(const __grid_constant__ AddendLaunch p) {
+  ptx::follow_previous_kernel();
+  const int columns = p.y.columns, parts = ceil_div(columns, kSumThreads * 8);
+  const int token = blockIdx.x / parts, column = (blockIdx.x % parts * kSumThreads + threadIdx.x) * 8;
+  Vec8 sum = Row(p.sums, token, columns)[column];
+  if (p.addend.data) sum = sum.plus(Row(p.addend, token, columns)[column]);
+#pragma unroll 1
+  for (int j = 0; j < p.ids.columns && p.biases.data; ++j)
+    if (const int expert = p.ids(token, j); expert >= 0)
+      sum = sum.plus(Row(p.biases, expert, columns)[column], p.weights(token, j));
+  sum.store(p.y, token, column);
+}
+
 // A block for each token.
 __global__ void __launch_bounds__(kSumThreads) sigmoid_gate_kernel(const __grid_constant__ GateParams p) {
   ptx::follow_previous_kernel();
@@ -156,7 +198,8 @@ __global__ void __launch_bounds__(kSumThreads) sigmoid_gate_kernel(const __grid_
 void route(const RouteParams& p, Stream stream) {
   const Grid grid = {
       .blocks = ceil_div(p.tokens, kRouteWarps), .threads = kRouteWarps * 32, .overlaps = Arch::kClusters};
-  launch_kernel<route_kernel>("route", p, grid, stream);
+  if (p.groups > 1 || p.scales.data) return launch_kernel<route_kernel<true>>("route", p, grid, stream);
+  launch_kernel<route_kernel<false>>("route", p, grid, stream);
 }
 
 void moe_sort(const SortParams& p, Stream stream) {
@@ -177,6 +220,12 @@ void moe_combine(const CombineParams& p, Stream stream) {
   if (p.y.dtype != Dtype::kFloat32 && p.y.is_aligned(p.by_route ? 0 : p.out.columns))
     return launch_kernel<combine_kernel<true>>("moe_combine", p, grid, stream);
   launch_kernel<combine_kernel<false>>("moe_combine", p, grid, stream);
+}
+
+void add_to_experts(const AddendParams& p, Stream stream) {
+  const int64_t blocks = int64_t{p.tokens} * ceil_div(p.y.columns, kSumThreads * 8);
+  const Grid grid = {.blocks = blocks, .threads = kSumThreads, .overlaps = Arch::kClusters};
+  launch_kernel<addend_kernel>("moe", AddendLaunch{p, strided(p.y)}, grid, stream);
 }
 
 void sigmoid_gate(const GateParams& p, Stream stream) {

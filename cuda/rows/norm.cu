@@ -7,7 +7,7 @@ struct NormLaunch : NormParams {
   Strided stored_sum;
 };
 
-NYBBLE_DEVICE Vec8 weighted(const NormParams& p, const Vec8& y, const Vec8& weight) {
+NYBBLE_DEVICE Vec8 weighted(const auto& p, const Vec8& y, const Vec8& weight) {
   return y.map([&](float y, float w) { return y * (p.offset + w); }, weight);
 }
 
@@ -78,7 +78,49 @@ __global__ void __launch_bounds__(kMostRowThreads)
   if (thread_group.is_real) y.store(p.y, thread_group.row, column);
 }
 
+struct SandwichLaunch : SandwichParams {
+  Strided stored;  // the residual
+};
+
+// A thread reads the same columns in each of its three passes, so the later ones find them in L1.
+__global__ void __launch_bounds__(kMostRowThreads)
+    sandwich_norm_kernel(const __grid_constant__ WithThreadGroups<SandwichLaunch> p) {
+  const ThreadGroup thread_group(p.thread_groups, p.rows, p.columns);
+  auto load = [&](const Strided& x, int column) { return Row(x, thread_group.row, x.data ? p.columns : 0)[column]; };
+  auto inverse_rms = [&](float squares) {
+    return rsqrtf(thread_group.sum(squares) * ptx::reciprocal(p.columns) + p.eps);
+  };
+  ptx::follow_previous_kernel();
+
+  float squares = 0;
+  thread_group.for_each([&](int column, bool) { squares += load(p.x, column).squares(); });
+  const float post_scale = inverse_rms(squares), scale = p.scale.data ? p.scale(0, 0) : 1.0f;
+  __syncthreads();  // both sums go through the same shared memory
+
+  squares = 0;
+  thread_group.for_each([&](int column, bool live) {
+    if (!live) return;
+    Vec8 r = load(p.x, column);
+    if (p.post_weight.data) r = weighted(p, r * post_scale, load(p.post_weight, column));
+    r = (r.plus(load(p.stored, column)) * scale).rounded_to(p.residual.dtype);
+    r.store(p.residual, thread_group.row, column);
+    squares += r.squares();
+  });
+  const float pre_scale = inverse_rms(squares);
+
+  thread_group.for_each([&](int column, bool live) {
+    if (!live) return;
+    const Vec8 r = load(p.stored, column);
+    (p.weight.data ? weighted(p, r * pre_scale, load(p.weight, column)) : r).store(p.y, thread_group.row, column);
+  });
+}
+
 }  // namespace
+
+void sandwich_norm(const SandwichParams& p, Stream stream) {
+  launch_thread_groups<sandwich_norm_kernel>("sandwich_norm", SandwichLaunch{p, strided(p.residual)},
+                                             {.columns = p.columns, .reduces = true, .pieces = 2}, stream);
+}
 
 void rms_norm(const NormParams& params, Stream stream) {
   const NormLaunch p = {params, strided(params.sum)};

@@ -141,6 +141,28 @@ struct GatherParams {
   Destination y;
 };
 
+enum class Glu { kSwiglu, kGeglu, kSwigluOai };
+
+// Any gated activation, as a pass of its own. The GEMMs' epilogues know only plain SwiGLU.
+struct GluParams {
+  Glu activation;
+  float limit;
+  int run;  // with 1 or 8, `gate` has so many columns of the gate and of up in turn, and `up` is not read
+  Strided gate_bias, up_bias;  // both or neither; a row for each expert
+  Indices experts;             // of each row, if there are biases
+  Strided gate, up;
+  int rows, columns;
+  Destination y;  // any further columns get zeros
+};
+
+// y = cap * tanh(x / cap)
+struct SoftCapParams {
+  Strided x;
+  int rows;
+  float cap;
+  Destination y;
+};
+
 enum class ScaleLayout { kRows, kTiles, kColumns, kExponents };
 
 struct QuantizeRowsParams {
@@ -164,6 +186,15 @@ struct NormParams {
   float eps, offset;
   bool sigmoid_gate;
   Destination sum, y;  // the sum is r, if there is a residual
+};
+
+// residual = (residual + rms(x) * (offset + post_weight)) * scale, and y = rms(residual) * (offset + weight). A norm
+// without its weight is left out.
+struct SandwichParams {
+  Strided x, post_weight, scale, weight;  // each may be null; the scale is one number
+  int rows, columns;
+  float eps, offset;
+  Destination residual, y;
 };
 
 }  // namespace nybble

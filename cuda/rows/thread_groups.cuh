@@ -114,10 +114,8 @@ class SourceRow {
     if (is_masked_) return {};
     Vec8 gate, up;
     if (!kPairs && p_.interleaved) {
-      const Vec8 low = x_[2 * column], high = x_[2 * column + 8];
-#pragma unroll
-      for (int i = 0; i < 8; ++i)
-        gate.at[i] = (i < 4 ? low : high).at[i % 4 * 2], up.at[i] = (i < 4 ? low : high).at[i % 4 * 2 + 1];
+      gate = x_[2 * column], up = x_[2 * column + 8];
+      deinterleave(gate, up);
     } else if (!p_.up.data) {
       return x_[column];
     } else if constexpr (kPairs) {

@@ -150,6 +150,13 @@ class Row {
   int columns_, whole_;
 };
 
+// Of sixteen values in a row, leaves the even ones in `low` and the odd ones in `high`.
+NYBBLE_DEVICE void deinterleave(Vec8& low, Vec8& high) {
+  const Vec8 both[] = {low, high};
+#pragma unroll
+  for (int i = 0; i < 8; ++i) low.at[i] = both[i / 4].at[i % 4 * 2], high.at[i] = both[i / 4].at[i % 4 * 2 + 1];
+}
+
 NYBBLE_DEVICE Vec8 swiglu(const Vec8& gate, const Vec8& up, float limit) {
   return gate.map([limit](float g, float u) { return swiglu(g, u, limit); }, up);
 }

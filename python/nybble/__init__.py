@@ -9,7 +9,7 @@ from nybble.engine.requests import Logprob
 from nybble.engine.stream import Reply, Stream
 from nybble.frameworks.pinned import device_view, pinned_array
 from nybble.ngram import NgramServer, NgramTable, ngram_ids
-from nybble.ops.activations import Activations, quantize_activations, swiglu
+from nybble.ops.activations import Activations, geglu, quantize_activations, soft_cap, swiglu
 from nybble.ops.attention import attention
 from nybble.ops.conv import causal_conv
 from nybble.ops.device_info import DeviceInfo, device_info
@@ -18,7 +18,7 @@ from nybble.ops.gather import gather_rows
 from nybble.ops.hyper import hyper_mix, mhc
 from nybble.ops.linear import linear
 from nybble.ops.moe import grouped_linear, moe
-from nybble.ops.norms import rms_norm
+from nybble.ops.norms import rms_norm, sandwich_norm
 from nybble.ops.paged import mla_cache_insert, paged_attention, qk_norm_rope_cache
 from nybble.ops.recurrent import delta_rule
 from nybble.ops.routing import moe_combine, moe_sort, route, sigmoid_gate
@@ -48,6 +48,7 @@ __all__ = [
     "device_info",
     "device_view",
     "gather_rows",
+    "geglu",
     "grouped_linear",
     "head_topk",
     "hyper_mix",
@@ -69,7 +70,9 @@ __all__ = [
     "rms_norm",
     "route",
     "sample",
+    "sandwich_norm",
     "sigmoid_gate",
+    "soft_cap",
     "swiglu",
     "topk",
     "tune",

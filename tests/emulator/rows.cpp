@@ -4,6 +4,7 @@
 // clang-format on
 
 #include "rows/convert.cu"
+#include "rows/elementwise.cu"
 #include "rows/gather.cu"
 #include "rows/norm.cu"
 #include "rows/quantize.cu"

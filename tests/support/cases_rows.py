@@ -6,10 +6,10 @@ import nybble
 from nybble.dispatch.options import float_bits
 from nybble.ops.activations import swiglu_arguments
 from nybble.ops.gather import gather_arguments
-from nybble.ops.norms import rms_norm_arguments
+from nybble.ops.norms import rms_norm_arguments, sandwich_arguments
 from support import rows
 from support.cases import Case, joined
-from support.experts import F32, expected_rounding
+from support.experts import F32, expected_rounding, expected_swiglu
 from support.frameworks import normal
 from support.weights import random_weight
 
@@ -24,6 +24,23 @@ def add_rms_norm():
     total = rows.expected_sum(x, residual)
     expected = joined(rows.expected_norm(total, weight), total)
     return Case(*rms_norm_arguments(x, weight, residual=residual)[1:], expected, joined, 5e-3)
+
+
+def sandwich_norm():
+    x, residual = normal(5, 72), normal(5, 72, dtype=F32, seed=1)
+    options = {"post_weight": normal(72, seed=2), "scale": np.float32([0.75]), "weight": normal(72, seed=3)}
+    expected = joined(*rows.expected_sandwich(x, residual, **options))
+    return Case(*sandwich_arguments(x, residual, **options), expected, joined, 5e-3)
+
+
+def geglu():
+    x = normal(5, 48)
+    return Case(*swiglu_arguments(x), expected_swiglu(x.astype(float), activation="geglu"), tolerance=5e-3)
+
+
+def soft_cap():
+    x = normal(5, 50, dtype=F32)
+    return Case([x], [float_bits(1.5)], 1.5 * np.tanh(x.astype(float) / 1.5), tolerance=1e-6)
 
 
 def swiglu():
@@ -52,5 +69,15 @@ def gather_weight_rows():
 
 CASES = {
     case.__name__: case
-    for case in (rms_norm, add_rms_norm, swiglu, quantize_activations, gather_rows, gather_weight_rows)
+    for case in (
+        rms_norm,
+        add_rms_norm,
+        sandwich_norm,
+        geglu,
+        soft_cap,
+        swiglu,
+        quantize_activations,
+        gather_rows,
+        gather_weight_rows,
+    )
 }

@@ -5,6 +5,7 @@ from itertools import product as combinations
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 import nybble
 from support.frameworks import BF16, error, normal
@@ -104,7 +105,7 @@ def expected_rounding(x, format, scale=None):
     return nearest(z / np.maximum(steps, E4M3_VALUES[1]), E2M1_VALUES[:8]) * steps * scale.astype(float)
 
 
-def expected_swiglu(h, order="gate_up", limit=None):
+def expected_swiglu(h, order="gate_up", limit=None, activation="swiglu", biases=(0, 0)):
     half, limit = h.shape[1] // 2, limit or np.inf
     gate, up = {
         "gate_up": (h[:, :half], h[:, half:]),
@@ -112,8 +113,11 @@ def expected_swiglu(h, order="gate_up", limit=None):
         "interleaved": (h[:, 0::2], h[:, 1::2]),
         "interleaved_8": (h[:, np.arange(2 * half) % 16 < 8], h[:, np.arange(2 * half) % 16 >= 8]),
     }[order]
-    gate = gate.clip(None, limit)
-    return gate * (1 + np.tanh(gate / 2)) / 2 * up.clip(-limit, limit)
+    gate, up = (gate + biases[0]).clip(None, limit), (up + biases[1]).clip(-limit, limit)
+    if activation == "geglu":
+        return torch.nn.functional.gelu(torch.from_numpy(gate), approximate="tanh").numpy() * up
+    slope, shift = (1.702, 1) if activation == "swiglu_oai" else (1, 0)
+    return gate * (1 + np.tanh(slope * gate / 2)) / 2 * (up + shift)
 
 
 def expected_grouped(x, values, offsets, *, gather=None, activation=None, **options):
@@ -127,14 +131,19 @@ def expected_grouped(x, values, offsets, *, gather=None, activation=None, **opti
     return expected_swiglu(y, **options) if activation else y
 
 
-def expected_route(logits, top_k, *, scoring="softmax", renormalize=True, bias=None):
+def expected_route(
+    logits, top_k, *, scoring="softmax", renormalize=True, bias=None, scales=None, groups=1, top_groups=1
+):
     logits = logits.astype(float)
     softmax = np.exp(logits - logits.max(1, keepdims=True))
     scores = softmax / softmax.sum(1, keepdims=True) if scoring == "softmax" else np.exp(-np.logaddexp(0, -logits))
-    keys = logits if bias is None else scores + bias.astype(float)
-    ids = [sorted(range(len(row)), key=lambda e: -row[e])[:top_k] for row in keys.tolist()]
+    keys, ids = logits if bias is None else scores + bias.astype(float), []
+    for row, worth in zip(keys.tolist(), (scores if bias is None else keys).tolist(), strict=True):
+        runs = sorted(np.split(np.arange(len(row)), groups), key=lambda run: -sum(sorted(worth[e] for e in run)[-2:]))
+        ids.append(sorted(sorted(np.concatenate(runs[:top_groups])), key=lambda e: -row[e])[:top_k])
     weights = np.take_along_axis(scores, np.array(ids), 1)
-    return np.array(ids, np.int32), weights / weights.sum(1, keepdims=True) if renormalize else weights
+    weights = weights / weights.sum(1, keepdims=True) if renormalize else weights
+    return np.array(ids, np.int32), weights if scales is None else weights * scales.astype(float)[ids]
 
 
 def expected_sort(ids, experts):
@@ -229,6 +238,9 @@ class Layer(NamedTuple):
         input_format=None,
         input_scales=None,
         expert_format=None,
+        activation="swiglu",
+        biases=None,
+        addend=None,
         nudges=(0, 0),
     ):
         """The GEMMs' results are rounded only where a low-bit format follows. `nudges` move them first, by these
@@ -240,17 +252,19 @@ class Layer(NamedTuple):
             values = values + nudge * np.sqrt(np.mean(values**2, axis=1, keepdims=True))
             return values.astype(F32).astype(dtype) if input_format or expert_format else values
 
-        out = np.zeros((len(self.ids), self.down_values.shape[1]))
+        out = np.zeros((len(self.ids), self.down_values.shape[1])) if addend is None else addend.astype(float)
         for e in set(self.ids.ravel().tolist()) & set(range(len(self.down_values))):
             tokens, slots = np.nonzero(self.ids == e)
             for_x, for_h = (s if s is None else s.flat[e % s.size] for s in input_scales or (None, None))
             x = self.x_values[tokens] if is_packed else expected_rounding(self.x[tokens], input_format, for_x)
-            h = result(expected_swiglu(x @ self.gate_up_values[e].T.astype(float), order, limit), nudges[0])
+            *own, down_bias = [bias[e].astype(float) for bias in biases] if biases else (0, 0, 0)
+            h = expected_swiglu(x @ self.gate_up_values[e].T.astype(float), order, limit, activation, own)
+            h = result(h, nudges[0])
             y = result(expected_rounding(h, input_format, for_h) @ self.down_values[e].T.astype(float), nudges[1])
             if expert_format:
                 scales = _scaled_to(y.astype(F32), 448, 128)
                 y = _e4m3(y.astype(F32) * (1 / scales)) * scales
-            np.add.at(out, tokens, self.weights[tokens, slots, None].astype(float) * y.astype(float))
+            np.add.at(out, tokens, self.weights[tokens, slots, None].astype(float) * (y.astype(float) + down_bias))
         return out
 
     def checker(self, **options):

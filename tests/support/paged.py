@@ -1,6 +1,8 @@
 """Inputs and float64 oracles for the ops on paged caches, and checks of a device against them."""
 
 import cmath
+import math
+from itertools import zip_longest
 
 import numpy as np
 import pytest
@@ -91,18 +93,19 @@ def rope_inputs(tokens, dim, width, *, heads=3, kv_heads=2, page_size=4, dtype=B
 
 def expected_rope(q, k, v, positions, rotary, slots, key_cache, value_cache, q_weight=None, k_weight=None, **options):
     """The queries, the caches, and which rows of the caches were written."""
+    rotary_scale, (beta, period) = options.pop("rotary_scale", 1), options.pop("query_temperature", (0, 1))
 
     def prepared(x, weight, position):
         x = (x if weight is None else expected_norm(x, weight, **options).astype(F32).astype(x.dtype)).astype(float)
         half = len(turns := _turns(rotary, position))
-        turned = (x[:, :half] + 1j * x[:, half : 2 * half]) * turns
+        turned = (x[:, :half] + 1j * x[:, half : 2 * half]) * turns * rotary_scale
         return np.hstack([turned.real, turned.imag, x[:, 2 * half :]])
 
     y, keys, values = np.zeros(q.shape), key_cache.astype(float), value_cache.astype(float)
     written = np.zeros(keys.shape[:2], bool)
-    for t, (position, slot) in enumerate(zip(positions.tolist(), slots.tolist(), strict=True)):
+    for t, (position, slot) in enumerate(zip_longest(positions.tolist(), slots.tolist(), fillvalue=-1)):
         if position in range(len(rotary) if rotary.ndim == 2 else 2**31 - 1):
-            y[t] = prepared(q[t], q_weight, position)
+            y[t] = prepared(q[t], q_weight, position) * (1 + beta * math.log(1 + position // period))
             if slot in range(written.size):
                 at = divmod(slot, keys.shape[1])
                 keys[at], values[at], written[at] = prepared(k[t], k_weight, position), v[t], True
@@ -145,19 +148,30 @@ def attention_inputs(lengths, queries=1, *, dim=32, kv_heads=2, group=3, page_si
     return {"q": q.astype(dtype), **arrays, **ragged}
 
 
-def expected_attention(q, key_cache, value_cache, page_table, lengths, offsets=None, scale=None, gate=None):
+def expected_attention(q, key_cache, value_cache, page_table, lengths, offsets=None, scale=None, gate=None, **options):
+    window, sinks, cap = options.get("window", 2**31), options.get("sinks"), options.get("soft_cap")
     y, (pages, size) = np.zeros(q.shape), key_cache.shape[:2]
     offsets = np.linspace(0, len(q), len(lengths) + 1).round() if offsets is None else offsets
     bounds = [min(max(int(offset), 0), len(q)) for offset in offsets]
     for n, row in enumerate(page_table):
         start, stop, length = *bounds[n : n + 2], min(int(lengths[n]), len(row) * size)
-        tokens = np.array([t for t in range(length) if 0 <= row[t // size] < pages], int)
+        tokens = np.array(
+            [t for t in range(max(length - stop + start + 1 - window, 0), length) if 0 <= row[t // size] < pages], int
+        )
         if start < stop and len(tokens):
             k, v = (exact(cache[row[tokens // size], tokens % size]) for cache in (key_cache, value_cache))
-            mask = torch.tensor(tokens <= np.arange(start - stop, 0)[:, None] + length)
+            ages = np.arange(start - stop, 0)[:, None] + length - tokens
+            mask = torch.tensor((ages >= 0) & (ages < window))
             by_group = exact(q[start:stop]).unflatten(1, (k.shape[1], -1)).permute(1, 2, 0, 3)
             scores = by_group.flatten(1, 2) @ k.permute(1, 2, 0) * (q.shape[2] ** -0.5 if scale is None else scale)
-            weights = scores.masked_fill(~mask.repeat(by_group.shape[1], 1), -np.inf).softmax(-1).nan_to_num()
+            scores = (cap * (scores / cap).tanh() if cap else scores).masked_fill(
+                ~mask.repeat(by_group.shape[1], 1), -np.inf
+            )
+            if sinks is not None:
+                scores = torch.cat(
+                    [scores, exact(sinks).repeat_interleave(stop - start).reshape(len(scores), -1, 1)], -1
+                )
+            weights = scores.softmax(-1).nan_to_num()[..., : len(tokens)]
             y[start:stop] = (weights @ v.transpose(0, 1)).reshape(q.shape[1], stop - start, -1).transpose(0, 1)
     return y if gate is None else y * exact(gate).sigmoid().numpy()
 

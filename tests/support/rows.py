@@ -65,6 +65,13 @@ def check_norm(device, x, weight=None, *, residual=None, out_dtype=None, gap=0, 
     check_rounded_once(y, expected_norm(total, weight, **options))
 
 
+def expected_sandwich(x, residual, *, post_weight=None, scale=None, weight=None, **options):
+    """y and the residual, before they are rounded."""
+    branch = 0 if x is None else x.astype(float) if post_weight is None else expected_norm(x, post_weight, **options)
+    total = (residual.astype(float) + branch) * (1 if scale is None else scale.astype(float))
+    return total if weight is None else expected_norm(total, weight, **options), total
+
+
 def expected_gather(table, ids, scale=1):
     rows = [table[i] if i in range(len(table)) else np.zeros(table.shape[1]) for i in ids.tolist()]
     return np.array([row.astype(float) for row in rows]).reshape(len(ids), table.shape[1]) * scale

@@ -1,4 +1,4 @@
-"""SwiGLU and the quantizing of activations, alone or in one pass."""
+"""Activation functions, and the quantizing of activations, which can share a pass with SwiGLU."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -72,6 +72,24 @@ def swiglu(
     return as_record(format, scale_layout, *call("quantize_activations", *arguments))
 
 
+def geglu(
+    x: Array, up: Array | None = None, *, order: str = "gate_up", out: Array | None = None, stream: Any = None
+) -> Array:
+    """Compute ``gelu(gate) * up``, with GELU's approximation by tanh. The arguments are those of `swiglu`."""
+    return call("geglu", *swiglu_arguments(x, up, order=order, op="geglu"), out=out, stream=stream)[0]
+
+
+def soft_cap(x: Array, cap: float, *, out: Array | None = None, stream: Any = None) -> Array:
+    """Compute ``cap * tanh(x / cap)`` in float32, with the shape and dtype of ``x``, to within ``cap * 1e-6``.
+
+    Args:
+        x: ``[..., D]`` in bfloat16, float16 or float32.
+        cap: From 1e-6 to 1e6.
+        out, stream: As for `linear`.
+    """
+    return call("soft_cap", checked("soft_cap", x=x), [cap_bits("soft_cap: cap", cap)], out=out, stream=stream)[0]
+
+
 def quantize_activations(
     x: Array,
     format: str,
@@ -111,18 +129,23 @@ def swiglu_arguments(
     limit: object = None,
     row_weights: Array | None = None,
     counts: Array | None = None,
+    op: str = "swiglu",
 ) -> Arguments:
     """The arrays and integers of the native op."""
-    arrays = checked("swiglu", x=x) + given("swiglu", up=up, row_weights=row_weights, counts=counts)
-    pairing = choice("swiglu: order", order, ORDERS)
+    arrays = checked(op, x=x) + given(op, up=up, row_weights=row_weights, counts=counts)
+    pairing = choice(f"{op}: order", order, ORDERS)
     if pairing and up is not None:
-        raise ValueError(f"swiglu: order is {show(order)}, but with up, x is the gate alone; leave it out")
+        raise ValueError(f"{op}: order is {show(order)}, but with up, x is the gate alone; leave it out")
     flags = 0 if row_weights is None else 1, 0 if counts is None else 1
-    return arrays, (pairing if up is None else _SEPARATE, limit_bits("swiglu: limit", limit), *flags)
+    return arrays, (pairing if up is None else _SEPARATE, limit_bits(f"{op}: limit", limit), *flags)
 
 
 def limit_bits(name: str, limit: object) -> int:
     return NO_LIMIT if limit is None else float_bits(number(name, limit, 0, _LARGEST_LIMIT, above=True))
+
+
+def cap_bits(name: str, cap: object) -> int:
+    return float_bits(number(name, cap, 1e-6, 1e6))
 
 
 def as_record(format: str, scale_layout: str, codes: Array, scales: Array, global_scales: Array) -> Activations:
@@ -190,6 +213,15 @@ def _swiglu(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArra
     return (_rows(arrays, integers).reshape(_swiglu_sizes([arrays[0].shape], integers)[0][0]),)
 
 
+def _geglu(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any]]:
+    h = np.concatenate([part.astype(np.float32) for part in arrays], -1)
+    return (activations.glu(h, "geglu", ORDERS[integers[0] % _SEPARATE]),)
+
+
+def _soft_cap(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any]]:
+    return (activations.soft_cap(arrays[0].astype(np.float32, copy=False), float_from(integers[0])),)
+
+
 def _quantize(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any], ...]:
     code, has_scale, group, powers, limit, layout_code = integers[_SWIGLU_OPTIONS:]
     x, format, layout = _rows(arrays, integers, saturates=True), FORMATS[code], SCALE_LAYOUTS[layout_code]
@@ -242,4 +274,6 @@ def _quantized_sizes(shapes: list[Shape], integers: Sequence[int]) -> list[tuple
 
 
 TRAITS["swiglu"] = Traits(sizes=_swiglu_sizes, reference=_swiglu)
+TRAITS["geglu"] = Traits(sizes=_swiglu_sizes, reference=_geglu)
+TRAITS["soft_cap"] = Traits(like=0, reference=_soft_cap)
 TRAITS["quantize_activations"] = Traits(sizes=_quantized_sizes, reference=_quantize)

@@ -14,15 +14,16 @@ from nybble.frameworks import Array
 from nybble.ops.operands import INTEGERS, append_weight, read_weights
 from nybble.ops.packed import FORMATS, INPUT_FORMATS, Activations, native_input
 from nybble.reference import linear as reference
-from nybble.reference.activations import swiglu
+from nybble.reference.activations import GELU, glu
 from nybble.reference.rounding import round_input, unpack_input
 from nybble.reference.types import Floats
 from nybble.weights import Weight
 
-# The op's integers are (out dtype, 0 or 1 + the order of a SwiGLU, input format, has bias, tile, splits), and then the
+# The op's integers are (out dtype, 0 or 1 + the gating, input format, has bias, tile, splits), and then the
 # weights' own. Those of packed_linear start with two more: (packing, has a global scale).
 _OPTIONS = 6
-_ORDERS = ("gate_up", "interleaved_8")
+_ACTIVATIONS, _ORDERS = ("swiglu", "geglu"), ("gate_up", "interleaved_8")
+_GATINGS = [(activation, order) for activation in _ACTIVATIONS for order in _ORDERS]
 _INPUT_FORMATS = (*INPUT_FORMATS, "fp16")
 
 
@@ -46,9 +47,9 @@ def linear(
         w: An ``[N, K]`` weight in the framework and on the device of ``x``. Several, of any formats, count as one
             with the rows of all. On the CPU a float32 array will do, which saves dequantizing at every call.
         bias: ``[N]``.
-        activation: ``"swiglu"`` gives ``silu(first half) * second half``, and so ``N / 2`` columns. It takes one
-            weight, or a ``(gate, up)`` pair.
-        order: With "swiglu", "interleaved_8" says that the rows of ``w`` are 8 of the gate and 8 of up in turn.
+        activation: ``"swiglu"`` gives ``silu(first half) * second half``, and so ``N / 2`` columns. ``"geglu"`` has
+            GELU's approximation by tanh in place of SiLU. They take one weight, or a ``(gate, up)`` pair.
+        order: With an activation, "interleaved_8" says that the rows of ``w`` are 8 of the gate and 8 of up in turn.
         input_format: "fp8", "mxfp8" or "nvfp4" first rounds ``x``, with a scale for each row: for "fp8" its peak /
             448, and for the others as `quantize_activations` does. "fp16" scales each row by a power of two into the
             range of float16, which lets Turing and Volta take bfloat16.
@@ -75,13 +76,11 @@ def arguments(
     order: object = "gate_up",
 ) -> tuple[list[Array], tuple[int, ...]]:
     """The arrays and integers of the native op, with the choice of kernel left open."""
-    if activation is not None and activation != "swiglu":
-        raise ValueError(f"linear: activation is {show(activation)}, but must be None or 'swiglu'")
-    gating = 1 if activation else 0
+    gating = 0 if activation is None else 2 * choice("linear: activation", activation, (None, *_ACTIVATIONS)) - 1
     if not isinstance(order, str) or order != "gate_up":
         gating += choice("linear: order", order, _ORDERS)
         if not activation:
-            raise ValueError(f"linear: order is {show(order)}, but that needs the activation 'swiglu'")
+            raise ValueError(f"linear: order is {show(order)}, but that needs the activation 'swiglu' or 'geglu'")
     format = 0 if input_format is None else choice("linear: input_format", input_format, _INPUT_FORMATS)
     arrays = [x] if bias is None else [x, bias]
     integers: tuple[int, ...] = (dtype, gating, format, len(arrays) - 1, 0, 0)
@@ -118,14 +117,14 @@ def _product(
     h = reference.linear(
         x, scale, _dequantized(arrays, integers), arrays[1].astype(np.float32) if integers[3] else None
     )
-    return (swiglu(h, _ORDERS[integers[1] - 1]) if integers[1] else h,)
+    return (glu(h, *_GATINGS[integers[1] - 1]) if integers[1] else h,)
 
 
 def _reference(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any]]:
     x, format = arrays[0].astype(np.float32, copy=False), _INPUT_FORMATS[integers[2]]
-    if len(arrays) == x.ndim == 2 and not format:  # one float32 matrix and no bias, as a model on the CPU has
+    if len(arrays) == x.ndim == 2 and not format:  # one float32 matrix and no bias, as most models on the CPU have
         h = reference.linear(x, None, arrays[1:], None)
-        return (swiglu(h, _ORDERS[integers[1] - 1]) if integers[1] else h,)
+        return (glu(h, *_GATINGS[integers[1] - 1]) if integers[1] else h,)
     return _product(*round_input(x, format), arrays, integers) if format else _product(x, None, arrays, integers)
 
 
@@ -146,12 +145,15 @@ def _gradient(algebra: Algebra, arrays: list[Array], integers: Sequence[int], dy
     dtype = arrays[0].dtype
     if integers[1]:
         (h,) = call("linear", arrays, (DTYPES.index("float32"), 0, *integers[2:]))
-        run = dy.shape[-1] if _ORDERS[integers[1] - 1] == "gate_up" else 8  # of the gate's rows, and then as many of up
+        activation, order = _GATINGS[integers[1] - 1]
+        run = dy.shape[-1] if order == "gate_up" else 8  # of the gate's rows, and then as many of up
         runs = (*dy.shape[:-1], dy.shape[-1] // run)
         dy, pairs = dy.reshape(*runs, run), h.reshape(*runs, 2 * run)
         gate, up = pairs[..., :run], pairs[..., run:]
-        s = algebra.sigmoid(gate)
-        dy = algebra.concatenate([dy * up * s * (1 + gate * (1 - s)), dy * gate * s], -1).reshape(h.shape)
+        a, b = GELU if activation == "geglu" else (1, 0)  # both functions are x * sigmoid(a x + b x^3)
+        s = algebra.sigmoid(gate * (a + b * gate * gate))
+        slope = s * (1 + gate * (a + 3 * b * gate * gate) * (1 - s))
+        dy = algebra.concatenate([dy * up * slope, dy * gate * s], -1).reshape(h.shape)
     matrices = [algebra.cast(matrix, dtype) for matrix in _dequantized(arrays, integers)]
     return algebra.cast(dy, dtype) @ (matrices[0] if len(matrices) == 1 else algebra.concatenate(matrices, 0))
 

@@ -20,8 +20,9 @@ from nybble.reference import activations, rounding
 from nybble.reference import moe as reference
 from nybble.weights import Weight
 
-_MOE_OPTIONS, _GROUPED_OPTIONS = 10, 5  # so many integers come before those of the weights
+_MOE_OPTIONS, _GROUPED_OPTIONS = 13, 5  # so many integers come before those of the weights
 _ORDERS = (*ORDERS, "interleaved_8")
+_ACTIVATIONS = ("swiglu", "geglu", "swiglu_oai")
 
 
 def moe(
@@ -31,6 +32,9 @@ def moe(
     gate_up: Weight | Array | Sequence[Weight | Array],
     down: Weight | Array,
     *,
+    activation: str = "swiglu",
+    biases: Sequence[Array] | None = None,
+    addend: Array | None = None,
     order: str = "gate_up",
     limit: float | None = None,
     input_format: str | None = None,
@@ -51,6 +55,10 @@ def moe(
         topk_weights: ``[M, k]`` in bfloat16, float16 or float32.
         gate_up: An ``[E, 2 * I, D]`` weight, or a ``(gate, up)`` pair of any formats, each ``[E, I, D]``.
         down: An ``[E, D, I]`` weight. On the CPU float32 arrays will do for both, as in `linear`.
+        activation: "swiglu"; "geglu", with GELU's approximation by tanh in place of SiLU; or gpt-oss's "swiglu_oai",
+            which is ``gate * sigmoid(1.702 * gate) * (up + 1)``.
+        biases: Of the gate, of up and of down: ``[E, I]`` twice and ``[E, D]``, of any float type and with any strides.
+        addend: ``[M, D]``, such as a shared expert's result. It and down's biases are added to the rounded sum.
         order: That of the rows of a single ``gate_up``: "gate_up", "up_gate", "interleaved" with the gate's even,
             or "interleaved_8" with 8 of the gate and 8 of up in turn.
         limit: Before the activation, cap the gate at this number, and clip up to within it of zero.
@@ -67,6 +75,9 @@ def moe(
         topk_weights,
         gate_up,
         down,
+        activation=activation,
+        biases=biases,
+        addend=addend,
         order=order,
         limit=limit,
         input_format=input_format,
@@ -85,6 +96,9 @@ def moe_arguments(
     gate_up: object,
     down: object,
     *,
+    activation: object = "swiglu",
+    biases: object = None,
+    addend: Array | None = None,
     order: object = "gate_up",
     limit: object = None,
     input_format: object = None,
@@ -109,12 +123,14 @@ def moe_arguments(
     if (for_x or for_h) and (name := INPUT_FORMATS[format]) not in ("fp8", "nvfp4"):
         raise ValueError(f"moe: input_scales is given, but needs the input_format 'fp8' or 'nvfp4', not {name!r}")
     arrays = [*checked("moe", x=x, topk_ids=topk_ids, topk_weights=topk_weights), *packed, *for_x, *for_h]
+    arrays += _biases(biases) + given("moe", addend=addend)
     first = _gated("moe: gate_up", gate_up)
     integers = (
         dtype_code("moe", out_dtype, out, x),
         *_swiglu_options("moe", order, limit, len(first)),
         *(format, packing, len(for_x), len(for_h), choice("moe: expert_format", expert_format, (None, "fp8"))),
-        *(path, chunk),
+        *(path, chunk, choice("moe: activation", activation, _ACTIVATIONS)),
+        *(0 if biases is None else 1, 0 if addend is None else 1),
     )
     return _with_weights(arrays, integers, {**first, "moe: down": down})
 
@@ -179,6 +195,14 @@ def _input_scales(scales: object) -> tuple[list[Array], list[Array]]:
     return given("moe", **{"input_scales[0]": scales[0]}), given("moe", **{"input_scales[1]": scales[1]})
 
 
+def _biases(biases: object) -> list[Array]:
+    if biases is None:
+        return []
+    if not isinstance(biases, (list, tuple)) or len(biases) != 3:
+        raise TypeError(f"moe: biases is {show(biases)}, but must be three arrays: of the gate, of up and of down")
+    return checked("moe", **{f"biases[{i}]": bias for i, bias in enumerate(biases)})
+
+
 def _gated(name: str, w: object) -> dict[str, object]:
     """The weights, by the names that an error gives them."""
     if not isinstance(w, (list, tuple)):
@@ -219,6 +243,9 @@ def _moe(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[A
     rest = iter(arrays)
     x, ids, weights = islice(rest, 3)
     scales, for_x, for_h = (next(rest) if has else None for has in (packing, has_x_scale, has_h_scale))
+    activation, has_biases, has_addend = integers[10:_MOE_OPTIONS]
+    biases = [bias.astype(np.float32, copy=False) for bias in islice(rest, 3 * has_biases)]
+    addends = [addend.astype(np.float32) for addend in islice(rest, has_addend)]
     *gate_up, down = _stacks(rest, integers[_MOE_OPTIONS:])
     if scales is None:
         dtype, x = dtype_name(x), x.astype(np.float32)
@@ -234,6 +261,8 @@ def _moe(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[A
         _joined(gate_up),
         down,
         dtype=dtype,
+        activation=_ACTIVATIONS[activation],
+        biases=biases[:2],
         order=_ORDERS[order],
         limit=float_from(limit),
         input_format=INPUT_FORMATS[format],
@@ -241,7 +270,8 @@ def _moe(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[A
         packed_scales=scales,
         expert_fp8=bool(expert_fp8),
     )
-    return (y,)
+    addends += [reference.moe_combine(bias, ids, weights.astype(np.float32)) for bias in biases[2:]]
+    return (sum(addends, rounding.rounded(y, DTYPES[integers[0]])) if addends else y,)
 
 
 def _grouped_linear(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any]]:

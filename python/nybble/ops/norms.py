@@ -22,6 +22,7 @@ from nybble.dispatch.options import (
 from nybble.frameworks import Array
 from nybble.reference import norms as reference
 from nybble.reference.activations import sigmoid, silu
+from nybble.reference.types import Floats
 
 
 def rms_norm(
@@ -87,6 +88,58 @@ def rms_norm_arguments(
     return "rms_norm" if residual is None else "add_rms_norm", arrays, options
 
 
+def sandwich_norm(
+    x: Array | None,
+    residual: Array,
+    *,
+    post_weight: Array | None = None,
+    scale: Array | None = None,
+    weight: Array | None = None,
+    eps: float = 1e-6,
+    offset: float = 0.0,
+    out_dtype: Any = None,
+    out: Array | None = None,
+    stream: Any = None,
+) -> tuple[Array, Array]:
+    """Add a branch to the residual stream with an `rms_norm` before the sum, after it, or both; in one pass.
+
+    It computes ``residual = (residual + rms_norm(x, post_weight)) * scale`` and ``y = rms_norm(residual, weight)``,
+    and returns ``(y, residual)``. A norm whose weight is None is left out. Each array is bfloat16, float16 or float32.
+
+    Args:
+        x: Of the shape of ``residual``. None adds nothing.
+        residual: ``[..., D]`` in evenly spaced, contiguous rows. It is updated in place, except in JAX.
+        post_weight, weight: ``[D]``.
+        scale: ``[1]``.
+        eps, offset: Of both norms.
+        out_dtype, out, stream: As for `linear`. By default y has the dtype of ``x``, or without one of ``residual``.
+    """
+    options = {"post_weight": post_weight, "scale": scale, "weight": weight, "eps": eps, "offset": offset}
+    arrays, integers = sandwich_arguments(x, residual, **options, out_dtype=out_dtype, out=out)
+    y, residual = call("sandwich_norm", arrays, integers, out=out, stream=stream)
+    return y, residual
+
+
+def sandwich_arguments(
+    x: Array | None,
+    residual: Array,
+    *,
+    post_weight: Array | None = None,
+    scale: Array | None = None,
+    weight: Array | None = None,
+    eps: object = 1e-6,
+    offset: object = 0.0,
+    out_dtype: Any = None,
+    out: Array | None = None,
+) -> tuple[list[Array], tuple[int, ...]]:
+    """The arrays and integers of the native op."""
+    op, optional = "sandwich_norm", {"x": x, "post_weight": post_weight, "scale": scale, "weight": weight}
+    arrays = given(op, **optional) + checked(op, residual=residual)
+    present = [0 if array is None else 1 for array in optional.values()]
+    dtype = dtype_code(op, out_dtype, out, residual if x is None else x)
+    return arrays, (eps_bits(op, eps), offset_bits(op, offset), *present, dtype)
+
+
 def _rms_norm(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any]]:
     eps, offset, has_weight, activation, _ = integers
     x, *others = [array.astype(np.float32, copy=False) for array in arrays]
@@ -102,9 +155,26 @@ def _add_rms_norm(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[
     return *_rms_norm([residual, *others], integers), residual
 
 
+def _sandwich_norm(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any], NDArray[Any]]:
+    (eps, offset), rest, residual = map(float_from, integers[:2]), iter(arrays), arrays[-1]
+    x, post_weight, scale, weight = (next(rest).astype(np.float32) if has else None for has in integers[2:6])
+
+    def normalized(rows: Floats, weight: Floats | None) -> Floats:
+        return rows if weight is None or not rows.size else reference.rms_norm(rows, weight, eps=eps, offset=offset)
+
+    total = residual.astype(np.float32) + (0 if x is None else normalized(x, post_weight))
+    residual[...] = total if scale is None else total * scale
+    return normalized(residual.astype(np.float32), weight), residual
+
+
 def _sizes(shapes: list[Shape], integers: Sequence[int]) -> list[tuple[Shape, str]]:
     return [(shapes[0], DTYPES[integers[-1]])]
 
 
+def _sandwich_sizes(shapes: list[Shape], integers: Sequence[int]) -> list[tuple[Shape, str]]:
+    return _sizes(shapes[-1:], integers)
+
+
 TRAITS["rms_norm"] = Traits(sizes=_sizes, reference=_rms_norm)
 TRAITS["add_rms_norm"] = Traits(sizes=_sizes, reference=_add_rms_norm)
+TRAITS["sandwich_norm"] = Traits(sizes=_sandwich_sizes, reference=_sandwich_norm)

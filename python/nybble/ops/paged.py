@@ -7,19 +7,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nybble._checks import integer
+from nybble._checks import integer, number, show
 from nybble.dispatch import adapter_of, call
 from nybble.dispatch.declared import TRAITS, Shape, Traits
-from nybble.dispatch.options import checked, eps_bits, float_from, given, offset_bits
+from nybble.dispatch.options import checked, eps_bits, float_bits, float_from, given, offset_bits
 from nybble.frameworks import Array
 from nybble.frameworks.numpy import dtype_name
+from nybble.ops.activations import cap_bits
 from nybble.ops.sequences import scale_bits, scale_from
 from nybble.reference import paged as reference
 from nybble.reference.activations import sigmoid
+from nybble.reference.attention import Scoring
 from nybble.reference.norms import rms_norm
 from nybble.reference.rounding import rounded
 
 _LARGEST_PAGE, _MOST_HEADS = 2**20, 2**15
+_LARGEST_FACTOR, _LONGEST = 1e6, 2**30
 _OWN_HEADS = 0
 
 
@@ -37,26 +40,32 @@ def qk_norm_rope_cache(
     k_weight: Array | None = None,
     eps: float = 1e-6,
     offset: float = 0.0,
+    rotary_scale: float = 1.0,
+    query_temperature: tuple[float, int] | None = None,
     out: Array | None = None,
     stream: Any = None,
 ) -> tuple[Array, Array, Array]:
     """Normalize and rotate queries and keys, store keys and values, and return ``(q, key_cache, value_cache)``.
 
     Args:
-        q: ``[T, heads, dim]`` in bfloat16 or float16, or on the CPU also float32. On a GPU ``dim`` is at most 256.
+        q: ``[T, heads, dim]`` in bfloat16 or float16, or on the CPU also float32. On a GPU ``dim`` is at most 512.
         k, v: ``[T, kv_heads, dim]``, of the same dtype.
         positions: int32 or int64 ``[T]``, rows of ``rotary``. One out of range gives a zero query and stores nothing.
         rotary: ``[P, R]`` of any float type, R/2 cosines and then R/2 sines. Dimension ``i < R/2`` turns with
             ``i + R/2``, and those from R on stay. Or ``[R/2]`` frequencies, in radians per position, which serve
             the positions from 0 to ``2**31 - 2``.
-        slots: int32 or int64 ``[T]``. A token goes to row ``slot % B`` of page ``slot // B``, if there is one.
+        slots: int32 or int64 ``[T]``. A token goes to row ``slot % B`` of page ``slot // B``, if there is one. It
+            may leave out the last tokens, which are then not stored.
         key_cache, value_cache: ``[pages, B, kv_heads, dim]``, of the dtype of ``q`` and with a contiguous last axis.
             They are updated in place, except in JAX.
         q_weight, k_weight: ``[dim]``. Heads that have a weight first go through `rms_norm`, with ``eps`` and
             ``offset``.
+        rotary_scale: Multiplies the dimensions that turn, as YaRN and LongRoPE do.
+        query_temperature: ``(beta, period)`` multiplies a query by ``1 + beta * ln(1 + position // period)``.
         out, stream: As for `linear`. ``out`` takes the new queries.
     """
-    options = {"q_weight": q_weight, "k_weight": k_weight, "eps": eps, "offset": offset}
+    options: dict[str, Any] = {"q_weight": q_weight, "k_weight": k_weight, "eps": eps, "offset": offset}
+    options = {**options, "rotary_scale": rotary_scale, "query_temperature": query_temperature}
     arrays, integers = rope_cache_arguments(q, k, v, positions, rotary, slots, key_cache, value_cache, **options)
     q, key_cache, value_cache = call("qk_norm_rope_cache", arrays, integers, out=out, stream=stream)
     return q, key_cache, value_cache
@@ -76,13 +85,23 @@ def rope_cache_arguments(
     k_weight: Array | None = None,
     eps: object = 1e-6,
     offset: object = 0.0,
+    rotary_scale: object = 1.0,
+    query_temperature: object = None,
 ) -> tuple[list[Array], tuple[int, ...]]:
     """The arrays and integers of the native op."""
     op = "qk_norm_rope_cache"
     arrays = checked(op, q=q, k=k, v=v, positions=positions, rotary=rotary, slots=slots)
     for_q, for_k = given(op, q_weight=q_weight), given(op, k_weight=k_weight)
     caches = checked(op, key_cache=key_cache, value_cache=value_cache)
-    return arrays + for_q + for_k + caches, (eps_bits(op, eps), offset_bits(op, offset), len(for_q), len(for_k))
+    temperature = (0.0, 1) if query_temperature is None else query_temperature
+    if not isinstance(temperature, (list, tuple)) or len(temperature) != 2:
+        raise TypeError(f"{op}: query_temperature is {show(temperature)}, but must be a pair (beta, period)")
+    return arrays + for_q + for_k + caches, (
+        *(eps_bits(op, eps), offset_bits(op, offset), len(for_q), len(for_k)),
+        float_bits(number(f"{op}: rotary_scale", rotary_scale, 0, _LARGEST_FACTOR)),
+        float_bits(number(f"{op}: query_temperature[0]", temperature[0], 0, _LARGEST_FACTOR)),
+        integer(f"{op}: query_temperature[1]", temperature[1], 1, _LONGEST),
+    )
 
 
 def paged_attention(
@@ -95,6 +114,9 @@ def paged_attention(
     offsets: Array | None = None,
     scale: float | None = None,
     gate: Array | None = None,
+    window: int | None = None,
+    sinks: Array | None = None,
+    soft_cap: float | None = None,
     out: Array | None = None,
     stream: Any = None,
 ) -> Array:
@@ -105,7 +127,7 @@ def paged_attention(
 
     Args:
         q: ``[T, heads, dim]`` in bfloat16 or float16, or on the CPU also float32. On a GPU ``dim`` is a multiple of 8,
-            and at most 256.
+            and at most 512.
         key_cache, value_cache: ``[pages, B, kv_heads, dim]``, of the same dtype. The last axis is contiguous, and on a
             GPU aligned to 16 bytes.
         page_table: ``[N, P]``, each request's pages in order. The keys of a page out of range are left out.
@@ -114,9 +136,12 @@ def paged_attention(
             ``offsets[n + 1]``. By default each has ``T / N``.
         scale: By default ``dim ** -0.5``.
         gate: Like ``q``. The rounded result is multiplied by its sigmoid.
+        window: A query sees only so many keys, of which its own is the last. Pages that no query sees are never read.
+        sinks: ``[heads]`` of any float type. Each is a further score in its head's softmax, whose value is zero.
+        soft_cap: Turns each scaled score, but not the sink, into ``soft_cap * tanh(score / soft_cap)``.
         out, stream: As for `linear`.
     """
-    options = {"offsets": offsets, "scale": scale, "gate": gate}
+    options = {"offsets": offsets, "scale": scale, "gate": gate, "window": window, "sinks": sinks, "soft_cap": soft_cap}
     arrays, integers = attention_arguments(q, key_cache, value_cache, page_table, lengths, **options)
     return call("paged_attention", arrays, integers, out=out, stream=stream)[0]
 
@@ -131,12 +156,19 @@ def attention_arguments(
     offsets: Array | None = None,
     scale: object = None,
     gate: Array | None = None,
+    window: object = None,
+    sinks: Array | None = None,
+    soft_cap: object = None,
 ) -> tuple[list[Array], tuple[int, ...]]:
     """The arrays and integers of the native op."""
     op = "paged_attention"
     arrays = checked(op, q=q, key_cache=key_cache, value_cache=value_cache, page_table=page_table, lengths=lengths)
-    ragged, gated = given(op, offsets=offsets), given(op, gate=gate)
-    return arrays + ragged + gated, (scale_bits(op, scale), len(ragged), len(gated))
+    ragged, gated, sunk = given(op, offsets=offsets), given(op, gate=gate), given(op, sinks=sinks)
+    return arrays + ragged + gated + sunk, (
+        *(scale_bits(op, scale), len(ragged), len(gated), len(sunk)),
+        0 if window is None else integer(f"{op}: window", window, 1, _LONGEST),
+        0 if soft_cap is None else cap_bits(f"{op}: soft_cap", soft_cap),
+    )
 
 
 def mla_cache_insert(
@@ -161,8 +193,7 @@ def mla_cache_insert(
     Args:
         q: ``[T, H, dim]`` in bfloat16 or float16. ``dim`` is at most 1024, n a multiple of 64, and R one of 8.
         kv: ``[T, dim]``, of the same dtype.
-        positions, rotary: As for `qk_norm_rope_cache`, with a table.
-        slots: As there, but it may leave out the last tokens, which are then not stored.
+        positions, rotary, slots: As for `qk_norm_rope_cache`, with a table.
         cache: uint8 ``[pages, bytes]`` with contiguous rows, updated in place except in JAX. A page holds each token's
             n codes and R 16-bit values, and then each token's E8M0 scales, padded with zeros to a multiple of 8.
         page_size: The tokens of a page.
@@ -215,22 +246,27 @@ def _rope_cache(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[ND
         return rounded(rms_norm(x, weight, eps=eps, offset=offset), dtype_name(heads))
 
     both = np.concatenate([normalized(q, integers[2]), normalized(k, integers[3])], axis=1, dtype=np.float32)
-    both = reference.turn_halves(both, angles)
+    rotary_scale, temperature = map(float_from, integers[4:6])
+    both = reference.turn_halves(both, angles if rotary_scale == 1 else angles * np.float32(rotary_scale))
+    if temperature:
+        both[:, : q.shape[1]] *= 1 + temperature * np.log1p(positions.clip(0) // integers[6])[:, None, None]
     if not known.all():
-        both[~known], slots = 0, np.where(known, slots, -1)
+        both[~known], slots = 0, np.where(known[: len(slots)], slots, -1)
     caches = list(rest)
     reference.store(caches, slots, [both[:, q.shape[1] :], v])
     return both[:, : q.shape[1]], *caches
 
 
 def _paged_attention(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any]]:
-    scale, has_offsets, has_gate = integers
-    q, keys, values, table, lengths, *others = arrays
-    offsets = others[0] if has_offsets else np.arange(len(table) + 1) * (len(q) // max(len(table), 1))
-    y = reference.attention(
-        q.astype(np.float32, copy=False), keys, values, table, lengths, offsets, scale_from(scale, q.shape[-1])
-    )
-    return (rounded(y, dtype_name(q)) * sigmoid(others[-1].astype(np.float32)) if has_gate else y,)
+    scale, *present, window, cap = integers
+    rest = iter(arrays)
+    q, keys, values, table, lengths = islice(rest, 5)
+    offsets, gate, sinks = (next(rest) if has else None for has in present)
+    if offsets is None:
+        offsets = np.arange(len(table) + 1) * (len(q) // max(len(table), 1))
+    scoring = Scoring(scale_from(scale, q.shape[-1]), float_from(cap), None if sinks is None else sinks.astype("f"))
+    y = reference.attention(q.astype(np.float32, copy=False), keys, values, table, lengths, offsets, scoring, window)
+    return (y if gate is None else rounded(y, dtype_name(q)) * sigmoid(gate.astype(np.float32)),)
 
 
 def _latent_insert(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any], NDArray[Any]]:

@@ -18,7 +18,15 @@ _MOST_EXPERTS = 2**20
 
 
 def route(
-    logits: Array, top_k: int, *, scoring: str = "softmax", renormalize: bool = True, bias: Array | None = None
+    logits: Array,
+    top_k: int,
+    *,
+    scoring: str = "softmax",
+    renormalize: bool = True,
+    bias: Array | None = None,
+    scales: Array | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
 ) -> tuple[Array, Array]:
     """Choose each token's experts, and return ``(ids, weights)``: int32 and float32 ``[M, top_k]``.
 
@@ -30,19 +38,34 @@ def route(
         scoring: "softmax" over all experts, or "sigmoid". The weights are the chosen experts' scores.
         renormalize: Divide the weights by their sum, unless it is zero.
         bias: ``[E]``. Experts are then ranked by ``score + bias``. The weights do not include it.
+        scales: ``[E]``, which multiply the experts' final weights.
+        groups, top_groups: The experts form so many equal runs, on a GPU at most 32, and only those of the best
+            ``top_groups`` can be chosen. A group is ranked by the sum of its best two ``score + bias``.
     """
-    ids, weights = call("route", *route_arguments(logits, top_k, scoring=scoring, renormalize=renormalize, bias=bias))
+    options = {"bias": bias, "scales": scales, "groups": groups, "top_groups": top_groups}
+    ids, weights = call("route", *route_arguments(logits, top_k, scoring=scoring, renormalize=renormalize, **options))
     return ids, weights
 
 
 def route_arguments(
-    logits: Array, top_k: object, *, scoring: object = "softmax", renormalize: object = True, bias: Array | None = None
+    logits: Array,
+    top_k: object,
+    *,
+    scoring: object = "softmax",
+    renormalize: object = True,
+    bias: Array | None = None,
+    scales: Array | None = None,
+    groups: object = 1,
+    top_groups: object = 1,
 ) -> tuple[list[Array], tuple[int, ...]]:
     """The arrays and integers of the native op."""
-    return checked("route", logits=logits) + given("route", bias=bias), (
+    return checked("route", logits=logits) + given("route", bias=bias, scales=scales), (
         integer("route: top_k", top_k, 1, _MOST_EXPERTS),
         choice("route: scoring", scoring, ("softmax", "sigmoid")),
         flag("route: renormalize", renormalize),
+        *(0 if bias is None else 1, 0 if scales is None else 1),
+        integer("route: groups", groups, 1, _MOST_EXPERTS),
+        integer("route: top_groups", top_groups, 1, _MOST_EXPERTS),
     )
 
 
@@ -109,11 +132,11 @@ def sigmoid_gate(
 
 
 def _route(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any], ...]:
-    logits, *bias = (array.astype(np.float32) for array in arrays)
-    top_k, sigmoid, renormalize = integers
-    return reference.route(
-        logits, top_k, sigmoid=bool(sigmoid), renormalize=bool(renormalize), bias=bias[0] if bias else None
-    )
+    top_k, sigmoid, renormalize, *present, groups, top_groups = integers
+    rest = (array.astype(np.float32) for array in arrays)
+    logits, (bias, scales) = next(rest), (next(rest) if has else None for has in present)
+    options: dict[str, Any] = {"bias": bias, "scales": scales, "groups": groups, "top_groups": top_groups}
+    return reference.route(logits, top_k, sigmoid=bool(sigmoid), renormalize=bool(renormalize), **options)
 
 
 def _moe_sort(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any], ...]:

@@ -1,11 +1,22 @@
 """Rotary positions and grouped-query attention."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
+from nybble.reference.activations import soft_cap
 from nybble.reference.types import Floats
 
 _QUERIES = 64  # at a time, so that the scores stay in the cache, and few of them are masked
+
+_Bounds = NDArray[np.intp]
+
+
+class Scoring(NamedTuple):
+    scale: float
+    cap: float = 0.0  # soft, if it is not 0
+    sinks: Floats | None = None  # a further score for each head
 
 
 def turned(x: Floats, cos: Floats, sin: Floats) -> Floats:
@@ -20,29 +31,33 @@ def attention(q: Floats, k: Floats, v: Floats, *, scale: float, causal: bool = T
 
     Query head ``h`` reads key and value head ``h // (heads // kv_heads)``. A query that sees no key gives zeros.
     """
-    return attend(q, k, v, np.arange(len(k) - len(q), len(k)) + 1 if causal else np.full(len(q), len(k)), scale)
+    ends = np.arange(len(k) - len(q), len(k)) + 1 if causal else np.full(len(q), len(k))
+    return attend(q, k, v, np.zeros_like(ends), ends, Scoring(scale))
 
 
-def attend(q: Floats, k: Floats, v: Floats, seen: NDArray[np.intp], scale: float) -> Floats:
-    """Query ``t`` sees the first ``seen[t]`` keys, and no fewer than the query before it."""
-    if q.size and v.size and len(q) <= _QUERIES and seen[0] > 0:
-        return _attend(q, k[: seen[-1]], v[: seen[-1]], seen, scale)
-    y = np.zeros((*q.shape[:2], v.shape[2]), np.float32)
-    for start in range(np.count_nonzero(seen <= 0), len(q) if y.size else 0, _QUERIES):
-        rows = slice(start, start + _QUERIES)
-        most = seen[rows][-1]
-        y[rows] = _attend(q[rows], k[:most], v[:most], seen[rows], scale)
+def attend(q: Floats, k: Floats, v: Floats, starts: _Bounds, ends: _Bounds, scoring: Scoring) -> Floats:
+    """Query ``t`` sees the keys ``starts[t]:ends[t]``. Neither bound ever falls from one query to the next."""
+    y, seeing = np.zeros((*q.shape[:2], v.shape[2]), np.float32), np.flatnonzero(ends > starts)
+    for at in range(0, len(seeing) if y.size else 0, _QUERIES):
+        rows = seeing[at : at + _QUERIES]
+        first, end = starts[rows[0]], ends[rows[-1]]
+        y[rows] = _attend(q[rows], k[first:end], v[first:end], starts[rows] - first, ends[rows] - first, scoring)
     return y
 
 
-def _attend(q: Floats, k: Floats, v: Floats, seen: NDArray[np.intp], scale: float) -> Floats:
+def _attend(q: Floats, k: Floats, v: Floats, starts: _Bounds, ends: _Bounds, scoring: Scoring) -> Floats:
     (count, heads, dim), (length, kv_heads, _) = q.shape, k.shape
     grouped = q.transpose(1, 0, 2).reshape(kv_heads, -1, dim)
-    scores = (grouped * scale @ k.transpose(1, 2, 0)).reshape(heads, count, length)
-    if (fewest := seen[0]) < length:
-        np.copyto(scores[..., fewest:], -np.inf, where=np.arange(fewest, length) >= seen[:, None])
-    scores -= scores.max(axis=-1, keepdims=True)
+    scores = (grouped * scoring.scale @ k.transpose(1, 2, 0)).reshape(heads, count, length)
+    if scoring.cap:
+        scores = soft_cap(scores, scoring.cap)
+    if (fewest := ends[0]) < length:
+        np.copyto(scores[..., fewest:], -np.inf, where=np.arange(fewest, length) >= ends[:, None])
+    if latest := starts[-1]:
+        np.copyto(scores[..., :latest], -np.inf, where=np.arange(latest) < starts[:, None])
+    scores -= (peaks := scores.max(axis=-1, keepdims=True))
     weights = np.exp(scores, out=scores)
     y: Floats = (weights.reshape(kv_heads, -1, length) @ v.transpose(1, 0, 2)).reshape(heads, count, -1)
-    y /= weights.sum(axis=-1, keepdims=True)
+    totals = weights.sum(axis=-1, keepdims=True)
+    y /= totals if scoring.sinks is None else totals + np.exp(scoring.sinks[:, None, None] - peaks)
     return y.transpose(1, 0, 2)

@@ -1,6 +1,6 @@
 """Mixtures of experts, in float32."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,7 +24,15 @@ class Stack:
 
 
 def route(
-    logits: Floats, top_k: int, *, sigmoid: bool = False, renormalize: bool = True, bias: Floats | None = None
+    logits: Floats,
+    top_k: int,
+    *,
+    sigmoid: bool = False,
+    renormalize: bool = True,
+    bias: Floats | None = None,
+    scales: Floats | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
 ) -> tuple[NDArray[np.int32], Floats]:
     """The best `top_k` experts of each row, best first, and their scores. `bias` changes the choice alone."""
     if sigmoid:
@@ -33,12 +41,24 @@ def route(
         scores = np.exp(logits - np.fmax.reduce(logits, axis=-1, keepdims=True))
         scores /= scores.sum(axis=-1, keepdims=True)
     keys = logits if bias is None else scores + bias
-    ids = np.argsort(-keys, axis=-1, kind="stable")[..., :top_k]  # NaN sorts last
+    ids = np.argsort(-keys, axis=-1, kind="stable")  # NaN sorts last
+    if groups > 1:
+        eligible = _in_best_groups(scores if bias is None else keys, groups, top_groups)
+        ids = np.take_along_axis(ids, np.argsort(~np.take_along_axis(eligible, ids, -1), kind="stable"), -1)
+    ids = ids[..., :top_k]
     weights = np.take_along_axis(scores, ids, axis=-1)
     if renormalize:
         total = weights.sum(axis=-1, keepdims=True)
         weights = np.divide(weights, total, out=np.zeros_like(weights), where=total != 0)
-    return ids.astype(np.int32), weights
+    return ids.astype(np.int32), weights if scales is None else weights * scales[ids]
+
+
+def _in_best_groups(scores: Floats, groups: int, top_groups: int) -> NDArray[np.bool_]:
+    """For each expert. A group scores as its best two together."""
+    size = scores.shape[1] // groups
+    best_two = np.sort(np.fmax(scores, -np.inf).reshape(len(scores), groups, size))[..., -2:]
+    places = np.argsort(-best_two.sum(axis=-1), kind="stable").argsort()
+    return np.repeat(places < top_groups, size, axis=-1)
 
 
 def moe_sort(ids: Indices, experts: int) -> tuple[Indices, Indices, Indices]:
@@ -84,6 +104,8 @@ def moe(
     down: Stack,
     *,
     dtype: str = "float32",
+    activation: str = "swiglu",
+    biases: Sequence[Floats] = (),
     order: str = "gate_up",
     limit: float = np.inf,
     input_format: str | None = None,
@@ -92,7 +114,7 @@ def moe(
     expert_fp8: bool = False,
 ) -> Floats:
     """Each GEMM's result is rounded to `dtype`. With `packed_scales`, which are one or one for each row, `x` holds
-    the values of `input_format` already."""
+    the values of `input_format` already. `biases` are those of the gate and of up."""
 
     def as_input(rows: Floats, scales: Floats | None, expert: int) -> tuple[Floats, Floats]:
         return round_input(rows, input_format, None if scales is None else _each(scales, down.experts)[expert])
@@ -105,7 +127,8 @@ def moe(
             values, scale = as_input(x[tokens], input_scales[0], expert)
         else:
             values, scale = x[tokens], _each(packed_scales, len(x))[tokens]
-        h = rounded(activations.swiglu(values @ gate_up.matrix(expert).T * scale, order, limit), dtype)
+        both = values @ gate_up.matrix(expert).T * scale
+        h = rounded(activations.glu(both, activation, order, limit, [bias[expert] for bias in biases]), dtype)
         values, scale = as_input(h, input_scales[1], expert)
         y[rows] = rounded(values @ down.matrix(expert).T * scale, dtype)
     return moe_combine(round_output(y) if expert_fp8 else y, positions, weights)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nybble.reference.attention import attend, turned
+from nybble.reference.attention import Scoring, attend, turned
 from nybble.reference.encoding import encode_scaled, exponents
 from nybble.reference.types import Floats
 
@@ -71,18 +71,22 @@ def attention(
     table: Indices,
     lengths: Indices,
     offsets: Indices,
-    scale: float,
+    scoring: Scoring,
+    window: int = 0,
 ) -> Floats:
-    """Request ``n`` has the queries ``offsets[n]:offsets[n + 1]``, which are the last of its tokens."""
+    """Request ``n`` has the queries ``offsets[n]:offsets[n + 1]``, which are the last of its tokens. 0 is no window."""
     y, size = np.zeros(q.shape, np.float32), keys.shape[1]
     bounds = pairwise(min(max(offset, 0), len(q)) for offset in offsets.tolist())
     for pages, length, (start, stop) in zip(table, lengths.tolist(), bounds, strict=True):
         length = min(max(length, 0), len(pages) * size)
-        tokens, k, v = _cached(keys, values, pages[: -(-length // size)], length)
-        seen = tokens.searchsorted(np.arange(length - (stop - start), length), "right")
-        y[start:stop] = attend(
-            q[start:stop], k.astype(np.float32, copy=False), v.astype(np.float32, copy=False), seen, scale
-        )
+        skipped = max(length - (stop - start) + 1 - window, 0) // size if window else 0  # pages that no query sees
+        length -= skipped * size
+        tokens, k, v = _cached(keys, values, pages[skipped:][: -(-length // size)], length)
+        own = np.arange(length - (stop - start), length)
+        ends = tokens.searchsorted(own, "right")
+        starts = tokens.searchsorted(own - window, "right") if window else np.zeros_like(ends)
+        k, v = k.astype(np.float32, copy=False), v.astype(np.float32, copy=False)
+        y[start:stop] = attend(q[start:stop], k, v, starts, ends, scoring)
     return y
 
 
