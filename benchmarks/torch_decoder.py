@@ -75,7 +75,7 @@ class TorchDecoder:
         for layer in architecture.layers:
             mixer, scale = layer.mixer, self._scale(layer.mixer_norm)
             add_mixer = self._attention if isinstance(mixer, Attention) else self._delta_net
-            gate_up, down = self._fused(layer.mlp.gate, layer.mlp.up), self._fused(layer.mlp.down)
+            gate_up, down = self._fused(*layer.mlp.gate_up), self._fused(layer.mlp.down)
             self._branches += [
                 add_mixer(mixer, {"norm": scale, "out": self._fused(mixer.output)}),
                 partial(mlp, scale=self._scale(layer.mlp_norm), gate_up=gate_up, down=down),
@@ -110,14 +110,14 @@ class TorchDecoder:
         return self._fused(norm.weight).float() + norm.offset
 
     def _attention(self, mixer: Attention, w: dict[str, Tensor]) -> Callable[[Tensor], Tensor]:
-        w["in"] = self._fused(mixer.query, mixer.key, mixer.value)
+        w["in"] = self._fused(*mixer.qkv)
         w["query_norm"], w["key_norm"] = self._scale(mixer.query_norm), self._scale(mixer.key_norm)
-        w["frequencies"] = w["norm"].new_tensor(mixer.frequencies)
+        w["frequencies"] = w["norm"].new_tensor(mixer.rotary.frequencies)
         keys, values = (w["in"].new_zeros(mixer.kv_heads, self._capacity, mixer.head_dim) for _ in range(2))
         return partial(attention, w=w, keys=keys, values=values, position=self._position)
 
     def _delta_net(self, mixer: DeltaNet, w: dict[str, Tensor]) -> Callable[[Tensor], Tensor]:
-        w["in"] = self._fused(mixer.qkv, mixer.gate, mixer.decay, mixer.beta)
+        w["in"] = self._fused(*mixer.qkvz, *reversed(mixer.ba))
         w["taps"], w["out_norm"] = self._fused(mixer.conv)[:, 0].float(), self._scale(mixer.norm)
         w["a_log"], w["dt_bias"] = self._fused(mixer.a_log).float(), self._fused(mixer.dt_bias).float()
         history = w["in"].new_zeros(len(w["taps"]), 3)

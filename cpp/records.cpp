@@ -57,17 +57,19 @@ class Record {
 void bind_records(nb::module_& plan) {
   // clang-format off
   RECORD(Buffer, FIELD(offset) FIELD(lines) FIELD(tag))
-  RECORD(Convolution, FIELD(conv_rows) FIELD(activated_rows) FIELD(conv_state))
+  RECORD(Convolution, FIELD(conv_rows) FIELD(conv_state))
+  RECORD(Published, FIELD(activated_rows) FIELD(conv) FIELD(stream))
   RECORD(Selected, FIELD(phase) FIELD(tiles) FIELD(blocks) FIELD(width) FIELD(chunks))
   RECORD(GemvTiling, FIELD(tiles_per_chunk) FIELD(slots_per_chunk) FIELD(chunk_bytes) FIELD(shortfall) FIELD(tile_chunks)
                FIELD(slot_chunks) FIELD(batch_tiles) FIELD(last_blocks))
   RECORD(Gemv, FIELD(tiling) FIELD(blocks) FIELD(block_bytes) FIELD(weights) FIELD(factors) FIELD(order) FIELD(norm)
-                  FIELD(taps) FIELD(rows) FIELD(columns) FIELD(gain) FIELD(eps) FIELD(conv) FIELD(selected)
-                  FIELD(layout) FIELD(norm_width) FIELD(prologue) FIELD(epilogue))
+                  FIELD(taps) FIELD(bias) FIELD(rows) FIELD(columns) FIELD(gain) FIELD(eps) FIELD(published)
+                  FIELD(selected) FIELD(layout) FIELD(norm_width) FIELD(prologue) FIELD(epilogue))
   RECORD(Embed, FIELD(weights) FIELD(factors) FIELD(layout) FIELD(columns) FIELD(blocks) FIELD(scale))
   RECORD(Attention, FIELD(query_norm) FIELD(key_norm) FIELD(turns) FIELD(head_dim) FIELD(rotating_pairs) FIELD(group)
                     FIELD(groups_per_kv_head) FIELD(query_stride) FIELD(key_offset) FIELD(value_offset)
-                    FIELD(key_row) FIELD(value_row) FIELD(splits) FIELD(round_tiles) FIELD(eps) FIELD(scale))
+                    FIELD(key_row) FIELD(value_row) FIELD(splits) FIELD(round_tiles) FIELD(eps) FIELD(scale)
+                    FIELD(window) FIELD(rotary_scale) FIELD(tanh_scale))
   RECORD(Delta, FIELD(decay) FIELD(key_heads) FIELD(value_heads) FIELD(key_dim) FIELD(value_dim) FIELD(a_offset)
                 FIELD(b_offset) FIELD(tiled) FIELD(state))
   RECORD(Router, FIELD(experts) FIELD(top_k) FIELD(renormalize) FIELD(gate_offset))
@@ -78,11 +80,13 @@ void bind_records(nb::module_& plan) {
   RECORD(HostFlags, FIELD(cancel) FIELD(status))
   RECORD(Sampling, FIELD(seed) FIELD(temperature) FIELD(top_p) FIELD(repetition_penalty) FIELD(top_k))
   RECORD(Pages, FIELD(pool) FIELD(table) FIELD(pool_rows) FIELD(page_rows) FIELD(head_dim) FIELD(tile_shift))
+  RECORD(Options, FIELD(any) FIELD(gelu) FIELD(logit_cap) FIELD(temperature) FIELD(temperature_period) FIELD(is_long)
+                  FIELD(window_pages))
   RECORD(Launch, FIELD(phases) FIELD(ranges) FIELD(exchange) FIELD(residual) FIELD(phase_count) FIELD(vocabulary)
                  FIELD(input_bytes) FIELD(slots) FIELD(laps_per_slot) FIELD(patience) FIELD(position) FIELD(pages)
                  FIELD(state) FIELD(logits) FIELD(steps) FIELD(stop_count) FIELD(prompt)
                  FIELD(all_logits) FIELD(sampling) FIELD(stop_tokens) FIELD(seen) FIELD(appended) FIELD(host_flags)
-                 FIELD(timeline))
+                 FIELD(timeline) FIELD(options))
   // clang-format on
 }
 
@@ -99,7 +103,8 @@ void bind_enums(nb::module_& plan) {
       .value("PLAIN", Prologue::kPlain)
       .value("NORM", Prologue::kNorm)
       .value("GATED", Prologue::kGated)
-      .value("SELECTED", Prologue::kSelected);
+      .value("SELECTED", Prologue::kSelected)
+      .value("SANDWICH", Prologue::kSandwich);
   nb::enum_<Epilogue>(plan, "Epilogue", nb::is_arithmetic())
       .value("RESIDUAL", Epilogue::kResidual)
       .value("SWIGLU", Epilogue::kSwiglu)

@@ -37,6 +37,7 @@ template <class Number, int kHeadDim, bool kHasOptions>
 struct PagedConfig {
   using T = Number;
   static constexpr bool kOptions = kHasOptions;
+  static constexpr int kLeastBlocks = kOptions;  // 0 leaves ptxas to choose, which with the options would spill
   static constexpr int kDim = least(kHeadDim, kMaxAttentionDim), kKeyParts = kHeadDim / kDim, kBands = 1,
                        kKeys = kDim == 256 ? 16 : 32;
   static constexpr int kQueryBytes = PagedParams::kRows * kDim * 2, kKeyBytes = kKeys * kDim * 2;
@@ -47,6 +48,8 @@ template <class C>
 class Split {
   using Matrix = SharedMatrix<C::kDim>;
   static constexpr int kRows = PagedParams::kRows, kPieces = C::kDim / 8;
+  // Where copies pass through registers, the widest heads have too few left for all of a stage's.
+  static constexpr int kCopiesAtOnce = !Arch::kAsyncCopy && C::kDim == 256 ? 8 : C::kKeys * kPieces / 32;
   static constexpr int kValues = C::kKeyParts;  // the last part of a stage
 
  public:
@@ -103,14 +106,16 @@ class Split {
   NYBBLE_DEVICE uint32_t request(int first, int64_t page) const {
     const uint32_t exists = __ballot_sync(kAllLanes, page >= 0 && page < p_.pages.limit);
     const int within = first + lane_ - (first + lane_) / p_.by_page * p_.page_size, column = lane_ % kPieces * 8;
+    auto own_keys = [&](int columns) { return column < columns ? exists >> lane_ / kPieces : 0; };
+    uint32_t own = own_keys(p_.dim);
 #pragma unroll 1
     for (int part = 0; part <= kValues && first < end_; ++part) {
       const bool is_value = C::kKeyParts > 1 ? part == kValues : part;
       const int before = C::kKeyParts > 1 && !is_value ? part * C::kDim : 0;
-      const uint32_t own = before + column < (is_value ? p_.dim : key_dim()) ? exists >> lane_ / kPieces : 0;
+      if (C::kKeyParts > 1) own = own_keys((is_value ? p_.dim : p_.key_dim) - before);
       const Cache& cache = is_value ? p_.values : p_.keys;
       const auto row = reinterpret_cast<uintptr_t>(cache(exists >> lane_ & 1 ? page : 0, within, kv_head_) + before);
-#pragma unroll
+#pragma unroll(kCopiesAtOnce)
       for (int key = 0; key < C::kKeys; key += 32 / kPieces) {
         const auto* from = reinterpret_cast<const uint16_t*>(__shfl_sync(kAllLanes, row, key + lane_ / kPieces));
         ptx::copy_piece(staged(first, part).at(key + lane_ / kPieces, column), from + column, own >> key & 1);
@@ -209,7 +214,7 @@ NYBBLE_DEVICE void clear_padding(const PagedLaunch& p) {
 }
 
 template <class C>
-__global__ void __launch_bounds__(32) paged_kernel(const __grid_constant__ PagedLaunch p) {
+__global__ void __launch_bounds__(32, C::kLeastBlocks) paged_kernel(const __grid_constant__ PagedLaunch p) {
   ptx::follow_previous_kernel();
   Split<C>(p).run();
   if (!p.is_split()) clear_padding(p);

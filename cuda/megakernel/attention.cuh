@@ -23,16 +23,23 @@ static_assert(kMaxHeadDim <= kWarps * 16 && kMaxGroup + 2 <= kWarps && kRoundTok
 constexpr int kQueryStride = kQueryBytes / 2 / kMaxGroup;  // the padding spreads the heads over the banks
 constexpr int kKeyWarp = kWarps - 2, kValueWarp = kWarps - 1;
 
+template <bool kOptions>
 struct Split {
   int group;   // of query heads, within the layer
   int tiles;   // 0 until the sequence reaches this split
   int newest;  // tile
+
+  NYBBLE_DEVICE static bool slides(const Attention& p) { return kOptions && p.window; }
+  NYBBLE_DEVICE static int oldest_token(const Attention& p, int position) {
+    return slides(p) ? greatest(position + 1 - p.window, 0) : 0;
+  }
 
   NYBBLE_DEVICE Split(const Launch& launch, const Attention& p, int item, int position)
       : group(small_quotient(item, p.splits)) {
     const int first = item - group * p.splits;
     tiles = ((position >> launch.pages.tile_shift) - first + p.splits) / p.splits;
     newest = first + (tiles - 1) * p.splits;
+    if (slides(p) && tiles) tiles = (newest - (oldest_token(p, position) >> launch.pages.tile_shift)) / p.splits + 1;
   }
 
   NYBBLE_DEVICE int kv_head(const Attention& p) const { return small_quotient(group, p.groups_per_kv_head); }
@@ -42,24 +49,35 @@ struct Split {
 };
 
 // The page table is read before waiting for a free slot, which hides its latency.
+template <bool kOptions>
 NYBBLE_DEVICE void feed_attention(RingWriter& ring, const Task& task, const MappedLaunch& launch, int position) {
   const Attention& p = task.attention;
   for (int i = 0; i < task.range.count; ++i) {
-    const Split split(launch, p, task.range.first + i, position);
+    const Split<kOptions> split(launch, p, task.range.first + i, position);
     const int key_row = split.first_row(p, false);
     ring.for_own(2 * split.tiles, [&](int half) {
       const int token = (split.newest - (half >> 1) * p.splits) << launch.pages.tile_shift;
-      const int row = pool_row(launch.pages, key_row + (half & 1) * (p.value_row - p.key_row), token);
+      const int row =
+          pool_row(pages_of(launch, split.slides(p)), key_row + (half & 1) * (p.value_row - p.key_row), token);
       ring.make_room(task.queue);
-      copy_tile(launch, row, ring.target(), ring.landed());
+      copy_tile(launch, split.slides(p), row, ring.target(), ring.landed());
     });
   }
 }
 
 // One warp receives a head, normalizes and rotates it, and calls store(dimension, 16 bits).
+template <bool kOptions>
 NYBBLE_DEVICE void receive_head(const Consumer& self, const Task& task, int offset, const float* norm,
                                 int rotating_pairs, auto store) {
-  const HeadRotation rotation(task.attention, norm, rotating_pairs, self.position(), self.lane);
+  const Attention& p = task.attention;
+  const Options& options = self.launch.options;
+  const double* turns = p.turns + (kOptions && options.is_long ? rotating_pairs : 0);
+  HeadRotation rotation(p, norm, turns, rotating_pairs, self.position(), self.lane);
+  if constexpr (kOptions) {
+    const bool is_tempered = options.temperature && self.warp < p.group;
+    rotation.scale(p.rotary_scale,
+                   is_tempered ? query_factor(options.temperature, options.temperature_period, self.position()) : 1.0f);
+  }
   TaggedLoad<1> in[2 * HeadRotation::kPairs];
 #pragma unroll
   for (int i = 0; i < 2 * HeadRotation::kPairs; ++i)
@@ -69,9 +87,10 @@ NYBBLE_DEVICE void receive_head(const Consumer& self, const Task& task, int offs
 }
 
 // Brings the queries into shared memory and, if this split has the newest tile, the key and value into that tile.
-NYBBLE_DEVICE void receive_token(const Consumer& self, const Task& task, const Split& split, bool appends) {
+template <bool kOptions>
+NYBBLE_DEVICE void receive_token(const Consumer& self, const Task& task, const Split<kOptions>& split, bool appends) {
   const Attention& p = task.attention;
-  const Pages& pages = self.launch.pages;
+  const Pages& pages = pages_of(self.launch, split.slides(p));
   const bool is_query = self.warp < p.group, is_value = self.warp == kValueWarp;
   if (!is_query && !(appends && self.warp >= kKeyWarp)) return;
 
@@ -94,10 +113,11 @@ NYBBLE_DEVICE void receive_token(const Consumer& self, const Task& task, const S
     swizzle = row % 8 * 16, panel_gap = (tokens - 1) * kPanelRowBytes;
   }
   const float* norm = is_query ? p.query_norm : is_value ? nullptr : p.key_norm;
-  receive_head(self, task, offset, norm, is_value ? 0 : p.rotating_pairs, [&](unsigned dimension, uint16_t bits) {
-    *reinterpret_cast<uint16_t*>(near + (2 * dimension ^ swizzle) + dimension / kPanelColumns * panel_gap) = bits;
-    if (far) far[dimension] = bits;
-  });
+  receive_head<kOptions>(
+      self, task, offset, norm, is_value ? 0 : p.rotating_pairs, [&](unsigned dimension, uint16_t bits) {
+        *reinterpret_cast<uint16_t*>(near + (2 * dimension ^ swizzle) + dimension / kPanelColumns * panel_gap) = bits;
+        if (far) far[dimension] = bits;
+      });
   if (far) ptx::fence_shared_for_copies();
 }
 
@@ -106,8 +126,10 @@ NYBBLE_DEVICE int fragment_offset(const Consumer& self, int token, int column) {
   return tile_offset(self.launch.pages, token + self.lane % 16, column + self.lane / 16 * 8);
 }
 
-// scores[head][token] for this warp's 16 tokens of the round, of which `visible` are not in the future.
-NYBBLE_DEVICE void score_tokens(const Consumer& self, const Attention& p, const uint8_t* keys, int first, int visible) {
+// scores[head][token] for this warp's 16 tokens of the round, of which it sees those from `oldest` up to `visible`.
+template <bool kOptions>
+NYBBLE_DEVICE void score_tokens(const Consumer& self, const Attention& p, const uint8_t* keys, int first, int oldest,
+                                int visible) {
   const int g = self.lane / 4, c = self.lane % 4, own = fragment_offset(self, first, 0);
   const auto* query = reinterpret_cast<const uint32_t*>(input_memory()) + g * kQueryStride / 2 + c;
   float sums[2][4] = {};
@@ -123,7 +145,8 @@ NYBBLE_DEVICE void score_tokens(const Consumer& self, const Attention& p, const 
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int token = g + i / 2 * 8;
-    const float score = token < visible ? (sums[0][i] + sums[1][i]) * p.scale : -INFINITY;
+    const float sum = sums[0][i] + sums[1][i], capped = kOptions && p.tanh_scale ? fast_tanh(sum * p.tanh_scale) : sum;
+    const float score = token < visible && (!kOptions || token >= oldest) ? capped * p.scale : -INFINITY;
     control().scores[2 * c + i % 2][self.warp * 16 + token] = score;
   }
 }
@@ -161,10 +184,11 @@ struct RunningSoftmax {
   }
 };
 
+template <bool kOptions>
 NYBBLE_DEVICE void attend(Consumer& self, const Task& task, int item) {
   const Attention& p = task.attention;
   if constexpr (Arch::kVolta) self.forget_indices();  // its MMAs have many addresses to work out
-  const Split split(self.launch, p, item, self.position());
+  const Split<kOptions> split(self.launch, p, item, self.position());
   if (split.tiles == 0) return;
   const int tile_shift = self.launch.pages.tile_shift;
   const bool appends = split.newest == self.position() >> tile_shift, has_output = self.warp * 16 < p.head_dim;
@@ -186,7 +210,9 @@ NYBBLE_DEVICE void attend(Consumer& self, const Task& task, int item) {
     const int tiles = min(p.round_tiles, split.tiles - age), runs = tiles << run_shift;
     if (self.warp < runs) {
       const int tile = split.newest - (age + (self.warp >> run_shift)) * p.splits, first = first_token(self.warp);
-      score_tokens(self, p, tile_of(self.warp, 0), first, self.position() + 1 - (tile << tile_shift) - first);
+      auto in_run = [&](int position) { return position - (tile << tile_shift) - first; };
+      score_tokens<kOptions>(self, p, tile_of(self.warp, 0), first, in_run(split.oldest_token(p, self.position())),
+                             in_run(self.position() + 1));
     }
     self.sync();
     auto values = [&](int run) { return tile_of(run, 1) + first_token(run) * kPanelRowBytes + value_offset; };
@@ -210,8 +236,9 @@ NYBBLE_DEVICE void attend(Consumer& self, const Task& task, int item) {
   if (appends && self.warp >= kKeyWarp) ptx::fence_global_for_copies();
 }
 
+template <bool kOptions>
 NYBBLE_DEVICE void run_attention(Consumer& self, const Task& task) {
-  for (int i = 0; i < task.range.count; ++i) attend(self, task, task.range.first + i);
+  for (int i = 0; i < task.range.count; ++i) attend<kOptions>(self, task, task.range.first + i);
 }
 
 }  // namespace nybble::megakernel

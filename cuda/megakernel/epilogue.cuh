@@ -11,18 +11,22 @@
 
 namespace nybble::megakernel {
 
+template <bool kOptions>
 struct EpilogueThread {
   const Launch& launch;
   int thread, step = 0;
 
   NYBBLE_DEVICE Exchange exchange() const { return {launch, unsigned(step)}; }
   NYBBLE_DEVICE void record(const Task& task, Moment moment) const { record_moment(launch, task, moment, thread); }
+
+  NYBBLE_DEVICE static bool is_sandwich(const Gemv& p) { return kOptions && p.prologue == Prologue::kSandwich; }
+  NYBBLE_DEVICE float activation(float x) const { return kOptions && launch.options.gelu ? gelu(x) : silu(x); }
 };
 
 // RMSNorm's divisor, and the inverse of the gains.
-NYBBLE_DEVICE float gemv_scale(const Gemv& p, int lane) {
+NYBBLE_DEVICE float gemv_scale(const Gemv& p, bool is_sandwich, int lane) {
   const float inverse = inverse_of_gain(p.gain) * (Arch::kBf16 ? 1.0f : inverse_of_gain(input_gain(lane)));
-  if (p.prologue != Prologue::kNorm) return inverse;
+  if (p.prologue != Prologue::kNorm && !is_sandwich) return inverse;
   float total = 0;
 #pragma unroll
   for (int i = 0; i < kWarps / 4; ++i) {
@@ -59,17 +63,17 @@ class RowSum {
 };
 
 // Waits for the block's input, the first time, and then for a batch's sums.
-NYBBLE_DEVICE void await_batch(const EpilogueThread& self, const Task& task, int batch, float& scale) {
+NYBBLE_DEVICE void await_batch(const auto& self, const Task& task, int batch, float& scale) {
   if (batch == 0) {
     sync_with_epilogue();
-    scale = ptx::opaque(gemv_scale(task.gemv, self.thread % 32));
+    scale = ptx::opaque(gemv_scale(task.gemv, self.is_sandwich(task.gemv), self.thread % 32));
     self.record(task, Moment::kFed);
   }
   sync_with_epilogue();
 }
 
 // In a sum over selected experts, each chunk of a row has its own expert's multiplier.
-NYBBLE_DEVICE void fetch_multipliers(const EpilogueThread& self, const Gemv& p, int batch, int first_tile, int tiles) {
+NYBBLE_DEVICE void fetch_multipliers(const auto& self, const Gemv& p, int batch, int first_tile, int tiles) {
   const Chunks chunks(p);
   ptx::named_sync<3, kEpilogueThreads>();  // the other warp may still be reading sums
 #pragma unroll 2
@@ -81,8 +85,8 @@ NYBBLE_DEVICE void fetch_multipliers(const EpilogueThread& self, const Gemv& p, 
   }
 }
 
-template <Epilogue kEpilogue>
-NYBBLE_DEVICE void finish_gemv(const EpilogueThread& self, const Task& task) {
+template <Epilogue kEpilogue, bool kOptions>
+NYBBLE_DEVICE void finish_gemv(const EpilogueThread<kOptions>& self, const Task& task) {
   using enum Epilogue;
   constexpr bool kAdds = kEpilogue == kResidual || kEpilogue == kSharedExpert || kEpilogue == kSelectedSum;
   constexpr bool kGates = kEpilogue == kSwiglu || kEpilogue == kSelectedSwiglu;
@@ -93,9 +97,10 @@ NYBBLE_DEVICE void finish_gemv(const EpilogueThread& self, const Task& task) {
   for (int batch = 0; batch * p.tiling.batch_tiles < task.range.count; ++batch) {
     const int done = batch * p.tiling.batch_tiles, row = (task.range.first + done) * 8 + self.thread;
     const int tiles = least<int>(p.tiling.batch_tiles, task.range.count - done);
-    const bool live = self.thread < tiles * 8, convolved = kEpilogue == kPublish && live && row < p.conv.conv_rows;
-    const bool activated = row < p.conv.activated_rows;
-    auto conv_state = [&] { return self.launch.state + (p.conv.conv_state + (kTaps - 1) * row); };
+    const int conv_rows = kEpilogue == kPublish && !self.is_sandwich(p) ? p.published.conv.conv_rows : 0;
+    const bool live = self.thread < tiles * 8, convolved = kEpilogue == kPublish && live && row < conv_rows;
+    const bool activated = row < p.published.activated_rows;
+    auto conv_state = [&] { return self.launch.state + (p.published.conv.conv_state + (kTaps - 1) * row); };
     int stored_row = row, output = kGates ? (row >> 4 << 3) + (row & 7) : row, choice = 0;
     if constexpr (kEpilogue == kSelectedSwiglu) {
       const SelectedTile tile(p.selected, task.range.first + done);
@@ -107,6 +112,8 @@ NYBBLE_DEVICE void finish_gemv(const EpilogueThread& self, const Task& task) {
     const float multiplier = is_scaled ? __ldg(&p.factors[stored_row].multiplier) : 1.0f;
     float4 past = {}, taps = {0.0f, 0.0f, 0.0f, 1.0f};
     if (kAdds && live) past.x = __ldcg(self.launch.residual + row);
+    if (kOptions && (kEpilogue == kPublish || kEpilogue == kResidual) && !conv_rows && p.bias && live)
+      past.x += __ldg(p.bias + row), taps.x = 1;
     if (convolved) {
       past = {__ldcg(conv_state()), __ldcg(conv_state() + 1), __ldcg(conv_state() + 2)};
       taps = __ldg(reinterpret_cast<const float4*>(p.taps) + row);
@@ -120,14 +127,14 @@ NYBBLE_DEVICE void finish_gemv(const EpilogueThread& self, const Task& task) {
     if constexpr (kGates) {
       const float up =
           __shfl_xor_sync(kAllLanes, y, 8) * (kEpilogue == kSwiglu ? 1.0f : control().selection.weights[choice]);
-      if (live && !(self.thread & 8)) tagged_store.publish(silu(y) * up);
+      if (live && !(self.thread & 8)) tagged_store.publish(self.activation(y) * up);
     } else if constexpr (kEpilogue == kSharedExpert) {
       if (live) self.launch.residual[row] = earlier + y * control().selection.shared_weight;
     } else if constexpr (kAdds) {
       if (live) tagged_store.publish(earlier + y), self.launch.residual[row] = earlier + y;
     } else {
       const float z = earlier + taps.w * y;
-      if (live) tagged_store.publish(activated ? silu(z) : z);
+      if (live) tagged_store.publish(activated ? self.activation(z) : z);
       if (convolved) conv_state()[0] = past.y, conv_state()[1] = past.z, conv_state()[2] = y;
     }
   }
@@ -136,7 +143,8 @@ NYBBLE_DEVICE void finish_gemv(const EpilogueThread& self, const Task& task) {
 }
 
 // The head has far more rows, so here a thread has several.
-NYBBLE_DEVICE void finish_logits(const EpilogueThread& self, const Task& task) {
+template <bool kOptions>
+NYBBLE_DEVICE void finish_logits(const EpilogueThread<kOptions>& self, const Task& task) {
   const Gemv& p = task.gemv;
   const Launch& launch = self.launch;
   float scale = 0;
@@ -153,7 +161,8 @@ NYBBLE_DEVICE void finish_logits(const EpilogueThread& self, const Task& task) {
     await_batch(self, task, batch, scale);
 #pragma unroll 1
     for (int row = self.thread; row < rows; row += kEpilogueThreads) {
-      const float y = RowSum(batch, row, Chunks(p).per_tile()).get() * scale * multipliers.x;
+      float y = RowSum(batch, row, Chunks(p).per_tile()).get() * scale * multipliers.x;
+      if (const float cap = launch.options.logit_cap; kOptions && cap) y = cap * fast_tanh(y * ptx::reciprocal(cap));
       launch.logits[first + row] = y;
       if (launch.all_logits) launch.all_logits[int64_t{self.step} * p.rows + first + row] = y;
       multipliers = {multipliers.y, multipliers.z, multipliers.w, 0.0f};
@@ -161,7 +170,7 @@ NYBBLE_DEVICE void finish_logits(const EpilogueThread& self, const Task& task) {
   }
 }
 
-NYBBLE_DEVICE void finish(const EpilogueThread& self, const Task& task) {
+NYBBLE_DEVICE void finish(const auto& self, const Task& task) {
   switch (task.gemv.epilogue) {
     case Epilogue::kResidual:
       return finish_gemv<Epilogue::kResidual>(self, task);

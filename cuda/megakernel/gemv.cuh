@@ -1,5 +1,5 @@
 // W * prologue(in), for the tiles of 8 rows in the block's work range. A warp takes one chunk at a time from the ring,
-// and leaves its sums to finish.cuh.
+// and leaves its sums to epilogue.cuh.
 #pragma once
 
 #include "megakernel/input.cuh"
@@ -17,6 +17,7 @@ NYBBLE_DEVICE bool is_skipped(const Gemv& p, const Launch& launch) {
   return runs_only_last(p, launch) && !is_last_step();
 }
 
+template <bool kOptions>
 NYBBLE_DEVICE void run_gemv(Consumer& self, const Task& task) {
   const Gemv& p = task.gemv;
   // The last warps take the first chunks, since the first warps have the most to do in other phases. There are no more
@@ -44,7 +45,7 @@ NYBBLE_DEVICE void run_gemv(Consumer& self, const Task& task) {
       }
       if (!has_input) {
         if (task.follows_few) self.sync();
-        self.forget_indices(), receive_input(self, task), sync_with_epilogue();
+        self.forget_indices(), receive_input<kOptions>(self, task), sync_with_epilogue();
         has_input = true;
       }
       if (!reads) break;

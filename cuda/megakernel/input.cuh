@@ -9,6 +9,18 @@
 
 namespace nybble::megakernel {
 
+// Four neighboring columns, at the input_index of the first.
+NYBBLE_DEVICE void land(uint32_t* to, const float (&x)[4], float& peak) {
+  to[0] = ptx::pack_bf16(x[0], x[1]), to[4] = ptx::pack_bf16(x[2], x[3]);
+  peak = fmaxf(peak, fmaxf(fmaxf(fabsf(x[0]), fabsf(x[1])), fmaxf(fabsf(x[2]), fabsf(x[3]))));
+}
+
+NYBBLE_DEVICE void note_peak(const Consumer& self, float peak) {
+  if constexpr (!Arch::kBf16) {
+    if (peak = warp_max(peak); self.lane == 0) control().peaks[self.warp] = peak;
+  }
+}
+
 // Each thread has kDepth tagged loads in flight. RMSNorm's divisor is one number, so it is left for the epilogue.
 template <Prologue kPrologue, int kDepth>
 NYBBLE_DEVICE void gather_input(const Consumer& self, const Task& task, uint16_t* input) {
@@ -52,17 +64,60 @@ NYBBLE_DEVICE void gather_input(const Consumer& self, const Task& task, uint16_t
 #pragma unroll
         for (int j = 0; j < 4; ++j) x[j] = column(i) < columns ? x[j] * scale : 0.0f;
       }
-      if (column(i) < padded) {
-        uint32_t* to = own + (base + i * kConsumers * 4) / 2;
-        to[0] = ptx::pack_bf16(x[0], x[1]), to[4] = ptx::pack_bf16(x[2], x[3]);
-        peak = fmaxf(peak, fmaxf(fmaxf(fabsf(x[0]), fabsf(x[1])), fmaxf(fabsf(x[2]), fabsf(x[3]))));
-      }
+      if (column(i) < padded) land(own + (base + i * kConsumers * 4) / 2, x, peak);
     }
   }
   if constexpr (kPrologue == Prologue::kNorm) control().squares[self.thread] = squares;
-  if constexpr (!Arch::kBf16) {
-    if (peak = warp_max(peak); self.lane == 0) control().peaks[self.warp] = peak;
+  note_peak(self, peak);
+}
+
+// A norm after a branch needs the whole of it, which the blocks that make it do not have. So every reader adds it to
+// the stream for itself, and one publishes the sum for the next such prologue. While the block sums the branch's
+// squares, both terms wait in shared memory, after the place where the input lands.
+NYBBLE_DEVICE void gather_sandwich(const Consumer& self, const Task& task, uint16_t* input) {
+  const Gemv& p = task.gemv;
+  const unsigned columns = round_up<unsigned>(p.columns, 4), padded = round_up<unsigned>(columns, kChunkColumns);
+  auto* terms = reinterpret_cast<float4*>(input + padded);
+  auto weights = [&](unsigned at, bool wanted) {
+    return wanted ? __ldg(reinterpret_cast<const float4*>(p.norm + at)) : float4{};
+  };
+  float squares = 0, peak = 0;
+#pragma unroll 1
+  for (unsigned base = self.warp * 128; base < padded; base += kConsumers * 4) {
+    const unsigned column = base + self.lane * 4;
+    const float4 w = weights(columns + column, column < columns);
+    auto r = self.exchange().expect<4>(task.side, column, column < columns);
+    self.exchange().await(r);  // it has long been there
+    terms[column / 4] = {r[0], r[1], r[2], r[3]};
+    auto b = self.exchange().expect<4>(task.input, column, column < columns);
+    self.exchange().await(b);
+    terms[(padded + column) / 4] = {b[0] * w.x, b[1] * w.y, b[2] * w.z, b[3] * w.w};
+    squares += b[0] * b[0] + b[1] * b[1] + b[2] * b[2] + b[3] * b[3];
   }
+  if (squares = warp_sum(squares); self.lane == 0) control().branch_squares[self.warp] = squares;
+  float4 w = weights(self.thread * 4, self.thread * 4 < columns);
+  self.sync();
+  const float total = warp_sum(control().branch_squares[self.lane % kWarps], kWarps);
+  const float scale = ptx::rsqrt(total * ptx::reciprocal(p.columns) + p.eps);
+
+  squares = 0;
+#pragma unroll 1
+  for (unsigned base = self.warp * 128; base < padded; base += kConsumers * 4) {
+    const unsigned column = base + self.lane * 4;
+    const float4 r = terms[column / 4], b = terms[(padded + column) / 4];
+    const float x[4] = {r.x + b.x * scale, r.y + b.y * scale, r.z + b.z * scale, r.w + b.w * scale};
+    if (task.range.first == 0 && p.published.stream.tag && column < columns) {
+#pragma unroll
+      for (int copy = 0; copy < kCopies; ++copy)
+        self.exchange().publish_copy(p.published.stream, copy, column, x[0], x[1], x[2], x[3]);
+    }
+    squares += x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3];
+    land(reinterpret_cast<uint32_t*>(input + input_index(column)), {x[0] * w.x, x[1] * w.y, x[2] * w.z, x[3] * w.w},
+         peak);
+    w = weights(column + kConsumers * 4, column + kConsumers * 4 < columns);
+  }
+  control().squares[self.thread] = squares;
+  note_peak(self, peak);
 }
 
 // The power of two that a GEMV's input carries.
@@ -87,6 +142,7 @@ NYBBLE_DEVICE uint8_t* ordered_input(const Consumer& self, const Gemv& p) {
   return input_memory() + (p.order ? self.launch.input_bytes >> 1 : 0);
 }
 
+template <bool kOptions>
 NYBBLE_DEVICE void receive_input(const Consumer& self, const Task& task) {
   const Gemv& p = task.gemv;
   const bool is_in_order = !p.order;
@@ -97,6 +153,8 @@ NYBBLE_DEVICE void receive_input(const Consumer& self, const Task& task) {
     gather_input<Prologue::kPlain, 2>(self, task, landing);
   } else if (p.prologue == Prologue::kGated) {
     gather_input<Prologue::kGated, 1>(self, task, landing);
+  } else if (kOptions && p.prologue == Prologue::kSandwich) {
+    gather_sandwich(self, task, landing);
   } else {
     gather_input<Prologue::kSelected, 2>(self, task, landing);
   }

@@ -27,6 +27,7 @@ NYBBLE_DEVICE bool await_step(int step) {
 }
 
 // Whether a step is the last is known as it begins, so the producer never starts a copy that nobody waits for.
+template <bool kOptions>
 NYBBLE_DEVICE void produce(const MappedLaunch& launch, int warp) {
   const int lane = threadIdx.x % 32;
   TaskReader tasks(launch, warp);
@@ -49,7 +50,7 @@ NYBBLE_DEVICE void produce(const MappedLaunch& launch, int warp) {
         }
       } else if (task.kind == Kind::kAttention) {
         await_step(step);  // so that the previous step's keys and values are in the cache
-        feed_attention(ring, task, launch, launch.position + step);
+        feed_attention<kOptions>(ring, task, launch, launch.position + step);
       }
     }
     __syncwarp();
@@ -70,6 +71,7 @@ NYBBLE_DEVICE void begin_step(Consumer& self, TaskReader& tasks) {
   sync_with_epilogue();  // for the residual stream
 }
 
+template <bool kOptions>
 NYBBLE_DEVICE void consume(const Launch& launch, int warp) {
   TaskReader tasks(launch, warp);
   Consumer self(launch, warp, threadIdx.x % 32);
@@ -78,12 +80,12 @@ NYBBLE_DEVICE void consume(const Launch& launch, int warp) {
       const Task& task = tasks.read();
       self.forget_indices();
       if (task.kind == Kind::kGemv) [[likely]] {
-        if (!is_skipped(task.gemv, launch)) run_gemv(self, task);
+        if (!is_skipped(task.gemv, launch)) run_gemv<kOptions>(self, task);
       } else {
         if (task.kind == Kind::kDelta) {
           run_delta(self, task);
         } else if (task.kind == Kind::kAttention) {
-          run_attention(self, task);
+          run_attention<kOptions>(self, task);
         } else if (task.kind == Kind::kMerge) {
           run_merge(self, task);
         } else {
@@ -96,9 +98,10 @@ NYBBLE_DEVICE void consume(const Launch& launch, int warp) {
   } while (!is_last_step());
 }
 
+template <bool kOptions>
 NYBBLE_DEVICE void finish_gemvs(const Launch& launch, int warp) {
   TaskReader tasks(launch, warp);
-  EpilogueThread self = {launch, int(threadIdx.x) - kConsumers};
+  EpilogueThread<kOptions> self = {launch, int(threadIdx.x) - kConsumers};
   do {
     do {
       const Task& task = tasks.read();
@@ -115,6 +118,7 @@ NYBBLE_DEVICE void finish_gemvs(const Launch& launch, int warp) {
 
 namespace nybble::NYBBLE_TIER {
 
+template <bool kOptions>
 __global__ void __launch_bounds__(megakernel::kThreads, 1)
     decode_kernel(const __grid_constant__ megakernel::MappedLaunch launch) {
   using namespace megakernel;
@@ -129,10 +133,10 @@ __global__ void __launch_bounds__(megakernel::kThreads, 1)
   if (const int warp = own_warp(); warp >= kWarps) {
     // A dequantized chunk alone takes 64 registers.
     if constexpr (Arch::kWgmma) ptx::give_up_registers<64>();
-    warp < kWarps + kEpilogueThreads / 32 ? finish_gemvs(launch, warp) : produce(launch, warp);
+    warp < kWarps + kEpilogueThreads / 32 ? finish_gemvs<kOptions>(launch, warp) : produce<kOptions>(launch, warp);
   } else {
     if constexpr (Arch::kWgmma) ptx::take_registers<104>();
-    consume(launch, warp);
+    consume<kOptions>(launch, warp);
   }
 }
 

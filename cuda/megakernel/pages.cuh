@@ -13,8 +13,12 @@ namespace nybble::megakernel {
 constexpr int kPanelColumns = 64, kPanelRowBytes = 2 * kPanelColumns;
 
 struct MappedLaunch : Launch {
-  ptx::TensorMap page_map;  // all rows of the pool; only Hopper needs it
+  ptx::TensorMap page_map, window_map;  // all rows of each pool; only Hopper needs them
 };
+
+NYBBLE_DEVICE const Pages& pages_of(const Launch& launch, bool slides) {
+  return slides ? launch.options.window_pages : launch.pages;
+}
 
 // Where a value lies in its slot, in bytes.
 NYBBLE_DEVICE int tile_offset(const Pages& pages, unsigned token, unsigned column) {
@@ -28,12 +32,13 @@ NYBBLE_DEVICE int pool_row(const Pages& pages, int first_row, unsigned position)
 }
 
 // A last panel that is not full brings along the start of the next row, which nothing reads.
-NYBBLE_DEVICE void copy_tile(const MappedLaunch& launch, int first_row, uint8_t* to, ptx::Mbarrier& landed) {
-  const Pages& pages = launch.pages;
+NYBBLE_DEVICE void copy_tile(const MappedLaunch& launch, bool slides, int first_row, uint8_t* to,
+                             ptx::Mbarrier& landed) {
+  const Pages& pages = pages_of(launch, slides);
   const int bytes = ceil_div(pages.head_dim, kPanelColumns) * kPanelRowBytes << pages.tile_shift;
   if constexpr (Arch::kBulkCopy) {
     ptx::expect_bytes(landed, bytes);
-    ptx::copy_box(to, launch.page_map, first_row, 0, landed, ptx::evict_first());
+    ptx::copy_box(to, slides ? launch.window_map : launch.page_map, first_row, 0, landed, ptx::evict_first());
   } else {
     const uint16_t* first = pages.pool + int64_t{first_row} * pages.head_dim;
     ptx::copy_pieces(to, bytes, landed, threadIdx.x % 32, true, [&](unsigned at) {

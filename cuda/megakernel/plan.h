@@ -59,6 +59,7 @@ enum class Prologue : uint8_t {
   kNorm,      // RMSNorm over the vector
   kGated,     // times the vector at `side`, after RMSNorm over each head if there is a `norm`
   kSelected,  // a vector for each selected expert, padded to whole chunks
+  kSandwich,  // like kNorm, of the stream at `side` plus the normalized input, which is a branch
 };
 
 enum class Epilogue : uint8_t {
@@ -72,8 +73,16 @@ enum class Epilogue : uint8_t {
 };
 
 struct Convolution {
-  int32_t conv_rows, activated_rows;
+  int32_t conv_rows;
   uint32_t conv_state;  // the offset of [conv_rows, kTaps - 1] in the state
+};
+
+struct Published {
+  int32_t activated_rows;
+  union {
+    Convolution conv;
+    Buffer stream;  // for kSandwich: where one block publishes the new residual stream, unless the tag is 0
+  };
 };
 
 // A GEMV whose matrix is put together from the experts that a router has selected.
@@ -98,13 +107,16 @@ struct Gemv {
   const uint8_t* weights;
   const RowFactors* factors;  // null for bf16
   const int32_t* order;       // the true column of each stored one, or -1; null if they are in order
-  const float* norm;          // [columns]
-  const float* taps;          // [conv_rows, kTaps]
+  const float* norm;          // [columns], padded to a multiple of 4; for kSandwich, the branch's follow
+  union {
+    const float* taps;  // [conv_rows, kTaps]
+    const float* bias;  // [rows], or null; for kPublish without a convolution, and for kResidual
+  };
   int32_t rows, columns;
   float gain;  // the least of the rows' gains: the rows are near enough in size to share it
   float eps;
   union {
-    Convolution conv;
+    Published published;
     Selected selected;
   };
   uint8_t layout, norm_width;
@@ -127,7 +139,7 @@ struct Embed {
 struct Attention {
   const float* query_norm;  // [head_dim], or null
   const float* key_norm;
-  const double* turns;  // per position, for each rotating pair
+  const double* turns;  // per position, for each rotating pair; with LongRoPE, those of a long sequence follow
   int32_t head_dim, rotating_pairs;
   int32_t group;  // query heads that share a pass over one KV head
   int32_t groups_per_kv_head;
@@ -135,7 +147,9 @@ struct Attention {
   int32_t key_row, value_row;                      // of the first head, within a page
   int32_t splits;
   int32_t round_tiles;
-  float eps, scale;  // the scale includes log2(e)
+  float eps, scale;                // the scale includes log2(e)
+  int32_t window;                  // or 0. The splits are so few that each has a tile of a full window
+  float rotary_scale, tanh_scale;  // as in RotaryParams and AttentionOptions
 };
 
 // Work ranges count units of the output.
@@ -206,6 +220,17 @@ struct Pages {
   int32_t tile_shift;  // log2 of the tokens that one slot of the ring holds
 };
 
+// What only some models have. The kernel has an instantiation of its own for these, and for biases, kSandwich and the
+// last fields of Attention, so that the other models' hand-offs wait for none of it.
+struct Options {
+  int32_t any;
+  int32_t gelu;                  // in place of every SiLU
+  float logit_cap, temperature;  // each 0 for none; the latter as in RotaryParams
+  int32_t temperature_period;
+  int32_t is_long;  // the sequence has outgrown LongRoPE's short length
+  Pages window_pages;
+};
+
 struct Launch {
   // The model.
   const Phase* phases;
@@ -233,6 +258,8 @@ struct Launch {
   int32_t* appended;  // [steps], pinned: each step's token, written as the step begins
   HostFlags* host_flags;
   uint64_t* timeline;  // [blocks, phase_count, 3] for the last step, or null
+
+  Options options;
 };
 
 constexpr int shared_bytes(const Launch& launch) {

@@ -15,14 +15,24 @@ class HeadRotation {
   static constexpr int kPairs = kMaxHeadDim / 2 / 32;
 
   // None of this depends on the head's values, so it can run while they are on their way. `norm` may be null.
-  NYBBLE_DEVICE HeadRotation(const Attention& p, const float* norm, int rotating_pairs, int position, int lane)
+  NYBBLE_DEVICE HeadRotation(const Attention& p, const float* norm, const double* turns, int rotating_pairs,
+                             int position, int lane)
       : p_(p), normed_(norm), rotating_pairs_(rotating_pairs), lane_(lane) {
 #pragma unroll
     for (int i = 0; i < 2 * kPairs; ++i) weight_[i] = norm && holds(i) ? __ldg(norm + dimension(i)) : 1.0f;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       const int pair = i * 32 + lane;
-      rotation_at(pair < rotating_pairs ? __ldg(p.turns + pair) : 0.0, position, sine_[i], cosine_[i]);
+      rotation_at(pair < rotating_pairs ? __ldg(turns + pair) : 0.0, position, sine_[i], cosine_[i]);
+    }
+  }
+
+  // Of the dimensions that turn, and of all.
+  NYBBLE_DEVICE void scale(float turning, float all) {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const float factor = i * 32 + lane_ < rotating_pairs_ ? turning * all : all;
+      sine_[i] *= factor, cosine_[i] *= factor;
     }
   }
 

@@ -47,6 +47,7 @@ struct Control {
       uint32_t own[kBins], all[kBins];
     } counts;
   };
+  float branch_squares[kWarps];
 };
 static_assert(sizeof(Control) <= kControlBytes && kControlBytes % 128 == 0);
 

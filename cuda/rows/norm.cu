@@ -83,7 +83,7 @@ struct SandwichLaunch : SandwichParams {
 };
 
 // A thread reads the same columns in each of its three passes, so the later ones find them in L1.
-__global__ void __launch_bounds__(kMostRowThreads)
+__global__ void __launch_bounds__(kMostRowThreads, 1)
     sandwich_norm_kernel(const __grid_constant__ WithThreadGroups<SandwichLaunch> p) {
   const ThreadGroup thread_group(p.thread_groups, p.rows, p.columns);
   auto load = [&](const Strided& x, int column) { return Row(x, thread_group.row, x.data ? p.columns : 0)[column]; };

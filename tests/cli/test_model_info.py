@@ -100,7 +100,7 @@ def test_gguf(tmp_path):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"model_type": "gemma3"}, "'gemma3', but nybble supports only"),
+        ({"model_type": "falcon"}, "'falcon', but nybble supports only"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"num_hidden_layers": 4}, "is missing"),
         ({"intermediate_size": 64}, "has shape"),

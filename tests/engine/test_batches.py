@@ -58,7 +58,7 @@ def test_the_indices_of_a_padded_decode_step():
     segments = [Segment([7], 64, [5, 2, 9], 3), Segment([8], 63, [4, 6], 0)]
     tokens, positions, cache_slots = [7, 8, -1], [64, 63, -1], [2 * 64, 4 * 64 + 63, -1]
     outputs, offsets, lengths, state_slots, table = [0, 1, -1], [0, 1, 2, 2], [65, 64, 0], [3, 0, -1], [5, 2, -1, -1, 4]
-    expected = tokens + positions + cache_slots + outputs + offsets + lengths + state_slots + table
+    expected = tokens + positions + outputs + offsets + lengths + state_slots + cache_slots + table
     assert BatchShape(3, 3, 4, False, False).pack(segments).tolist() == expected
 
 
@@ -97,7 +97,7 @@ def test_a_layer_with_a_forward_of_its_own_decodes_from_graphs(device, monkeypat
 
     def describe(decoder):
         model = family.describe(decoder)
-        layers = (replace(each, mlp=Subclass(each.mlp.gate, each.mlp.up, each.mlp.down)) for each in model.layers)
+        layers = (replace(each, mlp=Subclass(each.mlp.gate_up, each.mlp.down)) for each in model.layers)
         return replace(model, layers=tuple(layers))
 
     family, calls = FAMILIES["llama"], []

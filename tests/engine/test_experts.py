@@ -95,7 +95,7 @@ def test_experts_are_read_once_stacked_as_they_are_packed_and_let_go_of(monkeypa
         ("one by one", {"experts.19.up_proj.weight": torch.ones(32, 64)}, "experts.19.up_proj.weight, but .* no place"),
         ("one by one", {"experts.3.up_proj.weight": torch.ones(64, 32)}, r"experts.3.up_proj.weight has shape \[64"),
         ("one by one", {"experts.3.up_proj.weight": torch.ones(32, 64).half()}, "expert 3 is float16, but expert 0"),
-        ("one by one", {"experts.3.up_proj.bias": torch.ones(32)}, "does not support biases"),
+        ("one by one", {"experts.3.up_proj.bias": torch.ones(32)}, "up_proj.bias, but the config has no place"),
         ("one by one", {"experts.gate_up_proj": torch.ones(19, 64, 64)}, "experts.gate_up_proj, but .* no place"),
         ("fused", {"experts.down_proj": torch.ones(19, 32, 64)}, r"needs \[19, 64, 32\]"),
         ("fused", {"experts.gate_up_proj": None}, "experts.gate_up_proj is missing"),

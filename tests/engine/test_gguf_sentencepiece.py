@@ -2,7 +2,6 @@
 
 import io
 
-import numpy as np
 import pytest
 import sentencepiece
 from gguf import TokenType
@@ -107,10 +106,3 @@ def test_a_chat_and_its_reply(load):
 def test_bad_vocabularies(load, changes, message):
     with refused(message):
         load(keys_of(trained()) | changes)
-
-
-def test_mixtral_is_refused_though_it_calls_itself_llama(load):
-    experts = {"llama.expert_count": 8, "llama.expert_used_count": 2}
-    router = {"blk.0.ffn_gate_inp.weight": np.ones((8, CONFIG["hidden_size"]), np.float32)}
-    with refused("expert|ffn_gate_inp"):
-        load(keys_of(trained()) | experts, router)

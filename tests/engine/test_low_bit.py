@@ -93,8 +93,8 @@ def test_tiled_value_heads():
     mixer, heads = first.mixer, np.array([0, 3, 1, 4, 2, 5])
     values = (heads[:, None] * 64 + np.arange(64)).ravel()
     channels = np.r_[:96, 96 + values]
-    moved = {mixer.qkv: channels, mixer.conv: channels, mixer.gate: values, mixer.output: np.s_[:, values]}
-    for tensor, index in (moved | dict.fromkeys([mixer.decay, mixer.beta, mixer.a_log, mixer.dt_bias], heads)).items():
+    moved = {mixer.qkvz[0]: channels, mixer.conv: channels, mixer.qkvz[1]: values, mixer.output: np.s_[:, values]}
+    for tensor, index in (moved | dict.fromkeys([*mixer.ba, mixer.a_log, mixer.dt_bias], heads)).items():
         arrays[tensor.name] = arrays[tensor.name][index]
     for tiled in (False, True):
         layers = (replace(first, mixer=replace(mixer, tiled=tiled)), *architecture.layers[1:])

@@ -146,7 +146,7 @@ def test_each_matrix_is_imported_once(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("settings", "change", "message"),
     [
-        (AWQ, {"model.layers.0.mlp.up_proj.bias": torch.ones(256)}, "up_proj.bias, but nybble does not support biases"),
+        (AWQ, {"model.layers.0.mlp.up_proj.bias": torch.ones(256)}, "up_proj.bias, but the config has no place"),
         (AWQ, {"model.layers.0.mlp.act.scales": torch.ones(256)}, "act.scales, but the config has no place"),
         (AWQ | {"group_size": 64}, {}, "tensor model.layers.0.*: scales has 1 groups"),
         (AWQ | {"quant_method": "gptq"}, {}, "tensor model.layers.0.*: q.* has shape"),

@@ -12,10 +12,16 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 import nybble
 from nybble.engine.stream import reply_of
 from support.engine import CONFIGS, HYBRID, ONE_LAYER
+from support.families import FAMILIES
 from support.models import arrays_of, random_model, random_tokens
 from support.replies import SteppedEngine, check_reply
 
-MODELS = {"dense": ONE_LAYER, "hybrid": CONFIGS[HYBRID]}
+MODELS = {
+    "dense": ONE_LAYER,
+    "hybrid": CONFIGS[HYBRID],
+    "windows": FAMILIES["ministral"] | {"sliding_window": 40},
+    "longrope": FAMILIES["phi3-longrope"] | {"original_max_position_embeddings": 130, "sliding_window": 70},
+}
 OPTIONS = [
     {},
     {"temperature": 0.8, "seed": 2**64 - 5},
@@ -45,7 +51,9 @@ class Requests(RuleBasedStateMachine):
         self.model = nybble.Model.from_arrays(self.config, arrays_of(self.oracle), device="cpu")
         backend = self.model._backend
         self.memory, backend.chunk_tokens, backend.runs_ahead = backend.memory, 96, runs_ahead
-        self.memory.limit = pages * backend.pages.entry_bytes + 3 * backend.states.entry_bytes
+        self.memory.limit = (
+            pages * (backend.pages.entry_bytes + backend.window_pages.entry_bytes) + 3 * backend.states.entry_bytes
+        )
         self.engine = SteppedEngine(backend, None, prefix_cache)
         self.stack.enter_context(self.memory.busy())
 
@@ -92,7 +100,13 @@ class Requests(RuleBasedStateMachine):
         assert len(set(pages)) == len(pages) == memory.pages.used
         assert len(set(slots)) == len(slots) == memory.states.used
         assert Counter(node for row in running for node in row.path) == +Counter({node: node.users for node in nodes})
-        assert memory.pages.nbytes + memory.states.nbytes <= memory.limit
+        assert memory.nbytes <= memory.limit
+        windows = [row.window for row in running if row.window]
+        private = [page for own in windows for i, page in enumerate(own.table) if page >= 0 and i not in own._owners]
+        pages = [*private, *(node.window_page for node in nodes if node.window_page >= 0)]
+        assert len(set(pages)) == len(pages) == memory.window_pages.used
+        users = Counter(node for own in windows for node in own._owners.values())
+        assert users == +Counter({node: node.window_users for node in nodes})
 
     def teardown(self):
         if not self.engine:
@@ -113,7 +127,7 @@ class Requests(RuleBasedStateMachine):
         self.every_entry_has_one_owner()
         self.memory.prefixes.clear()
         self.stack.close()
-        assert self.memory.pages.nbytes == self.memory.states.nbytes == 0
+        assert self.memory.nbytes == 0
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -16,6 +16,7 @@ from nybble.megakernel.plan import Epilogue, Kind, Plan, Pools, Prologue
 from nybble.megakernel.records import LAUNCH, PHASE, kernel
 from nybble.models import describe
 from nybble.weights.packing import layouts
+from support.families import FAMILIES
 from support.models import MOE, TINY
 from support.shapes import QWEN3_5_0_8B, QWEN3_5_35B_A3B
 
@@ -24,7 +25,13 @@ SHARED_MEMORY = 227 * 1024
 
 def plan_of(architecture, blocks, storage=Storage.dense, shared_memory=SHARED_MEMORY):
     matrices = {linear: split(linear, storage) for linear in find(Linear, architecture)}
-    return Plan(architecture, blocks, shared_memory, matrices, Pools(dict.fromkeys(find(Cache, architecture), 0), 0, 1))
+    return Plan(
+        architecture,
+        blocks,
+        shared_memory,
+        matrices,
+        Pools(dict.fromkeys(find(Cache, architecture), 0), (0, 1), (0, 1)),
+    )
 
 
 def mixed(tensor):
@@ -54,7 +61,7 @@ def items(phase, vocabulary):
 
 
 def accesses(phase, first, count, kv_tile):
-    """Yields (buffer, start, stop) for the words that a block reads or writes. Writes are to "output"."""
+    """Yields (buffer, start, stop) for the words that a block reads or writes. Writes are to "output" and "stream"."""
     kind, end = phase["kind"], first + count
     if kind == Kind.EMBED:
         yield "output", 8 * first, 8 * end
@@ -65,8 +72,10 @@ def accesses(phase, first, count, kv_tile):
             yield from (("input", at, at + width) for at in range(0, p["columns"], stride))
         else:
             yield "input", 0, -(-p["columns"] // 4) * 4
-        if p["prologue"] == Prologue.GATED:
+        if p["prologue"] in (Prologue.GATED, Prologue.SANDWICH):
             yield "side", 0, p["columns"]
+        if p["prologue"] == Prologue.SANDWICH and p["published"]["stream"]["tag"] and first == 0:
+            yield "stream", 0, -(-p["columns"] // 4) * 4
         if p["epilogue"] == Epilogue.SELECTED_SWIGLU:
             for tile in range(first, end, p["tiling"]["batch_tiles"]):
                 choice, within = divmod(tile, p["selected"]["tiles"])
@@ -152,12 +161,13 @@ def check(plan, vocabulary, position, records=None):
             assert (ranges[["first", "count"]][:, index] == ranges[["first", "count"]][:, owner]).all(), (
                 "private rows changed hands"
             )
-        tasks = {name: defaultdict(list) for name in ("input", "side", "output")}  # of each span
+        tasks = {name: defaultdict(list) for name in ("input", "side", "stream", "output")}  # of each span
+        phase["stream"] = phase["gemv"]["published"]["stream"]
         for block, work in enumerate(zip(first.tolist(), count.tolist(), strict=True)):
             for name, start, stop in accesses(phase, *work, position >> plan.pages["tile_shift"]) if work[1] else ():
                 precedes.setdefault(task := index * plan.blocks + block, 1 << task)
                 tasks[name][start, stop].append(task)
-        for name, spans in tasks.items():
+        for name, spans in (item for item in tasks.items() if item[1]):
             offset, tag, stride = phase[name]["offset"], phase[name]["tag"], phase[name]["lines"] * kernel.LINE_WORDS
             end = max((stop for _, stop in spans), default=0)
             assert offset + end + (kernel.COPIES - 1) * stride <= plan.exchange_words
@@ -165,7 +175,7 @@ def check(plan, vocabulary, position, records=None):
             for (start, stop), users in spans.items():
                 words, size = slice(offset + start, offset + stop), stop - start
                 earlier = set(writers[words])
-                if name == "output":
+                if name in ("stream", "output"):
                     task, *rivals = users
                     assert not rivals, "words are written twice"
                     assert tag not in tags[words], "a write does not change the tag"
@@ -185,6 +195,13 @@ def check(plan, vocabulary, position, records=None):
 def test_every_grid(name):
     architecture = describe((TINY | MOE)[name])
     for blocks, storage in product(range(1, 149), [Storage.dense, mixed]):
+        check(plan_of(architecture, blocks, storage), architecture.vocab_size, position=[0, 64, 200][blocks % 3])
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen2", "phi3", "qwen3_next"])
+def test_the_grids_of_other_families(name):
+    architecture = describe(FAMILIES[name])
+    for blocks, storage in product([*range(1, 20), 132], [Storage.dense, mixed]):
         check(plan_of(architecture, blocks, storage), architecture.vocab_size, position=[0, 64, 200][blocks % 3])
 
 
@@ -237,7 +254,7 @@ def test_every_layout_finds_the_slots_of_its_chunks():
 
 
 @pytest.mark.parametrize(
-    "dtype", [LAUNCH, LAUNCH["pages"], *(PHASE[name] for name in PHASE.names if PHASE[name].names)]
+    "dtype", [LAUNCH, LAUNCH["pages"], LAUNCH["options"], *(PHASE[name] for name in PHASE.names if PHASE[name].names)]
 )
 def test_records_list_every_field(dtype):
     """A field that the binding forgot would leave a hole that alignment does not explain."""

@@ -66,7 +66,7 @@ def test_llama3_frequencies_in_both_spellings():
     newer = without(LLAMA3, "rope_scaling", "rope_theta")
     newer["rope_parameters"] = {**LLAMA3["rope_scaling"], "rope_theta": LLAMA3["rope_theta"]}
     for config in (LLAMA3, newer):
-        np.testing.assert_allclose(describe(config).layers[0].mixer.frequencies, expected, rtol=1e-5)
+        np.testing.assert_allclose(describe(config).layers[0].mixer.rotary.frequencies, expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_mlx_exports_are_refused():
 @pytest.mark.parametrize(
     ("config", "change", "message"),
     [
-        (LLAMA, {"model_type": "gpt2"}, "model_type is 'gpt2'.*'llama', 'qwen3'"),
+        (LLAMA, {"model_type": "gpt2"}, "model_type is 'gpt2'.* llama, .* qwen3,"),
         (LLAMA, {"configuration_files": ["config.4.0.0.json"]}, "configuration_files"),
         (LLAMA, {"model_type": None}, "no model_type"),
         (LLAMA, {"model_type": ["llama"]}, "model_type"),
@@ -131,19 +131,18 @@ def test_mlx_exports_are_refused():
         (GRANITE_MOE, {"logits_scaling": 0}, "logits_scaling is 0"),
         (GRANITE_MOE, {"residual_multiplier": math.inf}, "residual_multiplier is inf"),
         (GRANITE_MOE, {"model_type": "granitemoehybrid"}, "granitemoehybrid"),
-        (LLAMA, {"attention_bias": True}, "attention_bias"),
         (LLAMA, {"mlp_bias": True}, "mlp_bias"),
         (LLAMA, {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         (LLAMA, {"sliding_window": 128}, "sliding_window"),
-        (QWEN3, {"use_sliding_window": True}, "use_sliding_window"),
+        (QWEN3_MOE, {"use_sliding_window": True}, "use_sliding_window"),
         (QWEN3, {"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
         (QWEN3, {"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
         (QWEN3_5, {"layer_types": ["full_attention"]}, "list of 4"),
         (QWEN3_5, {"attn_output_gate": False}, "attn_output_gate"),
         (LLAMA, {"rope_interleaved": True}, "rope_interleaved"),
-        (LLAMA, {"rope_scaling": {"type": "linear", "factor": 2.0}}, "linear"),
-        (QWEN3_5, {"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
-        (QWEN3_5, {"rope_scaling": {"rope_type": "yarn"}}, "yarn"),
+        (LLAMA, {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
+        (QWEN3_5, {"rope_parameters": {"rope_type": "yarn"}}, "rope_parameters has no factor"),
+        (QWEN3_5, {"rope_scaling": {"rope_type": "yarn"}}, "rope_scaling has no factor"),
         (LLAMA, {"rope_scaling": {"factor": 2.0}}, "rope_scaling.factor"),
         (LLAMA, {"rope_scaling": {"rope_type": "llama3"}}, "no factor"),
         (LLAMA, {"rope_scaling": {**LLAMA3["rope_scaling"], "high_freq_factor": 1}}, "high_freq_factor"),
@@ -191,8 +190,8 @@ def test_a_null_number_is_not_guessed(change):
 def test_options_count_at_either_level():
     with refused(r"config\.mlp_bias"):
         describe({"model_type": "qwen3_5", "text_config": QWEN3_5, "mlp_bias": True})
-    with refused(r"config\.text_config\.attention_bias"):
-        describe({"model_type": "qwen3_5", "text_config": QWEN3_5 | {"attention_bias": True}})
+    with refused(r"config\.text_config\.mlp_bias"):
+        describe({"model_type": "qwen3_5", "text_config": QWEN3_5 | {"mlp_bias": True}})
 
 
 def test_options_that_are_switched_off_pass():

@@ -64,16 +64,27 @@ def in_bf16(model):
 
 def routers_of(model):
     names = (name.removesuffix(".weight") for name, _ in model.named_parameters())
-    return [model.get_submodule(name) for name in names if name.endswith(("mlp.gate", "router", "router.layer"))]
+    kinds = ("mlp.gate", "router", "router.layer", "router.proj")
+    return [model.get_submodule(name) for name in names if name.endswith(kinds)]
 
 
 def tokens_without_near_ties(config, model, length, margin=0.06):
     """At each of them, every router's last selected logit leads the next by several times its error in bf16."""
-    top_k, gaps, rng = config["num_experts_per_tok"], [], np.random.default_rng(0)
+    top_k = config.get("top_k_experts") or model.config.num_experts_per_tok
+    gaps, rng = [], np.random.default_rng(0)
+
+    def lead(keys, count):
+        keys = keys.sort(descending=True).values
+        return (keys[:, count - 1] - keys[:, count : count + 1].sum(1)).abs().numpy()
 
     def note(router, inputs):
-        logits = (inputs[0].reshape(length, -1) @ router.weight.T).sort(descending=True).values
-        gaps.append((logits[:, top_k - 1] - logits[:, top_k : top_k + 1].sum(1)).abs().numpy())
+        keys = torch.nn.functional.linear(inputs[0].reshape(length, -1), router.weight, getattr(router, "bias", None))
+        if hasattr(router, "e_score_correction_bias"):  # a sigmoid's slope is at most a quarter
+            keys = 4 * (keys.sigmoid() + router.e_score_correction_bias).reshape(length, router.num_group, -1)
+            groups = keys.topk(2).values.sum(-1)
+            gaps.append(lead(groups, router.topk_group))
+            keys = keys.take_along_dim(groups.topk(router.topk_group).indices[..., None], 1).flatten(1)
+        gaps.append(lead(keys, top_k))
 
     hooks = [router.register_forward_pre_hook(note) for router in routers_of(model)]
     tokens, close = np.zeros(length, int), np.ones(length, bool)

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import sys
 
 import numpy as np
@@ -106,13 +107,14 @@ def random_model(config, seed=0, device="cpu"):
     """The text model of `config` in float32, with seeded weights that bf16 holds exactly."""
     settings = copy.deepcopy(config.get("text_config", config))
     settings.setdefault("tie_word_embeddings", config.get("tie_word_embeddings", False))
+    eager = {"attn_implementation": "eager"} if "attn_logit_softcapping" in settings else {}  # or it would be ignored
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(**settings), dtype=torch.float32, experts_implementation="eager"
+            transformers.AutoConfig.for_model(**settings), dtype=torch.float32, experts_implementation="eager", **eager
         )
     model.eval().requires_grad_(False)
     generator = torch.Generator(device).manual_seed(seed)
-    for name, weight in model.named_parameters():
+    for name, weight in arrays_of(model).items():
         noise = torch.randn(weight.shape, generator=generator, device=device)
         weight.copy_(_scaled(name, noise, settings["model_type"]).bfloat16())
     return model
@@ -124,16 +126,22 @@ def _scaled(name, noise, model_type):
         return torch.linspace(-5, 0.5, len(noise), device=noise.device) + 0.2 * noise
     if name.endswith("dt_bias"):
         return 0.5 * noise
-    if name.endswith("norm.weight"):
-        adds_one = model_type.startswith("qwen3_5") and "linear_attn" not in name
-        return 0.2 * noise + (0 if adds_one else 1)
+    if re.search(r"norm(_\d)?\.weight$|scale$|layer_scalar$", name):
+        adds_one = model_type.startswith(("qwen3_5", "qwen3_next", "gemma2", "gemma3")) and "linear_attn" not in name
+        is_unscaled = model_type.startswith("gemma4") and name.endswith("q_norm.weight")  # its scores have no scale
+        return (0.2 * noise + (0 if adds_one else 1)) * (len(noise) ** -0.5 if is_unscaled else 1)
+    if name.endswith("bias"):
+        return (0.1 if "e_score" in name else 0.3) * noise
+    if name.endswith("sinks"):
+        return 2 + noise
     gain = 2 if name.endswith(("embed_tokens.weight", "lm_head.weight")) else 1
-    return noise * gain * noise.shape[-1] ** -0.5
+    return noise * gain * noise.shape[-2 if model_type == "gpt_oss" and noise.ndim == 3 else -1] ** -0.5
 
 
 def arrays_of(model):
     """The model's tensors under their checkpoint names; a tied head is left out, as in checkpoints."""
-    return {name: weight.detach() for name, weight in model.named_parameters()}
+    stored = model.state_dict().keys()
+    return {name: each.detach() for name, each in (*model.named_parameters(), *model.named_buffers()) if name in stored}
 
 
 def oracle_logits(model, tokens):

@@ -29,6 +29,8 @@ def check_reply(oracle, prompt, options, reply, device="cpu"):
     tokens = [*prompt, *reply.tokens]
     logits = oracle_logits(oracle, tokens)
     tolerance = 2e-3 if device == "cpu" else 3 * np.abs(oracle_logits(in_bf16(oracle), tokens) - logits).max()
+    if len(prompt) <= (short := getattr(oracle.config, "original_max_position_embeddings", 0)):  # LongRoPE's
+        logits[:short] = oracle_logits(oracle, tokens[:short])
     for position in range(len(prompt), len(tokens)):
         scores = adjusted(logits[position - 1], tokens[:position], len(prompt), options)
         if temperature := options.get("temperature"):

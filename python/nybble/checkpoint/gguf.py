@@ -49,6 +49,8 @@ class Gguf(Tensors[Any]):
         record = self._entries[name]
         with naming(name):
             scale = _value(self._scales[name]) if name in self._scales else None
+            if rows is not None and len(record.shape) == 1 and record.type in _PLAIN:
+                return _value(record)[rows]
             if rows is not None and record.data is not None:
                 if scale is not None:
                     scale = row_multipliers("scale", float_scales("scale", scale), record.shape)[rows]

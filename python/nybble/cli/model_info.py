@@ -4,22 +4,22 @@ from nybble._checks import one_line
 from nybble.cli.terminal import write
 from nybble.engine import memory
 from nybble.engine.summary import Summary, decline_reason, obstacle_on_every_gpu, obstacles, summarize
-from nybble.layers import Architecture, Attention, Experts
+from nybble.layers import Architecture, Attention, Experts, find
 
 
 def model_info(source: str) -> None:
     """Ends with an error if no device of this machine can run the model."""
     summary = summarize(source)
     architecture = summary.architecture
-    parameters, cached = memory.parameters(architecture), memory.cached_values(architecture)
-    on_gpu = f"{'about ' if summary.estimated else ''}{_needs(summary.gpu_bytes, 2 * cached)}"
+    parameters = memory.parameters(architecture)
+    on_gpu = f"{'about ' if summary.estimated else ''}{_needs(architecture, summary.gpu_bytes, 2)}"
     limit, found = obstacle_on_every_gpu(summary), obstacles(summary)
     rows = {
         "Architecture": f"{summary.kind}, {_layers(architecture)}",
         "Parameters": f"{parameters:,}",
         "Formats": _formats(summary),
         "Context": f"{architecture.max_positions:,} tokens",
-        "On a CPU": _needs(4 * parameters, 4 * cached),
+        "On a CPU": _needs(architecture, 4 * parameters, 4),
         "On a GPU": f"will not run: {limit}" if limit else on_gpu,
         **({} if limit else {"Decodes": _path(decline_reason(summary))}),
         **{
@@ -37,8 +37,10 @@ def _path(reason: str) -> str:
     return f"from CUDA graphs, since {reason}" if reason else "in the megakernel"
 
 
-def _needs(weights: int, cache: int) -> str:
-    return f"{memory.size_text(weights)} of weights, and {memory.size_text(cache)} of cache for each token"
+def _needs(architecture: Architecture, weights: int, itemsize: int) -> str:
+    kept, sliding = (itemsize * memory.cached_values(architecture, sliding=each) for each in (False, True))
+    text = f"{memory.size_text(weights)} of weights, and {memory.size_text(kept + sliding)} of cache for each token"
+    return f"{text}, or {memory.size_text(kept)} past the window of {architecture.window:,}" if sliding else text
 
 
 def _layers(architecture: Architecture) -> str:
@@ -46,8 +48,8 @@ def _layers(architecture: Architecture) -> str:
     text = f"{len(layers)} layers of width {architecture.hidden_size:,}"
     if recurrent := sum(not isinstance(layer.mixer, Attention) for layer in layers):
         text += f", {recurrent} of them DeltaNet"
-    if mlp := next((layer.mlp for layer in layers if isinstance(layer.mlp, Experts)), None):
-        text += f", {mlp.top_k} of {mlp.down.shape[0]} experts for each token"
+    if mlp := next(iter(find(Experts, architecture)), None):
+        text += f", {mlp.router.top_k} of {mlp.down.shape[0]} experts for each token"
     return text
 
 

@@ -1,55 +1,68 @@
 """Who gets the pools' memory when it is short."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from nybble.engine.memory import size_text
-from nybble.engine.pools import Pool
+from nybble.engine.pools import Pool, Window
 from nybble.engine.prefixes import PrefixCache
-from nybble.layers.batch import PAGE_TOKENS
+from nybble.frameworks import Array
+from nybble.layers.batch import PAGE_TOKENS, Cache
 
 
 class Allocator:
-    """Keeps both pools within one budget, at the cost of the prefix cache. Its callers hold the backend's lock.
+    """Keeps the pools within one budget, at the cost of the prefix cache. Its callers hold the backend's lock.
 
     The budget is the user's `limit`. Without one it is a `share` of the device's memory, which leaves room for
     everything else, and which only a sequence that could not run otherwise may exceed.
     """
 
-    def __init__(self, pages: Pool, states: Pool, limit: int | None, share: Callable[[int], float]) -> None:
-        """`share` is told how many bytes the pools have already."""
-        self.pages, self.states, self.limit, self._share = pages, states, limit, share
-        self.prefixes = PrefixCache(pages, states)
+    def __init__(
+        self, pools: Sequence[Pool], window: Window | None, limit: int | None, share: Callable[[int], float]
+    ) -> None:
+        """`pools` are those of `caches_by_pool`. `share` is told how many bytes they have already."""
+        self.pools, self.window, self.limit, self._share = pools, window, limit, share
+        self.pages, self.window_pages, self.states = pools
+        self.prefixes = PrefixCache(self.pages, self.window_pages, self.states, window)
         self._budget: float = limit or math.inf
         self._is_exceeded = False
 
     @property
+    def arrays(self) -> dict[Cache, Array]:
+        return self.pages.arrays | self.window_pages.arrays | self.states.arrays
+
+    @property
     def usage(self) -> float:
         """The share of the memory for requests that running requests and contexts hold."""
-        used = sum(pool.used * pool.entry_bytes for pool in (self.pages, self.states))
+        used = sum(pool.used * pool.entry_bytes for pool in self.pools)
         return min(max(used - self.prefixes.evictable_bytes, 0) / max(self._budget, 1), 1.0)
 
     @property
     def most_tokens(self) -> int:
         """Of a sequence that has the pools to itself."""
-        if not self.pages.entry_bytes:
-            return 0 if self.limit and self.limit < self.states.entry_bytes else self.pages.limit * PAGE_TOKENS
-        fitting = (self.limit - self.states.entry_bytes) // self.pages.entry_bytes if self.limit else self.pages.limit
-        return max(min(fitting, self.pages.limit), 0) * PAGE_TOKENS
+        fits_window = not self.window or self.window.most_pages <= self.window_pages.limit
+        pages = min(self.pages.limit, self.pages.limit if fits_window else self.window_pages.limit)
+        lengths = range(PAGE_TOKENS, (pages + 1) * PAGE_TOKENS, PAGE_TOKENS)
+        return (bisect_right(lengths, self.limit, key=self.bytes_for) if self.limit else pages) * PAGE_TOKENS
 
     def bytes_for(self, tokens: int) -> int:
-        return -(-tokens // PAGE_TOKENS) * self.pages.entry_bytes + self.states.entry_bytes
+        pages = -(-tokens // PAGE_TOKENS)
+        sliding = min(pages, self.window.most_pages) if self.window else 0
+        return pages * self.pages.entry_bytes + sliding * self.window_pages.entry_bytes + self.states.entry_bytes
 
     @property
     def nbytes(self) -> int:
-        return self.pages.nbytes + self.states.nbytes
+        return sum(pool.nbytes for pool in self.pools)
 
     @contextmanager
     def busy(self) -> Iterator[None]:
         """While requests come and go, the pools keep what they have. This needs no lock."""
         self._budget = self.limit or self._share(self.nbytes)
-        with self.pages.keeping(grows_ahead=not self.limit), self.states.keeping(grows_ahead=not self.limit):
+        with ExitStack() as stack:
+            for pool in self.pools:
+                stack.enter_context(pool.keeping(grows_ahead=not self.limit))
             yield
 
     def take(self, pool: Pool, count: int, purpose: str, *, may_exceed: bool = True) -> list[int]:
@@ -57,7 +70,7 @@ class Allocator:
         try:
             return self._take(pool, count, purpose, self._budget)
         except MemoryError:
-            if self.limit and pool.nbytes_after(count) + self._other(pool).nbytes > self.limit:
+            if self.limit and self.nbytes - pool.nbytes + pool.nbytes_after(count) > self.limit:
                 raise MemoryError(f"cache_memory is {size_text(self.limit)}, and has no room for {purpose}") from None
             if self.limit or not may_exceed:
                 raise
@@ -68,8 +81,8 @@ class Allocator:
         """Give back all that no sequence uses, and say if there was anything."""
         before = self.nbytes
         self.prefixes.clear()
-        self.pages.trim()
-        self.states.trim()
+        for pool in self.pools:
+            pool.trim()
         return self.nbytes < before
 
     def return_excess(self) -> None:
@@ -79,25 +92,22 @@ class Allocator:
             self.reclaim()
 
     def _take(self, pool: Pool, count: int, purpose: str, budget: float) -> list[int]:
-        other = self._other(pool)
         while True:
-            needed = pool.nbytes_after(count)
-            excess = min(needed - pool.nbytes, needed + other.nbytes - budget)
+            growth = pool.nbytes_after(count) - pool.nbytes
+            excess = min(growth, self.nbytes + growth - budget)
             try:
                 if excess > 0:
                     raise MemoryError
                 return pool.take(count, purpose)
             except MemoryError:  # which may also be the device's
                 missing = math.ceil(excess / pool.entry_bytes) if excess > 0 else count
-                if not (other.trim() or self._evict(pool, missing)):
+                if not (any(other.trim() for other in self.pools if other is not pool) or self._evict(pool, missing)):
                     raise
 
     def _evict(self, pool: Pool, count: int) -> bool:
-        """From the pool itself if possible, since the other one can give back only its end."""
-        if pool is self.pages:
-            return self.prefixes.evict_pages(count) or self.prefixes.evict_state()
-        worth = -(-self.states.entry_bytes // max(self.pages.entry_bytes, 1))
-        return self.prefixes.evict_state() or self.prefixes.evict_pages(max(worth, 1))
-
-    def _other(self, pool: Pool) -> Pool:
-        return self.states if pool is self.pages else self.pages
+        """From the pool itself if possible, since another one can give back only its end."""
+        prefixes = self.prefixes
+        if pool is not self.states:
+            return prefixes.evict_pages(count) or prefixes.evict_windows(count) or prefixes.evict_state()
+        worth = max(-(-self.states.entry_bytes // max(self.pages.entry_bytes, 1)), 1)
+        return prefixes.evict_state() or prefixes.evict_pages(worth) or prefixes.evict_windows(worth)

@@ -1,8 +1,8 @@
 """From sequences on the host to the `Batch` of one step, whose indices travel as one array."""
 
 from array import array
-from collections.abc import Mapping, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate, islice, pairwise
 from operator import add
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from nybble.frameworks import Array
 from nybble.layers import Batch, Cache
-from nybble.layers.batch import PAGE_TOKENS
+from nybble.layers.batch import PAGE_TOKENS, Pages
 
 
 class Segment(NamedTuple):
@@ -22,10 +22,17 @@ class Segment(NamedTuple):
     pages: list[int]  # enough for them all
     state_slot: int
     checkpoint: tuple[int, int] | None = None  # one of the tokens, from 0, and a slot that also gets the state after it
+    window_pages: list[int] | None = None  # like `pages`, in the pool of sliding windows; -1 for those left behind
+    rotary_offset: int = 0  # added to the positions of a sequence that has outgrown LongRoPE's short length
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+
+def rotary_offset(length: int, short_length: int) -> int:
+    """Of a sequence of this length. LongRoPE's table has the rows for long sequences after those for short ones."""
+    return short_length if length > short_length else 0
 
 
 class Drawn(NamedTuple):
@@ -43,74 +50,85 @@ class BatchShape(NamedTuple):
     table_width: int
     all_logits: bool  # or only those of each sequence's last token
     has_checkpoints: bool
+    has_window_pages: bool = False  # without those, all layers use the one page table
 
     @classmethod
     def of(cls, segments: Sequence[Segment], all_logits: bool) -> "BatchShape":
         """Without any padding."""
-        tokens, starts, _, _, checkpoints = zip(*segments, strict=True)
+        tokens, starts, _, _, checkpoints, windows, _ = zip(*segments, strict=True)
         counts = list(map(len, tokens))
         width = -(-max(map(add, starts, counts)) // PAGE_TOKENS)
-        return cls(sum(counts), len(segments), width, all_logits, any(checkpoints))
+        return cls(sum(counts), len(segments), width, all_logits, any(checkpoints), any(windows))
 
     @property
     def sizes(self) -> list[int]:
-        """Of the index arrays, in the order of the fields of `Batch`."""
+        """Of the index arrays, in the order in which `batch` reads them."""
         tokens, count = self.tokens, self.sequences
         outputs, checkpoints = tokens if self.all_logits else count, 2 * count * self.has_checkpoints
-        return [tokens, tokens, tokens, outputs, count + 1, count, count, checkpoints, count * self.table_width]
+        pages = [tokens, count * self.table_width] * (1 + self.has_window_pages)
+        return [tokens, tokens, outputs, count + 1, count, count, checkpoints, *pages]
 
     def pack(self, segments: Sequence[Segment]) -> NDArray[np.int32]:
         """The indices of a step. They end with the last page that is in use, since a page table can be long."""
-        tokens, starts, tables, state_slots, checkpoints = zip(*segments, strict=True)
+        tokens, starts, tables, state_slots, checkpoints, windows, rotary_offsets = zip(*segments, strict=True)
         counts = list(map(len, tokens))
         offsets, lengths = list(accumulate(counts, initial=0)), list(map(add, starts, counts))
-        ids = array("i")
+        ids, is_decode = array("i"), max(counts) == 1
         for own in tokens:
             ids.extend(own)
+        firsts = list(map(add, starts, rotary_offsets))
         columns: list[Sequence[int]] = [
             ids,
-            *(_places_of_decode(starts, tables) if max(counts) == 1 else _places(starts, lengths, tables)),
+            firsts if is_decode else _runs(zip(firsts, counts, strict=True)),
             range(self.tokens) if self.all_logits else [end - 1 for end in offsets[1:]],
             offsets,
             lengths,
             state_slots,
             [i for pair in checkpoints for i in pair or (-1, -1)] if self.has_checkpoints else [],
         ]
-        indices, paddings = array("i"), (-1, -1, -1, -1, offsets[-1], 0, -1, -1)
+        indices, paddings = array("i"), (-1, -1, -1, offsets[-1], 0, -1, -1)
         for column, size, padding in zip(columns, self.sizes, paddings, strict=False):
             indices += array("i", column) + array("i", [padding]) * (size - len(column))
         no_pages = array("i", [-1]) * self.table_width
-        for length, pages in zip(lengths, tables, strict=True):
-            used = -(-length // PAGE_TOKENS)
-            indices.fromlist(pages[:used])
-            indices += no_pages[used:]
-        return np.frombuffer(indices, np.int32, len(indices) - self.table_width + used)
+        for pool in (tables, windows) if self.has_window_pages else (tables,):
+            indices += _slots_of_decode(starts, pool) if is_decode else _slots(starts, lengths, pool)
+            indices += array("i", [-1]) * (self.tokens - len(ids))
+            for length, pages in zip(lengths, pool, strict=True):
+                used = -(-length // PAGE_TOKENS)
+                indices.fromlist(pages[:used])
+                indices += no_pages[used:]
+            end = len(indices) - self.table_width + used
+            indices += no_pages * (self.sequences - len(segments))
+        return np.frombuffer(indices, np.int32, end)
 
     def batch(self, indices: Array, caches: Mapping[Cache, Array], dtype: str, wide_dtype: str) -> Batch:
         """Views of `indices`, which has room for all that `pack` could give."""
         views = (indices[start:end] for start, end in pairwise(accumulate(self.sizes, initial=0)))
-        tokens, positions, cache_slots, outputs, offsets, lengths, state_slots, checkpoints, table = views
+        tokens, positions, outputs, offsets, lengths, state_slots, checkpoints = islice(views, 7)
+        pools = [Pages(slots, next(views).reshape(self.sequences, self.table_width)) for slots in views]
         return Batch(
-            *(tokens, positions, cache_slots, outputs, offsets, lengths, state_slots),
+            *(tokens, positions, outputs, offsets, lengths, state_slots),
             checkpoints.reshape(self.sequences, 2) if self.has_checkpoints else None,
-            table.reshape(self.sequences, self.table_width),
-            *(caches, dtype, wide_dtype),
+            *(pools[0], pools[-1], caches, dtype, wide_dtype),
         )
 
 
-def _places(starts: Sequence[int], ends: Sequence[int], tables: Sequence[list[int]]) -> list[Sequence[int]]:
-    """The position of each token, and its cache slot."""
-    positions, slots = array("i"), array("i")
+def _runs(runs: Iterable[tuple[int, int]]) -> "array[int]":
+    """The numbers of each run, given its first and its length."""
+    return array("i", b"".join(np.arange(first, first + count, dtype=np.int32).tobytes() for first, count in runs))
+
+
+def _slots(starts: Sequence[int], ends: Sequence[int], tables: Sequence[list[int]]) -> "array[int]":
+    """The cache slot of each token."""
+    runs = []
     for start, end, pages in zip(starts, ends, tables, strict=True):
-        positions.frombytes(np.arange(start, end, dtype=np.int32).tobytes())
         for first in range(start - start % PAGE_TOKENS, end, PAGE_TOKENS):
-            shift = pages[first // PAGE_TOKENS] * PAGE_TOKENS - first
-            run = np.arange(max(first, start) + shift, min(first + PAGE_TOKENS, end) + shift, dtype=np.int32)
-            slots.frombytes(run.tobytes())
-    return [positions, slots]
+            own = max(first, start)
+            runs.append((pages[own // PAGE_TOKENS] * PAGE_TOKENS + own - first, min(first + PAGE_TOKENS, end) - own))
+    return _runs(runs)
 
 
-def _places_of_decode(starts: Sequence[int], tables: Sequence[list[int]]) -> list[Sequence[int]]:
+def _slots_of_decode(starts: Sequence[int], tables: Sequence[list[int]]) -> "array[int]":
     """The same for one token of each sequence, in a tenth of the time."""
     pairs = zip(starts, tables, strict=True)
-    return [starts, [pages[start // PAGE_TOKENS] * PAGE_TOKENS + start % PAGE_TOKENS for start, pages in pairs]]
+    return array("i", [pages[start // PAGE_TOKENS] * PAGE_TOKENS + start % PAGE_TOKENS for start, pages in pairs])

@@ -12,8 +12,8 @@ from nybble.dispatch.adapters.numpy import Call, observing, replay
 from nybble.engine import memory
 from nybble.engine.allocator import Allocator
 from nybble.engine.batching import BatchShape, Drawn, Segment
-from nybble.engine.pools import HostPool
-from nybble.engine.sequence import Backend, Sequence, caches_of, draw
+from nybble.engine.pools import HostPool, Window, caches_by_pool
+from nybble.engine.sequence import Backend, Sequence, draw
 from nybble.frameworks import Array
 from nybble.layers import Architecture, Sampling
 from nybble.loading.host import load_on_host
@@ -37,17 +37,17 @@ class CpuBackend(Backend):
         load_on_host(architecture, arrays, advance)
         self.architecture, self.lock = architecture, threading.RLock()
         self._steps: dict[BatchShape, _Step] = {}  # the last one, until a pool moves
-        self.pages, self.states = (
-            HostPool(caches_of(architecture, kind), self._steps.clear) for kind in ("paged", "state")
-        )
-        self.memory = Allocator(self.pages, self.states, cache_memory, _share)
+        pools = [HostPool(caches, self._steps.clear) for caches in caches_by_pool(architecture)]
+        self.pages, self.window_pages, self.states = pools
+        window = Window(architecture.window, self.chunk_tokens) if architecture.window else None
+        self.memory = Allocator(pools, window, cache_memory, _share)
 
     def sequence(self, capacity: int) -> "CpuSequence":
         return CpuSequence(self, capacity)
 
     def forward(self, segments: list[Segment], all_logits: bool, drawn: Iterable[Drawn] = ()) -> Array:
         shape = BatchShape.of(segments, all_logits)
-        indices, caches = np.resize(shape.pack(segments), sum(shape.sizes)), self.pages.arrays | self.states.arrays
+        indices, caches = np.resize(shape.pack(segments), sum(shape.sizes)), self.memory.arrays
         for row, ids in drawn:
             indices[row : row + len(ids)] = ids
         if shape.tokens > shape.sequences:
@@ -95,10 +95,11 @@ class CpuSequence(Sequence):
         rows = np.empty((len(tokens) if all_logits else 0, backend.architecture.vocab_size), np.float32)
         with backend.lock:
             self._reserve(length + len(tokens))
+            self._refresh(length + len(tokens))
             saved = {cache: array[self._slot].copy() for cache, array in backend.states.arrays.items()}
             try:
-                for start in range(0, len(tokens), _CHUNK_TOKENS):
-                    chunk = tokens[start : start + _CHUNK_TOKENS]
+                for start in range(0, len(tokens), backend.chunk_tokens):
+                    chunk = tokens[start : start + backend.chunk_tokens]
                     result = backend.forward([self._segment(chunk)], all_logits)
                     if all_logits:
                         rows[start : start + len(chunk)] = result
@@ -107,6 +108,8 @@ class CpuSequence(Sequence):
             except BaseException:
                 for cache, state in saved.items():
                     backend.states.arrays[cache][self._slot] = state
+                if len(self._window_table) > len(self._ring) and len(self.tokens) > length:  # its window is overwritten
+                    self._rotary_offset = None
                 self._logits, self.tokens[length:] = logits, []
                 raise
         return rows if all_logits else self._logits.copy()

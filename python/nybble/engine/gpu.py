@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble.engine.allocator import Allocator
-from nybble.engine.batching import Drawn, Segment
-from nybble.engine.graphs import Graphs, activation_dtype
-from nybble.engine.lone import MegakernelDecoder, logits_buffer
-from nybble.engine.pools import DevicePool
-from nybble.engine.sequence import Backend, Sequence, caches_of, draw
+from nybble.engine.batching import Drawn, Segment, rotary_offset
+from nybble.engine.graphs import Graphs, activation_dtype, chunk_tokens
+from nybble.engine.lone import MegakernelDecoder, logits_buffer, place_of
+from nybble.engine.pools import DevicePool, Window, caches_by_pool
+from nybble.engine.sequence import Backend, Sequence, draw
 from nybble.layers import Architecture, Sampling, Vector, find
 from nybble.layers.batch import PAGE_TOKENS
 from nybble.loading.upload import Uploader
@@ -35,6 +35,7 @@ _SHORT_PROMPT = 3  # up to this many tokens, the megakernel is faster than a gra
 
 class GpuBackend(Backend):
     pages: DevicePool
+    window_pages: DevicePool
     states: DevicePool
     lone_decoder: MegakernelDecoder | None = None
     runs_ahead = True
@@ -55,17 +56,21 @@ class GpuBackend(Backend):
                 f"blocks is {blocks}, but at most {device.multiprocessors} can be resident on {device.name}"
             )
         self.architecture, self.gpu, self.device, self.lock = architecture, device, f"cuda:{device.index}", device.lock
-        self.pages = DevicePool(caches_of(architecture, "paged"), activation_dtype(device), device)
-        self.states = DevicePool(caches_of(architecture, "state"), "float32", device)
-        self.memory = Allocator(self.pages, self.states, cache_memory, partial(_share, device))
+        *paged, states = caches_by_pool(architecture)
+        self.pages, self.window_pages = (DevicePool(caches, activation_dtype(device), device) for caches in paged)
+        self.states, self.chunk_tokens = DevicePool(states, "float32", device), chunk_tokens(architecture)
+        window = Window(architecture.window, self.chunk_tokens) if architecture.window else None
+        self.memory = Allocator(
+            (self.pages, self.window_pages, self.states), window, cache_memory, partial(_share, device)
+        )
         table_width = min(-(-architecture.max_positions // PAGE_TOKENS), self.pages.limit)
-        self.graphs = Graphs(architecture, self.pages.arrays | self.states.arrays, table_width, device)
-        self.chunk_tokens = self.graphs.chunk_tokens
+        self.graphs = Graphs(architecture, self.memory.arrays, table_width, device)
         self._pinned: Buffer | None = None
 
         uploader, plan = Uploader(arrays, device, advance), None
         self._matrices = matrices = uploader.matrices(architecture)
-        pools = Pools(self.pages.starts | self.states.starts, self.pages.address, self.pages.limit)
+        starts = self.pages.starts | self.window_pages.starts | self.states.starts
+        pools = Pools(starts, *((pool.address, pool.limit) for pool in (self.pages, self.window_pages)))
         try:
             plan = Plan(architecture, blocks or device.multiprocessors, device.shared_memory, matrices, pools)
         except DeclinedError as reason:
@@ -155,7 +160,7 @@ class GpuSequence(Sequence):
         self._logits, self._stepper = logits_buffer(self._gpu, self._vocabulary, self._purpose), None
         if backend.megakernel:
             self._stepper = Stepper(backend.megakernel, capacity, len(self._pages), self._logits.address, self._purpose)
-            self._stepper.attach(self.tokens, self._pages, backend.states.address_of(self._slot))
+            self._stepper.attach(self.tokens, place_of(self._segment([]), backend.states))
 
     def append(self, tokens: list[int], all_logits: bool) -> NDArray[np.float32]:
         self._settle()
@@ -163,6 +168,7 @@ class GpuSequence(Sequence):
             self._stepper.raise_for_status()
         if len(tokens) > self._room():
             raise ValueError(f"cannot append {len(tokens)} tokens: the context has room for {self._room()}")
+        self._refresh(len(self.tokens) + len(tokens))
         if not all_logits:
             logits = np.empty(self._vocabulary, np.float32)
             self._feed(tokens, None)
@@ -177,8 +183,16 @@ class GpuSequence(Sequence):
 
     def decode(self, n: int, sampling: Sampling, stop_tokens: frozenset[int]) -> Generator[int, None, None]:
         self._settle()
-        if n := min(n, self._room()):
-            yield from (self._stepper.decode if self._stepper else super().decode)(n, sampling, stop_tokens)
+        end, short = len(self.tokens) + min(n, self._room()), self._backend.architecture.short_length
+        while (length := len(self.tokens)) < end:
+            if self._stepper and self._rotary_offset == rotary_offset(length + 1, short):
+                yield from self._stepper.decode(
+                    (min(end, short) if length < short else end) - length, sampling, stop_tokens
+                )
+            else:
+                yield from super().decode(1, sampling, stop_tokens)
+            if len(self.tokens) == length or self.tokens[-1] in stop_tokens:
+                return
 
     def reset(self) -> None:
         self._settle()
@@ -192,12 +206,18 @@ class GpuSequence(Sequence):
         assert isinstance(twin, GpuSequence)
         self._gpu.copy(twin._logits.address, self._logits.address, self._logits.nbytes)
         if self._stepper and twin._stepper:
+            twin._stepper.move_to(place_of(twin._segment([]), self._backend.states))
             twin._stepper.reset(self._stepper.status)
         return twin
 
     def _settle(self) -> None:
         if self._stepper:
             self._stepper.settle()
+
+    def _refresh(self, length: int) -> None:
+        super()._refresh(length)
+        if self._stepper and self._backend.architecture.short_length:
+            self._stepper.move_to(place_of(self._segment([]), self._backend.states))
 
     def _room(self) -> int:
         """Callers check this too, but an interrupt in `_settle` leaves them too short a list of tokens to go by."""
@@ -209,7 +229,7 @@ class GpuSequence(Sequence):
             self._stepper.feed(tokens, rows)
             return
         # The host stays one chunk ahead of the GPU, so that Ctrl-C ends a long prompt soon.
-        size, ends = self._backend.graphs.chunk_tokens, list[Event]()
+        size, ends = self._backend.chunk_tokens, list[Event]()
         for start in range(0, len(tokens), size):
             self._replay(tokens[start : start + size], None if rows is None else rows[start : start + size])
             if start + size < len(tokens) or ends:
@@ -235,4 +255,5 @@ class GpuSequence(Sequence):
         return int(token[0])
 
     def _step(self, token: int) -> None:
+        self._refresh(len(self.tokens) + 1)
         self._replay([token], None)

@@ -33,7 +33,6 @@ class Graphs:
         self, architecture: Architecture, caches: Mapping[Cache, Array], table_width: int, device: Device
     ) -> None:
         self.arena = Arena(device, "the activations")
-        self.chunk_tokens = _chunk_tokens(architecture)
         self._architecture, self._caches, self._table_width, self._device = architecture, caches, table_width, device
         self._captured = OrderedDict[BatchShape, _Captured]()
 
@@ -99,10 +98,10 @@ def _rounded_up(size: int, least_step: int) -> int:
     return -(-size // step) * step
 
 
-def _chunk_tokens(architecture: Architecture) -> int:
+def chunk_tokens(architecture: Architecture) -> int:
     """As many as keep the activations within their budget. About two copies of the widest are alive at once."""
     hidden, layers = architecture.hidden_size, architecture.layers
     widths = [linear.offsets[-1] // (2 if linear.gated else 1) for linear in find(Linear, layers)]
-    widths += [mlp.top_k * (mlp.down.shape[-1] + hidden) // 2 for mlp in find(Experts, layers)]
+    widths += [mlp.router.top_k * (mlp.down.shape[-1] + hidden) // 2 for mlp in find(Experts, layers)]
     fitting = _ACTIVATION_BYTES // (4 * max(widths) + 12 * hidden) // _CHUNK_MULTIPLE * _CHUNK_MULTIPLE
     return min(max(fitting, _CHUNK_MULTIPLE), _MOST_TOKENS)

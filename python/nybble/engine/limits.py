@@ -5,9 +5,10 @@ from nybble.layers import Architecture, Attention, DeltaNet, Experts, find
 
 def check_gpu_limits(architecture: Architecture) -> None:
     for mlp in find(Experts, architecture):
-        _need("num_experts_per_tok", mlp.top_k, 32)
+        _need("num_experts_per_tok", mlp.router.top_k, 32)
+        _need("n_group", mlp.router.groups, 32)
     for attention in find(Attention, architecture):
-        _need("head_dim", attention.head_dim, 256, multiple=8)
+        _need("head_dim", attention.head_dim, 512, multiple=8)
     for mixer in find(DeltaNet, architecture):
         _need("linear_key_head_dim", mixer.key_dim, 128)
         _need("linear_conv_kernel_dim", mixer.conv.shape[2], 4)

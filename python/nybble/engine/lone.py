@@ -6,7 +6,7 @@ from nybble.engine.batching import Drawn, Segment
 from nybble.engine.pools import DevicePool
 from nybble.layers import Sampling
 from nybble.layers.parameters import TILE_ROWS
-from nybble.megakernel.launch import Megakernel, Stepper
+from nybble.megakernel.launch import Megakernel, Place, Stepper
 from nybble.runtime.arrays import DeviceArray
 from nybble.runtime.driver import Device
 
@@ -22,10 +22,10 @@ class MegakernelDecoder:
         self._states = states
 
     def decode(
-        self, tokens: list[int], pages: list[int], slot: int, length: int, sampling: Sampling, stops: frozenset[int]
+        self, tokens: list[int], segment: Segment, length: int, sampling: Sampling, stops: frozenset[int]
     ) -> Generator[int, None, None]:
         last = tokens.pop()
-        self._stepper.attach(tokens, pages, self._states.address_of(slot))
+        self._stepper.attach(tokens, place_of(segment, self._states))
         try:
             self._stepper.feed([last], None)
             if length > len(tokens):
@@ -35,7 +35,7 @@ class MegakernelDecoder:
 
     def step(self, segment: Segment, drawn: list[Drawn]) -> DeviceArray:
         token = drawn[0].tokens if drawn else segment.tokens[0]
-        self._stepper.enqueue_step(token, segment.start, segment.pages, self._states.address_of(segment.state_slot))
+        self._stepper.enqueue_step(token, segment.start, place_of(segment, self._states))
         return self.logits
 
     def check(self) -> None:
@@ -45,6 +45,10 @@ class MegakernelDecoder:
                 self._stepper.raise_for_status()
             finally:
                 self._stepper.reset()
+
+
+def place_of(segment: Segment, states: DevicePool) -> Place:
+    return Place(segment.pages, segment.window_pages, states.address_of(segment.state_slot), segment.rotary_offset > 0)
 
 
 def logits_buffer(gpu: Device, vocab_size: int, purpose: str) -> DeviceArray:

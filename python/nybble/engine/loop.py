@@ -53,7 +53,8 @@ class Engine:
 
     def _reset(self) -> None:
         backend, scored_tokens = self._backend, self._backend.tokens_with_logits_in(_SCORED_BYTES)
-        self._scheduler = Scheduler(backend.memory, backend.chunk_tokens, scored_tokens, self._prefix_cache)
+        options = self._prefix_cache, backend.architecture.short_length
+        self._scheduler = Scheduler(backend.memory, backend.chunk_tokens, scored_tokens, *options)
         self._in_flight: Draws | Scores | None = None
         self._arrivals, self._cancellations = deque[Request](), deque[Request]()
         self._lock, self._pausing = threading.Lock(), threading.Lock()
@@ -195,8 +196,7 @@ class Engine:
                 return self._run_next_step()
             if self._in_flight:
                 return self._deliver()
-            length = min(row.length + decoder.most_steps, row.request.limit - 1)
-            if not self._scheduler.reserve(row, length):
+            if not (length := self._scheduler.reserve(row, decoder.most_steps)):
                 return self._run_next_step()
         return self._run_alone(decoder, row, length)
 
@@ -241,7 +241,7 @@ class Engine:
         request = row.request
         tokens, options = request.tokens.tolist(), request.options
         try:
-            drawn = decoder.decode(tokens, row.pages, row.slot, length, options.sampling, options.stop_tokens)
+            drawn = decoder.decode(tokens, row.segment(()), length, options.sampling, options.stop_tokens)
             with closing(drawn):
                 for token in drawn:
                     add(request, token)

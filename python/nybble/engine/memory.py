@@ -8,7 +8,7 @@ from contextlib import suppress
 from math import inf, prod
 from pathlib import Path
 
-from nybble.layers import Architecture, Attention
+from nybble.layers import Architecture, Cache, find
 
 _ROOT = Path("/")  # of /proc and /sys
 
@@ -17,10 +17,10 @@ def parameters(architecture: Architecture) -> int:
     return sum(prod(tensor.shape) for tensor in architecture.tensors())
 
 
-def cached_values(architecture: Architecture) -> int:
-    """The number of elements that each token adds to the KV cache."""
-    mixers = (layer.mixer for layer in architecture.layers)
-    return sum(2 * mixer.kv_heads * mixer.head_dim for mixer in mixers if isinstance(mixer, Attention))
+def cached_values(architecture: Architecture, *, sliding: bool) -> int:
+    """The number of elements that each token adds to the KV caches with a window, or to those without."""
+    caches = (cache for cache in set(find(Cache, architecture)) if cache.kind == "paged")
+    return sum(prod(cache.shape) for cache in caches if bool(cache.window) == sliding)
 
 
 def check_host_memory(architecture: Architecture, extra: int = 0) -> None:

@@ -1,6 +1,6 @@
-"""The memory for sequences' caches: a pool of KV pages, and a pool of recurrent states.
+"""The memory for sequences' caches: pools of KV pages, of those for sliding windows, and of recurrent states.
 
-An entry of a pool has a place for each of its caches, of all layers. So one page table serves the whole model, and the
+An entry of a pool has a place for each of its caches, of all layers. So one page table serves all of those, and the
 pool grows at its end.
 """
 
@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import accumulate
 from math import prod
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from nybble.frameworks import Array
-from nybble.layers import Cache
+from nybble.layers import Architecture, Cache, find
 from nybble.layers.batch import PAGE_TOKENS
 from nybble.runtime.arena import Region
 from nybble.runtime.arrays import DeviceArray
@@ -31,6 +31,22 @@ if TYPE_CHECKING:
 _STATE_ALIGNMENT = 32  # floats
 _MARGIN = 128  # bytes past the last entry, which the megakernel's copies may read
 _LEAST_AHEAD, _MOST_AHEAD = 32 << 20, 256 << 20  # since mapping memory for each page would hold up the steps
+
+
+class Window(NamedTuple):
+    """The layers with a sliding window have a pool of their own, of which a sequence needs only its last few pages."""
+
+    tokens: int
+    step_tokens: int  # the most that one step appends
+
+    def first_page(self, length: int) -> int:
+        """The oldest that a sequence of this length still needs."""
+        return max(length + 1 - self.tokens, 0) // PAGE_TOKENS
+
+    @property
+    def most_pages(self) -> int:
+        """That a sequence needs at once."""
+        return -(-(self.tokens - 1 + self.step_tokens) // PAGE_TOKENS) + 1
 
 
 class Pool(ABC):
@@ -117,6 +133,13 @@ class Pool(ABC):
 
     @abstractmethod
     def _shrink(self, entries: int) -> None: ...
+
+
+def caches_by_pool(architecture: Architecture) -> list[list[Cache]]:
+    """Those of pages, of window pages and of states. Layers may share one."""
+    caches = dict.fromkeys(find(Cache, architecture))
+    kinds = ("paged", False), ("paged", True), ("state", False)
+    return [[cache for cache in caches if (cache.kind, bool(cache.window)) == kind] for kind in kinds]
 
 
 def _entry_shape(cache: Cache) -> tuple[int, ...]:

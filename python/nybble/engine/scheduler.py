@@ -5,11 +5,12 @@ A step of prompts costs much the same for one as for several, so in a large batc
 
 Requests are admitted in the order in which they came, except that they pass those whose phase has a full step of work
 already. When a request needs a page and there is none, the youngest gives up its memory, and later reads its tokens
-again. So the oldest always gets on.
+again. So the oldest always gets on. A request also reads its tokens again when it outgrows LongRoPE's short length.
 """
 
 import time
 from collections import Counter, OrderedDict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -18,9 +19,10 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from nybble.engine.allocator import Allocator
-from nybble.engine.batching import Segment
+from nybble.engine.batching import Segment, rotary_offset
 from nybble.engine.prefixes import Node
 from nybble.engine.requests import Request, wake
+from nybble.engine.sliding import SlidingPages
 from nybble.layers.batch import PAGE_TOKENS
 
 MOST_RUNNING = 256
@@ -45,6 +47,9 @@ class Running:
     request: Request
     rank: int  # in the order of arrival
     slot: int
+    salt: str  # under which the prefix cache has its pages
+    rotary_offset: int
+    window: SlidingPages | None = None
     pages: list[int] = field(default_factory=list)
     path: list[Node] = field(default_factory=list)  # in the prefix cache, of its first pages
     length: int = 0  # the tokens that its caches hold, once the launched steps are done
@@ -57,6 +62,10 @@ class Running:
         """1 while it decodes, or 0 if the newest token is still on the device."""
         return len(self.request.tokens) - self.length
 
+    def segment(self, tokens: Sequence[int], checkpoint: tuple[int, int] | None = None) -> Segment:
+        window = self.window.table if self.window else None
+        return Segment(tokens, self.length, self.pages, self.slot, checkpoint, window, self.rotary_offset)
+
 
 class Step(NamedTuple):
     rows: list[Running]
@@ -66,11 +75,13 @@ class Step(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, memory: Allocator, chunk_tokens: int, scored_tokens: int, prefix_cache: bool) -> None:
+    def __init__(
+        self, memory: Allocator, chunk_tokens: int, scored_tokens: int, prefix_cache: bool, short_length: int
+    ) -> None:
         """A step reads up to `chunk_tokens`, or up to `scored_tokens` where it keeps the logits of all."""
         self._memory, self._prefixes, self._caches_prefixes = memory, memory.prefixes, prefix_cache
         self._chunk_tokens, self._scored_tokens = chunk_tokens, min(scored_tokens, chunk_tokens)
-        self._has_state = memory.states.entry_bytes > 0
+        self._short_length, self._has_state = short_length, memory.states.entry_bytes > 0
         self._shares_all_pages = prefix_cache and not self._has_state
         self._queues = {phase: OrderedDict[Request, int]() for phase in Phase}  # who waits, with their ranks
         self.running: dict[Request, Running] = {}
@@ -118,13 +129,17 @@ class Scheduler:
             return row if row.phase is Phase.DECODE else None
         return None
 
-    def reserve(self, row: Running, length: int) -> bool:
-        """Whether there were pages for so many tokens, without preempting anyone."""
+    def reserve(self, row: Running, steps: int) -> int:
+        """Takes pages for up to so many tokens, without preempting anyone. Returns the length they reach, or else 0."""
+        window = self._memory.window
+        length = min(row.length + min(steps, window.step_tokens if window else steps), row.request.limit - 1)
+        if self._short_length and not row.rotary_offset:
+            length = min(length, self._short_length)
         try:
             self._take_pages(row, length, may_exceed=False)
         except MemoryError:
-            return False
-        return True
+            return 0
+        return length if length > row.length else 0
 
     def advance(self, row: Running, length: int) -> None:
         """Once the work that brings its caches to `length` has been launched."""
@@ -135,20 +150,29 @@ class Scheduler:
             self._advance_checkpoints(row)
         elif self._shares_all_pages and length >= (len(row.path) + 1) * PAGE_TOKENS:
             self._share(row, length)
+        if row.window:
+            row.window.slide(length)
 
     def _decode(self, rows: list[Running]) -> Step | None:
         rows = [row for row in rows if row.length + 1 < row.request.limit]  # one token may be on its way already
-        if needy := [row for row in rows if row.length == len(row.pages) * PAGE_TOKENS]:
+        if self._short_length:
+            rows = [row for row in rows if not self._outgrows_rotation(row)]
+        if needy := [row for row in rows if row.length % PAGE_TOKENS == 0]:
             for row in sorted(needy, key=_RANK):
-                self._add_page(row)
+                self._make_room(row, row.length + 1)
             rows = [row for row in rows if row.request in self.running]
         rows.sort(key=_GROUP)
-        segments = [
-            Segment(row.request.tokens[row.length :] or _UNKNOWN, row.length, row.pages, row.slot) for row in rows
-        ]
+        segments = [row.segment(row.request.tokens[row.length :] or _UNKNOWN) for row in rows]
         return Step(rows, segments, len(rows)) if rows else None
 
-    def _read(self, rows: list[Running], phase: Phase) -> Step:
+    def _outgrows_rotation(self, row: Running) -> bool:
+        """If so, it starts again as soon as its newest token has arrived."""
+        outgrows = row.rotary_offset != rotary_offset(row.length + 1, self._short_length)
+        if outgrows and row.unread:
+            self._requeue(row)
+        return outgrows
+
+    def _read(self, rows: list[Running], phase: Phase) -> Step | None:
         """Only scoring cuts a prompt to fit beside others. Elsewhere its chunks are the same whoever else is there."""
         scores, ends = phase is Phase.SCORE, {}
         room = self._scored_tokens if scores else self._chunk_tokens
@@ -160,6 +184,10 @@ class Scheduler:
             if not 0 < end - row.length <= room:
                 break
             ends[row], room = end, room - (end - row.length)
+        for row in sorted((row for row in ends if row.window), key=_RANK):  # it has pages for one step at a time
+            self._make_room(row, ends[row])
+        if not (ends := {row: end for row, end in ends.items() if row.request in self.running}):
+            return None
 
         if phase is Phase.SHORT:
             is_all = len(ends) == len(rows)
@@ -171,7 +199,7 @@ class Scheduler:
 
     def _segment(self, row: Running, end: int, saved: set[tuple[str, bytes]]) -> Segment:
         """`saved` has the prefixes whose states the step saves. A slot for a second copy might evict another's only."""
-        salt, tokens, checkpoint = row.request.options.cache_salt, row.request.tokens, None
+        salt, tokens, checkpoint = row.salt, row.request.tokens, None
         if row.checkpoints and (length := row.checkpoints[0]) <= end:
             prefix = salt, tokens[:length].tobytes()
             cached = self._prefixes.resumable(self._prefixes.match(salt, tokens[: length + 1]))
@@ -180,7 +208,7 @@ class Scheduler:
                     (row.saving,) = self._memory.take(self._memory.states, 1, "a saved state", may_exceed=False)
                     checkpoint = length - row.length - 1, row.saving
                     saved.add(prefix)
-        return Segment(tokens[row.length : end], row.length, row.pages, row.slot, checkpoint)
+        return row.segment(tokens[row.length : end], checkpoint)
 
     def _phase(self, request: Request, length: int, needs_scores: bool) -> Phase:
         if needs_scores and length < request.prompt_length - 1:
@@ -224,12 +252,14 @@ class Scheduler:
     def _start(self, request: Request, rank: int) -> Running:
         memory, prefixes, is_alone = self._memory, self._prefixes, not self.running
         (slot,) = memory.take(memory.states, 1, "a request's recurrent state", may_exceed=is_alone)
-        row = self.running[request] = Running(request, rank, slot)
+        offset = rotary_offset(len(request.tokens), self._short_length)
+        row = self.running[request] = Running(request, rank, slot, self._salt(request), offset)
         try:
             matched = self._match(request)
             row.path = prefixes.resumable(matched)
             prefixes.acquire(row.path)
             row.pages, row.length = [node.page for node in row.path], len(row.path) * PAGE_TOKENS
+            row.window = memory.window and SlidingPages(memory, memory.window, row.path)
             if row.path and self._has_state:
                 prefixes.restore_state(row.path[-1], slot)
             else:
@@ -240,10 +270,12 @@ class Scheduler:
             raise
 
         row.phase = self._phase(request, row.length, _needs_scores(request))
+        # Where this prompt parts from an earlier one, the next may too. And a chat's next turn repeats this one.
+        pages = {len(matched), (request.prompt_length - _REPLY_HEADER) // PAGE_TOKENS}
         if self._caches_prefixes and self._has_state:
-            # Where this prompt parts from an earlier one, the next may too. And a chat's next turn repeats this one.
-            pages = {len(matched), (request.prompt_length - _REPLY_HEADER) // PAGE_TOKENS}
             row.checkpoints = [page * PAGE_TOKENS for page in sorted(pages) if page > len(row.path)]
+        if row.window:
+            row.window.resumed_at = [page * PAGE_TOKENS for page in pages]
         if not request.admitted:
             request.admitted, request.cached_tokens = time.perf_counter(), row.length
             self.queried_tokens += request.prompt_length if self._caches_prefixes else 0
@@ -251,44 +283,52 @@ class Scheduler:
         return row
 
     def _match(self, request: Request) -> list[Node]:
-        return [] if _needs_scores(request) else self._prefixes.match(request.options.cache_salt, request.tokens)
+        return [] if _needs_scores(request) else self._prefixes.match(self._salt(request), request.tokens)
+
+    def _salt(self, request: Request) -> str:
+        """Pages that were rotated for a short sequence are of no use to a long one."""
+        return f"{rotary_offset(len(request.tokens), self._short_length)} {request.options.cache_salt}"
 
     def _take_pages(self, row: Running, length: int, *, may_exceed: bool) -> None:
-        if (missing := -(-length // PAGE_TOKENS) - len(row.pages)) <= 0:
-            return
         memory, purpose = self._memory, f"a request of {length} tokens"
-        row.pages += memory.take(memory.pages, missing, purpose, may_exceed=may_exceed)
+        if (missing := -(-length // PAGE_TOKENS) - len(row.pages)) > 0:
+            row.pages += memory.take(memory.pages, missing, purpose, may_exceed=may_exceed)
+        if row.window:
+            row.window.take(length, purpose, may_exceed)
 
-    def _add_page(self, row: Running) -> None:
-        """Preempts requests until there is one, and in the end this one."""
+    def _make_room(self, row: Running, length: int) -> None:
+        """Preempts requests until there are pages for so many tokens, and in the end this one."""
         while row.request in self.running:
             try:
-                return self._take_pages(row, row.length + 1, may_exceed=len(self.running) == 1)
+                return self._take_pages(row, length, may_exceed=len(self.running) == 1)
             except MemoryError:
-                self._preempt(max(self.running.values(), key=_RANK))
+                self._requeue(max(self.running.values(), key=_RANK))
+                self._is_crowded = True
+                self.preemptions += 1
         return None
 
-    def _preempt(self, row: Running) -> None:
+    def _requeue(self, row: Running) -> None:
         self._release(row)
         queue = self._queue_for(row.request)
         queue[row.request] = row.rank
         queue.move_to_end(row.request, last=False)
-        self._is_crowded = True
-        self.preemptions += 1
 
     def _release(self, row: Running) -> None:
         del self.running[row.request]
         if self._shares_all_pages and not row.request.error:
             self._share(row, row.length)
+        if row.window:
+            row.window.release()
         shared = {node.page for node in row.path}
         self._prefixes.release(row.path)
         self._memory.pages.give_back([page for page in row.pages if page not in shared])
         self._memory.states.give_back([row.slot] if row.saving is None else [row.slot, row.saving])
 
     def _share(self, row: Running, length: int) -> None:
-        request = row.request
-        known = min(length, len(request.tokens))
-        self._prefixes.extend(request.options.cache_salt, request.tokens, row.path, row.pages, known)
+        tokens = row.request.tokens
+        self._prefixes.extend(row.salt, tokens, row.path, row.pages, min(length, len(tokens)))
+        if row.window:
+            row.window.share(row.path)
 
     def _advance_checkpoints(self, row: Running) -> None:
         self._share(row, min(row.length, row.checkpoints[-1]))  # later pages would be of no use to anyone

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from nybble._checks import NonFiniteLogitsError
 from nybble.engine.allocator import Allocator
-from nybble.engine.batching import Drawn, Segment
+from nybble.engine.batching import Drawn, Segment, rotary_offset
 from nybble.engine.pools import Pool
 from nybble.frameworks import Array
-from nybble.layers import Architecture, Cache, Sampling, find
+from nybble.layers import Architecture, Sampling
 from nybble.layers.batch import PAGE_TOKENS
 from nybble.loading.values import Value
 from nybble.ops.sample import sample
@@ -28,9 +28,9 @@ class LoneDecoder(Protocol):
     logits: Array  # [1, V], after the last token that it appended
 
     def decode(
-        self, tokens: list[int], pages: list[int], slot: int, length: int, sampling: Sampling, stops: frozenset[int]
+        self, tokens: list[int], segment: Segment, length: int, sampling: Sampling, stops: frozenset[int]
     ) -> Generator[int, None, None]:
-        """The caches hold all of `tokens` but the last. Run that one, and then draw and append more, up to `length`.
+        """The segment's caches hold all `tokens` but the last. Run that, then draw and append more, up to `length`.
 
         It runs ahead of the reader: after an early ``close``, `tokens` may hold more than was yielded.
         """
@@ -47,6 +47,7 @@ class Backend(ABC):
     blocks: int | None = None  # the megakernel's grid, if the model has one
     max_blocks: int | None = None
     pages: Pool
+    window_pages: Pool
     states: Pool
     memory: Allocator
     lock: AbstractContextManager[object]  # held over a step, and until its logits have been copied
@@ -87,10 +88,6 @@ class Backend(ABC):
         """Overwrite the weights with others of the same shapes and formats."""
 
 
-def caches_of(architecture: Architecture, kind: str) -> list[Cache]:
-    return [cache for cache in find(Cache, architecture) if cache.kind == kind]
-
-
 class Sequence(ABC):
     """One sequence's tokens, its entries of the pools, and its last logits."""
 
@@ -101,11 +98,14 @@ class Sequence(ABC):
         self.tokens, self._backend, self._capacity = [], backend, capacity
         self.check()
         self._purpose = f"a context of {capacity} tokens"
-        self._pages = list[int]()
+        self._pages, self._window_table = list[int](), list[int]()
+        self._ring = list[int]()  # of window pages, which the table goes round and round
+        self._rotary_offset: int | None = 0  # with which the caches were made, or None if they must be made again
         with backend.lock, uninterrupted():
             (self._slot,) = backend.memory.take(backend.states, 1, self._purpose)
             weakref.finalize(self, backend.states.give_back, [self._slot]).atexit = False
             weakref.finalize(self, backend.pages.give_back, self._pages).atexit = False
+            weakref.finalize(self, backend.window_pages.give_back, self._ring).atexit = False
             backend.states.zero(self._slot)
 
     def check(self) -> None:
@@ -149,8 +149,10 @@ class Sequence(ABC):
         with self._backend.lock:
             twin._reserve(len(self.tokens))
             self._backend.pages.copy(twin._pages[:used], self._pages[:used])
+            self._backend.window_pages.copy(twin._ring[:used], self._ring[:used])
             self._backend.states.copy([twin._slot], [self._slot])
         twin.tokens += self.tokens
+        twin._rotary_offset = self._rotary_offset
         return twin
 
     @abstractmethod
@@ -162,13 +164,33 @@ class Sequence(ABC):
         """Append one token, and keep its logits."""
 
     def _segment(self, tokens: list[int]) -> Segment:
-        return Segment(tokens, len(self.tokens), self._pages, self._slot)
+        window = self._window_table or None
+        return Segment(tokens, len(self.tokens), self._pages, self._slot, None, window, self._rotary_offset or 0)
+
+    def _refresh(self, length: int) -> None:
+        """Read the tokens again, unless the caches suit a sequence that will have this length."""
+        backend, offset = self._backend, rotary_offset(length, self._backend.architecture.short_length)
+        if offset == self._rotary_offset:
+            return
+        self._rotary_offset = None
+        with backend.lock:
+            backend.states.zero(self._slot)
+            for start in range(0, len(self.tokens), backend.chunk_tokens):
+                segment = self._segment(self.tokens[start : start + backend.chunk_tokens])
+                backend.forward([segment._replace(start=start, rotary_offset=offset)], all_logits=False)
+        self._rotary_offset = offset
 
     def _reserve(self, length: int) -> None:
         """Take pages for this many tokens. The caller holds the backend's lock."""
-        if (missing := self._pages_for(length) - len(self._pages)) > 0:
+        memory, count = self._backend.memory, self._pages_for(length)
+        if count > len(self._pages):
             with uninterrupted():
-                self._pages += self._backend.memory.take(self._backend.pages, missing, self._purpose)
+                self._pages += memory.take(memory.pages, count - len(self._pages), self._purpose)
+        if memory.window and count > len(self._window_table):
+            with uninterrupted():
+                missing = min(count, memory.window.most_pages) - len(self._ring)
+                self._ring += memory.take(memory.window_pages, missing, self._purpose)
+                self._window_table += (self._ring[i % len(self._ring)] for i in range(len(self._window_table), count))
 
     @staticmethod
     def _pages_for(length: int) -> int:

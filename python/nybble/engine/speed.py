@@ -7,8 +7,7 @@ from math import prod
 from typing import Any
 
 from nybble.engine.context import Context
-from nybble.engine.memory import cached_values
-from nybble.layers import Architecture, Experts
+from nybble.layers import Architecture, Attention, Experts, find
 
 
 def bytes_per_token(architecture: Architecture, position: int, low_bit_bytes: Mapping[str, int] | None = None) -> int:
@@ -16,12 +15,13 @@ def bytes_per_token(architecture: Architecture, position: int, low_bit_bytes: Ma
 
     All are in 16 bits but the matrices of `low_bit_bytes`. Of the experts, only those that one token meets count.
     """
-    read = [t for t in architecture.tensors() if t != architecture.embedding or t == architecture.head]
+    read = [t for t in architecture.tensors() if t not in architecture.tables or t == architecture.head]
     sizes = {tensor: (low_bit_bytes or {}).get(tensor.name, 2 * prod(tensor.shape)) for tensor in read}
-    for layer in architecture.layers:
-        if isinstance(mlp := layer.mlp, Experts):
-            sizes |= {stack: sizes[stack] * mlp.top_k // stack.shape[0] for stack in (*mlp.gate_up, mlp.down)}
-    return sum(sizes.values()) + 2 * position * cached_values(architecture)
+    for mlp in find(Experts, architecture):
+        sizes |= {stack: sizes[stack] * mlp.router.top_k // stack.shape[0] for stack in (*mlp.gate_up, mlp.down)}
+    mixers = find(Attention, architecture)
+    cached = sum(2 * each.kv_heads * each.head_dim * min(position, each.window or position) for each in mixers)
+    return sum(sizes.values()) + 2 * cached
 
 
 def tokens_per_second(start: Context, tokens: int, *, runs: int = 7, **sampling: Any) -> float:

@@ -7,9 +7,10 @@ arrays, and is captured in CUDA graphs. The megakernel's planner reads the same 
 from nybble.layers.attention import Attention
 from nybble.layers.batch import Batch, Cache, Sampling
 from nybble.layers.delta_net import DeltaNet
-from nybble.layers.mlp import Experts, Mlp
+from nybble.layers.mlp import Experts, Mlp, Router
 from nybble.layers.norm import Norm
 from nybble.layers.parameters import EACH, Linear, Tensor, Vector
+from nybble.layers.rotary import Rotary
 from nybble.layers.transformer import Architecture, Layer, find
 
 __all__ = [
@@ -24,6 +25,8 @@ __all__ = [
     "Linear",
     "Mlp",
     "Norm",
+    "Rotary",
+    "Router",
     "Sampling",
     "Tensor",
     "Vector",

@@ -2,50 +2,69 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from nybble.frameworks import Array
 from nybble.layers.batch import Batch, Cache
 from nybble.layers.norm import Norm
 from nybble.layers.parameters import Linear, Tensor, Vector
+from nybble.layers.rotary import Rotary
 from nybble.ops.paged import paged_attention, qk_norm_rope_cache
 
 
 @dataclass
 class Attention:
-    query: Tensor  # when gated, each head's query rows are followed by its gate rows
-    key: Tensor
-    value: Tensor
+    qkv: tuple[Tensor, ...]  # three, or one with the rows of all; when gated, each head's query is followed by its gate
     output: Tensor
     heads: int
     kv_heads: int
     head_dim: int
     scale: float
-    frequencies: tuple[float, ...]  # radians per position; dimension i turns with i + len(frequencies)
-    query_norm: Norm | None = None  # over each head; a layer has both norms or neither
+    rotary: Rotary
+    query_norm: Norm | None = None  # a layer that makes keys has both norms or neither
     key_norm: Norm | None = None
+    norms_span_heads: bool = False  # or else each head is normalized by itself
     gated: bool = False
+    window: int | None = None
+    qkv_biases: tuple[Tensor, ...] = ()
+    output_bias: Tensor | None = None
+    sinks: Tensor | None = None
+    soft_cap: float | None = None
 
     def __post_init__(self) -> None:
-        self.in_proj, self.out_proj = Linear(self.query, self.key, self.value), Linear(self.output)
-        frequencies = np.array(self.frequencies, np.float32)
-        self.rotary = Vector(lambda _: frequencies)
-        self.keys, self.values = (Cache("paged", (self.kv_heads, self.head_dim)) for _ in range(2))
+        queries, keys = self.heads * self.head_dim * (2 if self.gated else 1), self.kv_heads * self.head_dim
+        count = (sum(part.shape[0] for part in self.qkv) - queries) // keys
+        self.in_proj, self.out_proj = Linear(*self.qkv, widths=[queries, *[keys] * count]), Linear(self.output)
+        self.in_bias, self.out_bias = self.in_proj.joined(*self.qkv_biases), self.out_proj.joined(self.output_bias)
+        self.sink_scores = self.sinks and Vector.of(self.sinks)
+        self.keys, self.values = (Cache("paged", (self.kv_heads, self.head_dim), self.window) for _ in range(2))
 
     def __call__(self, x: Array, batch: Batch) -> Array:
-        tokens, dim = len(x), self.head_dim
-        q, k, v = self.in_proj.split(self.in_proj(x))
-        q, k, v = q.reshape(tokens, self.heads, -1), k.reshape(tokens, -1, dim), v.reshape(tokens, -1, dim)
-        q, gate = (q[..., :dim], q[..., dim:]) if self.gated else (q, None)
+        q, k, v = self.in_proj.split(self.in_proj(x, batch.dtype, self.in_bias))
+        if self.norms_span_heads and self.query_norm and self.key_norm:
+            q, k = self.query_norm(q), self.key_norm(k)
+        q, k, v = q.reshape(len(x), self.heads, -1), *(each.reshape(len(x), self.kv_heads, -1) for each in (k, v))
+        q, gate = (q[..., : self.head_dim], q[..., self.head_dim :]) if self.gated else (q, None)
+        return self.attend(q, k, v, batch, gate)
 
-        caches = batch.caches[self.keys], batch.caches[self.values]
+    def attend(
+        self, q: Array, k: Array, v: Array, batch: Batch, gate: Array | None = None, stores: bool = True
+    ) -> Array:
+        caches, pages = (batch.caches[self.keys], batch.caches[self.values]), batch.pages_of(self.keys)
+        query_norm, key_norm = (None, None) if self.norms_span_heads else (self.query_norm, self.key_norm)
         q, *_ = qk_norm_rope_cache(
-            *(q, k, v, batch.positions, self.rotary.array, batch.cache_slots, *caches),
-            q_weight=self.query_norm and self.query_norm.scales.array,
-            k_weight=self.key_norm and self.key_norm.scales.array,
-            eps=self.query_norm.eps if self.query_norm else 0,
+            *(q, k, v, batch.positions, self.rotary.angles.array, pages.slots if stores else pages.slots[:0], *caches),
+            q_weight=query_norm and query_norm.scales.array,
+            k_weight=key_norm and key_norm.scales.array,
+            eps=query_norm.eps if query_norm else 0,
+            rotary_scale=self.rotary.remaining_scale,
+            query_temperature=self.rotary.temperature,
         )
         y = paged_attention(
-            q, *caches, batch.page_table, batch.lengths, offsets=batch.offsets, scale=self.scale, gate=gate
+            *(q, *caches, pages.table, batch.lengths),
+            offsets=batch.offsets,
+            scale=self.scale,
+            gate=gate,
+            window=self.window,
+            sinks=self.sink_scores and self.sink_scores.array,
+            soft_cap=self.soft_cap,
         )
-        return self.out_proj(y.reshape(tokens, -1), batch.wide_dtype)
+        return self.out_proj(y.reshape(len(q), -1), batch.wide_dtype, self.out_bias)

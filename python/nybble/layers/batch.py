@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from nybble.frameworks import Array
 
@@ -18,6 +18,14 @@ class Cache:
 
     kind: Literal["paged", "state"]
     shape: tuple[int, ...]
+    window: int | None = None  # only so many last tokens are needed, so it has a pool whose old pages are freed
+
+
+class Pages(NamedTuple):
+    """Where a step's sequences lie in one pool of pages."""
+
+    slots: Array  # [T]: page * PAGE_TOKENS + row, where each token's keys and values go
+    table: Array  # [N, pages]
 
 
 @dataclass(frozen=True)
@@ -29,17 +37,21 @@ class Batch:
     """
 
     tokens: Array  # [T]
-    positions: Array  # [T]
-    cache_slots: Array  # [T]: page * PAGE_TOKENS + row, where each token's keys and values go
+    positions: Array  # [T], for the rotation
     outputs: Array  # the tokens whose logits are wanted
     offsets: Array  # [N + 1]: where each sequence's tokens start
     lengths: Array  # [N]: its cached tokens, including the new ones
     state_slots: Array  # [N]
     checkpoints: Array | None  # [N, 2]: a token of each, and a slot that also gets the recurrent state after it
-    page_table: Array  # [N, pages]
+    pages: Pages
+    window_pages: Pages
     caches: Mapping[Cache, Array]  # [pages, PAGE_TOKENS, *shape] or [slots, *shape]
     dtype: str  # of activations: what the tensor cores take, or float32 on the CPU
     wide_dtype: str  # of those that may outgrow float16, which on a GPU are bfloat16
+    layer_inputs: Array | None = None  # [T, layers, width], which a model with embeddings for each layer adds
+
+    def pages_of(self, cache: Cache) -> Pages:
+        return self.window_pages if cache.window else self.pages
 
     @property
     def is_prefill(self) -> bool:

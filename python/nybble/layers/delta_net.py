@@ -18,10 +18,8 @@ _LEAST_TAPS = 4  # shorter convolutions get leading zeros, so that the megakerne
 class DeltaNet:
     """Value head ``j`` uses key head ``j // (value_heads // key_heads)``, unless `tiled`."""
 
-    qkv: Tensor  # all queries, then all keys, then all values
-    gate: Tensor  # z
-    decay: Tensor  # a
-    beta: Tensor  # b
+    qkvz: tuple[Tensor, ...]  # their rows are all queries, all keys, all values, and the output's gate
+    ba: tuple[Tensor, ...]  # a row for each value head's beta, and then for each one's decay
     conv: Tensor  # [channels, 1, taps]; the last tap meets the current token
     a_log: Tensor
     dt_bias: Tensor
@@ -34,18 +32,19 @@ class DeltaNet:
     tiled: bool = False  # value head j uses key head j % key_heads, as in GGUF files
 
     def __post_init__(self) -> None:
-        conv, a_log, dt_bias = self.conv, self.a_log, self.dt_bias
+        conv, heads = self.conv, self.value_heads
         channels, _, taps = conv.shape
-        self.in_proj, self.out_proj = Linear(self.qkv, self.gate, self.decay, self.beta), Linear(self.output)
+        self.in_proj = Linear(*self.qkvz, *self.ba, widths=[channels, heads * self.value_dim, heads, heads])
+        self.out_proj = Linear(self.output)
         self.taps = Vector(lambda read: np.pad(read(conv)[:, 0], ((0, 0), (max(_LEAST_TAPS - taps, 0), 0))))
-        self.log_rates, self.step_biases = Vector(lambda read: read(a_log)), Vector(lambda read: read(dt_bias))
+        self.log_rates, self.step_biases = Vector.of(self.a_log), Vector.of(self.dt_bias)
         self.conv_state = Cache("state", (channels, max(taps, _LEAST_TAPS) - 1))
         self.state = Cache("state", (self.value_heads, self.value_dim, self.key_dim))
 
     def __call__(self, x: Array, batch: Batch) -> Array:
         tokens, keys = len(x), self.key_heads * self.key_dim
         sequences = {"offsets": batch.offsets, "slots": batch.state_slots, "checkpoints": batch.checkpoints}
-        qkv, z, a, b = self.in_proj.split(self.in_proj(x))
+        qkv, z, b, a = self.in_proj.split(self.in_proj(x))
         qkv, _ = causal_conv(qkv, self.taps.array, batch.caches[self.conv_state], activation="silu", **sequences)
         q, k = (qkv[:, start : start + keys].reshape(tokens, self.key_heads, -1) for start in (0, keys))
         v = qkv[:, 2 * keys :].reshape(tokens, self.value_heads, -1)

@@ -2,23 +2,25 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from nybble.frameworks import Array
 from nybble.layers.batch import Batch
-from nybble.layers.parameters import Linear, Tensor
+from nybble.layers.parameters import Linear, Tensor, Vector
 from nybble.ops.moe import moe
 from nybble.ops.routing import route, sigmoid_gate
 
 
 @dataclass
 class Mlp:
-    """``down(silu(gate x) * up x)``."""
+    """``down(activation(gate x, up x))``."""
 
-    gate: Tensor
-    up: Tensor
+    gate_up: tuple[Tensor, ...]  # two, or one with the gate's rows first
     down: Tensor
+    activation: str = "swiglu"
 
     def __post_init__(self) -> None:
-        self.in_proj, self.out_proj = Linear(self.gate, self.up, gated=True), Linear(self.down)
+        self.in_proj, self.out_proj = Linear(*self.gate_up, activation=self.activation), Linear(self.down)
 
     def __call__(self, x: Array, batch: Batch) -> Array:
         hidden = self.in_proj(x, batch.wide_dtype)[:, : self.down.shape[1]]  # without the padding to a tile
@@ -26,24 +28,68 @@ class Mlp:
 
 
 @dataclass
-class Experts:
-    """The sum of the `top_k` MLPs with the largest logits, weighted by the softmax of the logits."""
+class Router:
+    """Chooses each token's experts. The options are those of `route`."""
 
-    router: Tensor  # [experts, hidden]
-    gate_up: tuple[Tensor, ...]  # [experts, 2 * width, hidden] with the gate rows first, or a gate and an up stack
-    down: Tensor  # [experts, hidden, width]
+    weight: Tensor  # [experts, hidden]
     top_k: int
-    renormalize: bool  # the softmax is over the selected logits alone
-    shared: Mlp | None = None  # added for every token, times sigmoid(shared_gate x)
-    shared_gate: Tensor | None = None  # [1, hidden]
+    renormalize: bool = True
+    scoring: str = "softmax"
+    logit_bias: Tensor | None = None
+    selection_bias: Tensor | None = None  # added to the scores, only to rank them
+    groups: int = 1
+    top_groups: int = 1
+    scales: Tensor | float = 1.0  # of the final weights
 
     def __post_init__(self) -> None:
-        self.in_proj, self.out_proj = Linear(*self.gate_up, gated=True), Linear(self.down)
-        self.routing = Linear(self.router, self.shared_gate) if self.shared_gate else Linear(self.router)
+        scales, experts = self.scales, self.weight.shape[0]
+        self.ranking = self.selection_bias and Vector.of(self.selection_bias)
+        self.factors = Vector.of(scales) if isinstance(scales, Tensor) else None
+        if not isinstance(scales, Tensor) and scales != 1:
+            self.factors = Vector(lambda _: np.full(experts, scales, np.float32))
 
-    def __call__(self, x: Array, batch: Batch) -> Array:
-        logits = self.routing.split(self.routing(x, "float32"))
-        ids, weights = route(logits[0], self.top_k, renormalize=self.renormalize)
-        gate_up, down = self.in_proj, self.out_proj
-        y = moe(x, ids, weights, gate_up.weight, down.weight, order=gate_up.order, out_dtype=batch.wide_dtype)
-        return sigmoid_gate(self.shared(x, batch), logits[1], addend=y) if self.shared else y
+    def __call__(self, logits: Array) -> tuple[Array, Array]:
+        return route(
+            *(logits, self.top_k),
+            scoring=self.scoring,
+            renormalize=self.renormalize,
+            bias=self.ranking and self.ranking.array,
+            scales=self.factors and self.factors.array,
+            groups=self.groups,
+            top_groups=self.top_groups,
+        )
+
+
+@dataclass
+class Experts:
+    """The weighted sum of the MLPs that the router chooses."""
+
+    router: Router
+    gate_up: tuple[Tensor, ...]  # [experts, 2 * width, hidden], or a gate and an up stack
+    down: Tensor  # [experts, hidden, width]
+    order: str = "gate_up"  # of the rows of a single `gate_up`
+    activation: str = "swiglu"
+    limit: float | None = None
+    biases: tuple[Tensor, ...] = ()  # of the gate, up and down; or with those of gate and up interleaved in one
+    shared: Mlp | None = None  # added for every token
+    shared_gate: Tensor | None = None  # [1, hidden]; the shared expert counts as much as the sigmoid of its logit
+
+    def __post_init__(self) -> None:
+        self.in_proj = Linear(*self.gate_up, activation=self.activation, order=self.order)
+        self.out_proj, self.routing = Linear(self.down), Linear(*filter(None, (self.router.weight, self.shared_gate)))
+        self.routing_bias = self.routing.joined(self.router.logit_bias)
+        self.bias_vectors = tuple(map(Vector.of, self.biases))
+
+    def __call__(self, x: Array, batch: Batch, routed_by: Array | None = None) -> Array:
+        logits = self.routing.split(self.routing(x if routed_by is None else routed_by, "float32", self.routing_bias))
+        biases = [vector.array for vector in self.bias_vectors]
+        y = moe(
+            *(x, *self.router(logits[0]), self.in_proj.weight, self.out_proj.weight),
+            activation=self.activation,
+            biases=[biases[0][:, ::2], biases[0][:, 1::2], biases[1]] if len(biases) == 2 else biases or None,
+            addend=self.shared(x, batch) if self.shared and not self.shared_gate else None,
+            order=self.in_proj.order,
+            limit=self.limit,
+            out_dtype=batch.wide_dtype,
+        )
+        return sigmoid_gate(self.shared(x, batch), logits[1], addend=y) if self.shared and self.shared_gate else y

@@ -1,6 +1,7 @@
 """What a layer declares of its weights. Loading puts the values into the `Linear`s and `Vector`s."""
 
-from collections.abc import Callable
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -20,10 +21,17 @@ TILE_ROWS = 8  # a Weight's rows lie in tiles of so many
 
 @dataclass(frozen=True)
 class Tensor:
-    """A tensor that the checkpoint must hold. Matrices are ``[outputs, inputs]``."""
+    """A tensor that the checkpoint must hold. Matrices are ``[outputs, inputs]`` once they have been read."""
 
     name: str
     shape: tuple[int, ...]
+    transposed: bool = False  # as an array of floats, but not as a Weight, it is stored with its inputs first
+    runs: tuple[int, ...] = ()  # its stored rows repeat in runs of these lengths; reading puts each kind together
+
+    def stored_rows(self) -> NDArray[np.intp]:
+        """With `runs`, where each row is stored."""
+        periods = np.arange(self.shape[-2]).reshape(-1, sum(self.runs))
+        return np.concatenate([kind.ravel() for kind in np.split(periods, np.cumsum(self.runs[:-1]), axis=1)])
 
     @property
     def padded_rows(self) -> int:
@@ -47,38 +55,62 @@ class Vector:
     def __init__(self, make: Callable[[Read], NDArray[Any]]) -> None:
         self.make = make
 
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Vector":
+        return cls(lambda read: read(tensor))
+
 
 class Linear:
     """Matrices that multiply the same input, and so are joined into one GEMM. Or stacks of experts, for `moe`.
 
     Attributes:
-        gated: The result is the SwiGLU of two parts, or of the two halves of the only one.
-        offsets: Where each part's outputs start, if it is not gated. Parts are padded to whole tiles.
+        activation: Of the two parts, or the two halves of the only one, that are a gate and up.
+        offsets: Where each part's outputs start, if there is no activation. Parts are padded to whole tiles.
+        starts: Where each of the `widths` starts. They divide the rows of all parts, by default as the parts do.
         weights: One, unless the parts' formats differ. On the CPU they are float32 arrays.
-        order: Of the gate's and up's rows within a weight.
+        order: Of the gate's and up's rows within a weight. Loading may turn "gate_up" into "interleaved_8".
         needs_fp16: The GPU's tensor cores take no bfloat16.
     """
 
     weights: list[Weight | Array]
-    order = "gate_up"
     needs_fp16 = False
 
-    def __init__(self, *parts: Tensor, gated: bool = False) -> None:
-        self.parts, self.gated = parts, gated
+    def __init__(
+        self, *parts: Tensor, activation: str | None = None, order: str = "gate_up", widths: Sequence[int] = ()
+    ) -> None:
+        self.parts, self.activation, self.order = parts, activation, order
         self.offsets = list(accumulate((part.padded_rows for part in parts), initial=0))
+        rows = [part.shape[-2] for part in parts]
+        self.widths, ends = list(widths or rows), list(accumulate(rows))
+        self.starts = [
+            start + sum(part.padded_rows - part.shape[-2] for part in parts[: bisect_right(ends, start)])
+            for start in accumulate(self.widths[:-1], initial=0)
+        ]
+
+    @property
+    def gated(self) -> bool:
+        return self.activation is not None
 
     @property
     def weight(self) -> Any:
         """As `linear` and `moe` take it."""
         return self.weights[0] if len(self.weights) == 1 else self.weights
 
-    def __call__(self, x: Array, out_dtype: str | None = None) -> Array:
-        input_format = "fp16" if self.needs_fp16 and x.dtype != np.float16 else None
-        activation = "swiglu" if self.gated else None
+    def __call__(self, x: Array, out_dtype: str | None = None, bias: Vector | None = None) -> Array:
         return linear(
-            x, self.weight, activation=activation, order=self.order, input_format=input_format, out_dtype=out_dtype
+            *(x, self.weight, bias and bias.array),
+            activation=self.activation,
+            order=self.order,
+            input_format="fp16" if self.needs_fp16 and x.dtype != np.float16 else None,
+            out_dtype=out_dtype,
         )
 
     def split(self, y: Array) -> list[Array]:
-        """Each part's columns of a result."""
-        return [y[:, start : start + part.shape[0]] for start, part in zip(self.offsets, self.parts, strict=False)]
+        """The columns of a result, for each of the `widths`."""
+        return [y[:, start : start + width] for start, width in zip(self.starts, self.widths, strict=True)]
+
+    def joined(self, *biases: Tensor | None) -> Vector | None:
+        """The bias of the result, from that of each part."""
+        padding = [part.padded_rows - part.shape[-2] if len(self.parts) > 1 else 0 for part in self.parts]
+        pairs = [(bias, (0, extra)) for bias, extra in zip(biases, padding, strict=False) if bias]
+        return Vector(lambda read: np.concatenate([np.pad(read(bias), gap) for bias, gap in pairs])) if pairs else None

@@ -10,7 +10,9 @@ from nybble.layers.batch import Batch
 from nybble.layers.delta_net import DeltaNet
 from nybble.layers.mlp import Experts, Mlp
 from nybble.layers.norm import Norm, Residual
-from nybble.layers.parameters import Linear, Tensor
+from nybble.layers.parameters import Linear, Tensor, Vector
+from nybble.layers.rotary import Rotary
+from nybble.ops.activations import soft_cap
 from nybble.ops.gather import gather_rows
 
 _Part = TypeVar("_Part")
@@ -18,14 +20,18 @@ _Part = TypeVar("_Part")
 
 @dataclass
 class Layer:
-    mixer_norm: Norm
+    """A mixer and an MLP, each with a norm of its input, of its output, or of both."""
+
+    mixer_norm: Norm | None
     mixer: Attention | DeltaNet
-    mlp_norm: Norm
+    mlp_norm: Norm | None
     mlp: Mlp | Experts
+    post_mixer_norm: Norm | None = None
+    post_mlp_norm: Norm | None = None
 
     def __call__(self, residual: Residual, batch: Batch) -> None:
-        residual.add(self.mixer(residual.normalized(self.mixer_norm), batch))
-        residual.add(self.mlp(residual.normalized(self.mlp_norm), batch))
+        residual.add(self.mixer(residual.normalized(self.mixer_norm), batch), self.post_mixer_norm)
+        residual.add(self.mlp(residual.normalized(self.mlp_norm), batch), self.post_mlp_norm)
 
 
 @dataclass
@@ -40,6 +46,8 @@ class Architecture:
     embedding_scale: float = 1.0  # of the row that is looked up, and not of a tied head
     branch_scale: float = 1.0  # of all that is added to the residual stream
     logit_scale: float = 1.0
+    logit_cap: float | None = None
+    unused: tuple[str, ...] = ()  # the beginnings of the names of tensors that a checkpoint may hold for other purposes
 
     def __post_init__(self) -> None:
         self.embed_tokens = Linear(self.embedding)
@@ -47,14 +55,16 @@ class Architecture:
 
     def __call__(self, batch: Batch) -> Array:
         """The float32 logits of the batch's `outputs`."""
-        scale = self.embedding_scale / self.branch_scale
-        residual = Residual(
-            gather_rows(self.embed_tokens.weight, batch.tokens, scale=scale), self.branch_scale, batch.dtype
-        )
+        residual = Residual(self.embedded(batch, "float32"), self.branch_scale, batch.dtype, batch.wide_dtype)
         for layer in self.layers:
             layer(residual, batch)
         x = gather_rows(residual.normalized(self.final_norm), batch.outputs, scale=self.logit_scale)
-        return self.lm_head(x, "float32")
+        logits = self.lm_head(x, "float32")
+        return soft_cap(logits, self.logit_cap) if self.logit_cap else logits
+
+    def embedded(self, batch: Batch, dtype: str) -> Array:
+        scale = self.embedding_scale / self.branch_scale
+        return gather_rows(self.embed_tokens.weight, batch.tokens, scale=scale, out_dtype=dtype)
 
     @property
     def vocab_size(self) -> int:
@@ -63,6 +73,21 @@ class Architecture:
     @property
     def hidden_size(self) -> int:
         return self.embedding.shape[1]
+
+    @property
+    def tables(self) -> tuple[Tensor, ...]:
+        """The matrices in which a step looks up rows."""
+        return (self.embedding,)
+
+    @property
+    def window(self) -> int | None:
+        """The longest of any layer."""
+        return max((mixer.window for mixer in find(Attention, self) if mixer.window), default=None)
+
+    @cached_property
+    def short_length(self) -> int:
+        """With LongRoPE, the length past which a sequence has other frequencies, and so must be read again; or 0."""
+        return next((rotary.long.short for rotary in find(Rotary, self) if rotary.long), 0)
 
     @cached_property
     def parts(self) -> list[object]:
@@ -80,9 +105,10 @@ def find(kind: type[_Part], node: object) -> list[_Part]:
 
 
 def _parts(node: object) -> list[object]:
-    """A dataclass and all that its attributes hold. A tuple of layers or tensors stands for its items."""
+    """A dataclass and all that its attributes hold. A tuple of parts stands for its items."""
     if isinstance(node, tuple):
-        return [part for item in node for part in _parts(item)] if node and is_dataclass(node[0]) else []
+        has_parts = node and (is_dataclass(node[0]) or isinstance(node[0], Vector))
+        return [part for item in node for part in _parts(item)] if has_parts else []
     if isinstance(node, Tensor) or not hasattr(node, "__dataclass_fields__"):
         return [node]
     return [node, *(part for item in vars(node).values() if not isinstance(item, int | float) for part in _parts(item))]

@@ -29,5 +29,5 @@ def load_on_host(architecture: Architecture, arrays: Mapping[str, Value], advanc
             joined[..., start : start + part.shape[-2], :] = read(part)
             joined[..., start + part.shape[-2] : end, :] = 0
         linear.weights = [joined]
-    for vector in find(Vector, architecture):
+    for vector in dict.fromkeys(find(Vector, architecture)):
         vector.array = vector.make(lambda tensor: read_floats(arrays, tensor))

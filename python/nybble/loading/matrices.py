@@ -70,10 +70,11 @@ def split(linear: Linear, storage: Callable[[Tensor], Storage]) -> list[Matrix]:
     """One matrix, unless the parts' layouts differ.
 
     A gate and its up rows are interleaved, so that one block of the megakernel has both. Experts cannot be padded for
-    that, since `moe` takes their width from the shape.
+    that, since `moe` takes their width from the shape, and nor can the halves of one tensor.
     """
-    first = linear.parts[0]
-    if linear.gated and len(first.shape) == 3 and first.shape[1] * len(linear.parts) % (2 * TILE_ROWS):
+    first, count = linear.parts[0], len(linear.parts)
+    needs_padding = first.shape[-2] * count % (2 * TILE_ROWS) and (len(first.shape) == 3 or count == 1)
+    if linear.gated and (needs_padding or linear.order == "interleaved"):
         return [Matrix((part,), storage(part)) for part in linear.parts]
     runs = [(tuple(parts), kind) for kind, parts in groupby(linear.parts, storage)]
     return [Matrix(parts, kind, linear.gated and len(runs) == 1) for parts, kind in runs]

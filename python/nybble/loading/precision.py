@@ -1,7 +1,7 @@
 """Which of a model's tensors are quantized, and which stay as they are stored."""
 
 from nybble._checks import show
-from nybble.layers import Architecture, Attention, Layer, Mlp, Tensor
+from nybble.layers import Architecture, DeltaNet, Experts, Layer, Linear, Tensor, find
 from nybble.weights.arguments import choice
 from nybble.weights.quantizers import _KINDS
 
@@ -42,7 +42,6 @@ def _projections(layer: Layer) -> list[Tensor]:
 
     And without the router and the shared expert's gate, which are small and decide what a token meets.
     """
-    mixer, mlp = layer.mixer, layer.mlp
-    inputs = [mixer.query, mixer.key, mixer.value] if isinstance(mixer, Attention) else [mixer.qkv, mixer.gate]
-    stacks, dense = ([], mlp) if isinstance(mlp, Mlp) else ([*mlp.gate_up, mlp.down], mlp.shared)
-    return [*inputs, mixer.output, *stacks, *([dense.gate, dense.up, dense.down] if dense else [])]
+    kept = {tensor for mixer in find(DeltaNet, layer) for tensor in mixer.ba}
+    kept |= {tensor for mlp in find(Experts, layer) for tensor in mlp.routing.parts}
+    return [tensor for linear in find(Linear, layer) for tensor in linear.parts if tensor not in kept]

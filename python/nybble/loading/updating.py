@@ -69,6 +69,8 @@ def _correspondence(ours: Architecture, theirs: Architecture) -> dict[Tensor, tu
     sources: dict[Tensor, tuple[tuple[Tensor, ...], int]] = {}
     for own, other in zip(find(Linear, ours), find(Linear, theirs), strict=True):
         is_alike = len(own.parts) == len(other.parts)
+        if not is_alike and "interleaved" in (own.order, other.order):
+            raise ValueError(f"tensor {other.parts[0].name} must be divided as {own.parts[0].name} was")
         for i, part in enumerate(own.parts):
             sources[part] = ((other.parts[i],), 0) if is_alike else (other.parts, i * part.shape[-2])
     pairs = zip(_outside_linears(ours), _outside_linears(theirs), strict=True)

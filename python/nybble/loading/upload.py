@@ -46,10 +46,11 @@ class Uploader:
         """Loads every `Linear`, and returns where its matrices lie. Those of an `earlier` call are overwritten.
 
         A layer's size is known only once it has been read, and the driver rounds each allocation up to 2 MB. So there
-        is one allocation for each layer, and one each for the embedding and the head.
+        is one allocation for each layer, and one for each matrix outside them.
         """
         placed: dict[Linear, list[Matrix]] = {}
-        for layer in (*dict.fromkeys((architecture.embed_tokens, architecture.lm_head)), *architecture.layers):
+        alone = dict.fromkeys(part for part in vars(architecture).values() if isinstance(part, Linear))
+        for layer in (*alone, *architecture.layers):
             linears = find(Linear, layer)
             values = {part: self._arrays[part.name] for linear in linears for part in linear.parts}
             embedding = values.get(architecture.embedding)
@@ -89,7 +90,7 @@ class Uploader:
         places = iter(self._allocate([size for run in placed.values() for matrix in run for size in _sizes(matrix)]))
         for linear, matrices in placed.items():
             linear.weights, linear.needs_fp16 = [], not has_bf16
-            linear.order = "interleaved_8" if matrices[0].interleaved else "gate_up"
+            linear.order = "interleaved_8" if matrices[0].interleaved else linear.order
             for matrix in matrices:
                 data, factors, order = next(places), next(places), next(places)
                 matrix.data, matrix.factors = data.address, factors.address

@@ -13,7 +13,7 @@ from nybble import frameworks
 from nybble.checkpoint.tensors import Tensors
 from nybble.frameworks import Array
 from nybble.layers import EACH, Architecture, Tensor
-from nybble.models.decoder import EMBEDDING, HEAD
+from nybble.models.decoder import EMBEDDING, head_beside
 from nybble.weights import Weight, dense
 from nybble.weights.arguments import FLOATS, check_has_values
 
@@ -65,29 +65,30 @@ def stored_tensors(architecture: Architecture) -> list[Tensor]:
 
 def with_stored_head(architecture: Architecture, arrays: Mapping[str, Value]) -> Architecture:
     """A tied model's head may have been trained or quantized apart, with the config left as it was. Then it wins."""
-    embedding = architecture.embedding
-    if architecture.head != embedding or HEAD not in arrays or embedding.name not in arrays:
+    embedding, head = architecture.embedding, head_beside(architecture.embedding.name)
+    if architecture.head != embedding or head not in arrays or embedding.name not in arrays:
         return architecture
-    if _are_equal(arrays[HEAD], arrays[embedding.name]):
+    if _are_equal(arrays[head], arrays[embedding.name]):
         return architecture
-    return replace(architecture, head=Tensor(HEAD, embedding.shape))
+    return replace(architecture, head=Tensor(head, embedding.shape))
 
 
 def check_names(architecture: Architecture, arrays: Mapping[str, Value]) -> None:
     """A tensor that is missing, or left over in the text model, means a config that is not this checkpoint's."""
-    unused = set(arrays)
-    for tensor in stored_tensors(architecture):
-        name, bias = tensor.name, f"{tensor.name.removesuffix('.weight')}.bias"
+    needed = {tensor.name: tensor for tensor in stored_tensors(architecture)}
+    for name, tensor in needed.items():
         if name not in arrays:
             raise ValueError(f"tensor {name} is missing, but the config needs it, with shape {list(tensor.shape)}")
-        if bias in arrays and not _is_zero(arrays[bias]):  # GPTQ's writers give every module one
-            raise ValueError(f"there is a tensor {bias}, but nybble does not support biases")
-        unused -= {name, bias}
-    prefix = architecture.embedding.name.removesuffix(EMBEDDING)
-    modules = (*(f"{prefix}{module}." for module in ("embed_tokens", "layers", "norm")), "lm_head.")
-    for name in sorted(unused - {HEAD}):  # a tied model may hold a copy of its embedding
-        is_zero_bias = name == "lm_head.bias" and _is_zero(arrays[name])
-        if name.startswith(modules) and not (_UNNEEDED.search(name) or is_zero_bias):
+    prefix, head = architecture.embedding.name.removesuffix(EMBEDDING), head_beside(architecture.embedding.name)
+    modules = (*(f"{prefix}{module}." for module in ("embed_tokens", "layers", "norm")), head.removesuffix("weight"))
+    modules += (f"{prefix}embed_tokens_per_layer.",)
+    for name in sorted(arrays.keys() - needed.keys() - {head}):  # a tied model may hold a copy of its embedding
+        if not name.startswith(modules) or name.startswith(architecture.unused) or _UNNEEDED.search(name):
+            continue
+        weight = name.removesuffix(".bias") + ".weight"
+        if not (
+            name.endswith(".bias") and (weight in needed or weight == head) and _is_zero(arrays[name])
+        ):  # GPTQ's writers give every module one
             raise ValueError(f"there is a tensor {name}, but the config has no place for it")
 
 
@@ -109,6 +110,12 @@ def gathered(tensor: Tensor, arrays: Mapping[str, Value], gpu: int | None) -> Va
 
 def checked(tensor: Tensor, value: Value, gpu: int | None) -> Value:
     """`value`, if it fits `tensor`: left where it is if that is the GPU `gpu`, and otherwise in NumPy."""
+    if tensor.transposed and not isinstance(value, Weight):
+        *stack, rows, columns = tensor.shape
+        return np.asarray(checked(Tensor(tensor.name, (*stack, columns, rows)), value, None)).mT
+    if tensor.runs:
+        value = checked(Tensor(tensor.name, tensor.shape), value, None)
+        return value._gather(tensor.stored_rows()) if isinstance(value, Weight) else value[tensor.stored_rows()]
     name = f"tensor {tensor.name}"
     if isinstance(value, Weight):
         data = value._arrays[0]

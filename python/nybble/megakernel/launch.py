@@ -3,7 +3,7 @@
 import time
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +42,7 @@ class Megakernel:
             "laps_per_slot": -(-(1 << 16) // plan.slots),
             "patience": _PATIENCE,
             "pages": plan.pages,
+            "options": plan.options,
         }
         fill(self._launch[0], fields)
 
@@ -72,6 +73,15 @@ class Megakernel:
         return buffer
 
 
+class Place(NamedTuple):
+    """Where a sequence's caches are."""
+
+    pages: list[int]
+    window_pages: list[int] | None
+    state: int  # an address
+    is_long: bool  # it has outgrown LongRoPE's short length
+
+
 class Stepper:
     """Runs one sequence at a time in the megakernel."""
 
@@ -79,29 +89,37 @@ class Stepper:
         """For up to `capacity` tokens in one call, of a sequence with up to so many `pages`. `logits` is an address."""
         self._megakernel, self._gpu = megakernel, megakernel.gpu
         vocabulary = round_up(megakernel.plan.vocab_size, kernel.TILE_ROWS)
-        self._page_table = self._gpu.allocate(4 * pages, purpose)
+        self._tables = [self._gpu.allocate(4 * pages, purpose) for _ in range(1 + megakernel.plan.has_windows)]
         self._seen = self._gpu.allocate(vocabulary, purpose)
         self._ids = self._gpu.allocate(4 * max(capacity, vocabulary), purpose)  # a prompt, or the stop tokens
         pinned = self._gpu.allocate_pinned(HOST_FLAGS.itemsize + 4 * capacity)
         self._host_flags = pinned.host_view()[: HOST_FLAGS.itemsize].view(HOST_FLAGS)
         self._appended = pinned.host_view()[HOST_FLAGS.itemsize :].view(np.int32)
         self._fields: dict[str, Any] = {
-            "pages": {"table": self._page_table.address},
+            "pages": {"table": self._tables[0].address},
+            "options": {"window_pages": {"table": self._tables[-1].address}},
             "logits": logits,
             "seen": self._seen.address,
             "host_flags": pinned.address,
             "appended": pinned.address + HOST_FLAGS.itemsize,
         }
-        self._pages: list[int] = []
+        self._uploaded: list[list[int]] = [[], []]
         self._running = False
         self._end: Event | None = None
         self.reset()
 
-    def attach(self, tokens: list[int], pages: list[int], state: int) -> None:
-        """To the sequence whose caches hold `tokens`. It appends to that very list. `state` is an address."""
-        self._tokens, self._fields["state"] = tokens, state
-        self._upload_pages(pages)
+    def attach(self, tokens: list[int], place: Place) -> None:
+        """To the sequence whose caches hold `tokens`. It appends to that very list."""
+        self._tokens = tokens
+        self.move_to(place)
         self.reset()
+
+    def move_to(self, place: Place) -> None:
+        self._fields["state"], self._fields["options"]["is_long"] = place.state, place.is_long
+        for i, pages in enumerate((place.pages, place.window_pages)):
+            if pages is not None and pages != self._uploaded[i]:
+                self._gpu.upload(self._tables[i].address, np.array(pages, np.int32))
+                self._uploaded[i] = pages.copy()
 
     @property
     def status(self) -> int:
@@ -129,13 +147,13 @@ class Stepper:
         if rows is not None and scratch:
             self._gpu.download(rows, scratch.address)
 
-    def enqueue_step(self, token: int | DeviceArray, position: int, pages: list[int], state: int) -> None:
+    def enqueue_step(self, token: int | DeviceArray, position: int, place: Place) -> None:
         """Of any sequence, and without waiting for it. The token may be one that is still being drawn."""
-        self._upload_pages(pages)
+        self.move_to(place)
         if isinstance(token, int):
             self._gpu.upload(self._ids.address, np.array([token], np.int32))
         prompt = self._ids.address if isinstance(token, int) else token.address
-        self._megakernel.launch({**self._fields, "state": state, "prompt": prompt, "position": position, "steps": 1})
+        self._megakernel.launch({**self._fields, "prompt": prompt, "position": position, "steps": 1})
 
     def decode(self, n: int, sampling: Sampling, stop_tokens: frozenset[int]) -> Generator[int, None, None]:
         if sampling.repetition_penalty != 1:
@@ -159,11 +177,6 @@ class Stepper:
         appended = self._appended[: self._steps]
         self._tokens[self._start :] = appended[appended >= 0].tolist()  # after an interrupt, this may run again
         self._running, self._end = False, None
-
-    def _upload_pages(self, pages: list[int]) -> None:
-        if pages != self._pages:
-            self._gpu.upload(self._page_table.address, np.array(pages, np.int32))
-            self._pages = pages.copy()
 
     def _launches(self, steps: int) -> Iterator[tuple[int, int]]:
         """The first step and the number of steps of each launch. Only a GPU with a watchdog needs more than one."""

@@ -2,6 +2,7 @@
 
 from nybble.layers import Architecture, Attention, DeltaNet, Experts, Layer, Linear, Mlp, Norm, find
 from nybble.loading.matrices import Matrices
+from nybble.megakernel.options import lacking
 from nybble.megakernel.records import kernel, round_up
 
 _MIN_SLOTS = 2  # a tile of keys and one of values
@@ -18,11 +19,13 @@ def check_layers(architecture: Architecture, shared_memory: int) -> None:
     for module in (architecture, *modules, *find(Norm, architecture), *find(Mlp, architecture)):
         if type(module) not in _KNOWN:  # a subclass has a forward of its own
             raise DeclinedError(f"the megakernel has no phases for {type(module).__name__}")
+    for feature in lacking(architecture):
+        raise DeclinedError(f"the megakernel has no {feature}")
     for mlp in find(Experts, architecture):
         experts, _, width = mlp.down.shape
         _need("the number of experts", experts, 1, kernel.MAX_EXPERTS)
-        _need("num_experts_per_tok", mlp.top_k, 1, kernel.MAX_SELECTED)
-        _need("an expert's width", width, 8, kernel.SELECTED_CHUNKS // mlp.top_k * kernel.CHUNK_COLUMNS)
+        _need("num_experts_per_tok", mlp.router.top_k, 1, kernel.MAX_SELECTED)
+        _need("an expert's width", width, 8, kernel.SELECTED_CHUNKS // mlp.router.top_k * kernel.CHUNK_COLUMNS)
     head_dims = sorted({mixer.head_dim for mixer in find(Attention, architecture)})
     if len(head_dims) > 1:
         raise DeclinedError(f"the layers' heads have the sizes {head_dims}, but the megakernel needs one")
@@ -48,7 +51,11 @@ def check_matrices(matrices: Matrices) -> None:
 def input_bytes(architecture: Architecture, matrices: Matrices | None = None) -> int:
     """The shared memory for the widest input of any GEMV, padded so that the ring after it is aligned."""
     widths = [round_up(linear.parts[0].shape[-1], kernel.CHUNK_COLUMNS) for linear in find(Linear, architecture)]
-    widths += [mlp.top_k * round_up(mlp.down.shape[-1], kernel.CHUNK_COLUMNS) for mlp in find(Experts, architecture)]
+    widths += [
+        mlp.router.top_k * round_up(mlp.down.shape[-1], kernel.CHUNK_COLUMNS) for mlp in find(Experts, architecture)
+    ]
+    if architecture.layers[0].post_mlp_norm:  # two terms in float32 wait beside the input
+        widths.append(5 * round_up(architecture.hidden_size, kernel.CHUNK_COLUMNS))
     for storage in (matrix.storage for run in (matrices or {}).values() for matrix in run):
         # With an order of columns, the input is held twice.
         widths.append(round_up(storage.columns, kernel.CHUNK_COLUMNS) * (2 if storage.order else 1))

@@ -13,9 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nybble.layers import Architecture, Attention, Cache, DeltaNet, Experts, Linear, Mlp, Norm, Vector, find
+from nybble.layers import Architecture, Attention, Cache, DeltaNet, Experts, Linear, Mlp, Norm, Rotary, Vector, find
+from nybble.layers.parameters import Read
 from nybble.loading.matrices import BF16, Matrices, Matrix
 from nybble.megakernel.limits import check_layers, check_matrices, input_bytes, ring_slots, too_wide
+from nybble.megakernel.options import options
 from nybble.megakernel.records import PHASE, WORK_RANGE, Fields, fill, kernel, round_up
 
 Kind, Prologue, Epilogue = kernel.Kind, kernel.Prologue, kernel.Epilogue
@@ -34,8 +36,8 @@ class Pools(NamedTuple):
     """Where the engine keeps the layers' caches."""
 
     starts: Mapping[Cache, int]  # within an entry of a cache's pool, in elements
-    pages_address: int
-    pages: int  # the most that there can be
+    pages: tuple[int, int]  # the address of their pool, and the most that there can be
+    window_pages: tuple[int, int]
 
 
 class _Buffer(NamedTuple):
@@ -55,6 +57,7 @@ class _Input(NamedTuple):
     buffer: _Buffer
     prologue: Fields
     side: _Buffer = _Buffer()
+    stream: _Buffer = _Buffer()  # where a sandwich's first reader publishes the new residual stream
 
 
 class Plan:
@@ -67,7 +70,9 @@ class Plan:
         check_matrices(matrices)
         self.blocks, self.hidden_size, self.vocab_size = blocks, architecture.hidden_size, architecture.vocab_size
         self.exchange_words = _LINE_WORDS  # the first line holds the flag that ends all waits
-        self.pages = _pages(architecture, pools)
+        self.pages = _pages(architecture, pools.pages, slides=False)
+        self.options = {**options(architecture), "window_pages": _pages(architecture, pools.window_pages, slides=True)}
+        self.has_windows = architecture.window is not None
         self._matrices, self._starts = matrices, pools.starts
         self._phases: list[Fields] = []
         self._ranges: list[WorkRanges] = []
@@ -121,19 +126,41 @@ class Plan:
         embed = {**_located(embedding), "scale": architecture.embedding_scale / unit}
         self._add(Kind.EMBED, self._stream_ranges, output=x, embed=embed)
 
-        for layer in architecture.layers:
-            mixer, mlp, normed = layer.mixer, layer.mlp, _normed(x, layer.mixer_norm, unit)
-            mixed = self._attention(mixer, normed) if isinstance(mixer, Attention) else self._delta_net(mixer, normed)
-            normed = _normed(self._residual(mixer.out_proj, mixed, "mlp input"), layer.mlp_norm, unit)
+        first, *later = (layer.mixer_norm for layer in architecture.layers)
+        normed = _normed(x, first, unit)
+        for layer, next_norm in zip(architecture.layers, (*later, architecture.final_norm), strict=True):
+            mixer, mlp = layer.mixer, layer.mlp
+            if isinstance(mixer, Attention):
+                mixed, bias = self._attention(mixer, normed), mixer.out_bias
+            else:
+                mixed, bias = self._delta_net(mixer, normed), None
+            if layer.post_mixer_norm and layer.post_mlp_norm and isinstance(mlp, Mlp):
+                branch = self._publish(mixer.out_proj, mixed, "mixer output", bias=bias)
+                normed = self._sandwich(x, branch, layer.post_mixer_norm, layer.mlp_norm, "mlp input")
+                branch = self._publish(mlp.out_proj, self._gated(mlp, normed), "mlp output")
+                normed = self._sandwich(normed.stream, branch, layer.post_mlp_norm, next_norm, "next layer's input")
+                x = normed.stream
+                continue
+            normed = _normed(self._residual(mixer.out_proj, mixed, "mlp input", bias), layer.mlp_norm, unit)
             if isinstance(mlp, Experts):
                 x = self._experts(mlp, normed)
             else:
                 x = self._residual(mlp.out_proj, self._gated(mlp, normed), "layer input")
-        normed = _normed(x, architecture.final_norm, unit, architecture.logit_scale)
+            normed = _normed(x, next_norm, unit)
+        normed = _scaled(normed._replace(stream=_Buffer()), architecture.logit_scale, self.hidden_size)
         self._gemv(head, normed, _Buffer(), Epilogue.LOGITS, logit_ranges, rows=architecture.vocab_size)
 
+    def _sandwich(self, stream: _Buffer, branch: _Buffer, post_norm: Norm, norm: Norm | None, role: str) -> _Input:
+        assert norm
+        padding = 0, -self.hidden_size % 4
+        scales = Vector(
+            lambda read: np.concatenate([np.pad(each.scales.make(read), padding) for each in (norm, post_norm)])
+        )
+        prologue = {"prologue": Prologue.SANDWICH, "norm": scales, "eps": norm.eps}
+        return _Input(branch, prologue, side=stream, stream=self._buffer(role, round_up(self.hidden_size, 4)))
+
     def _gated(self, mlp: Mlp, x: _Input, among: slice = slice(None)) -> _Input:
-        matrix, rows = self._matrices[mlp.in_proj][0], mlp.gate.padded_rows
+        matrix, rows = self._matrices[mlp.in_proj][0], round_up(mlp.down.shape[1], kernel.TILE_ROWS)
         if matrix.interleaved:
             hidden = _Input(self._buffer("mlp hidden", rows), {"prologue": Prologue.PLAIN})
             ranges = self._divide(matrix.tiles, matrix.storage.tile_bytes, among, together=2)
@@ -150,7 +177,7 @@ class Plan:
         logits = self._publish(mlp.routing, x, "router logits", blocks=routers)
         shared = mlp.shared and self._gated(mlp.shared, x, slice(routers % self.blocks, None))
 
-        width, tiles = down.columns, mlp.top_k * gate_up.tiles
+        width, tiles = down.columns, mlp.router.top_k * gate_up.tiles
         batch = _selected_batch(gate_up.tiles, tiles, _batch_tiles(gate_up), self.blocks)
         ranges = self._divide(tiles, gate_up.storage.tile_bytes, together=batch)
         routing = np.zeros(self.blocks, WORK_RANGE)
@@ -158,8 +185,8 @@ class Plan:
         selected = {"phase": len(self._phases), "width": width, "chunks": -(-width // kernel.CHUNK_COLUMNS)}
         router = {
             "experts": down.experts,
-            "top_k": mlp.top_k,
-            "renormalize": mlp.renormalize,
+            "top_k": mlp.router.top_k,
+            "renormalize": mlp.router.renormalize,
             "gate_offset": mlp.routing.offsets[1] if mlp.shared else 0,
         }
         self._add(Kind.ROUTER, routing, input=logits, router=router)
@@ -170,7 +197,7 @@ class Plan:
         def of(matrix: Matrix) -> Fields:
             return {**selected, "tiles": matrix.tiles, "blocks": matrix.storage.blocks}
 
-        columns = mlp.top_k * round_up(width, kernel.CHUNK_COLUMNS)
+        columns = mlp.router.top_k * round_up(width, kernel.CHUNK_COLUMNS)
         prologue = Prologue.SELECTED if width % kernel.CHUNK_COLUMNS else Prologue.PLAIN
         hidden = _Input(self._buffer(f"selection of {width}", columns), {"prologue": prologue})
         extras = {"selected": of(gate_up), "rows": tiles * kernel.TILE_ROWS}
@@ -186,31 +213,35 @@ class Plan:
         return output
 
     def _attention(self, mixer: Attention, x: _Input) -> _Input:
-        qkv, dim = self._publish(mixer.in_proj, x, "qkv"), mixer.head_dim
+        qkv, dim = self._publish(mixer.in_proj, x, "qkv", bias=mixer.in_bias), mixer.head_dim
 
         # Where a KV head has too many query heads for one pass over it, they form several groups.
         ratio = mixer.heads // mixer.kv_heads
         group = max(size for size in range(1, kernel.MAX_GROUP + 1) if ratio % size == 0)
         groups = mixer.heads // group
         splits = min(max(self.blocks // groups, 1), kernel.MAX_SPLITS)
+        splits = min(splits, max(mixer.window >> self.pages["tile_shift"], 1)) if mixer.window else splits
         most_tiles = max(self.slots // 4, 1)  # the ring holds the keys and values of two rounds
         fields = {
             "query_norm": mixer.query_norm.scales if mixer.query_norm else 0,
             "key_norm": mixer.key_norm.scales if mixer.key_norm else 0,
             "eps": mixer.query_norm.eps if mixer.query_norm else 0,
-            "turns": Vector(lambda read: mixer.rotary.make(read).astype(np.float64) / math.tau),
-            "rotating_pairs": len(mixer.frequencies),
+            "turns": _turns(mixer.rotary),
+            "rotating_pairs": len(mixer.rotary.frequencies),
             "head_dim": dim,
             "group": group,
             "groups_per_kv_head": ratio // group,
             "query_stride": 2 * dim if mixer.gated else dim,
-            "key_offset": mixer.in_proj.offsets[1],
-            "value_offset": mixer.in_proj.offsets[2],
+            "key_offset": mixer.in_proj.starts[1],
+            "value_offset": mixer.in_proj.starts[2],
             "key_row": self._starts[mixer.keys] // dim,
             "value_row": self._starts[mixer.values] // dim,
             "splits": splits,
             "round_tiles": min(kernel.ROUND_TOKENS >> self.pages["tile_shift"], most_tiles),
-            "scale": mixer.scale * math.log2(math.e),
+            "scale": (mixer.soft_cap or mixer.scale) * math.log2(math.e),
+            "window": mixer.window or 0,
+            "rotary_scale": mixer.rotary.scale,
+            "tanh_scale": mixer.scale / mixer.soft_cap if mixer.soft_cap else 0,
         }
         partials = self._buffer("partials", mixer.heads * splits * (dim + kernel.PARTIAL_EXTRA), copied=False)
         self._add(Kind.ATTENTION, self._divide(groups * splits), input=qkv, output=partials, attention=fields)
@@ -220,10 +251,9 @@ class Plan:
         return _Input(merged, {"prologue": Prologue.PLAIN})
 
     def _delta_net(self, mixer: DeltaNet, x: _Input) -> _Input:
-        channels, values = mixer.qkv.shape[0], mixer.gate.shape[0]
-        _, gate_offset, a_offset, b_offset, _ = mixer.in_proj.offsets
+        (channels, values, *_), (_, gate_offset, b_offset, a_offset) = mixer.in_proj.widths, mixer.in_proj.starts
         convolution = {"conv_state": self._starts[mixer.conv_state], "conv_rows": channels}
-        projected = self._publish(mixer.in_proj, x, "qkvzab", a_offset, taps=mixer.taps, **convolution)
+        projected = self._publish(mixer.in_proj, x, "qkvzba", b_offset, conv=(mixer.taps, convolution))
         fields = {
             "decay": Vector(lambda read: np.stack([-np.exp(read(mixer.a_log)), read(mixer.dt_bias)], axis=1)),
             "key_heads": mixer.key_heads,
@@ -252,23 +282,28 @@ class Plan:
         role: str,
         activated_rows: int = 0,
         blocks: int = 0,
-        taps: Vector | None = None,
-        **conv: int,
+        conv: tuple[Vector, Fields] | None = None,
+        bias: Vector | None = None,
     ) -> _Buffer:
         """Each matrix gets blocks of its own, so that none has to gather the input twice."""
         matrices, output, row = self._matrices[linear], self._buffer(role, linear.offsets[-1]), 0
         sizes = tuple(each.tiles * each.storage.tile_bytes for each in matrices)
         for matrix, among in zip(matrices, _allot(blocks or self.blocks, sizes), strict=True):
             ranges = self._divide(matrix.tiles, matrix.storage.tile_bytes, among)
-            own = {"activated_rows": activated_rows - row, **({} if row else conv)}
-            self._gemv(matrix, x, output.from_column(row), Epilogue.PUBLISH, ranges, taps=taps or 0, conv=own)
+            own: dict[str, Any] = {"published": {"activated_rows": activated_rows - row}}
+            if conv and not row:
+                own["taps"], own["published"]["conv"] = conv
+            if bias:
+                own["bias"] = _from_row(bias, row)
+            self._gemv(matrix, x, output.from_column(row), Epilogue.PUBLISH, ranges, **own)
+            x = x._replace(stream=_Buffer())
             row += matrix.tiles * kernel.TILE_ROWS
         return output
 
-    def _residual(self, linear: Linear, x: _Input, role: str) -> _Buffer:
+    def _residual(self, linear: Linear, x: _Input, role: str, bias: Vector | None = None) -> _Buffer:
         (matrix,), output = self._matrices[linear], self._buffer(role, self.hidden_size)
         self._load += self._stream_ranges["count"] * np.int64(matrix.storage.tile_bytes)
-        self._gemv(matrix, x, output, Epilogue.RESIDUAL, self._stream_ranges)
+        self._gemv(matrix, x, output, Epilogue.RESIDUAL, self._stream_ranges, bias=bias or 0)
         return output
 
     def _gemv(
@@ -295,6 +330,8 @@ class Plan:
             **x.prologue,
             **extras,
         }
+        if x.stream.tag:
+            fields["published"] = {**fields.get("published", {}), "stream": x.stream}
         queue = _DEEP_QUEUE if epilogue == Epilogue.LOGITS or matrix.experts else self._gemv_queue
         self._add(Kind.GEMV, ranges, queue, input=x.buffer, side=x.side, output=output, gemv=fields)
 
@@ -330,18 +367,42 @@ class Plan:
         return _Buffer(offset, stride // _LINE_WORDS if copied else 0, 1 + uses % 127)
 
 
-def _pages(architecture: Architecture, pools: Pools) -> Fields:
+def _pages(architecture: Architecture, pool: tuple[int, int], *, slides: bool) -> Fields:
     if not (mixers := find(Attention, architecture)):
         return {}
-    dim, page_rows = mixers[0].head_dim, sum(2 * mixer.kv_heads for mixer in mixers) * kernel.PAGE_TOKENS
+    (address, pages), dim = pool, mixers[0].head_dim
+    page_rows = sum(2 * mixer.kv_heads for mixer in mixers if bool(mixer.window) == slides) * kernel.PAGE_TOKENS
     tile_tokens = min(kernel.SLOT_BYTES // (2 * round_up(dim, 64)), kernel.PAGE_TOKENS)
-    rows = {"pool_rows": pools.pages * page_rows, "page_rows": page_rows, "head_dim": dim}
-    return {"pool": pools.pages_address, **rows, "tile_shift": tile_tokens.bit_length() - 1}
+    rows = {"pool_rows": pages * page_rows, "page_rows": page_rows, "head_dim": dim}
+    return {"pool": address, **rows, "tile_shift": tile_tokens.bit_length() - 1}
 
 
-def _normed(x: _Buffer, norm: Norm, unit: float, factor: float = 1) -> _Input:
-    scales = norm.scales if factor == 1 else Vector(lambda read: norm.scales.make(read) * np.float32(factor))
-    return _Input(x, {"prologue": Prologue.NORM, "norm": scales, "eps": norm.eps / unit**2})
+def _normed(x: _Buffer, norm: Norm | None, unit: float) -> _Input:
+    assert norm
+    return _Input(x, {"prologue": Prologue.NORM, "norm": norm.scales, "eps": norm.eps / unit**2})
+
+
+def _scaled(x: _Input, factor: float, columns: int) -> _Input:
+    """Of a normalized input."""
+
+    def scales(read: Read) -> NDArray[np.float32]:
+        values: NDArray[np.float32] = x.prologue["norm"].make(read).copy()
+        values[:columns] *= np.float32(factor)
+        return values
+
+    return x if factor == 1 else x._replace(prologue={**x.prologue, "norm": Vector(scales)})
+
+
+def _from_row(vector: Vector, row: int) -> Vector:
+    return Vector(lambda read: vector.make(read)[row:]) if row else vector
+
+
+def _turns(rotary: Rotary) -> Vector:
+    """The ops hold frequencies in float32, and so this rounds them alike; but not LongRoPE's, which come as a table."""
+    radians = (
+        np.array(rotary.frequencies + rotary.long.frequencies) if rotary.long else np.array(rotary.frequencies, "f")
+    )
+    return Vector(lambda _: radians.astype(np.float64) / math.tau)
 
 
 def _tiling(matrix: Matrix, batch_tiles: int) -> Fields:

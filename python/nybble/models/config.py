@@ -9,14 +9,29 @@ _Choice = TypeVar("_Choice", str, int)
 
 
 class Config:
-    """One object of config.json. A null counts as absent, and a setting with no default must be present."""
+    """One object of config.json. A null counts as absent, and a setting with no default must be present.
+
+    It remembers which keys have been read, so that a setting which no layer has honoured can be refused.
+    """
 
     def __init__(self, values: object, name: str = "config") -> None:
         if not isinstance(values, Mapping):
             raise TypeError(f"{name} is {show(values)}, but must be a dict of settings")
         self._values = {key: value for key, value in values.items() if value is not None}
         self.declared = frozenset(values)
-        self.name = name
+        self.name, self._read = name, set[str]()
+
+    def with_defaults(self, **defaults: object) -> "Config":
+        """For the keys that are not there at all, which a null is."""
+        return self._with({key: value for key, value in defaults.items() if key not in self.declared})
+
+    def overridden(self, other: "Config") -> "Config":
+        return self._with(other._values)
+
+    def _with(self, values: Mapping[str, object]) -> "Config":
+        config = Config(dict.fromkeys(self.declared) | self._values | dict(values), self.name)
+        config._read = self._read
+        return config
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
@@ -25,6 +40,7 @@ class Config:
         return bool(self._values)
 
     def get(self, key: str, default: object = None) -> Any:
+        self._read.add(key)
         value = self._values.get(key, default)
         if value is None:
             raise ValueError(f"{self.name} has no {key}, which the model needs")
@@ -38,11 +54,25 @@ class Config:
 
     def positive(self, key: str, default: float | None = None, *, low: float = 0, limit: float = 1e30) -> float:
         """Here a null is refused. No tensor's shape would reveal that the default was the wrong guess."""
-        value = self._values.get(key) if key in self.declared else self.get(key, default)
+        value = self.get(key) if key in self else None if key in self.declared else self.get(key, default)
         return number(f"{self.name}.{key}", value, low, limit, above=True)
 
-    def flag(self, key: str) -> bool:
-        value = self.get(key, False)
+    def count(self, key: str, limit: int = 1 << 20) -> int:
+        """A size that may be 0, as it is by default."""
+        return integer(f"{self.name}.{key}", self.get(key, 0), 0, limit)
+
+    def positives(self, key: str, length: int) -> list[float]:
+        values = self.get(key)
+        if not isinstance(values, list | tuple) or len(values) != length:
+            raise ValueError(f"{self.name}.{key} is {show(values)}, but must be a list of {length} numbers")
+        return [number(f"{self.name}.{key}[{i}]", value, 0, 1e38, above=True) for i, value in enumerate(values)]
+
+    def cap(self, key: str) -> float | None:
+        """A soft cap, of which a null or a 0 means none."""
+        return self.positive(key, low=1e-6, limit=1e6) if self.get(key, 0) else None
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.get(key, default)
         if not isinstance(value, bool):
             raise TypeError(f"{self.name}.{key} is {show(value)}, but must be true or false")
         return value
@@ -72,14 +102,22 @@ class Config:
         return [integer(f"{self.name}.{key}[{i}]", value, 0, count - 1) for i, value in enumerate(values)]
 
     def refuse(self, feature: str, *keys: str) -> None:
-        """Raise if any of `keys` switches on a feature that is not implemented."""
+        """Raise if any of `keys` switches on a feature, and nothing has read it."""
         for key in keys:
-            if value := self._values.get(key):
+            if key not in self._read and (value := self._values.get(key)):
                 raise ValueError(f"{self.name}.{key} is {show(value)}, but nybble does not support {feature}")
 
+    def refuse_unless(self, key: str, *supported: object) -> None:
+        if key not in self._read:
+            self.choice(key, *supported)
+
+    def ignore(self, *keys: str) -> None:
+        self._read.update(keys)
+
     def refuse_others(self, *known: str) -> None:
+        """Raise for any key that has not been read, and is not `known` to be harmless."""
         for key, value in self._values.items():
-            if key not in known:
+            if key not in known and key not in self._read:
                 raise ValueError(f"{self.name}.{key} is {show(value)}, but nybble does not support that option")
 
     def heads(self, many: str, few: str) -> tuple[int, int]:

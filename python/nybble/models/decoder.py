@@ -1,27 +1,36 @@
-"""The parts that all supported architectures share, under their usual names."""
+"""The parts that the supported architectures share, under their usual names."""
 
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Self
 
-from nybble.layers import Architecture, Attention, DeltaNet, Experts, Layer, Mlp, Norm, Tensor
+from nybble.layers import Architecture, Attention, DeltaNet, Experts, Layer, Mlp, Norm, Rotary, Tensor
 from nybble.models import rotary
 from nybble.models.config import Config
 
 EMBEDDING = "embed_tokens.weight"
 HEAD = "lm_head.weight"
+NESTED_PREFIX = "language_model.model."  # of a causal LM within a multimodal model, whose head lies beside it
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+def head_beside(embedding: str) -> str:
+    return f"language_model.{HEAD}" if embedding == NESTED_PREFIX + EMBEDDING else HEAD
 
 
 def refuse_unsupported(config: Config) -> None:
-    """Options that would change the arithmetic of any architecture."""
-    config.refuse("biases", "attention_bias", "mlp_bias")
-    config.refuse("sliding windows", "use_sliding_window")
+    """Options that would change the arithmetic of any architecture, unless this one has honoured them."""
+    config.refuse("biases here", "attention_bias", "mlp_bias", "lm_head_bias")
+    config.refuse("sliding windows in this architecture", "use_sliding_window")
     if "use_sliding_window" not in config:
-        config.refuse("sliding windows", "sliding_window")
-    config.refuse("capped activations", "attn_logit_softcapping", "final_logit_softcapping", "clip_qkv")
+        config.refuse("sliding windows in this architecture", "sliding_window")
+    config.refuse("capped activations here", "attn_logit_softcapping", "final_logit_softcapping", "clip_qkv")
     config.refuse("chunked attention", "attention_chunk_size", "dual_chunk_attention_config")
     config.refuse("rotation of adjacent pairs", "rope_interleaved")
     config.refuse("settings that vary by layer", "per_layer_config")
-    config.choice("hidden_act", "silu", "swish")
+    config.refuse("attention to later tokens", "use_bidirectional_attention")
+    config.refuse("experts in this architecture", "num_experts", "num_local_experts", "n_routed_experts")
+    config.refuse_unless("hidden_act", "silu", "swish")
     config.choice("is_causal", True)
 
 
@@ -29,9 +38,15 @@ def refuse_unsupported(config: Config) -> None:
 class Decoder:
     config: Config
     prefix: str
-    tied: bool
-    names: Collection[str]  # of the checkpoint's tensors
+    tied: bool | None  # None where the config does not say
+    names: Container[str]  # of the checkpoint's tensors
     norm_offset: float = 0.0
+    activation: str = "swiglu"
+    _rotaries: dict[Rotary, Rotary] = field(default_factory=dict)
+
+    def with_defaults(self, **defaults: object) -> Self:
+        """Those of the architecture's config class in transformers."""
+        return replace(self, config=self.config.with_defaults(**defaults))
 
     @property
     def hidden(self) -> int:
@@ -41,86 +56,92 @@ class Decoder:
     def depth(self) -> int:
         return self.config.size("num_hidden_layers", limit=1024)
 
+    @property
+    def head_dim(self) -> int:
+        return self.config.size("head_dim", self.hidden // self.config.size("num_attention_heads"), limit=4096)
+
     def has(self, name: str) -> bool:
         return self.prefix + name in self.names
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         return Tensor(self.prefix + name, shape)
 
-    def norm(self, name: str, width: int) -> Norm:
+    def norm(self, name: str, width: int | None = None) -> Norm:
         eps = self.config.positive("rms_norm_eps", 1e-6, limit=1)
-        return Norm(self.tensor(f"{name}.weight", width), eps, self.norm_offset)
+        return Norm(self.tensor(f"{name}.weight", width or self.hidden), eps, self.norm_offset)
 
-    def layer_types(self, default: list[str] | None = None, *others: str) -> list[str]:
-        return self.config.choices("layer_types", default or ["full_attention"] * self.depth, "full_attention", *others)
+    def layer_types(self, *others: str, interval: int = 1) -> list[str]:
+        """By default every `interval`th layer has full attention, and the rest are of the first of the `others`."""
+        pattern = [others[0] if (i + 1) % interval else FULL for i in range(self.depth)]
+        return self.config.choices("layer_types", pattern, FULL, *others)
+
+    def window(self, layer_type: str = SLIDING) -> int | None:
+        """None for full attention, and for a window that is null or that no sequence could fill."""
+        stated = self.config.size("sliding_window", limit=1 << 30) if self.config.get("sliding_window", 0) else None
+        return stated if stated and layer_type == SLIDING and stated < rotary.max_positions(self.config) else None
+
+    def rotary(self, *, partial: bool = False) -> Rotary:
+        return rotary.describe(self.config, rotary.settings(self.config), self.head_dim, partial=partial)
 
     def attention(
         self,
         layer: int,
+        rotary: Rotary | None = None,
         *,
-        head_dim: int,
+        scale: float | None = None,
+        window: int | None = None,
         normed: bool = False,
         gated: bool = False,
-        rotated: float | None = None,
-        theta: float = 1e4,
+        biased: str | None = None,
     ) -> Attention:
-        """`head_dim`, the `rotated` share of it and `theta` are defaults, which the config overrides."""
-        at = f"layers.{layer}.self_attn"
+        """`biased` has the letters of the projections with a bias: by default "qkvo", if `attention_bias` is set."""
+        at, hidden, head_dim = f"layers.{layer}.self_attn", self.hidden, self.head_dim
         heads, kv_heads = self.config.heads("num_attention_heads", "num_key_value_heads")
-        head_dim = self.config.size("head_dim", head_dim, limit=4096)
+        rows = {"q": heads * head_dim * (2 if gated else 1), "k": kv_heads * head_dim, "v": kv_heads * head_dim}
+        biased = "qkvo" * self.config.flag("attention_bias") if biased is None else biased
+        rotary, scale = rotary or self.rotary(), scale or head_dim**-0.5
+        if 2 * len(rotary.frequencies) == head_dim:  # scaling whole queries and keys is scaling their scores
+            rotary, scale = replace(rotary, scale=1.0), scale * rotary.scale**2
         return Attention(
-            query=self.tensor(f"{at}.q_proj.weight", heads * head_dim * (2 if gated else 1), self.hidden),
-            key=self.tensor(f"{at}.k_proj.weight", kv_heads * head_dim, self.hidden),
-            value=self.tensor(f"{at}.v_proj.weight", kv_heads * head_dim, self.hidden),
-            output=self.tensor(f"{at}.o_proj.weight", self.hidden, heads * head_dim),
+            qkv=tuple(self.tensor(f"{at}.{name}_proj.weight", rows[name], hidden) for name in rows),
+            output=self.tensor(f"{at}.o_proj.weight", hidden, heads * head_dim),
             heads=heads,
             kv_heads=kv_heads,
             head_dim=head_dim,
-            scale=head_dim**-0.5,
-            frequencies=rotary.frequencies(self.config, head_dim, theta, partial=rotated),
+            scale=scale,
+            rotary=self._rotaries.setdefault(rotary, rotary),  # so that the layers share its table
             query_norm=self.norm(f"{at}.q_norm", head_dim) if normed else None,
             key_norm=self.norm(f"{at}.k_norm", head_dim) if normed else None,
             gated=gated,
+            window=window,
+            qkv_biases=tuple(self.tensor(f"{at}.{name}_proj.bias", rows[name]) for name in rows if name in biased),
+            output_bias=self.tensor(f"{at}.o_proj.bias", hidden) if "o" in biased else None,
         )
 
-    def mlp(self, at: str, width_key: str = "intermediate_size") -> Mlp:
-        width = self.config.size(width_key)
-        return Mlp(
-            gate=self.tensor(f"{at}.gate_proj.weight", width, self.hidden),
-            up=self.tensor(f"{at}.up_proj.weight", width, self.hidden),
-            down=self.tensor(f"{at}.down_proj.weight", self.hidden, width),
-        )
+    def mlp(self, at: str, width: int | None = None) -> Mlp:
+        width = width or self.config.size("intermediate_size")
+        gate_up = tuple(self.tensor(f"{at}.{name}_proj.weight", width, self.hidden) for name in ("gate", "up"))
+        return Mlp(gate_up, self.tensor(f"{at}.down_proj.weight", self.hidden, width), self.activation)
+
+    def layer(self, index: int, mixer: Attention | DeltaNet, mlp: Mlp | Experts | None = None) -> Layer:
+        """With a norm before each half, and by default a dense MLP."""
+        at = f"layers.{index}"
+        norms = self.norm(f"{at}.input_layernorm"), self.norm(f"{at}.post_attention_layernorm")
+        return Layer(norms[0], mixer, norms[1], mlp or self.mlp(f"{at}.mlp"))
 
     def assemble(
-        self,
-        mixers: Iterable[Attention | DeltaNet],
-        mlp: Callable[[int], Mlp | Experts] | None = None,
-        *,
-        max_positions: int,
+        self, mixers: Iterable[Attention | DeltaNet], mlp: Callable[[int], Mlp | Experts] | None = None
     ) -> Architecture:
-        """The model whose layers have these mixers, and dense MLPs unless `mlp` gives each layer's.
+        """The model whose layers have these mixers, and dense MLPs unless `mlp` gives each layer's."""
+        return self.stack(self.layer(i, mixer, mlp(i) if mlp else None) for i, mixer in enumerate(mixers))
 
-        `max_positions` is the architecture's default.
-        """
-        if mlp is None:
-            self.config.refuse("experts in this architecture", "num_experts", "num_local_experts", "n_routed_experts")
-            mlp = self._dense
+    def stack(self, layers: Iterable[Layer]) -> Architecture:
         embedding = self.tensor(EMBEDDING, self.config.size("vocab_size", limit=1 << 24), self.hidden)
+        tied = self.config.flag("tie_word_embeddings") if self.tied is None else self.tied
         return Architecture(
             embedding=embedding,
-            layers=tuple(self._layer(f"layers.{i}", mixer, mlp(i)) for i, mixer in enumerate(mixers)),
-            final_norm=self.norm("norm", self.hidden),
-            head=embedding if self.tied else Tensor(HEAD, embedding.shape),
-            max_positions=self.config.size("max_position_embeddings", max_positions, limit=1 << 30),
-        )
-
-    def _dense(self, layer: int) -> Mlp:
-        return self.mlp(f"layers.{layer}.mlp")
-
-    def _layer(self, at: str, mixer: Attention | DeltaNet, mlp: Mlp | Experts) -> Layer:
-        return Layer(
-            mixer_norm=self.norm(f"{at}.input_layernorm", self.hidden),
-            mixer=mixer,
-            mlp_norm=self.norm(f"{at}.post_attention_layernorm", self.hidden),
-            mlp=mlp,
+            layers=tuple(layers),
+            final_norm=self.norm("norm"),
+            head=embedding if tied else Tensor(head_beside(embedding.name), embedding.shape),
+            max_positions=rotary.max_positions(self.config),
         )

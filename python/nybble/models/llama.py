@@ -2,11 +2,16 @@
 
 from nybble.layers import Architecture
 from nybble.models.decoder import Decoder
+from nybble.models.gguf_keys import GgufKeys, Settings
 from nybble.models.registry import GgufNames, register
 
 
-@register("llama", classes=("LlamaForCausalLM",), gguf=GgufNames("llama", adjacent_pairs=True))
+def _from_gguf(keys: GgufKeys) -> Settings:
+    """Mistral and Mixtral are written as Llama too, without their windows."""
+    return {"model_type": "mixtral", **keys.experts()} if keys.get("expert_count", 0) else {}
+
+
+@register("llama", classes=("LlamaForCausalLM",), gguf=GgufNames("llama", _from_gguf, adjacent_pairs=True))
 def describe(decoder: Decoder) -> Architecture:
-    head_dim = decoder.hidden // decoder.config.size("num_attention_heads")
-    mixers = [decoder.attention(i, head_dim=head_dim) for i, _ in enumerate(decoder.layer_types())]
-    return decoder.assemble(mixers, max_positions=2048)
+    decoder = decoder.with_defaults(max_position_embeddings=2048)
+    return decoder.assemble(decoder.attention(i) for i, _ in enumerate(decoder.layer_types()))

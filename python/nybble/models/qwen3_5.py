@@ -3,68 +3,85 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from nybble.layers import Architecture, DeltaNet, Experts
-from nybble.models import experts
-from nybble.models.decoder import Decoder
+from nybble.layers import Architecture, DeltaNet, Experts, Mlp, Tensor
+from nybble.models import qwen3
+from nybble.models.decoder import FULL, Decoder
+from nybble.models.gguf_keys import GgufKeys, Settings
 from nybble.models.registry import GgufNames, register
+
+GGUF_MODULES = {"post_attention_layernorm": "post_attention_norm"}
+_LINEAR = "linear_attention"
+
+
+def from_gguf(keys: GgufKeys) -> Settings:
+    value_heads, key_heads = keys.heads("ssm.time_step_rank", "ssm.group_count")
+    recurrent = {name.partition(".ssm_")[0] for name in keys.file}
+    return {
+        "rope_parameters": keys.rope(partial=True),
+        "layer_types": [_LINEAR if f"blk.{i}" in recurrent else FULL for i in range(keys.depth)],
+        "linear_num_key_heads": key_heads,
+        "linear_num_value_heads": value_heads,
+        "linear_key_head_dim": keys.size("ssm.state_size", limit=4096),
+        "linear_value_head_dim": keys.size("ssm.inner_size") // value_heads,
+        "linear_conv_kernel_dim": keys.size("ssm.conv_kernel", limit=64),
+        "shared_expert_intermediate_size": keys.get("expert_shared_feed_forward_length", 0) or None,
+    }
 
 
 @register(
     "qwen3_5",
     "qwen3_5_text",
     classes=("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration"),
-    gguf=GgufNames("qwen35", mlp_norm="post_attention_norm"),
+    gguf=GgufNames("qwen35", from_gguf, tiled_heads=True, modules=GGUF_MODULES),
 )
-def describe(decoder: Decoder, mlp: Callable[[int], Experts] | None = None) -> Architecture:
-    decoder = replace(decoder, norm_offset=1.0)
-    decoder.config.choice("attn_output_gate", True)
-    decoder.config.choice("output_gate_type", "silu", "swish")
-    interval = decoder.config.size("full_attention_interval", 4)
-    pattern = ["linear_attention" if (i + 1) % interval else "full_attention" for i in range(decoder.depth)]
+def describe(decoder: Decoder, mlp: Callable[[int], Mlp | Experts] | None = None, fused: bool = False) -> Architecture:
+    """`fused` is for Qwen3-Next."""
+    decoder = decoder.with_defaults(max_position_embeddings=32768, head_dim=256, partial_rotary_factor=0.25)
+    decoder, config = replace(decoder, norm_offset=1.0), decoder.config
+    config.choice("attn_output_gate", True)
+    config.choice("output_gate_type", "silu", "swish")
     mixers = [
-        decoder.attention(i, head_dim=256, normed=True, gated=True, rotated=0.25)
-        if kind == "full_attention"
-        else _delta_net(decoder, f"layers.{i}.linear_attn")
-        for i, kind in enumerate(decoder.layer_types(pattern, "linear_attention"))
+        decoder.attention(i, decoder.rotary(partial=True), normed=True, gated=True)
+        if kind == FULL
+        else _delta_net(decoder, f"layers.{i}.linear_attn", fused)
+        for i, kind in enumerate(decoder.layer_types(_LINEAR, interval=config.size("full_attention_interval", 4)))
     ]
-    return decoder.assemble(mixers, mlp, max_positions=32768)
+    return decoder.assemble(mixers, mlp)
 
 
 @register(
     "qwen3_5_moe",
     "qwen3_5_moe_text",
     classes=("Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration"),
-    gguf=GgufNames("qwen35moe", mlp_norm="post_attention_norm"),
+    gguf=GgufNames("qwen35moe", lambda keys: from_gguf(keys) | keys.experts(), tiled_heads=True, modules=GGUF_MODULES),
 )
 def describe_moe(decoder: Decoder) -> Architecture:
-    config = decoder.config
-    config.refuse("dense layers in this architecture", "mlp_only_layers")
-    config.choice("decoder_sparse_step", 1)
-    config.choice("norm_topk_prob", True)
-
-    def mlp(layer: int) -> Experts:
-        at = f"layers.{layer}.mlp"
-        return replace(
-            experts.describe(decoder, at, router="gate", width=config.size("moe_intermediate_size")),
-            shared=decoder.mlp(f"{at}.shared_expert", "shared_expert_intermediate_size"),
-            shared_gate=decoder.tensor(f"{at}.shared_expert_gate.weight", 1, decoder.hidden),
-        )
-
-    return describe(decoder, mlp)
+    decoder = decoder.with_defaults(norm_topk_prob=True)
+    decoder.config.refuse("dense layers in this architecture", "mlp_only_layers")
+    decoder.config.choice("decoder_sparse_step", 1)
+    decoder.config.choice("norm_topk_prob", True)
+    return describe(decoder, qwen3.mlps(decoder, shared=True))
 
 
-def _delta_net(decoder: Decoder, at: str) -> DeltaNet:
+def _delta_net(decoder: Decoder, at: str, fused: bool) -> DeltaNet:
     config, hidden = decoder.config, decoder.hidden
     value_heads, key_heads = config.heads("linear_num_value_heads", "linear_num_key_heads")
     key_dim = config.size("linear_key_head_dim", 128, limit=4096)
     value_dim = config.size("linear_value_head_dim", 128, limit=4096)
-    values = value_heads * value_dim
+    values, ratio = value_heads * value_dim, value_heads // key_heads
     channels = 2 * key_heads * key_dim + values
+
+    def apart(**rows: int) -> tuple[Tensor, ...]:
+        return tuple(decoder.tensor(f"{at}.in_proj_{name}.weight", count, hidden) for name, count in rows.items())
+
+    def by_key_head(name: str, *runs: int) -> tuple[Tensor, ...]:
+        return (replace(apart(**{name: key_heads * sum(runs)})[0], runs=runs),)
+
     return DeltaNet(
-        qkv=decoder.tensor(f"{at}.in_proj_qkv.weight", channels, hidden),
-        gate=decoder.tensor(f"{at}.in_proj_z.weight", values, hidden),
-        decay=decoder.tensor(f"{at}.in_proj_a.weight", value_heads, hidden),
-        beta=decoder.tensor(f"{at}.in_proj_b.weight", value_heads, hidden),
+        qkvz=by_key_head("qkvz", key_dim, key_dim, ratio * value_dim, ratio * value_dim)
+        if fused and not decoder.has(f"{at}.in_proj_z.weight")
+        else apart(qkv=channels, z=values),
+        ba=by_key_head("ba", ratio, ratio) if fused else apart(b=value_heads, a=value_heads),
         conv=decoder.tensor(f"{at}.conv1d.weight", channels, 1, config.size("linear_conv_kernel_dim", 4, limit=64)),
         a_log=decoder.tensor(f"{at}.A_log", value_heads),
         dt_bias=decoder.tensor(f"{at}.dt_bias", value_heads),

@@ -1,10 +1,11 @@
 """The architectures that nybble knows. Each file of this folder adds its own."""
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from nybble.layers import Architecture
 from nybble.models.decoder import Decoder
+from nybble.models.gguf_keys import GgufKeys
 
 _Describe = TypeVar("_Describe", bound=Callable[[Decoder], Architecture])
 
@@ -13,8 +14,10 @@ class GgufNames(NamedTuple):
     """What llama.cpp's converter does differently for an architecture."""
 
     architecture: str  # general.architecture
+    settings: Callable[[GgufKeys], Mapping[str, Any]] = lambda _: {}  # of config.json, beyond the usual
     adjacent_pairs: bool = False  # it reorders the rows of q and k, so that those which turn together are neighbours
-    mlp_norm: str = "ffn_norm"
+    tiled_heads: bool = False  # it reorders DeltaNet's value heads
+    modules: Mapping[str, str] = {}  # the file's names, where they are not the usual ones
 
 
 class Family(NamedTuple):

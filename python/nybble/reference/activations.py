@@ -28,7 +28,8 @@ def softplus(x: Floats) -> Floats:
 
 def gelu(x: Floats) -> Floats:
     """In its usual approximation by tanh, since (1 + tanh(z)) / 2 is sigmoid(2 z)."""
-    y: Floats = x * sigmoid(x * (GELU[0] + GELU[1] * x * x))
+    z: Floats = x * (np.square(x) * np.float32(GELU[1]) + np.float32(GELU[0]))
+    y: Floats = x * sigmoid(z)
     return y
 
 
