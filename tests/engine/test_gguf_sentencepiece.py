@@ -1,14 +1,17 @@
 """SentencePiece vocabularies in GGUF files, against the sentencepiece library."""
 
 import io
+from types import SimpleNamespace
 
 import pytest
 import sentencepiece
 from gguf import TokenType
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers.tokenization_utils_base import generate_merges
 
 import nybble
+from nybble.text.gguf import read_text
 from support.errors import refused
 from support.gguf_models import write_gguf
 from support.models import TINY, arrays_of, random_model
@@ -69,6 +72,46 @@ def test_texts_split_as_in_the_original(load, prefix):
         assert model.detokenize(expected) == original.decode(expected)
 
     check()
+
+
+def check_against(model, original):
+    for text in (*TEXTS, "a\n\n\n   <b>banana</b> 🙂"):
+        expected = original.encode(text)
+        assert model.tokenize(text) == [1, *expected]
+        assert model.detokenize(expected) == text
+
+
+@pytest.mark.parametrize("tag_type", [TokenType.USER_DEFINED, TokenType.NORMAL])
+def test_user_defined_pieces_as_in_gemma_3(load, tag_type):
+    """llama.cpp's converter spells their spaces as spaces. Other writers give tags no type of their own."""
+    symbols = ["\n", "\n\n", "▁▁", "▁▁▁", "<b>"]
+    original = trained(add_dummy_prefix=False, user_defined_symbols=symbols)
+    keys = keys_of(original) | {"add_space_prefix": False}
+    for symbol in symbols:
+        keys["tokens"][i := original.piece_to_id(symbol)] = symbol.replace("▁", " ")
+        keys["token_type"][i] = int(tag_type if symbol == "<b>" else TokenType.USER_DEFINED)
+    check_against(load(keys), original)
+
+
+def test_gemma_4_lists_its_merges(load):
+    original = trained(add_dummy_prefix=False)
+    keys = keys_of(original)
+    vocabulary = {token: i for i, token in enumerate(keys["tokens"])}
+    merges = generate_merges(vocabulary, dict(zip(keys["tokens"], keys["scores"], strict=True)))
+    listed = {"model": "gemma4", "pre": None, "merges": [" ".join(pair) for pair in merges], "scores": [-1e3] * 380}
+    check_against(load(keys | listed), original)
+
+
+def test_the_markers_of_phi_3_swallow_the_whitespace_after_them():
+    original = trained()
+    keys = keys_of(original)
+    keys |= {"tokens": [*keys["tokens"], "<|user|>"], "scores": [*keys["scores"], 0.0]}
+    keys = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    keys["tokenizer.ggml.token_type"].append(int(TokenType.CONTROL))
+    for architecture, rest in (("phi3", "the"), ("llama", "\nthe")):
+        text, _ = read_text(SimpleNamespace(metadata=keys | {"general.architecture": architecture}), 400)
+        assert text.encode("<|user|>\nthe") == [1, 380, *original.encode(rest)]
+        assert text.encode("<s>\nthe") == [1, *original.encode("\nthe")]
 
 
 def test_a_run_of_pieces_with_one_score_grows_from_its_start(load):

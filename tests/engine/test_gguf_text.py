@@ -76,7 +76,7 @@ def load(tmp_path_factory, learned):
 PRES = ["gpt-2", "llama-bpe", "qwen2", "qwen35"]
 
 
-@pytest.mark.parametrize("pre", PRES)
+@pytest.mark.parametrize("pre", [*PRES, "glm4"])
 def test_texts_split_as_in_the_original(load, pre):
     model, tokenizer = load(pre)
     pieces = st.sampled_from([text[i : i + 5] for text in TEXTS for i in range(len(text))])
@@ -98,9 +98,15 @@ def test_the_texts_tell_the_pre_tokenizers_apart(learned):
     assert len(splits) == len(PRES)
 
 
-def test_mistrals_words_end_where_the_case_rises(load):
-    splitter = load(changes={"pre": "tekken"})[0]._text._tokenizer.pre_tokenizer
-    text, words = "getHTTPServer's 12;\n/x", ["get", "HTTPServer", "'s", " ", "1", "2", ";\n/", "x"]
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("tekken", ["get", "HTTPServer", "'s", " I", "'M", " ", "1", "2", "3", "4", ";\n/", "x"]),
+        ("gpt-4o", ["get", "HTTPServer's", " I'M", " ", "123", "4", ";\n/", "x"]),
+    ],
+)
+def test_words_that_end_where_the_case_rises(load, pre, words):
+    splitter, text = load(changes={"pre": pre})[0]._text._tokenizer.pre_tokenizer, "".join(words)
     assert [text[start:end] for _, (start, end) in splitter.pre_tokenize_str(text)] == words
 
 
@@ -148,6 +154,24 @@ def test_templates(load):
 def test_stop_tokens(load, changes, others):
     model, tokenizer = load(changes=changes)
     assert model._stop_tokens == {*others, *map(tokenizer.token_to_id, ("<|im_end|>", "<|endoftext|>"))}
+
+
+@pytest.mark.parametrize(
+    ("in_template", "ends"),
+    [
+        ("<start_of_turn> <end_of_turn>", "<end_of_turn>"),
+        ("<|turn> <turn|> <|tool_response> <tool_response|>", "<turn|> <|tool_response>"),
+        ("<|user|> <|assistant|> <|end|>", "<|end|>"),
+        ("<|start|> <|channel|> <|message|> <|end|> <|return|>", "<|return|> <|call|>"),
+        ("[gMASK] <|user|> <|assistant|> <|observation|>", "<|user|> <|observation|>"),
+    ],
+    ids=["gemma3", "gemma4", "phi", "harmony", "glm"],
+)
+def test_the_template_says_which_markers_end_a_turn(load, in_template, ends):
+    markers = sorted({*in_template.split(), "<|end|>", "<|call|>", "<|user|>", "<eos>"})
+    changes = {"tokens": [*markers, "a", "b", "ab"], "token_type": [3] * len(markers) + [1] * 3, "merges": ["a b"]}
+    model, _ = load(changes=changes | {"tokenizer.chat_template": in_template})
+    assert {markers[token] for token in model._stop_tokens if token < len(markers)} == {*ends.split(), "<eos>"}
 
 
 def test_a_file_without_a_tokenizer(load):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from nybble._checks import one_line, show, valid_text
 from nybble.checkpoint import Checkpoint
+from nybble.text.turns import ends_of_turn
 
 if TYPE_CHECKING:
     from nybble.text.dialect import Dialect
@@ -16,8 +17,6 @@ if TYPE_CHECKING:
     from nybble.text.markers import Markers
     from nybble.text.template import Message, Template
 
-# Configs often name only the token that ends a document, while chat turns end with one of these.
-_END_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>")
 _LONGEST_TEMPLATES = 1_000_000  # characters
 # GPT-2's alphabet: a visible Latin-1 character stands for its own byte, and U+0100 onwards for the other bytes.
 _INVISIBLE = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
@@ -53,8 +52,7 @@ class Text:
         return cls(tokenizer, special, _find_templates(checkpoint, settings))
 
     def stop_tokens(self) -> set[int]:
-        names = [name for name in _END_OF_TURN if any(name in source for source in self._templates.values())]
-        names.append(self.special.get("eos_token", ""))
+        names = [*ends_of_turn("".join(self._templates.values())), self.special.get("eos_token", "")]
         return {token for name in names if (token := self._tokenizer.token_to_id(name)) is not None}
 
     def encode(self, text: str) -> list[int]:

@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from nybble._checks import one_line, show
 from nybble.checkpoint.gguf import Gguf
 from nybble.text import Text
-from nybble.text.tokenizer import word_pattern
+from nybble.text.tokenizer import cased_word_pattern, word_pattern
 
 _TEMPLATE = "tokenizer.chat_template"
 _NAMED_IDS = {
@@ -22,10 +22,14 @@ _NAMED_IDS = {
     "mask_token": "mask",
 }
 # A file has room for one EOS, that of chats. The original's generation_config.json also stopped on these.
-_END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>")
+_END_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "<eos>")
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 _LONGEST_PIECE = 512  # characters: the most that SentencePiece can be trained for
 _BRACKETED = re.compile(r"<.+>|\[.+\]")
+_BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+_PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")  # its other markers swallow the whitespace after them
+
+_Merges = list[tuple[str, str]]
 
 
 class _Splitting(NamedTuple):
@@ -38,15 +42,6 @@ class _Splitting(NamedTuple):
     adds_bos: bool = False  # unless the file says otherwise
 
 
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-# Mistral's. A word also ends where its case rises, and a run of symbols takes the slashes after a line's end.
-_TEKKEN = "|".join(
-    [
-        rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+",
-        rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*",
-        *(r"\p{N}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"),
-    ]
-)
 _SPLITTINGS = {
     "gpt-2": _Splitting(),
     **dict.fromkeys(("smollm", "refact"), _Splitting(single_digits=True)),
@@ -56,7 +51,12 @@ _SPLITTINGS = {
     **dict.fromkeys(("smaug-bpe", "dbrx"), _Splitting(word_pattern(digits=3))),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Splitting(word_pattern(digits=1), composes=True)),
     "qwen35": _Splitting(word_pattern(digits=1, marks=True), composes=True),
-    "tekken": _Splitting(_TEKKEN, whole_words=True, adds_bos=True),
+    **dict.fromkeys(("glm4", "chatglm-bpe"), _Splitting(word_pattern(digits=3), whole_words=True)),
+    **dict.fromkeys(
+        ("tekken", "pixtral"),
+        _Splitting(cased_word_pattern(digits=1, contractions=False), whole_words=True, adds_bos=True),
+    ),
+    "gpt-4o": _Splitting(cased_word_pattern(digits=3, contractions=True), whole_words=True),
 }
 
 
@@ -69,10 +69,10 @@ def read_text(file: Gguf, vocab_size: int) -> tuple[Text | None, frozenset[int]]
         stops |= {token for token in _list(keys, "eos_token_ids", int) if 0 <= token < vocab_size}
     text = None
     if model not in ("none", "no_vocab"):
-        if model not in ("gpt2", "llama"):
+        if model not in ("gpt2", "llama", "gemma4"):
             raise ValueError(
                 f"{file.path} has a tokenizer of the kind {show(model)}, but nybble reads only byte-level BPE ('gpt2') "
-                "and SentencePiece's ('llama')"
+                "and SentencePiece's ('llama', 'gemma4')"
             )
         if model == "gpt2" and (not isinstance(splitting, str) or splitting not in _SPLITTINGS):
             raise ValueError(
@@ -98,13 +98,20 @@ def _tokenizer(keys: Mapping[str, Any], tokens: list[str], splitting: _Splitting
         raise ValueError(f"it has {len(tokens)} tokens, but {len(types)} token types")
     # Unused tokens only pad the vocabulary, under made-up names. Of two that are spelled alike, the first counts.
     vocabulary = {tokens[i]: i for i in reversed(range(len(tokens))) if types[i] != TokenType.UNUSED}
+    model = keys["tokenizer.ggml.model"]
+    merges = _scored_merges(keys, vocabulary, types) if model == "llama" else _listed_merges(keys)
     if splitting:
-        tokenizer, unmarked = _byte_level(keys, vocabulary, splitting)
+        tokenizer = _byte_level(vocabulary, merges, splitting)
     else:
-        tokenizer, unmarked = _sentencepiece(keys, vocabulary, types), set()
+        prefix = keys.get("tokenizer.ggml.add_space_prefix", model == "llama")
+        tokenizer = _sentencepiece(vocabulary, merges, types, prefix)
+    unmarked = set() if model == "gemma4" else _unmarked(vocabulary, merges)  # Gemma 4's "<unused0>" is plain text
+    strips = splitting is None and keys.get("general.architecture") == "phi3"
     tokenizer.add_tokens(
         [
-            AddedToken(token, normalized=False, special=kind in _SPECIAL)
+            AddedToken(
+                token, normalized=False, special=kind in _SPECIAL, rstrip=strips and token not in _PHI3_UNSTRIPPED
+            )
             for token, kind in zip(tokens, types, strict=True)
             if kind in _SPECIAL or kind == TokenType.USER_DEFINED or token in unmarked
         ]
@@ -121,9 +128,7 @@ def _tokenizer(keys: Mapping[str, Any], tokens: list[str], splitting: _Splitting
     return tokenizer
 
 
-def _byte_level(keys: Mapping[str, Any], vocabulary: dict[str, int], splitting: _Splitting) -> tuple[Any, set[str]]:
-    """The tokenizer, and the markers whose type does not say so."""
-    merges = [merge.partition(" ")[::2] for merge in _list(keys, "merges", str)]
+def _byte_level(vocabulary: dict[str, int], merges: _Merges, splitting: _Splitting) -> Any:
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting.whole_words))
     if splitting.composes:
         tokenizer.normalizer = normalizers.NFC()
@@ -132,14 +137,27 @@ def _byte_level(keys: Mapping[str, Any], vocabulary: dict[str, int], splitting: 
     bytewise = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not splitting.words)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, bytewise])
     tokenizer.decoder = decoders.ByteLevel()
-    # Some writers give markers the type NORMAL. Since no merge leads to them, they must have been added tokens.
-    unmarked = {token for token in vocabulary if _BRACKETED.fullmatch(token)}
-    unmarked.difference_update(map("".join, merges))
-    return tokenizer, unmarked
+    return tokenizer
 
 
-def _sentencepiece(keys: Mapping[str, Any], vocabulary: dict[str, int], types: list[int]) -> Any:
-    """It has no list of merges: of all neighbours that make a piece, it joins those whose piece has the best score.
+def _sentencepiece(vocabulary: dict[str, int], merges: _Merges, types: list[int], adds_space: bool) -> Any:
+    unknown = next((token for token, i in vocabulary.items() if types[i] == TokenType.UNKNOWN), None)
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    encoding: list[Any] = [normalizers.Replace(" ", "▁")]
+    decoding: list[Any] = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    if adds_space:  # at the start, and after each marker
+        encoding.append(normalizers.Prepend("▁"))
+        decoding.append(decoders.Strip(" ", left=1))
+    tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence(encoding), decoders.Sequence(decoding)
+    return tokenizer
+
+
+def _listed_merges(keys: Mapping[str, Any]) -> _Merges:
+    return [merge.partition(" ")[::2] for merge in _list(keys, "merges", str)]
+
+
+def _scored_merges(keys: Mapping[str, Any], vocabulary: dict[str, int], types: list[int]) -> _Merges:
+    """SentencePiece lists none: of all neighbours that make a piece, it joins those whose piece has the best score.
 
     Among equals it takes the leftmost, so a run of spaces grows from its start. That puts longer left parts first.
     """
@@ -155,16 +173,13 @@ def _sentencepiece(keys: Mapping[str, Any], vocabulary: dict[str, int], types: l
         for cut in range(1, len(piece))
         if piece[:cut] in pieces and piece[cut:] in pieces
     )
-    unknown = next((token for token, i in vocabulary.items() if types[i] == TokenType.UNKNOWN), None)
-    merges = [(left, right) for _, _, left, right in ranked]
-    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    encoding: list[Any] = [normalizers.Replace(" ", "▁")]
-    decoding: list[Any] = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    if keys.get("tokenizer.ggml.add_space_prefix", True):  # at the start, and after each marker
-        encoding.append(normalizers.Prepend("▁"))
-        decoding.append(decoders.Strip(" ", left=1))
-    tokenizer.normalizer, tokenizer.decoder = normalizers.Sequence(encoding), decoders.Sequence(decoding)
-    return tokenizer
+    return [(left, right) for _, _, left, right in ranked]
+
+
+def _unmarked(vocabulary: dict[str, int], merges: _Merges) -> set[str]:
+    """Some writers give markers the type NORMAL. Since no merge leads to them, they must have been added tokens."""
+    bracketed = {token for token in vocabulary if _BRACKETED.fullmatch(token) and not _BYTE.fullmatch(token)}
+    return bracketed.difference(map("".join, merges))
 
 
 def _list(keys: Mapping[str, Any], name: str, kind: type) -> list[Any]:

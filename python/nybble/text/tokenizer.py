@@ -14,6 +14,8 @@ from nybble.checkpoint import Checkpoint
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _STANDARD_NAMES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 _END = "<|endoftext|>"
+_CONTRACTION = "(?i:'(?:s|t|re|ve|m|ll|d))"
+_SPACES = (r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+")
 _LLAMA_NAMES = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 _INFILLING = {"prefix_token": "▁<PRE>", "middle_token": "▁<MID>", "suffix_token": "▁<SUF>", "eot_token": "▁<EOT>"}
 
@@ -27,7 +29,12 @@ _CLASSES = {
 }
 # By model_type: the class for a folder that declares none, and the class that overrules what a folder declares.
 # For every other model_type, such as Granite's, tokenizer.json counts as it is.
-_USUAL_CLASS = {"": "", "llama": "", "gpt2": "GPT2", "qwen3": "Qwen2", "qwen3_moe": "Qwen2", "qwen3_5_text": "Qwen3_5"}
+_USUAL_CLASS = {
+    **dict.fromkeys(("", "llama"), ""),
+    **dict.fromkeys(("qwen3", "qwen3_moe", "qwen3_next"), "Qwen2"),
+    "gpt2": "GPT2",
+    "qwen3_5_text": "Qwen3_5",
+}
 _FIXED_CLASS = {"qwen2": "Qwen2", **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5")}
 
 
@@ -72,11 +79,18 @@ def read_tokenizer(definition: str, settings: Mapping[str, Any], checkpoint: Che
 def word_pattern(*, digits: int, marks: bool = False) -> str:
     """The pattern of Llama 3 and Qwen. They differ in the length of numbers, and in whether marks count as letters."""
     letters = r"\p{L}\p{M}" if marks else r"\p{L}"
-    contraction = "(?i:'(?:s|t|re|ve|m|ll|d))"
     word = rf"[^\r\n\p{{L}}\p{{N}}]?[{letters}]+"
     number = rf"\p{{N}}{{1,{digits}}}"
     symbols = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
-    return "|".join([contraction, word, number, symbols, r"\s*[\r\n]+", r"\s+(?!\S)", r"\s+"])
+    return "|".join([_CONTRACTION, word, number, symbols, *_SPACES])
+
+
+def cased_word_pattern(*, digits: int, contractions: bool) -> str:
+    """The pattern of GPT-4o and Mistral. A word also ends where its case rises, and symbols take a line's slashes."""
+    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    before, after = r"[^\r\n\p{L}\p{N}]?", f"{_CONTRACTION}?" if contractions else ""
+    words = [f"{before}{upper}*{lower}+{after}", f"{before}{upper}+{lower}*{after}"]
+    return "|".join([*words, rf"\p{{N}}{{1,{digits}}}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", *_SPACES])
 
 
 def is_byte_level(tokenizer: Any) -> bool:
