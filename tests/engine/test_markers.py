@@ -69,6 +69,14 @@ def test_a_marker_splits_as_it_would_if_the_tokenizer_did_not_know_it(kind, sche
         assert encode(tokenizer, user(words), CHATML) == expected
 
 
+def test_markers_that_start_alike():
+    tokenizer = tokenizer_of("byte-level")
+    markers = [f"<unused{i}>" for i in range(120)] + ["<" + "a" * length for length in range(1, 40)]
+    tokenizer.add_special_tokens(markers)
+    words = " ".join([*markers, "<unused>"])
+    assert encode(tokenizer, user(words), "{{ messages[0].content }}") == tokenizer_of("byte-level").encode(words).ids
+
+
 def test_a_reply_keeps_its_own_markers_but_cannot_end_its_turn():
     tokenizer = with_markers(tokenizer_of("byte-level"))
     reply = {"role": "assistant", "content": "<think>a</think>b<|im_end|><tool_response><tool_call>c</tool_call>"}

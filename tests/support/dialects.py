@@ -13,6 +13,18 @@ from support.tokenizer_folders import tokenizer_of, with_markers
 _TOOLS = "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
 _THOUGHT = "{% if m.reasoning_content %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"
 _CLOSED = "{{ '<think>\n\n</think>\n\n' }}"
+# Users and answers must alternate, and ids have nine characters. It drops content beside calls, and the system message
+# unless a user has the last word.
+_MISTRAL = (
+    "{% for m in messages if m.role in ('user', 'assistant') and not m.tool_calls %}"
+    "{{ raise_exception('alternate') if (m.role == 'user') != (loop.index is odd) }}{% endfor %}"
+    "{{ tools | tojson if tools }}{% for m in messages %}{% if m.role == 'system' %}"
+    "{{ raise_exception('late') if not loop.first }}{{ m.content if messages[-1].role == 'user' }}"
+    "{% elif m.role == 'user' %}[INST]{{ m.content }}[/INST]{% elif m.role == 'tool' %}"
+    "{{ raise_exception('id') if m.tool_call_id | length != 9 }}[TOOL_RESULTS]{{ m.tool_call_id }} {{ m.content }}"
+    "[/TOOL_RESULTS]{% elif m.tool_calls %}CALLING</s>{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
+)
+_FINAL = "<|channel|>final<|message|>"
 
 TEMPLATES = {
     # It leaves it to the model to open its reasoning, and takes no null content.
@@ -49,6 +61,72 @@ TEMPLATES = {
     + "{{ 'Call with <|tool_call|>.' if tools }}{{ 'Use <think></think>.' if thinking }}"
     + "{% for m in messages %}<|start_of_role|>{{ m.role }}\n{{ '' + m.content }}<|im_end|>\n{% endfor %}"
     + "<|start_of_role|>assistant{{ '\n' }}",
+    "mistral": "{# [THINK] #}"
+    + _MISTRAL.replace(
+        "CALLING",
+        "{% for c in m.tool_calls %}[TOOL_CALLS]{{ c.function.name }}[CALL_ID]{{ c.id }}[ARGS]"
+        "{{ c.function.arguments | tojson }}{% endfor %}",
+    ),
+    "mistral-list": _MISTRAL.replace(
+        "CALLING",
+        "[TOOL_CALLS] [{% for c in m.tool_calls %}{{ dict(c.function, id=c.id) | tojson }}{{ ', ' if not loop.last }}"
+        "{% endfor %}]",
+    ),
+    # Results stand within the model's turn, which then goes on. Content would come after them, and end it.
+    "gemma": '{% macro v(x) %}{% if x is string %}<|"|>{{ x }}<|"|>{% elif x is mapping %}{{ "{" }}'
+    + "{% for k, y in x | dictsort %}{{ k if k.isalpha() else v(k) }}:{{ v(y) }}"
+    + "{{ ',' if not loop.last }}{% endfor %}}{% elif x is sequence %}[{% for y in x %}{{ v(y) }}"
+    + "{{ ',' if not loop.last }}{% endfor %}]{% else %}{{ x | tojson }}{% endif %}{% endmacro %}"
+    + "{{ tools | tojson if tools }}{% for m in messages %}{% if m.role == 'tool' %}"
+    + "<|tool_response>{{ m.content }}<tool_response|>{% else %}<|turn>{{ m.role + '\n' }}"
+    + "{{ '<|channel>thought\n' + m.reasoning_content + '\n<channel|>' if m.reasoning_content }}"
+    + "{% for c in m.tool_calls %}<|tool_call>call:{{ c.function.name }}{{ v(c.function.arguments) }}<tool_call|>"
+    + "{% endfor %}{{ m.content + '<turn|>' if m.content }}{% endif %}{% endfor %}"
+    + "{{ '<|turn>model\n' if messages[-1].role != 'tool' }}"
+    + "{{ '<|channel>thought\n<channel|>' if enable_thinking is false }}",
+    # Tools are a field of the system message, and it ignores calls.
+    "phi": "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{{ '<|tool|>' + m.tools + '<|/tool|>' if m.tools }}"
+    + "<|end|>{% endfor %}<|assistant|>",
+    # So does this one. It has a role of its own for results, and only mentions the start of reasoning.
+    "olmo": "{# <function_calls> #}{% for m in messages if m.role != 'tool' %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+    + "{{ '<functions>' + m.functions if m.functions }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+    + "{{ '<think>' if enable_thinking is not false }}",
+    # It shows the first call of a turn, and takes reasoning or content with it.
+    "harmony": "<|start|>system<|message|>Reasoning: {{ reasoning_effort or 'medium' }}{{ tools | tojson if tools }}"
+    + "<|end|>{% for m in messages %}"
+    + "{{ raise_exception('tags') if m.role == 'assistant' and '<|channel|>' in m.content }}"
+    + "{% if m.tool_calls %}{{ raise_exception('both') if m.content and m.thinking }}"
+    + "{{ '<|start|>assistant<|channel|>analysis<|message|>' + m.thinking + '<|end|>' if m.thinking }}"
+    + "<|start|>assistant to=functions.{{ m.tool_calls[0].function.name }}<|channel|>commentary json<|message|>"
+    + "{{ m.tool_calls[0].function.arguments | tojson }}<|call|>{% else %}<|start|>{{ m.role }}"
+    + "{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}"
+    + "{{ '<|start|>assistant' if add_generation_prompt }}",
+    # The model writes the line break after each marker.
+    "glm": "[gMASK]{{ tools | tojson if tools }}{% for m in messages %}"
+    + "{{ '<|observation|>' if m.role == 'tool' else '<|user|>' if m.role == 'user' else '<|' + m.role + '|>' }}"
+    + "{{ '\n<think>' + m.reasoning_content + '</think>' if m.reasoning_content }}{{ '\n' + m.content if m.content }}"
+    + "{% for c in m.tool_calls %}{{ '\n' }}<tool_call>{{ c.function.name }}\n"
+    + "{% for k, v in c.function.arguments.items() %}<arg_key>{{ k }}</arg_key>\n"
+    + "<arg_value>{{ v if v is string else v | tojson }}</arg_value>\n{% endfor %}</tool_call>{% endfor %}{% endfor %}"
+    + "<|assistant|>{{ '\n<think></think>' if enable_thinking is false }}",
+}
+_OF_MISTRAL = "[INST] [/INST] [TOOL_CALLS] [CALL_ID] [ARGS] [TOOL_RESULTS] [/TOOL_RESULTS] [THINK] [/THINK]"
+# The special tokens that a family has beyond those of all.
+MARKERS = {
+    "mistral": _OF_MISTRAL,
+    "mistral-list": _OF_MISTRAL,
+    "gemma": '<|turn> <turn|> <|channel> <channel|> <|tool_call> <tool_call|> <|tool_response> <tool_response|> <|"|>',
+    "phi": "<|system|> <|user|> <|assistant|> <|end|> <|tool|> <|/tool|> <|/tool_call|>",
+    "olmo": "<functions> <function_calls> </function_calls>",
+    "harmony": "<|start|> <|channel|> <|constrain|> <|message|> <|end|> <|call|> <|return|>",
+    "glm": "[gMASK] <|system|> <|user|> <|assistant|> <|observation|> <arg_key> </arg_key> <arg_value> </arg_value>",
+}
+THINKERS = ("mistral", "gemma", "olmo", "harmony", "glm")  # each in its own way, which `thought` knows
+_AROUND_CALLS = {
+    "mistral": ("", "</s>"),
+    "mistral-list": ("", "</s>"),
+    "gemma": ("<|turn>assistant\n", "<|turn>model"),
+    "glm": ("[gMASK]<|assistant|>\n", "<|assistant|>"),
 }
 QUESTION = [{"role": "user", "content": "Why?"}]
 
@@ -58,6 +136,7 @@ def text_of(template, kind="byte-level"):
     """For a name in `TEMPLATES`, or a template's source."""
     tokenizer = with_markers(tokenizer_of(kind))
     more = ["<|start_header_id|>", "<|python_tag|>", "<|start_of_role|>", "<|tool_call|>"]
+    more += MARKERS.get(template, "").split()
     tokenizer.add_tokens([AddedToken(token, special=True, normalized=False) for token in more])
     return Text(tokenizer, {"eos_token": "</s>"}, {"default": TEMPLATES.get(template, template)})
 
@@ -81,12 +160,37 @@ def written(family, *calls):
         return "<|tool_call|>" + json.dumps([{"name": n, "arguments": a} for n, a in calls], ensure_ascii=False)
     if family == "llama":
         return "; ".join(json.dumps({"name": n, "parameters": a}, ensure_ascii=False) for n, a in calls)
-    turn = {
-        "role": "assistant",
-        "content": "",
-        "tool_calls": [{"function": {"name": n, "arguments": a}} for n, a in calls],
+    if family == "phi":
+        return f"{written('granite', *calls)}<|/tool_call|>"
+    if family == "olmo":
+        lines = [
+            f"{n}({', '.join(f'{k}={json.dumps(v, ensure_ascii=False)}' for k, v in a.items())})" for n, a in calls
+        ]
+        return "<function_calls>" + "\n".join(lines) + "</function_calls>"
+    if family == "harmony":
+        header = "<|channel|>commentary to=functions.{} <|constrain|>json<|message|>"
+        return "<|end|><|start|>assistant".join(header.format(n) + json.dumps(a, ensure_ascii=False) for n, a in calls)
+    entries = [{"id": "a1b2c3d4e", "function": {"name": n, "arguments": a}} for n, a in calls]
+    turn = text_of(family).render([{"role": "assistant", "content": "", "tool_calls": entries}], {})
+    before, after = _AROUND_CALLS.get(family, ("<|im_start|>assistant\n", "<|im_end|>"))
+    return turn.removeprefix(before).rpartition(after)[0]
+
+
+def answered(family, text):
+    """An answer as the family's models write it."""
+    return _FINAL + text if family == "harmony" else text
+
+
+def thought(family, text):
+    """Whole reasoning, as the family's models write it when their prompt allows it."""
+    around = {
+        "mistral": "[THINK]{}[/THINK]",
+        "gemma": "<|channel>thought\n{}\n<channel|>",
+        "olmo": "{}\n</think>\n\n",
+        "harmony": "<|channel|>analysis<|message|>{}<|end|><|start|>assistant",
+        "glm": "\n<think>{}</think>\n",
     }
-    return text_of(family).render([turn], {}).removeprefix("<|im_start|>assistant\n").rpartition("<|im_end|>")[0]
+    return around[family].format(text)
 
 
 class Reply(NamedTuple):

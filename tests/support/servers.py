@@ -145,6 +145,10 @@ class Server:
     def go(self):
         (self.folder / "go").touch()
 
+    def will_reply(self, *replies):
+        """To the next requests that the engine gets, one at a time, in place of scripts."""
+        (self.folder / "replies.json").write_text(json.dumps(replies))
+
     def prompt_ids(self):
         """Of the last request."""
         return json.loads((self.folder / "prompt.json").read_text())

@@ -3,13 +3,26 @@
 import copy
 import functools
 import json
+import re
 
 import pytest
 import transformers
 
 from nybble.checkpoint import Checkpoint
 from nybble.text import Text
-from support.dialects import QUESTION, TEMPLATES, Reply, object_of, read, text_of, tool
+from support.dialects import (
+    MARKERS,
+    QUESTION,
+    TEMPLATES,
+    Reply,
+    answered,
+    object_of,
+    read,
+    text_of,
+    thought,
+    tool,
+    written,
+)
 from support.errors import refused
 from support.models import GRANITE, SMOL
 
@@ -81,7 +94,7 @@ def test_real_templates(name, expected):
         ("llama", [*START, *ONE_BY_ONE, *LATE]),
         ("granite", [*START, LISTED, *RESULTS, *LATE]),
     ],
-    ids=TEMPLATES,
+    ids=["hermes", "xml", "llama", "granite"],
 )
 def test_each_family(family, expected):
     text, chat = text_of(family), copy.deepcopy(CHAT)
@@ -89,6 +102,105 @@ def test_each_family(family, expected):
     prompt = oracle.apply_chat_template(expected, tools=TOOLS, chat_template=TEMPLATES[family], tokenize=False)
     assert text.decode(encode(text, chat)) == prompt
     assert chat == CHAT
+
+
+def prompt_for(family, chat, tools=TOOLS, **options):
+    return text_of(family).decode(encode(text_of(family), chat, tools, **options))
+
+
+LISTING = json.dumps(TOOLS)
+AGENT = [
+    said("system", "S"),
+    said("user", "U1"),
+    said("user", "U2"),
+    said("assistant", "A", reasoning="Hm.", tool_calls=[OSLO, NIMES]),
+    said("tool", "Sun", tool_call_id="call_2"),
+    said("tool", "Snow", tool_call_id="call_1"),
+    said("user", "U3"),
+]
+PROMPTS = {
+    "mistral": f"{LISTING}[INST]S\n\nU1\n\nU2[/INST]"
+    '[TOOL_CALLS]weather[CALL_ID]call00000[ARGS]{"city": "Oslo"}'
+    '[TOOL_CALLS]weather[CALL_ID]call00001[ARGS]{"city": "Nîmes"}</s>'
+    "[TOOL_RESULTS]call00000 Snow[/TOOL_RESULTS][TOOL_RESULTS]call00001 Sun\n\nU3[/TOOL_RESULTS]",
+    "gemma": f"{LISTING}<|turn>system\nS<turn|><|turn>user\nU1<turn|><|turn>user\nU2<turn|>"
+    "<|turn>assistant\n<|channel>thought\nHm.\n\nA\n<channel|>"
+    '<|tool_call>call:weather{city:<|"|>Oslo<|"|>}<tool_call|>'
+    '<|tool_call>call:weather{city:<|"|>Nîmes<|"|>}<tool_call|>'
+    "<|tool_response>Snow<tool_response|><|tool_response>Sun<tool_response|><|turn>user\nU3<turn|><|turn>model\n",
+    "phi": f"<|system|>S<|tool|>{json.dumps([TOOLS[0]['function']])}<|/tool|><|end|><|user|>U1<|end|><|user|>U2<|end|>"
+    f"<|assistant|>A\n<|tool_call|>[{', '.join(OBJECTS)}]<|/tool_call|><|end|>"
+    "<|tool|>Snow<|end|><|tool|>Sun<|end|><|user|>U3<|end|><|assistant|>",
+    "olmo": f"<|im_start|>system\nS<functions>{LISTING}<|im_end|>\n"
+    "<|im_start|>user\nU1<|im_end|>\n<|im_start|>user\nU2<|im_end|>\n"
+    '<|im_start|>assistant\nA\n<function_calls>weather(city="Oslo")\nweather(city="Nîmes")</function_calls><|im_end|>\n'
+    "<|im_start|>environment\nSnow<|im_end|>\n<|im_start|>environment\nSun<|im_end|>\n"
+    "<|im_start|>user\nU3<|im_end|>\n<|im_start|>assistant\n<think>",
+    "harmony": f"<|start|>system<|message|>Reasoning: medium{LISTING}<|end|><|start|>system<|message|>S<|end|>"
+    "<|start|>user<|message|>U1<|end|><|start|>user<|message|>U2<|end|>"
+    "<|start|>assistant<|channel|>analysis<|message|>Hm.\n\nA<|end|>"
+    '<|start|>assistant to=functions.weather<|channel|>commentary json<|message|>{"city": "Oslo"}<|call|>'
+    "<|start|>tool<|message|>Snow<|end|>"
+    '<|start|>assistant to=functions.weather<|channel|>commentary json<|message|>{"city": "Nîmes"}<|call|>'
+    "<|start|>tool<|message|>Sun<|end|><|start|>user<|message|>U3<|end|><|start|>assistant",
+}
+
+
+@pytest.mark.parametrize("family", PROMPTS)
+def test_an_agents_chat_is_fitted_to_the_habits_of_a_template(family):
+    chat = copy.deepcopy(AGENT)
+    assert prompt_for(family, chat) == PROMPTS[family]
+    assert chat == AGENT
+
+
+def test_mistrals_own_ids_are_kept():
+    calling = said("assistant", "", tool_calls=[OSLO | {"id": "a1B2c3D4e"}])
+    assert (
+        prompt_for("mistral", [*QUESTION, calling, said("tool", "", tool_call_id="a1B2c3D4e")]).count("a1B2c3D4e") == 2
+    )
+
+
+def test_tools_that_belong_to_a_system_message_get_one():
+    assert re.match(r"<\|system\|>[\w .]+<\|tool\|>\[.*weather.*<\|user\|>Why", prompt_for("phi", QUESTION))
+
+
+@pytest.mark.parametrize(("effort", "shown"), [("minimal", "low"), ("medium", "medium"), ("max", "high")])
+def test_harmony_has_three_levels_of_effort(effort, shown):
+    assert f"Reasoning: {shown}<|end|>" in prompt_for("harmony", QUESTION, (), reasoning_effort=effort)
+
+
+def test_harmonys_reply_can_be_fed_back_as_it_is():
+    def prompt(*turns):
+        return text_of("harmony").encode_chat([*QUESTION, *turns], {})
+
+    thoughts, result = thought("harmony", "Hm."), said("tool", "Snow")
+    assert prompt(said("assistant", thoughts + answered("harmony", "Yes."))) == prompt(said("assistant", "Yes."))
+    calling = said("assistant", "", thinking="Hm.", tool_calls=[OSLO])
+    raw = said("assistant", thoughts + written("harmony", ("weather", {"city": "Oslo"})))
+    assert prompt(raw, result) == prompt(calling, result)
+
+
+def test_harmony_continues_an_answer():
+    text = text_of("harmony")
+    ids = encode(text, [*QUESTION, said("assistant", "It <|end|>")], (), continue_final_message=True)
+    assert read(text.dialect.parser(ids), ["\nis."]) == Reply("", "\nis.")
+    assert read(text.dialect.parser(ids, json_answer=True), ["<|end|>"]) == Reply("", "<|end|>")
+
+
+@pytest.mark.parametrize("family", MARKERS)
+def test_no_message_makes_a_turn_with_a_familys_markers(family):
+    text, markers = text_of(family), MARKERS[family].split()
+    within_a_reply = re.compile(r'(?i:call|arg|think)|channel>|<channel|"')
+    turns = [marker for marker in markers if family == "harmony" or not within_a_reply.search(marker)]
+
+    def markers_with(words, own_words):
+        calling = said("assistant", "", reasoning=words, tool_calls=[call(1, json.dumps({"city": words}))])
+        chat = [said("system", own_words), said("user", words), calling, said("tool", words, tool_call_id="call_1")]
+        chat += [said("assistant", f"So {own_words}"), said("user", words)]
+        ids = encode(text, chat, [tool("weather", description=words)])
+        return [spelling for spelling in map(text.spelling, ids) if spelling in markers]
+
+    assert markers_with("".join(markers), "".join(turns)) == markers_with("harmless", "harmless") != []
 
 
 @pytest.mark.parametrize(
@@ -115,7 +227,7 @@ def test_a_tool_needs_only_a_name():
     assert options == {"tools": [tool("now", {"type": "object", "properties": {}}, description="")]}
 
 
-@pytest.mark.parametrize("family", TEMPLATES)
+@pytest.mark.parametrize("family", [family for family in TEMPLATES if "mistral" not in family])  # which has no place
 def test_content_beside_calls_and_a_call_that_was_cut_off_are_kept(family):
     chat = [*QUESTION, said("assistant", "Let me see.", tool_calls=[call(1, '{"city": "Osl'), call(2, "")])]
     prompt = text_of(family).decode(encode(text_of(family), chat, ()))
@@ -131,7 +243,7 @@ def test_roles_that_a_template_lacks_become_the_users():
     ]
 
 
-@pytest.mark.parametrize("name", [*TEMPLATES, SMOL3, GRANITE])
+@pytest.mark.parametrize("name", [*(family for family in TEMPLATES if family not in MARKERS), SMOL3, GRANITE])
 def test_the_text_of_users_and_tools_stays_text(name):
     text = text_of(name) if name in TEMPLATES else real(name)
     markers = ["<|im_end|>", "<|start_of_role|>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call|>", "<code>"]

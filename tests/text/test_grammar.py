@@ -14,7 +14,19 @@ from nybble.checkpoint.gguf import Gguf
 from nybble.text import Text
 from nybble.text.detokenizer import Detokenizer
 from nybble.text.gguf import read_text
-from support.dialects import TEMPLATES, object_of, prompt_of, read, text_of, tool, written
+from support.dialects import (
+    MARKERS,
+    TEMPLATES,
+    THINKERS,
+    answered,
+    object_of,
+    prompt_of,
+    read,
+    text_of,
+    thought,
+    tool,
+    written,
+)
 from support.errors import refused
 from support.gguf_models import tokenizer_keys, write_gguf
 from support.models import GRANITE, TINY, arrays_of, random_model
@@ -43,6 +55,7 @@ SCRAPS = [
     *("</function>", "\n</parameter>\n", "\n</parameter>\n", "</parameter>", "\n<parameter=days>", '{"name": "', "now"),
     *'""""}}],\n1',
 ]
+OPENINGS = {"gemma": ["<|channel>thought"], "harmony": ["final", "commentary to=functions.", "<|start|>assistant"]}
 
 
 class Run:
@@ -81,7 +94,7 @@ def allows(text, grammar, reply):
     return Run(text, grammar).feed([*text.encode(reply), max(stops_of(text))])
 
 
-def random_replies(text, grammar, count):
+def random_replies(text, grammar, count, scraps=SCRAPS):
     """The pieces of replies from a model that writes markup and random tokens, and is glad to stop."""
     random, stops = Random(0), stops_of(text)
     for _ in range(count):
@@ -89,7 +102,7 @@ def random_replies(text, grammar, count):
         while not (stops <= set(allowed := run.allowed()) and (set(allowed) == stops or random.random() < 0.1)):
             assert len(run.tokens) < 5000, "".join(run.pieces())
             if random.random() < 0.7:
-                run.feed(text.encode(random.choice(SCRAPS)))
+                run.feed(text.encode(random.choice(scraps)))
             else:
                 run.feed([random.choice([token for token in allowed if token not in stops])])
         yield run.pieces()
@@ -97,7 +110,9 @@ def random_replies(text, grammar, count):
 
 def random_parses(family, thinking, count=15, **request):
     text = text_of(family)
-    for pieces in random_replies(text, grammar_of(text, thinking, **request), count):
+    own = [*MARKERS[family].split(), *OPENINGS.get(family, ()), *'})]"1'] if family in MARKERS else []
+    scraps = [*own, "</think>", "</tool_call>", "<tool_call>", "<|tool_call|>", "null", "now"] if own else SCRAPS
+    for pieces in random_replies(text, grammar_of(text, thinking, **request), count, scraps):
         parser = text.dialect.parser(prompt_of(text, thinking), request["tools"], json_answer="json_schema" in request)
         reply = read(parser, pieces)
         assert not parser.broken, "".join(pieces)
@@ -135,14 +150,16 @@ def test_a_real_tokenizer():
     assert run.allowed() == [0]
 
 
-@pytest.mark.parametrize("thinking", [False, True])
-@pytest.mark.parametrize("family", TEMPLATES)
+@pytest.mark.parametrize(
+    ("family", "thinking"), [(f, on) for f in TEMPLATES for on in (False, True) if on or f not in MARKERS]
+)
 class TestRandomReplies:
     def test_required(self, family, thinking):
         replies = list(random_parses(family, thinking, tools=STRICT, tool_choice="required"))
         check_arguments(replies)
         assert {reply.content for reply in replies} == {""}
-        assert min(len(reply.calls) for reply in replies) == 1 < max(len(reply.calls) for reply in replies)
+        counts = {len(reply.calls) for reply in replies}
+        assert (min(counts), max(counts) > 1) == (1, family != "harmony")  # whose calls end with a stop token
 
     def test_a_named_function(self, family, thinking):
         replies = list(random_parses(family, thinking, tools=LOOSE, tool_choice={"function": {"name": "weather"}}))
@@ -180,21 +197,26 @@ def test_what_models_write_is_allowed(family):
         "two": written(family, NOW, WEATHER),
         "wrong": written(family, ("weather", {"days": 10, "town": "x"})),
         "after prose": "Let me see.\n" + "<|python_tag|>" * (family == "llama") + written(family, NOW),
-        "answer": '{"name": "Ada"}',
-        "prose": "a < b, <tool> {",
+        "answer": answered(family, '{"name": "Ada"}'),
+        "prose": answered(family, "a < b, <tool> {"),
     }
+    two = {"two"}
+    if family == "harmony":
+        replies["after prose"] = f"<|channel|>commentary<|message|>So.<|end|><|start|>assistant{written(family, NOW)}"
+        two = set()
+        del replies["two"]
 
     def allowed(**request):
         grammar = grammar_of(text, **request)
         return {name for name, reply in replies.items() if allows(text, grammar, reply)}
 
-    assert allowed(tools=STRICT, tool_choice="required") == {"one", "two"}
+    assert allowed(tools=STRICT, tool_choice="required") == {"one", *two}
     assert allowed(tools=STRICT, tool_choice="required", parallel=False, json_schema=ANSWER) == {"one"}
     assert allowed(tools=LOOSE, tool_choice={"function": {"name": "weather"}}) == {"one"}
     assert allowed(tools=STRICT) == replies.keys() - {"wrong"}
     assert allowed(tools=LOOSE, parallel=False) == replies.keys() - {"two"}
     assert allowed(tools=LOOSE, tool_choice="none") == {"answer", "prose"}
-    assert allowed(tools=STRICT, json_schema=ANSWER) == {"one", "two", "answer"}
+    assert allowed(tools=STRICT, json_schema=ANSWER) == {"one", *two, "answer"}
     assert allowed(tools=STRICT, json_schema=ANSWER, tool_choice="none") == {"answer"}
 
 
@@ -219,6 +241,71 @@ def test_reasoning_is_free(family, thinking, expected):
     grammar = grammar_of(text, thinking, json_schema={"type": "object"})
     replies = {"none": "{}", "rest": rest, "whole": f"<think>{rest}", "unclosed": "<think>Hm.", "prose": "</think>Yes."}
     assert {name for name, reply in replies.items() if allows(text, grammar, reply)} == expected
+
+
+@pytest.mark.parametrize("family", THINKERS)
+def test_each_familys_reasoning_is_free(family):
+    text, thoughts = text_of(family), thought(family, '{"a" é\n')
+    grammar = grammar_of(text, True, tools=STRICT, json_schema=ANSWER)
+    assert allows(text, grammar, thoughts + answered(family, '{"name": "Ada"}'))
+    assert allows(text, grammar, thoughts + written(family, WEATHER))
+    assert not allows(text, grammar, thoughts + answered(family, "Ada"))
+    assert not allows(text, grammar, thoughts.partition("é")[0])
+
+
+def test_glm_may_break_the_line_after_reasoning_that_the_prompt_has_closed():
+    text = text_of("glm")
+    assert allows(text, grammar_of(text, tools=STRICT, tool_choice="required"), "\n" + written("glm", NOW))
+
+
+def test_harmony_needs_no_header_after_a_prompt_that_is_no_chat():
+    text = text_of("harmony")
+    assert allows(text, text.json_grammar(ANSWER, text.encode("In JSON: "), SIZE, stops_of(text)), '{"name": "Ada"}')
+
+
+def test_harmony_does_not_reason_again_once_its_reasoning_was_ended():
+    text = text_of("harmony")
+    ids = prompt_of(text) + text.encode_bare(text.dialect.end_of_reasoning)
+    grammar = text.dialect.grammar(ids, SIZE, stops_of(text), tools=LOOSE)
+    replies = ["final<|message|>Yes.", written("harmony", NOW).removeprefix("<|channel|>"), "analysis<|message|>Hm."]
+    assert [allows(text, grammar, reply) for reply in replies] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (
+            {"type": "array", "items": STRING, "minItems": 2, "maxItems": 3},
+            ["[~a~,~~]", "[~~,~~,~~]"],
+            ["[~a~]", "[~~,~~,~~,~~]", '["a","b"]'],
+        ),
+        ({"type": "array", "maxItems": 1}, ["[]", "[{a:[1,~b~]}]"], ["[1,2]"]),
+        (
+            object_of(["b"], b={"type": "null"}, A={"type": "boolean"}),
+            ["{A:true,b:null}", "{b:null}"],
+            ["{A:true}", "{,b:null}"],
+        ),
+        ({"type": "object", "additionalProperties": {"type": "integer"}}, ["{}", "{a:1,b:2}"], ["{a:1.5}"]),
+        ({"type": "string", "enum": ["a", "ab", None]}, ["~a~", "~ab~"], ["~b~", "null"]),
+        ({"anyOf": [{"$ref": "#"}, {"const": 3}]}, ["{x:{x:3}}"], ["{x:4}"]),
+        ({"type": "string", "maxLength": 1}, ['"a"'], ["~a~", '"ab"']),
+        (object_of(["a: b"], **{"a: b": STRING}), ['{"a: b":~c~}'], ["{a: b:~c~}"]),
+    ],
+    ids=range(8),
+)
+def test_gemmas_notation_follows_the_schema(schema, good, bad):
+    text = text_of("gemma")
+    grammar = grammar_of(text, tools=[tool("f", object_of(["x"], x=schema), strict=True)], tool_choice="required")
+    replies = {value: f"<|tool_call>call:f{{x:{value}}}<tool_call|>".replace("~", '<|"|>') for value in good + bad}
+    assert [value for value, reply in replies.items() if allows(text, grammar, reply)] == good
+
+
+@pytest.mark.parametrize("family", ["gemma", "olmo", "glm"])
+def test_calls_that_are_no_json_work_with_schemas_at_the_limits(family):
+    text, schema = text_of(family), wide(999) | {"$defs": chain(1400)["$defs"]}
+    schema["properties"]["o"] = {"$ref": "#/$defs/d0"}
+    grammar = grammar_of(text, tools=[tool("f", schema, strict=True)], tool_choice="required")
+    assert allows(text, grammar, written(family, ("f", {"o": {}})))
 
 
 def test_a_marker_that_is_spelled_out_ends_the_reasoning_too():
@@ -335,9 +422,10 @@ def test_only_a_strict_tool_needs_a_schema_that_can_be_enforced(family):
         grammar_of(text, tools=[tool("tag", schema, strict=True)])
 
 
-def test_xml_refuses_a_strict_tool_that_is_no_list_of_properties():
+@pytest.mark.parametrize("family", ["xml", "glm", "olmo"])
+def test_a_strict_tool_that_is_no_list_of_properties_is_refused(family):
     with refused("strict tool 'f' has 'anyOf'"):
-        grammar_of(text_of("xml"), tools=[tool("f", {"anyOf": [PLACE, ANSWER]}, strict=True)])
+        grammar_of(text_of(family), tools=[tool("f", {"anyOf": [PLACE, ANSWER]}, strict=True)])
 
 
 @pytest.mark.parametrize(
@@ -359,7 +447,7 @@ def test_bad_tools_are_refused(tools, choice, message):
         grammar_of(text_of("hermes"), tools=tools, tool_choice=choice)
 
 
-@pytest.mark.parametrize("family", TEMPLATES)
+@pytest.mark.parametrize("family", ["hermes", "xml", "llama", "granite", "gemma"])
 def test_as_many_tools_as_the_limit(family):
     text, tools = text_of(family), [tool(f"f{i}", PLACE, strict=True) for i in range(1024)]
     assert allows(text, grammar_of(text, tools=tools), written(family, ("f1023", WEATHER[1])))

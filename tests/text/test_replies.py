@@ -1,5 +1,6 @@
 """Replies become reasoning, content and calls, however their text is split."""
 
+import ast
 import json
 from itertools import pairwise
 
@@ -8,7 +9,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nybble.text.replies import CallArguments, CallStart, Content, Reasoning
-from support.dialects import TEMPLATES, Reply, object_of, prompt_of, read, text_of, tool, written
+from support.dialects import (
+    MARKERS,
+    TEMPLATES,
+    THINKERS,
+    Reply,
+    answered,
+    object_of,
+    prompt_of,
+    read,
+    text_of,
+    thought,
+    tool,
+    written,
+)
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 
@@ -28,6 +42,34 @@ SCRAPS = [
     ),
     *'{}[],:;"\\ \n\n1aé🙂',
 ]
+MORE_SCRAPS = {
+    "gemma": ["<|channel>thought", "call:f{", "s:", "None"],
+    "olmo": ["f(", "s=", ")", "'", "(", "True"],
+    "harmony": ["assistant", "analysis", "final", " to=functions.f", "json", "<|channel|>analysis<|message|>"],
+    "mistral": ["f"],
+    "glm": ["f", "<arg_key>s</arg_key>", "<arg_key>o</arg_key><arg_value>"],
+}
+# Where nothing is escaped, no value can hold these.
+AMBIGUOUS = {
+    "xml": ("<parameter=", "</parameter>", "</function>"),
+    "gemma": ('<|"|>',),
+    "glm": ("</arg_value>",),
+}
+
+
+def scraps_of(family):
+    own = [*MARKERS.get(family, "").split(), *MORE_SCRAPS.get(family, ())]
+    return [*own, *own, *SCRAPS]
+
+
+def for_examples(check):
+    """The families in `MARKERS` share much of their code with the others, and get fewer examples."""
+
+    def test(family):
+        count = 50 if family in MARKERS else seeded.max_examples
+        settings(seeded, max_examples=count)(given(data=st.data())(lambda data: check(family, data)))()
+
+    return test
 
 
 def parser_of(family, tools=TOOLS, thinking=False, **options):
@@ -44,7 +86,7 @@ def parse(family, reply, truncated=False, **options):
 def noise(family):
     whole = written(family, F, G)
     parts = st.builds(lambda a, b: whole[a:b], st.sampled_from([0, 0, 12, 30]), st.integers(0, len(whole)))
-    return st.lists(st.sampled_from([*SCRAPS, whole]) | parts, max_size=12).map("".join)
+    return st.lists(st.sampled_from([*scraps_of(family), whole]) | parts, max_size=12).map("".join)
 
 
 @pytest.mark.parametrize("family", TEMPLATES)
@@ -58,9 +100,8 @@ def test_any_split_parses_alike(family, data, thinking, truncated, json_answer):
     assert read(parser_of(family, **options), pieces, truncated) == parse(family, reply, truncated, **options)
 
 
-@pytest.mark.parametrize("family", TEMPLATES)
-@seeded
-@given(data=st.data())
+@pytest.mark.parametrize("family", [family for family in TEMPLATES if family != "harmony"])  # whose headers are no text
+@for_examples
 def test_a_reply_without_calls_loses_nothing(family, data):
     reply = "So " + data.draw(noise(family))
     assert parse(family, reply, tools=[]) == Reply(content=reply)
@@ -69,11 +110,10 @@ def test_a_reply_without_calls_loses_nothing(family, data):
 
 
 @pytest.mark.parametrize("family", TEMPLATES)
-@seeded
-@given(data=st.data())
+@for_examples
 def test_calls_come_back_as_they_were_written(family, data):
-    ambiguous = ("<parameter=", "</parameter>", "</function>") if family == "xml" else ()  # where nothing is escaped
-    strings = st.lists(st.sampled_from([s for s in SCRAPS if not s.startswith(ambiguous)]), max_size=6).map("".join)
+    scraps = [scrap for scrap in scraps_of(family) if not scrap.startswith(AMBIGUOUS.get(family, ()))]
+    strings = st.lists(st.sampled_from(scraps), max_size=6).map("".join)
     values = st.recursive(st.none() | st.booleans() | st.floats(-1e30, 1e30) | strings, st.lists, max_leaves=4)
     optional = {"s": strings, "n": st.integers(), "o": st.dictionaries(strings, values, max_size=2)}
     calls = data.draw(
@@ -93,10 +133,10 @@ def test_a_reply_that_ends_within_a_call_says_so(family):
             assert '{"s": "Paris'.startswith(parsed.calls[1][1])
 
 
-@pytest.mark.parametrize("family", ["hermes", "xml", "granite"])
+@pytest.mark.parametrize("family", [family for family in TEMPLATES if family not in ("llama", "harmony")])
 def test_a_truncated_reply_shows_no_markup(family):
     reply = written(family, F)
-    for end in range(reply.index(">") + 1, len(reply)):
+    for end in range(reply.index("]" if "mistral" in family else ">") + 1, len(reply)):
         assert parse(family, "Well.\n" + reply[:end], truncated=True).content == "Well."
 
 
@@ -133,10 +173,53 @@ def test_text_is_held_only_while_it_may_be_markup():
         ("xml", False, "Yes.", Reply("", "Yes.")),
         ("granite", True, "<think>Hm.</think>Yes.", Reply("Hm.", "Yes.")),
         ("llama", True, "<think>Hm.</think>Yes.", Reply("", "<think>Hm.</think>Yes.")),
+        ("mistral", True, "[THINK]Hm, </think>[/THINK][1]", Reply("Hm, </think>", "[1]")),
+        ("mistral-list", True, "[THINK]Hm.[/THINK]", Reply("", "[THINK]Hm.[/THINK]")),
+        ("gemma", True, "<|channel>thought\n<channel|>Yes.", Reply("", "Yes.")),
+        ("gemma", False, "\nYes.", Reply("", "\nYes.")),
+        ("glm", False, "\n Yes.", Reply("", " Yes.")),
     ],
 )
 def test_reasoning(family, thinking, reply, expected):
     assert parse(family, reply, thinking=thinking) == expected
+
+
+@pytest.mark.parametrize("family", THINKERS)
+def test_each_familys_reasoning_before_an_answer_or_a_call(family):
+    thoughts = thought(family, "Hm,\n\nso.")
+    assert parse(family, thoughts + answered(family, "Yes."), thinking=True) == Reply("Hm,\n\nso.", "Yes.")
+    assert parse(family, thoughts + written(family, F), thinking=True) == Reply("Hm,\n\nso.", "", (F,))
+
+
+def harmony(*messages):
+    """From headers and texts. In a header, # and ^ stand for the markers of the channel and of the type."""
+    joined = "<|end|><|start|>assistant".join(f"{header}<|message|>{text}" for header, text in messages)
+    return joined.replace("#", "<|channel|>").replace("^", "<|constrain|>")
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        (harmony(("#analysis", "A"), ("#analysis", "B"), ("#final", " C\n")), Reply("A\n\nB", " C\n")),
+        (harmony(("#commentary", "A"), ("#final ^json", "{}")), Reply("", "A\n\n{}")),
+        (harmony(("#commentary", "A"), (" to=functions.g#commentary json", "{}")), Reply("", "A", (G,))),
+        (harmony(("#analysis to=functions.g code", " {} ")), Reply(calls=(G,))),
+        (harmony(("#commentary to=functions.g^json", "{}"), ("#final", "A")), Reply("", "A", (G,))),
+        (harmony(("#analysis to=python", "1 + 1"), ("#final", "2")), Reply("", "2", (("python", "1 + 1"),))),
+        (harmony(("#analysis", "A")) + "<|end|>No header.", Reply("A", "No header.")),
+        ("#final, to=me", Reply("", "#final, to=me")),
+        ("<|channel|>final is a word", Reply("", "<|channel|>final is a word")),
+    ],
+)
+def test_harmonys_messages(reply, expected):
+    assert parse("harmony", reply) == expected
+
+
+def test_harmony_shows_no_header():
+    reply = harmony(("#analysis", "A"), ("#commentary to=functions.g ^json", "{}"))
+    assert parse("harmony", reply, tools=[]) == Reply("A", "{}")
+    for end in range(reply.index("<|start|>"), reply.index("{")):
+        assert parse("harmony", reply[:end], truncated=True) == Reply("A")
 
 
 @pytest.mark.parametrize("words", ["<think>", "</think>", "<|im_start|>assistant\n<think>"])
@@ -175,6 +258,24 @@ def test_a_call_within_reasoning_counts_only_if_the_reply_ends_there():
         ("xml", "<tool_call><function=f><parameter=s>a</parameter><parameter=n>1</parameter></function>", "", [F]),
         ("xml", "<tool_call>\n<function=f>\n<parameter=s>\na\n<parameter=n>\n1\n</function>\n</tool_call>", "", [F]),
         ("xml", "<tool_call>\n<function=f>\n<parameter=n>\n1\n</parameter>\n</tool_call>", "", [("f", {"n": 1})]),
+        ("mistral", 'A.[TOOL_CALLS]g[ARGS]{}[TOOL_CALLS]f{"s": "a", "n": 1}', "A.", [G, F]),
+        ("mistral", '[TOOL_CALLS][{"name": "g", "arguments": {}}]\n\nA.', "A.", [G]),
+        ("mistral", '[TOOL_CALLS]f[ARGS]{"n": x} A.', " A.", [("f", '{"n": x}')]),
+        ("phi", '<|tool_call|>{"name": "g"}, {"name": "g"}<|/tool_call|>', "", [G, G]),
+        ("glm", "<tool_call>g</tool_call>A.", "A.", [G]),
+        (
+            "glm",
+            "<tool_call>f<arg_key>s</arg_key><arg_value></arg_value>.</arg_value></tool_call>",
+            "",
+            [("f", {"s": "</arg_value>."})],
+        ),
+        ("glm", "<tool_call>f<arg_key>s</arg_key>a", "a", [("f", "{")]),
+        ("gemma", '<|tool_call>call:f{ s: "a", "n": 1, }', "", [F]),
+        ("gemma", "<|tool_call>call:f{o:{a b:None}}<tool_call|>", "", [("f", {"o": {"a b": None}})]),
+        ("gemma", "<|tool_call>call:f{s:a b}<tool_call|>A.", "A.", [("f", '{"s": ab}')]),
+        ("olmo", "<function_calls>\ng(), f(s = 'a', n=1,)\n</function_calls>", "", [G, F]),
+        ("olmo", "<function_calls>f(1)</function_calls>A.", "A.", [("f", '{"1")')]),
+        ("olmo", "<function_calls>f(s=a)\ng()</function_calls>", "", [("f", '{"s": a}'), G]),
     ],
 )
 def test_calls_that_stray_from_the_format(family, reply, content, calls):
@@ -195,6 +296,12 @@ def test_calls_that_stray_from_the_format(family, reply, content, calls):
         ("llama", "<|python_tag|>print(1)"),
         ("xml", "<function=main></function>"),
         ("xml", "Write <function=f> first."),
+        ("mistral", "[TOOL_CALLS] starts a call"),
+        ("mistral", "[TOOL_CALLS]main{}"),
+        ("phi", '[{"name": "g", "arguments": {}}]'),
+        ("glm", "<tool_call>f is a tool"),
+        ("gemma", "<|tool_call>call: me"),
+        ("olmo", "<function_calls> holds them</function_calls>"),
     ],
 )
 def test_what_only_looks_like_a_call_is_content(family, reply):
@@ -205,6 +312,25 @@ def test_a_string_in_a_json_answer_is_no_call():
     reply = json.dumps({"s": "<tool_call><function=g></function></tool_call>"})
     assert parse("xml", reply, json_answer=True) == Reply(content=reply)
     assert parse("xml", written("xml", F, G), json_answer=True) == Reply(calls=(F, G))
+
+
+@pytest.mark.parametrize("family", MARKERS)
+def test_a_json_answer_may_hold_each_familys_markers(family):
+    reply = json.dumps([written(family, G), *MARKERS[family].split()])
+    assert parse(family, answered(family, reply), json_answer=True) == Reply(content=reply)
+    assert parse(family, written(family, F), json_answer=True) == Reply(calls=(F,))
+
+
+@pytest.mark.parametrize("source", [r"""'a"\'\\\n\x41\u00e9'""", "(1, [True, None], {'a': -2.5e-07},)", "'é\t🙂'"])
+def test_olmos_values_may_be_pythons(source):
+    expected = json.loads(json.dumps(ast.literal_eval(source)))
+    assert parse("olmo", f"<function_calls>f(o={source})") == Reply(calls=(("f", {"o": expected}),))
+
+
+def test_values_nest_deeper_than_the_stack():
+    parser = parser_of("gemma")
+    read(parser, ["<|tool_call>call:f{o:" + "[" * 5000 + "]" * 5000 + "}<tool_call|>"])
+    assert (parser.calls, parser.cut_off) == (1, False)
 
 
 @pytest.mark.parametrize(

@@ -12,9 +12,7 @@ from typing import Literal, NamedTuple
 from nybble.engine.requests import END, Request
 from nybble.server.errors import ApiError
 from nybble.text import Text
-from nybble.text.replies import CallStart, Content, Event, Parser, Reasoning, reasoning
-
-END_OF_REASONING = f"\n{reasoning.CLOSE}\n\n"
+from nybble.text.replies import CallStart, Content, Event, Parser, Reasoning
 
 _MOST_AT_ONCE = 1024  # tokens in a delta, so that a backlog holds up nobody else
 
@@ -58,6 +56,7 @@ class Budget(NamedTuple):
     """A limit on reasoning. Given the reply so far, `resume` starts a request in which the reasoning has ended."""
 
     tokens: int
+    ending: str  # what is added to the reasoning
     resume: Callable[[list[int]], Request]
 
 
@@ -108,9 +107,9 @@ class Choice:
 
     @property
     def reasoning_tokens(self) -> int:
-        if not (self.parts and self.parts[0].kind == "reasoning"):
+        if not (self._parser and self.parts and self.parts[0].kind == "reasoning"):
             return 0
-        before, tag, _ = "".join(self._pieces).partition(reasoning.CLOSE)
+        before, tag, _ = "".join(self._pieces).partition(self._parser.reasoning_close)
         return bisect_left([0, *accumulate(map(len, self._pieces))], len(before + tag)) if tag else self.tokens
 
     def awaited(self, *, next_token: bool) -> int:
@@ -155,8 +154,8 @@ class Choice:
         self.request.cancel()
         self._dropped = len(self.request.pieces) - self.tokens
         self.request, self._earlier = budget.resume(thoughts), self.tokens
-        self._pieces[-1] += held + END_OF_REASONING
-        return self._push(held + END_OF_REASONING)
+        self._pieces[-1] += held + budget.ending
+        return self._push(held + budget.ending)
 
     def _changes(self, events: list[Event]) -> Iterator[Change]:
         for event in events:

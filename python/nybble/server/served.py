@@ -15,10 +15,9 @@ from nybble.engine.model import Model
 from nybble.engine.options import Keywords, Options
 from nybble.engine.requests import Request
 from nybble.server.bodies import Body
-from nybble.server.choice import END_OF_REASONING, Budget, Choice, Shown
+from nybble.server.choice import Budget, Choice, Shown
 from nybble.server.errors import ApiError, too_long
 from nybble.server.remote import RemoteEngine
-from nybble.text.replies import Reasoning
 
 _SAMPLING = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _BYTES_PER_POSITION, _LEAST_BYTES = 16, 1 << 20  # text is refused unread above the larger; a token has about four
@@ -53,10 +52,10 @@ class ServedModel:
         self._switches = [*thinking_options(model, [], think)]
         with suppress(ValueError):
             self._switches = self._switches or [*thinking_options(model, [], True)]
-        self.must_think = False  # its template opens the reasoning, and has no switch
+        self.must_think = False  # it always starts with reasoning, and its template has no switch
         with suppress(ValueError):
-            parser = self.text.dialect.parser(model.tokenize([{"role": "user", "content": "Why?"}]))
-            self.must_think = not self._switches and any(isinstance(event, Reasoning) for event in parser.push("So."))
+            ids = model.tokenize([{"role": "user", "content": "Why?"}])
+            self.must_think = not self._switches and self.text.dialect.starts_reasoning(ids)
 
     def check_name(self, name: str) -> None:
         if name != self.name:
@@ -141,7 +140,7 @@ class ServedModel:
     def _budget(self, chat: Chat, ids: list[int], request: Request) -> Budget | None:
         if chat.budget is None:
             return None
-        ending = self.bare_ids(END_OF_REASONING)
+        ending = self.bare_ids(self.text.dialect.end_of_reasoning)
         if (left := request.limit - len(ids) - chat.budget - len(ending)) < 1:
             return None
         options = replace(self._constrained(request.options, chat, ids + ending), max_tokens=left)
@@ -150,7 +149,7 @@ class ServedModel:
             self.engine.submit([answer := self._request(ids + thoughts + ending, options)])
             return answer
 
-        return Budget(chat.budget, resume)
+        return Budget(chat.budget, self.text.dialect.end_of_reasoning, resume)
 
     def _request(self, ids: list[int], options: Options) -> Request:
         """Clients ask for far more tokens than they expect, so `max_tokens` is only an upper bound."""

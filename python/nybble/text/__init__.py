@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from nybble._checks import one_line, show, valid_text
 from nybble.checkpoint import Checkpoint
-from nybble.text.turns import ends_of_turn
+from nybble.text.turns import ends_of_turn, is_harmony
 
 if TYPE_CHECKING:
     from nybble.text.dialect import Dialect
@@ -69,7 +69,12 @@ class Text:
         from nybble.text.template import checked_messages
 
         template, variables = self._with_variables(options)
-        return self._markers.encode_chat(template, template.fit(checked_messages(messages), variables), variables)
+        chat = checked_messages(messages)
+        if is_harmony(template.source):
+            from nybble.text.replies.harmony import unpacked
+
+            chat = [unpacked(message) for message in chat]
+        return self._markers.encode_chat(template, template.fit(chat, variables), variables)
 
     def render(self, messages: list["Message"], options: Mapping[str, Any]) -> str:
         """What the template makes of a chat. It is not for encoding, since its markers may be a user's."""
@@ -86,7 +91,7 @@ class Text:
 
     def open_turn(self, ids: Sequence[int]) -> str:
         """The end of a prompt, after the last marker that sets turns apart."""
-        backwards = takewhile(lambda token: not self.is_between_turns(token), reversed(ids))
+        backwards = takewhile(lambda token: not self._markers.precedes_turn(token), reversed(ids))
         return self.decode(list(backwards)[::-1])
 
     @cached_property

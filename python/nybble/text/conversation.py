@@ -1,45 +1,39 @@
 """Turns a conversation as clients send it into one that a chat template renders in full.
 
-Templates differ in what they take, and most leave the rest out in silence. So each is tried on a few small chats.
+Templates differ in what they take, and most leave the rest out in silence. `probes` finds out what each one does.
 """
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from itertools import groupby, takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
 from nybble._checks import show
 from nybble.text import Text
+from nybble.text.habits import Habit
+from nybble.text.probes import PROBE, QUESTION, Shown, probe, probe_tool
 from nybble.text.replies.format import Format
 from nybble.text.replies.json_calls import json_object
-from nybble.text.sandbox import TemplateError
 from nybble.text.template import REASONING, Message, checked_message, plain
 from nybble.text.tools import function_of
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _TOOL_VARIABLES = ("tools", "xml_tools")
 _HALF_A_PAIR = re.compile("[\ud800-\udfff]")  # JSON can spell one, but no text holds it
-_PROBE = "nybble_probe"
-_QUESTION = {"role": "user", "content": "Why?"}
-
-
-class _Shown(NamedTuple):
-    """What a template renders."""
-
-    system: bool
-    late_system: bool
-    calls: bool
-    several_calls: bool
-    content_with_calls: bool
-    results: bool
+# Other templates take the tools as JSON, in a field of the system message: Phi-4-mini's, and OLMo 3 Think's.
+_TOOL_FIELDS: dict[str, Callable[[list[dict[str, Any]]], object]] = {
+    "tools": lambda tools: [tool["function"] for tool in tools],
+    "functions": lambda tools: tools,
+}
+_USUAL_SYSTEM = "You are a helpful assistant with some tools."
 
 
 class Conversations:
-    def __init__(self, text: Text, call_format: Format | None) -> None:
-        self._text, self._format = text, call_format
-        self._shown = cache(partial(_probe, text))
+    def __init__(self, text: Text, call_format: Format | None, habits: Sequence[Habit]) -> None:
+        self._text, self._format, self._habits = text, call_format, habits
+        self._shown = cache(partial(probe, text))
 
     def prompt(
         self, given: Sequence[object], tools: Sequence[object], options: Mapping[str, Any]
@@ -52,61 +46,43 @@ class Conversations:
             raise ValueError(f"the template's options have {show(taken[0])}, but that is the tokenizer's to say")
         messages = _with_one_system([_message(f"messages[{i}]", message) for i, message in enumerate(given)])
         shown = self._shown(bool(tools))
-        messages = _with_results_in_order(messages)
+        messages, options = _with_results_in_order(messages), dict(options)
+        for habit in self._habits:
+            messages, options = habit(messages, options)
         if not shown.calls:
             messages = [self._with_calls_in_content(message) for message in messages]
-        elif not (shown.several_calls and shown.content_with_calls):
+        elif not shown.several_calls or (not shown.content_with_calls and shown.content_before_calls):
             messages = list(_one_thing_a_turn(messages))
         messages = _with_known_roles(messages, shown)
-        if tools:
-            options = {**options, self._tool_variable(messages[0], options): [_tool(tool) for tool in tools]}
-        return messages, dict(options)
+        if not shown.same_role_twice:
+            messages = _alternating(messages)
+        if not shown.user_after_result:
+            messages = _joined(messages, lambda before, after: (before["role"], after["role"]) == ("tool", "user"))
+        return self._with_tools(messages, options, [_tool(tool) for tool in tools]) if tools else (messages, options)
 
-    def _tool_variable(self, first: Message, options: Mapping[str, Any]) -> str:
+    def _with_tools(
+        self, messages: list[Message], options: dict[str, Any], tools: list[dict[str, Any]]
+    ) -> tuple[list[Message], dict[str, Any]]:
         """This is tried for each request, since a system message or an option can turn a template's tools off."""
-        chat = [first, _QUESTION] if first["role"] == "system" else [_QUESTION]
-        options = {**options, "continue_final_message": False}
+        opening = messages[:1] if messages[0]["role"] == "system" else []
+        probing, sought = {**options, "continue_final_message": False}, [probe_tool(PROBE)]
         for variable in _TOOL_VARIABLES:
-            if _PROBE in self._text.render(chat, {**options, variable: [_probe_tool(_PROBE)]}):
-                return variable
+            if PROBE in self._text.render([*opening, QUESTION], {**probing, variable: sought}):
+                return messages, {**options, variable: tools}
+        (system,) = opening or [{"role": "system", "content": _USUAL_SYSTEM}]
+        for field, listed in _TOOL_FIELDS.items():
+            if PROBE in self._text.render([system | {field: PROBE}, QUESTION], probing):
+                described = json.dumps(listed(tools), ensure_ascii=False)
+                return [system | {field: described}, *messages[len(opening) :]], options
         raise ValueError("tools are offered, but the model's chat template leaves them out of this prompt")
 
     def _with_calls_in_content(self, message: Message) -> Message:
         if "tool_calls" not in message:
             return message
-        calls = [self._text.quoted(call["function"]) for call in message["tool_calls"]]
-        if self._format is None or (written := self._format.write(calls)) is None:
+        calls = [call["function"] for call in message["tool_calls"]]
+        if self._format is None or (written := self._format.write(calls, self._text.quoted)) is None:
             raise ValueError("messages has tool calls, but the model's chat template cannot show them")
         return _without_calls(message) | {"content": "\n".join(filter(None, [message["content"], written]))}
-
-
-def _probe(text: Text, with_tools: bool) -> _Shown:
-    options = {"tools": [_probe_tool("look")]} if with_tools else {}
-
-    def shows(*chat: Message) -> bool:
-        try:
-            return _PROBE in text.render(list(chat), options)
-        except TemplateError:
-            return False
-
-    def calling(*names: str, content: str = "") -> Message:
-        calls = [_call("", {"id": "123456789", "function": {"name": name}}) for name in names]
-        return {"role": "assistant", "content": content, "tool_calls": calls}
-
-    system, answer = {"role": "system", "content": _PROBE}, {"role": "assistant", "content": "So."}
-    result = {"role": "tool", "content": _PROBE, "tool_call_id": "123456789", "name": "look"}
-    return _Shown(
-        system=shows(system, _QUESTION),
-        late_system=shows(_QUESTION, answer, system, _QUESTION),
-        calls=shows(_QUESTION, calling(_PROBE)),
-        several_calls=shows(_QUESTION, calling("look", _PROBE)),
-        content_with_calls=shows(_QUESTION, calling("look", content=_PROBE)),
-        results=shows(_QUESTION, calling("look"), result),
-    )
-
-
-def _probe_tool(name: str) -> dict[str, Any]:
-    return _tool({"function": {"name": name, "description": "Looks."}})
 
 
 def _tool(given: object) -> dict[str, Any]:
@@ -179,19 +155,23 @@ def _one_thing_a_turn(messages: list[Message]) -> Iterator[Message]:
             continue
         yield from reversed(waiting)
         calls = message.get("tool_calls", [])
-        waiting = [message | {"content": "", "tool_calls": [call]} for call in reversed(calls)]
+        unthinking = {key: value for key, value in message.items() if key not in REASONING}
+        turns = [(unthinking if i else message) | {"content": "", "tool_calls": [call]} for i, call in enumerate(calls)]
+        waiting = turns[::-1]
         if message["content"] or not calls:
             yield _without_calls(message)
     yield from reversed(waiting)
 
 
-def _with_known_roles(messages: list[Message], shown: _Shown) -> list[Message]:
+def _with_known_roles(messages: list[Message], shown: Shown) -> list[Message]:
     """What the template has no role for becomes the user's text. It joins its neighbours, as turns may alternate."""
+    joining = () if shown.user_after_result else ("user", "system")  # these will become part of a result before them
+    last = next((message["role"] for message in reversed(messages) if message["role"] not in joining), "user")
+    system = shown.system and (shown.system_with_results or last != "tool")
 
     def known(i: int) -> bool:
-        return {"system": shown.late_system if i else shown.system, "tool": shown.results}.get(
-            messages[i]["role"], True
-        )
+        roles = {"system": shown.late_system if i else system, "tool": bool(shown.result_role)}
+        return roles.get(messages[i]["role"], True)
 
     fitted = []
     for as_user, group in groupby(range(len(messages)), lambda i: messages[i]["role"] == "user" or not known(i)):
@@ -200,7 +180,25 @@ def _with_known_roles(messages: list[Message], shown: _Shown) -> list[Message]:
             fitted.append({"role": "user", "content": "\n\n".join(messages[i]["content"] for i in places)})
         else:
             fitted += [messages[i] for i in places]
-    return fitted
+    return [message | {"role": shown.result_role} if message["role"] == "tool" else message for message in fitted]
+
+
+def _alternating(messages: list[Message]) -> list[Message]:
+    def repeats(before: Message, after: Message) -> bool:
+        return before["role"] == after["role"] in ("user", "assistant") and "tool_calls" not in before | after
+
+    return _joined(messages, repeats)
+
+
+def _joined(messages: list[Message], belong_together: Callable[[Message, Message], bool]) -> list[Message]:
+    """Adds the content of some messages to the one before."""
+    groups: list[list[Message]] = []
+    for message in messages:
+        if groups and belong_together(groups[-1][0], message):
+            groups[-1].append(message)
+        else:
+            groups.append([message])
+    return [group[0] | {"content": "\n\n".join(message["content"] for message in group)} for group in groups]
 
 
 def _without_calls(message: Message) -> Message:

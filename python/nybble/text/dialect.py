@@ -8,11 +8,16 @@ from nybble._checks import show
 from nybble.text import Text
 from nybble.text.conversation import Conversations
 from nybble.text.grammar import Grammar, Rules, objection
-from nybble.text.replies import Parser, find_format, reasoning
-from nybble.text.replies.reasoning import Thinking
+from nybble.text.habits import find_habits
+from nybble.text.replies import Parser, find_format
+from nybble.text.replies.harmony import Harmony
+from nybble.text.replies.layout import Answers, Layout
+from nybble.text.replies.reasoning import find_tags
+from nybble.text.replies.tagged import Tagged
 from nybble.text.schemas import checked_schema
 from nybble.text.template import Message
 from nybble.text.tools import Tool, checked_tools, chosen
+from nybble.text.turns import is_harmony
 
 _KEPT_GRAMMARS = 8
 
@@ -31,9 +36,10 @@ class Dialect:
 
     def __init__(self, text: Text, templates: Mapping[str, str]) -> None:
         self._text = text
-        self._format = find_format(templates.get("tool_use", templates.get("default", "")))
-        self._thinks = any(reasoning.CLOSE in source for source in templates.values())
-        self._conversations = Conversations(text, self._format)
+        sources = "".join(templates.values())
+        call_format = find_format(templates.get("tool_use", templates.get("default", "")))
+        self._layout: Layout = Harmony() if is_harmony(sources) else Tagged(find_tags(sources), call_format)
+        self._conversations = Conversations(text, call_format, find_habits(sources))
         self._compiled = functools.lru_cache(_KEPT_GRAMMARS)(Grammar)  # a batch, or an agent, repeats its schemas
 
     def prompt(
@@ -53,7 +59,7 @@ class Dialect:
 
         `json_answer` says that the request has a schema, so that no string within the answer is taken for a call.
         """
-        return Parser(self._thinking(prompt_ids), self._format, self._checked(tools), json_answer=json_answer)
+        return self._layout.parser(self._text.open_turn(prompt_ids), self._checked(tools), json_answer)
 
     def grammar(
         self,
@@ -82,32 +88,38 @@ class Dialect:
         parallel = parallel and isinstance(tool_choice, str)
         schema = None if json_schema is None else checked_schema("json_schema", json_schema)
         any_call = tool_choice == "auto" and parallel and not any(tool.strict for tool in allowed)
-        if schema is None and (any_call or not offered):
+        turn = self._text.open_turn(prompt_ids)
+        if schema is None and (any_call or not offered) and not self._layout.needs_grammar(turn):
             return None
 
-        rules, thinking = Rules(), self._thinking(prompt_ids)
-        allowed = [_enforced(tool, required) for tool in allowed]
-        answers = [] if schema is None or required else [rules.json(schema)]
-        if self._format and offered and not (answers or required):
-            prose = rules.terminal(f"{self._format.prose(rules, offered)} & {reasoning.not_opening()}")
-            answers += [prose, self._format.calls_after(prose, rules, allowed, parallel)] if allowed else [prose]
-        elif self._format and allowed:
-            answers.append(self._format.calls(rules, allowed, parallel))
-        start = f"{reasoning.rule(rules, thinking)} ({' | '.join(answers)})"
-        return self.compiled(rules.source(start), vocab_size, stop_tokens)
+        rules = Rules()
+        answers = Answers(
+            prose=schema is None and not required,
+            json=None if schema is None or required else rules.json(schema),
+            calls=[_enforced(tool, required) for tool in allowed],
+            parallel=parallel,
+            offered=offered,
+        )
+        return self.compiled(rules.source(self._layout.rule(rules, turn, answers)), vocab_size, stop_tokens)
+
+    def starts_reasoning(self, prompt_ids: Sequence[int]) -> bool:
+        """Whether any reply to this prompt starts with reasoning."""
+        return self._layout.starts_reasoning(self._text.open_turn(prompt_ids))
+
+    @property
+    def end_of_reasoning(self) -> str:
+        """What is added to reasoning that is cut short, so that the model answers."""
+        return self._layout.end_of_reasoning
 
     def compiled(self, source: str, vocab_size: int, stop_tokens: Collection[int]) -> Grammar:
         return self._compiled(self._text.vocabulary(vocab_size, stop_tokens), source)
 
     def _checked(self, tools: Sequence[object]) -> dict[str, Tool]:
-        if tools and self._format is None:
+        if tools and not self._layout.has_calls:
             raise ValueError(
                 "tools are offered, but the model's chat template has no format of calls that nybble knows"
             )
         return checked_tools(tools)
-
-    def _thinking(self, prompt_ids: Sequence[int]) -> Thinking:
-        return reasoning.after(self._text.open_turn(prompt_ids)) if self._thinks else Thinking.OFF
 
 
 def _enforced(tool: Tool, required: bool) -> Tool:

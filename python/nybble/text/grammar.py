@@ -75,10 +75,19 @@ class Rules:
 
     def __init__(self) -> None:
         self._names: dict[str, str] = {}
+        self._declared: dict[str, str] = {}
         self._length = 0
 
     def rule(self, body: str) -> str:
         return self._define("rule", body)
+
+    def declare(self) -> str:
+        """A rule that `define` gives its body later, so that it can be recursive."""
+        self._declared[name := f"declared_{len(self._declared)}"] = ""
+        return name
+
+    def define(self, name: str, body: str) -> None:
+        self._declared[name] = self.rule(body)
 
     def terminal(self, body: str) -> str:
         """Terminals are matched greedily and without going back: while a longer one fits, a shorter one is lost."""
@@ -93,7 +102,8 @@ class Rules:
         return self.terminal(f"{TEXT} & ~({TEXT} {any_of(words)} {TEXT})")
 
     def source(self, start: str) -> str:
-        return "\n".join([_OPTIONS, f"start: {start}", *(f"{name}: {body}" for body, name in self._names.items())])
+        bodies = {"start": start} | {name: body for body, name in self._names.items()} | self._declared
+        return "\n".join([_OPTIONS, *(f"{name}: {body}" for name, body in bodies.items())])
 
     def _define(self, kind: str, body: str) -> str:
         if body not in self._names:

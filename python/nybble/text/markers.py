@@ -6,6 +6,7 @@ template does not see a marker there, and its result shows who wrote each one. O
 
 import itertools
 import json
+import os.path
 import re
 import secrets
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -18,12 +19,17 @@ from tokenizers import AddedToken, Tokenizer
 from nybble._checks import valid_text
 from nybble.text.sandbox import TemplateError
 from nybble.text.template import Message, Template
+from nybble.text.turns import HARMONY, ends_of_turn, is_harmony
 
 # The markers of reasoning and of tool calls. A model writes these within its turn, and templates look for them there.
-_WITHIN_A_TURN = re.compile(r"think|thought|reason|call|python_tag|tool.?sep|arg_?(s|key|value)|code", re.IGNORECASE)
+_WITHIN_A_TURN = re.compile(
+    r'think|thought|reason|call|python_tag|tool.?sep|arg_?(s|key|value)|code|<\|channel>|<channel\|>|<\|"\|>',
+    re.IGNORECASE,
+)
 # SmolLM3's template obeys "/think" and cuts it out, wherever it stands. Within a path or a word it is no switch.
 _NO_SWITCH = r"(?<=\w)/(?=(?:no_)?think)|/(?=(?:no_)?think[./-]?\w)"
 _BRACKETS = "<>[]|\uff5c"
+_MOST_BRANCHINGS = 16  # in a row, within a pattern
 _FIRST_STAND_IN = 0x1D800  # sign language symbols, and then other rare characters
 
 
@@ -33,8 +39,12 @@ class Markers:
         added, sources = tokenizer.get_added_tokens_decoder(), "".join(templates)
         self._by_id = {i: t.content for i, t in added.items() if _is_marker(t, named.values(), sources)}
         markers = set(self._by_id.values())
-        allowed = {marker for marker in markers if _WITHIN_A_TURN.search(marker)} - {named.get("eos_token")}
-        self._between_turns = {i for i, marker in self._by_id.items() if marker not in allowed}
+        ends = {named.get("eos_token"), *ends_of_turn(sources)}
+        allowed = {marker for marker in markers if _WITHIN_A_TURN.search(marker)} - ends
+        # Harmony's are in the model's replies, but also make turns, so no message may keep them.
+        written = allowed.union(HARMONY if is_harmony(sources) else ())
+        self._between_turns = {i for i, marker in self._by_id.items() if marker not in written}
+        self._before_turns = self._between_turns | {i for i, marker in self._by_id.items() if marker == HARMONY[0]}
         brackets = {c for marker in markers for c in marker if c in _BRACKETS}
         has_switch = "/no_think" in sources
         self._characters = sorted({marker[0] for marker in markers} | brackets | set("/" * has_switch))
@@ -78,6 +88,10 @@ class Markers:
     def is_between_turns(self, token: int) -> bool:
         """Whether it is a marker that only a template writes, or one that ends a reply."""
         return token in self._between_turns
+
+    def precedes_turn(self, token: int) -> bool:
+        """Whether what the prompt has of an open turn can start only after it."""
+        return token in self._before_turns
 
     def quoted(self, value: object) -> str:
         """JSON for an assistant's content. The markers that would count there have their first character escaped."""
@@ -178,9 +192,19 @@ def _is_marker(token: Any, named: Collection[str], templates: str) -> bool:
     return bool(re.fullmatch(r"\W.*\W", text) and re.search(r"\w", text)) and text in templates
 
 
-def _any_of(strings: Iterable[str]) -> str:
-    """A pattern, which matches nothing if there are no strings."""
-    return "|".join(map(re.escape, sorted(strings, reverse=True))) or "(?!)"
+def _any_of(strings: Iterable[str], depth: int = 0) -> str:
+    """A pattern for the longest of the strings that fits, which matches nothing if there are none.
+
+    It is a tree of common prefixes, since Gemma 3 has 6,000 markers, and trying each one at every "<" would be slow.
+    """
+    ordered = sorted(strings, reverse=True)
+    if len(ordered) < 2 or depth == _MOST_BRANCHINGS:
+        return "|".join(map(re.escape, ordered)) if ordered else "(?!)"
+    branches = []
+    for _, alike in itertools.groupby(ordered, lambda string: string[:1]):
+        prefix = os.path.commonprefix(group := list(alike))  # noqa: RUF071 (they are no paths)
+        branches.append(f"{re.escape(prefix)}(?:{_any_of((string[len(prefix) :] for string in group), depth + 1)})")
+    return "|".join(branches)
 
 
 def _hide_all(value: Any, hide: Callable[[str], str]) -> Any:

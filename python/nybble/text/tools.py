@@ -9,6 +9,8 @@ from nybble.text.schemas import checked_schema
 
 NAME = re.compile(r"[\w.:/-]*")  # no format has to escape these
 
+Call = Mapping[str, Any]  # with a name and decoded arguments
+
 _LONGEST_NAME = 256
 _MOST_TOOLS = 1024
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}

@@ -2,15 +2,20 @@
 
 from nybble.text.replies.events import CallArguments, CallStart, Content, Event, Reasoning
 from nybble.text.replies.format import Format
-from nybble.text.replies.granite import Granite
+from nybble.text.replies.gemma import Gemma
+from nybble.text.replies.glm import Glm
 from nybble.text.replies.hermes import Hermes
+from nybble.text.replies.json_list import Granite, Phi
 from nybble.text.replies.llama import Llama
+from nybble.text.replies.mistral import Mistral, MistralList
+from nybble.text.replies.olmo import Olmo
 from nybble.text.replies.parser import Parser
 from nybble.text.replies.qwen_xml import QwenXml
 
 __all__ = ["CallArguments", "CallStart", "Content", "Event", "Parser", "Reasoning", "find_format"]
 
-_FORMATS = (QwenXml(), Granite(), Hermes(), Llama())  # Hermes has the tags of those before it
+# The order counts: Hermes has the tags of those before it, and so has MistralList.
+_FORMATS = (QwenXml(), Granite(), Hermes(), Llama(), Glm(), Gemma(), Olmo(), Phi(), Mistral(), MistralList())
 
 
 def find_format(template: str) -> Format | None:

@@ -1,12 +1,15 @@
 """What a format of tool calls must know: how to read them, how to write them, and their grammar."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from nybble.text.grammar import Rules, literal
 from nybble.text.replies.scanner import Scanner, Steps
 from nybble.text.replies.writer import Writer
-from nybble.text.tools import Tool
+from nybble.text.tools import Call, Tool
+
+Quote = Callable[[object], str]
+"""Gives a value as JSON that stays text within an assistant's content."""
 
 
 class Format(ABC):
@@ -22,8 +25,8 @@ class Format(ABC):
         """Like `read`, at the start of the answer, where a format may need no opener."""
         yield from ()
 
-    def write(self, calls: Sequence[str]) -> str | None:
-        """Calls as the model writes them, from JSON with a name and arguments, if its templates may leave them out."""
+    def write(self, calls: Sequence[Call], quote: Quote) -> str | None:
+        """Calls as the model writes them, if its templates may leave them out."""
         return None
 
     @abstractmethod

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from nybble.text.grammar import Rules, literal
-from nybble.text.replies.format import Format
+from nybble.text.replies.format import Format, Quote
 from nybble.text.replies.json_calls import call_rule, read_call
 from nybble.text.replies.scanner import Scanner, Steps
 from nybble.text.replies.writer import Writer
-from nybble.text.tools import Tool
+from nybble.text.tools import Call, Tool
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 
@@ -24,8 +24,8 @@ class Hermes(Format):
                 scanner.release()
                 return
 
-    def write(self, calls: Sequence[str]) -> str:
-        return "\n".join(f"{_OPEN}\n{call}\n{_CLOSE}" for call in calls)
+    def write(self, calls: Sequence[Call], quote: Quote) -> str:
+        return "\n".join(f"{_OPEN}\n{quote(call)}\n{_CLOSE}" for call in calls)
 
     def after_openers(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> Mapping[str, str]:
         call = rules.rule(rf'"\n"? {call_rule(rules, tools)} "\n"? {literal(_CLOSE)}')

@@ -57,6 +57,18 @@ def read_unmarked_call(scanner: Scanner, writer: Writer, names: Container[str]) 
     )
 
 
+def stream_arguments(scanner: Scanner, writer: Writer) -> Steps[bool]:
+    """Copies the object that comes next. Returns whether it is valid JSON."""
+    pieces: list[str] = []
+
+    def write(text: str) -> None:
+        pieces.append(text)
+        writer.arguments(text)
+
+    yield from _value(scanner, write)
+    return json_object("".join(pieces)) is not None
+
+
 def _key(scanner: Scanner, *keys: str) -> Steps[str]:
     """Reads up to the value of one of the keys."""
     if not ((key := (yield from scanner.token(*keys))) and (yield from scanner.token(":"))):
@@ -72,20 +84,13 @@ def _name(scanner: Scanner) -> Steps[str]:
 
 def _stream_call(scanner: Scanner, writer: Writer, name: str) -> Steps[bool]:
     """Reads from the start of the arguments to the end of the call. Returns false if the text ends within them."""
-    pieces: list[str] = []
-
-    def write(text: str) -> None:
-        pieces.append(text)
-        writer.arguments(text)
-
     writer.start_call(name)
-    yield from _value(scanner, write)
+    is_valid = yield from stream_arguments(scanner, writer)
     scanner.release()
     while (separator := (yield from scanner.token(",", "}"))) == ",":
         if not ((yield from _key(scanner, *_IGNORED)) and (yield from _whole_value(scanner))):
             break
         scanner.release()
-    is_valid = json_object("".join(pieces)) is not None
     if separator == "}":
         scanner.release()
     elif not (is_valid or (yield from scanner.peek())):
@@ -94,14 +99,15 @@ def _stream_call(scanner: Scanner, writer: Writer, name: str) -> Steps[bool]:
     return True
 
 
-def call_rule(rules: Rules, tools: Sequence[Tool], key: str = "arguments") -> str:
-    """Its terminals are those of any JSON, so that it can be an alternative to a schema."""
+def call_rule(rules: Rules, tools: Sequence[Tool], key: str = "arguments", last: str = "") -> str:
+    """Its terminals are those of any JSON, so that it can be an alternative to a schema. `last` ends the object."""
     head = f'"{{" {_quoted("name")} {COLON}'
-    return rules.rule(f"{head} ({' | '.join(f'{_quoted(t.name)} {after_name(rules, t, key)}' for t in tools)})")
+    named = " | ".join(f"{_quoted(tool.name)} {after_name(rules, tool, key, last)}" for tool in tools)
+    return rules.rule(f"{head} ({named})")
 
 
-def after_name(rules: Rules, tool: Tool, key: str) -> str:
-    return rules.rule(f'{COMMA} {_quoted(key)} {COLON} {rules.json(tool.parameters)} "}}"')
+def after_name(rules: Rules, tool: Tool, key: str, last: str = "") -> str:
+    return rules.rule(f'{COMMA} {_quoted(key)} {COLON} {rules.json(tool.parameters)} {last} "}}"')
 
 
 def json_value(text: str) -> Any:

@@ -1,9 +1,11 @@
 """Gives types to arguments that a model writes as raw text, where only the tool's schema tells 1 from "1"."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
+from nybble._checks import show
 from nybble.text.grammar import literal
 from nybble.text.replies.json_calls import json_value
 from nybble.text.tools import Tool
@@ -11,7 +13,10 @@ from nybble.text.tools import Tool
 ANNOTATIONS = frozenset(
     {"$comment", "$defs", "$id", "$schema", "default", "definitions", "deprecated", "description", "examples", "title"}
 )
+PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as templates print past calls
+KEY = re.compile(r"[^<>\n]*")  # within or between tags
 
+_LIST_KEYWORDS = ANNOTATIONS | {"type", "properties", "required", "additionalProperties"}
 _TYPES = {
     type(None): "null",
     bool: "boolean",
@@ -21,7 +26,6 @@ _TYPES = {
     list: "array",
     dict: "object",
 }
-_PYTHON = {"True": "true", "False": "false", "None": "null"}  # as templates print past calls
 _BRANCHES = ("anyOf", "oneOf", "allOf")
 _DATA = ("const", "enum")
 _NAMING = ("properties", "$defs", "definitions")
@@ -55,7 +59,7 @@ class Parameter:
         """Text that is no value of the right type is a string, so that the tool can say what is wrong with it."""
         if text in self._words and not self.is_json:
             return literal(text)
-        source = _PYTHON.get(text.strip(), text.strip())
+        source = PYTHON_WORDS.get(text.strip(), text.strip())
         try:
             kind = _TYPES[type(json_value(source))]
         except ValueError:
@@ -63,17 +67,34 @@ class Parameter:
         return source if self.is_json or (kind != "string" and kind in self._types) else literal(text)
 
     def schema(self) -> dict[str, Any]:
-        """A schema of its own, in which references still lead where they did."""
-        own = self._root["properties"][self._key]
-        if (moved := _moved(own)) == own:
-            return {"allOf": [own]}
-        root = {keyword: value for keyword, value in self._root.items() if keyword != "$id"}
-        return {"allOf": [moved], "$defs": {"root": _moved(root)}}
+        return rooted(self._root["properties"][self._key], self._root)
+
+
+def rooted(part: Any, root: Mapping[str, Any]) -> dict[str, Any]:
+    """A part of `root` as a schema of its own, in which references still lead where they did."""
+    if (moved := _moved(part)) == part:
+        return {"allOf": [part]}
+    return {"allOf": [moved], "$defs": {"root": _moved({key: root[key] for key in root if key != "$id"})}}
+
+
+def listed_keys(tool: Tool, spelling: re.Pattern[str]) -> dict[str, bool] | None:
+    """For a format that lists parameters: the declared ones, and whether each is required. None if any will do."""
+    keys, required = properties(tool), set(tool.parameters.get("required", ()))
+    others = tool.parameters.get("additionalProperties", True)
+    obstacles = [keyword for keyword in tool.parameters if keyword not in _LIST_KEYWORDS]
+    obstacles += [key for key in keys if not (key and spelling.fullmatch(key))] + sorted(required - keys.keys())
+    obstacles += ["additionalProperties"] if isinstance(others, dict) and not keys else []
+    if obstacles and tool.strict:
+        raise ValueError(
+            f"the strict tool {show(tool.name)} has {show(obstacles[0])}, but this model's calls can be held only to "
+            "a list of properties"
+        )
+    return None if obstacles or (others and not keys) else {key: key in required for key in keys}
 
 
 def properties(tool: Tool) -> Mapping[str, Any]:
     """Some generators of schemas make the whole a reference."""
-    for schema in (tool.parameters, _target(tool.parameters.get("$ref"), tool.parameters)):
+    for schema in (tool.parameters, target(tool.parameters.get("$ref"), tool.parameters)):
         if isinstance(schema, dict) and isinstance(found := schema.get("properties"), dict):
             return found
     return {}
@@ -88,8 +109,8 @@ def _moved(schema: Any, *, are_names: bool = False) -> Any:
     if are_names:
         return {name: _moved(value) for name, value in schema.items()}
     moved = {key: value if key in _DATA else _moved(value, are_names=key in _NAMING) for key, value in schema.items()}
-    if isinstance(target := schema.get("$ref"), str) and target.partition("/")[0] == "#":
-        moved["$ref"] = f"#/$defs/root{target[1:]}"
+    if isinstance(path := schema.get("$ref"), str) and path.partition("/")[0] == "#":
+        moved["$ref"] = f"#/$defs/root{path[1:]}"
     return moved
 
 
@@ -106,10 +127,10 @@ def _parts(schema: object, root: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
             if _types(part):
                 continue
             waiting += [branch for key in _BRANCHES if isinstance(part.get(key), list) for branch in part[key]]
-            waiting += [_target(part["$ref"], root)] if "$ref" in part else []
+            waiting += [target(part["$ref"], root)] if "$ref" in part else []
 
 
-def _target(reference: object, root: Mapping[str, Any]) -> object:
+def target(reference: object, root: Mapping[str, Any]) -> object:
     start, *path = unquote(str(reference)).split("/")
     found: object = root if start == "#" else None
     for step in path:

@@ -9,13 +9,13 @@ VALUE
 </tool_call>
 """
 
-import re
 from collections.abc import Callable, Container, Mapping, Sequence
+from functools import partial
 
-from nybble._checks import show
 from nybble.text.grammar import Rules, any_of, literal
 from nybble.text.replies.format import Format
-from nybble.text.replies.parameters import ANNOTATIONS, Parameter, properties
+from nybble.text.replies.parameters import KEY, Parameter, listed_keys, properties
+from nybble.text.replies.raw_values import read_json_string, write_value
 from nybble.text.replies.scanner import Scanner, Steps
 from nybble.text.replies.writer import Writer
 from nybble.text.tools import NAME, Tool
@@ -24,11 +24,7 @@ _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _FUNCTION, _END_FUNCTION = "<function=", "</function>"
 _PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
 _TAGS = (_END_PARAMETER, _PARAMETER, _END_FUNCTION)
-_IN_STRING = re.compile(r'[^"\\\n]*')
-_KEY = re.compile(r"[^<>\n]*")
 _AFTER_VALUE = literal(f"\n{_END_PARAMETER}\n")
-# What a list of parameters can express of an object's schema.
-_KEYWORDS = ANNOTATIONS | {"type", "properties", "required", "additionalProperties"}
 
 
 class QwenXml(Format):
@@ -66,15 +62,8 @@ def _arguments(scanner: Scanner, writer: Writer, tool: Tool, tag: str) -> Steps[
     while key:
         unseen.discard(key)
         writer.arguments(f"{separator}{literal(key)}: ")
-        parameter, separator = Parameter(tool, key), ", "
-        if parameter.is_string:
-            writer.arguments('"')
-            tag, key = yield from _value(scanner, unseen, lambda text: writer.arguments(literal(text)[1:-1]))
-            writer.arguments('"' if tag else "")
-        else:
-            pieces: list[str] = []
-            tag, key = yield from _value(scanner, unseen, pieces.append, is_json=parameter.is_json)
-            writer.arguments(parameter.to_json("".join(pieces)) if tag else "")
+        tag, key = yield from write_value(writer, Parameter(tool, key), partial(_value, scanner, unseen))
+        separator = ", "
         scanner.release()
     if tag in (_END_FUNCTION, _CLOSE):
         scanner.release()
@@ -85,12 +74,12 @@ def _arguments(scanner: Scanner, writer: Writer, tool: Tool, tag: str) -> Steps[
 
 
 def _key(scanner: Scanner) -> Steps[str]:
-    key = yield from scanner.whole_run(_KEY)
+    key = yield from scanner.whole_run(KEY)
     return key if key and (yield from scanner.take(">")) else ""
 
 
 def _value(
-    scanner: Scanner, unseen: Container[str], write: Callable[[str], object], *, is_json: bool = False
+    scanner: Scanner, unseen: Container[str], write: Callable[[str], object], is_json: bool
 ) -> Steps[tuple[str, str]]:
     """Writes a value without one newline on each side. Returns the tag that follows, if any, and a parameter's key.
 
@@ -109,7 +98,7 @@ def _value(
     while found := (yield from scanner.until((*_TAGS, '"') if is_json else _TAGS, add)):
         scanner.release()
         if found == '"':
-            yield from _string(scanner)
+            yield from read_json_string(scanner)
             add(scanner.release())
             continue
         closed = yield from scanner.take(_END_PARAMETER)
@@ -124,35 +113,15 @@ def _value(
     return "", ""
 
 
-def _string(scanner: Scanner) -> Steps[None]:
-    """Reads a string of JSON, or the rest of its line if it does not close."""
-    yield from scanner.take('"')
-    yield from scanner.whole_run(_IN_STRING)
-    while (yield from scanner.take("\\")):
-        yield from scanner.take('"', "\\")
-        yield from scanner.whole_run(_IN_STRING)
-    yield from scanner.take('"')
-
-
 def _parameters_rule(rules: Rules, tool: Tool) -> str:
     """The declared parameters in their order, or else any."""
-    keys, required = properties(tool), set(tool.parameters.get("required", ()))
-    others = tool.parameters.get("additionalProperties", True)
-    obstacles = [keyword for keyword in tool.parameters if keyword not in _KEYWORDS]
-    obstacles += [key for key in keys if not (key and _KEY.fullmatch(key))] + sorted(required - keys.keys())
-    obstacles += ["additionalProperties"] if isinstance(others, dict) and not keys else []
-    if obstacles and tool.strict:
-        raise ValueError(
-            f"the strict tool {show(tool.name)} has {show(obstacles[0])}, but this model's calls can be held only to "
-            "a list of properties"
-        )
     text = rules.terminal(f"{rules.text_without(*_TAGS)} {_line(_END_PARAMETER)}")
-    if obstacles or (others and not keys):
+    if (keys := listed_keys(tool, KEY)) is None:
         return rf"({literal(_PARAMETER)} /[^<>\n]+>/ {text})*"
     lines = {
         key: f"({literal(f'{_PARAMETER}{key}>')} {_value_rule(rules, Parameter(tool, key), text)})" for key in keys
     }
-    return " ".join(line if key in required else f"{line}?" for key, line in lines.items())
+    return " ".join(line if keys[key] else f"{line}?" for key, line in lines.items())
 
 
 def _value_rule(rules: Rules, parameter: Parameter, text: str) -> str:

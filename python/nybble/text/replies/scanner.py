@@ -39,15 +39,19 @@ class Scanner:
     def character(self) -> Steps[str]:
         return self._advance(len((yield from self.peek())))
 
-    def take(self, *words: str) -> Steps[str]:
-        """Reads the word that comes next, or nothing if none does. No word may be the start of another."""
+    def ahead(self, *words: str) -> Steps[str]:
+        """The word that comes next, or "" if none does. No word may be the start of another."""
         while True:
             ahead = [(word, self._text[self._at : self._at + len(word)]) for word in words]
             if found := next((word for word, text in ahead if word == text), ""):
-                return self._advance(len(found))
+                return found
             if self.ended or not any(word.startswith(text) for word, text in ahead):
                 return ""
             yield
+
+    def take(self, *words: str) -> Steps[str]:
+        """Reads the word that is `ahead`."""
+        return self._advance(len((yield from self.ahead(*words))))
 
     def run(self, characters: re.Pattern[str]) -> str:
         """Reads what has arrived of a run, which is a pattern such as ``[a-z]*``."""

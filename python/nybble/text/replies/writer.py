@@ -12,7 +12,7 @@ class Writer:
         self.in_call = False
         self.broken: set[int] = set()
         self._events: list[Event] = []
-        self._kind: type[Reasoning | Content] = Content
+        self.kind: type[Reasoning | Content] = Content
         self._space: list[str] = []  # held until it is known what follows
         self._begun = False  # whether there is any text of this kind
         self._after_markup = False
@@ -30,14 +30,21 @@ class Writer:
 
     def begin(self, kind: type[Reasoning | Content]) -> None:
         """What `prose` writes from now on."""
-        self._kind, self._begun = kind, False
+        self.kind, self._begun = kind, False
         self._markup()
+
+    def begin_paragraph(self, kind: type[Reasoning | Content]) -> None:
+        """Like `begin`, but an empty line sets it apart from text of its kind just before."""
+        if kind is self.kind and self._begun:
+            self._space, self._after_markup = ["\n\n"], True
+        else:
+            self.begin(kind)
 
     def prose(self, text: str) -> None:
         words = text.rstrip()
         if words:
             whole = "".join([*self._space, words])
-            self._events.append(self._kind(whole.lstrip("\n") if self._after_markup and not self._begun else whole))
+            self._events.append(self.kind(whole.lstrip("\n") if self._after_markup and not self._begun else whole))
             self._space, self._begun, self._after_markup = [], True, False
         self._space.append(text[len(words) :])
 
@@ -59,7 +66,7 @@ class Writer:
 
     def finish(self) -> None:
         if not self._after_markup and (space := "".join(self._space)):
-            self._events.append(self._kind(space))
+            self._events.append(self.kind(space))
 
     def _markup(self) -> None:
         self._space, self._after_markup = [], True
