@@ -54,8 +54,6 @@ def fake_api(capabilities, version, start):
         cuDeviceGetPCIBusId=lambda size, index: (OK, b"0000:01:00.0\0"),
         cuDeviceGetAttribute=attribute,
         cuDevicePrimaryCtxRetain=lambda index: (OK, 1),
-        cuCtxPushCurrent=lambda context: (OK,),
-        cuCtxPopCurrent=lambda: (OK, 1),
         cuStreamCreate=lambda flags: (OK, 1),
         cuMemGetInfo=lambda: (OK, 2**30, 2**33),
     )
@@ -90,6 +88,7 @@ def info(chooser, monkeypatch, capsys):
                 patch.setattr(cu, name, function)
             patch.setattr(driver, "_obstacle", functools.cache(driver._obstacle.__wrapped__))
             patch.setattr(driver, "_open", driver.Device)
+            patch.setattr(driver, "_brief", lambda name, count: lambda *arguments: OK.value)
             with pytest.raises(SystemExit) as ending:
                 main(["info"])
         out, error = capsys.readouterr()

@@ -229,13 +229,16 @@ def write_gguf(path, config, arrays, types=None, *, merged=False, mtp=False, key
             stored[f"blk.{depth}.{name}.weight"] = np.full(hidden, 3, np.float32)
         stored[f"blk.{depth}.nextn.eh_proj.weight"] = np.ones((hidden, 2 * hidden), np.float32)
 
-    metadata |= keys or {}
+    return write_file(path, architecture, metadata | (keys or {}), stored | (tensors or {}), **options)
+
+
+def write_file(path, architecture, metadata, stored, **options):
     writer = gguf.GGUFWriter(path, metadata.pop("general.architecture", architecture), **options)
     adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
     for key, value in metadata.items():
         if value is not None:
             adders.get(type(value), writer.add_array)(key, value)
-    for name, value in (stored | (tensors or {})).items():
+    for name, value in stored.items():
         if isinstance(value, Blocks):
             writer.add_tensor(name, value.data, raw_dtype=Type[value.type])
         elif value is not None:

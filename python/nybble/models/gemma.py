@@ -14,9 +14,13 @@ GGUF_MODULES = {"post_attention_layernorm": "post_attention_norm", "pre_feedforw
 
 def _from_gguf(keys: GgufKeys) -> Settings:
     """A file lacks the scale of the scores. Only the 27B models have an unusual one, and their depth tells them."""
-    is_second, is_27b = keys.name == "gemma2", (keys.name, keys.depth) in (("gemma2", 46), ("gemma3", 62))
-    second = {"attn_logit_softcapping": keys.cap("attn_logit_softcapping"), "rope_parameters": keys.rope()}
-    return (keys.windows(interval=2) | second if is_second else keys.windows(interval=6, theta=1e4)) | {
+    is_27b = (keys.name, keys.depth) in (("gemma2", 46), ("gemma3", 62))
+    if keys.name == "gemma2":
+        own = {"rope_parameters": keys.rope(), "attn_logit_softcapping": keys.cap("attn_logit_softcapping")}
+        settings = keys.windows(interval=2) | own
+    else:
+        settings = keys.windows(interval=6, theta=1e4)
+    return settings | {
         "query_pre_attn_scalar": keys.hidden / keys.query_heads if is_27b else keys.head_dim,
         "final_logit_softcapping": keys.cap("final_logit_softcapping"),
     }
