@@ -1,4 +1,4 @@
-"""What each format costs a model: KL divergence and top-1 agreement against the original, as a Markdown table.
+"""What `load(quantize=)` costs a model in each format: KL divergence and top-1 agreement, as a Markdown table.
 
 python benchmarks/accuracy.py [MODEL] [--text FILE] [--device cpu]
 
@@ -6,12 +6,10 @@ The default text is model-written for this purpose, so no earlier model has memo
 """
 
 import argparse
-import tempfile
 from pathlib import Path
 
 import nybble
 from nybble.checkpoint.compressed import FORMATS
-from nybble.cli.quantize import quantize
 from nybble.quantization.comparison import compare
 
 
@@ -25,22 +23,10 @@ def main() -> None:
     original = nybble.load(options.model, device=options.device)
 
     def figures(model: nybble.Model) -> str:
-        result = compare(original, model, text)
+        (result,) = compare(original, [model], [original.tokenize(text)])
         return f"{result.divergence:#.2g} | {result.agreement:.0%}"
 
-    def written(format: str) -> str:
-        with tempfile.TemporaryDirectory() as folder:
-            quantize(options.model, format, folder, device=options.device)
-            size = sum(path.stat().st_size for path in Path(folder).glob("*.safetensors"))
-            return f"{size / 1e6:,.0f} | {figures(nybble.load(folder, device=options.device))}"
-
     print(f"{options.model}, {len(original.tokenize(text))} tokens, on {original.device}\n")
-    print("Written by `nybble quantize`\n")
-    print("| Format | MB | KL | Top-1 |\n" + "|---" * 4 + "|")
-    for format in FORMATS:
-        print(f"| `{format}` | {written(format)} |", flush=True)
-
-    print("\nRounded by `nybble.load`\n")
     print("| Format | Body: KL | Top-1 | Body and head: KL | Top-1 |\n" + "|---" * 5 + "|")
     for format in (*FORMATS, "fp4"):
         cells = (

@@ -1,5 +1,8 @@
 """The comparison of two models, against transformers' logits and torch's divergence."""
 
+import json
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +11,8 @@ from tokenizers import processors
 import nybble
 from nybble.quantization import comparison
 from support.checkpoints import END_OF_TEXT, byte_tokenizer, write_tokenizer
+from support.command_line import run_command
+from support.gguf_models import write_gguf
 from support.models import arrays_of, oracle_logits, random_model
 from support.quantizing import CONFIGS, quantized, write_source
 
@@ -22,8 +27,14 @@ def expected_figures(original, other, windows, skipped=0):
         .log_softmax(-1)
         for model in (original, other)
     )
-    divergence = torch.nn.functional.kl_div(q, p, log_target=True, reduction="batchmean").item()
-    return len(p), divergence, (p.argmax(-1) == q.argmax(-1)).double().mean().item()
+    each = torch.nn.functional.kl_div(q, p, log_target=True, reduction="none").sum(-1)
+    counts = torch.tensor([len(ids) - skipped * (i > 0) for i, ids in enumerate(windows)])
+    sums = torch.stack([part.sum() for part in each.split(counts.tolist())])
+    error = None  # Cochran's, for a mean over clusters
+    if len(windows) > 1:
+        error = ((sums - each.mean() * counts).std() / len(windows) ** 0.5 / counts.double().mean()).item()
+    agreement = (p.argmax(-1) == q.argmax(-1)).double().mean().item()
+    return len(p), each.mean().item(), error, each.quantile(0.99).item(), agreement
 
 
 @pytest.mark.parametrize("bos", [False, True])
@@ -41,8 +52,9 @@ def test_figures(tmp_path, positions, bos):
     ids, opening = tokenizer.encode(TEXT, add_special_tokens=False).ids, [END_OF_TEXT] * bos
     windows = [opening + ids[at : at + positions - bos] for at in range(0, len(ids), positions - bos)]
     counts = []
-    result = comparison.compare(*models, TEXT, counts.append)
-    assert result == pytest.approx(expected_figures(*oracles, windows, bos), rel=1e-3)
+    (result,) = comparison.compare(models[0], models[1:], comparison.tokenized(models[0], [TEXT]), counts.append)
+    for actual, expected in zip(result, expected_figures(*oracles, windows, bos), strict=True):
+        assert actual == (None if expected is None else pytest.approx(expected, rel=1e-3))
     assert sum(counts) == result.tokens
 
 
@@ -56,8 +68,48 @@ def test_the_command_reports_on_what_it_wrote(tmp_path, capsys, monkeypatch):
     for name, array in arrays_of(rounded).items():
         if isinstance(tensors[name], nybble.Weight):
             array.copy_(torch.from_numpy(np.array(nybble.dequantize(tensors[name]))))
-    count, divergence, agreement = expected_figures(random_model(config), rounded, [byte_tokenizer().encode(TEXT).ids])
+    ids = byte_tokenizer().encode(TEXT).ids
+    count, divergence, _, _, agreement = expected_figures(random_model(config), rounded, [ids])
 
     report = dict(line.rsplit(maxsplit=1) for line in capsys.readouterr().out.splitlines())
     assert float(report.pop("KL divergence")) == pytest.approx(divergence, rel=2e-3)
     assert report == {"Tokens": str(count), "Top-1 agreement": f"{agreement:.1%}"}
+
+
+def compared(capsys, *arguments):
+    status, out, err = run_command(capsys, "compare", *arguments, "--device", "cpu")
+    return dict(re.split("  +", line) for line in out.splitlines()) if status == 0 else err
+
+
+def test_any_two_models_on_documents(tmp_path, capsys):
+    config, texts = CONFIGS["qwen3"], [TEXT, "Short.", TEXT.upper()]
+    oracles = random_model(config), random_model(config, seed=1)
+    write_gguf(tmp_path / "other.gguf", config, arrays_of(oracles[1]))
+    (tmp_path / "text.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    source = write_source(tmp_path / "source", config)
+    report = compared(capsys, source, tmp_path / "other.gguf", "--text", tmp_path / "text.jsonl")
+
+    figures = expected_figures(*oracles, [byte_tokenizer().encode(text).ids for text in texts])
+    for label, expected in zip(("Tokens", "KL divergence", "Standard error", "99th percentile"), figures, strict=False):
+        assert float(report[label]) == pytest.approx(expected, rel=0.05 if label == "Standard error" else 1e-3)
+    count = oracles[0].num_parameters()
+    assert report["Size"] == f"{4 * count / 1e6:.1f} MB, from {2 * count / 1e6:.1f} MB"
+
+
+def test_a_model_against_itself_on_its_own_text(tmp_path, capsys):
+    source = write_source(tmp_path / "source", CONFIGS["qwen3"] | {"max_position_embeddings": 40})
+    report = compared(capsys, source, source)
+    assert (report["KL divergence"], report["Top-1 agreement"]) == ("0", "100.0%")
+    assert int(report["Tokens"]) > 500
+
+
+def test_other_vocabularies_are_refused(tmp_path, capsys):
+    a, b, c = (
+        write_source(tmp_path / name, CONFIGS[kind])
+        for name, kind in zip("abc", ("qwen3", "llama", "qwen3"), strict=True)
+    )
+    assert "have 401 and 1,001 tokens" in compared(capsys, a, b, "--text", __file__)
+    tokenizer = json.loads((c / "tokenizer.json").read_text())
+    tokenizer["model"]["vocab"] = {token: 255 - i for token, i in tokenizer["model"]["vocab"].items() if i < 256}
+    (c / "tokenizer.json").write_text(json.dumps(tokenizer))
+    assert "vocabularies differ" in compared(capsys, a, c, "--text", __file__)

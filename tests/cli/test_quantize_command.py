@@ -2,11 +2,11 @@
 
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
 import weakref
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -58,7 +58,8 @@ def refuse(capsys, place):
 
 
 def run_script(preparation, source, *flags, **options):
-    arguments = ["quantize", str(source), "--format", "int8", "-o", "out", "--device", "cpu", *flags]
+    arguments = ["quantize", str(source), "--format", "int8", "-o", "out", "--device", "cpu"]
+    arguments += ["--calibration", "none", *flags]
     script = f"import os, resource, signal, nybble, nybble.cli\n{preparation}\nnybble.cli.main({arguments})"
     return subprocess.run([sys.executable, "-c", script], text=True, **{"stderr": subprocess.PIPE} | options)
 
@@ -228,7 +229,7 @@ def test_a_folder_that_appears_meanwhile_is_left_alone(source, place, monkeypatc
         return real(*arguments, **options)
 
     monkeypatch.setattr(nybble, "quantize", quantize)
-    assert exit_status(source, "out", "int4") == 1
+    assert exit_status(source, "out", "int8") == 1
     assert "pass --overwrite" in capsys.readouterr().err
     assert [*place.iterdir(), contents(place / "out")] == [place / "out", {"config.json": b"theirs"}]
 
@@ -276,7 +277,7 @@ def test_a_disk_that_takes_no_more(source, place, limit):
 
 def test_files_follow_the_umask_and_need_no_framework(source, place):
     check = "import atexit, sys; atexit.register(lambda: print(*{'torch', 'transformers', 'jax'} & set(sys.modules)))"
-    result = run_script(f"os.umask(0o027); {check}", source, stdout=subprocess.PIPE)
+    result = run_script(f"os.umask(0o027); {check}", source, "--calibration", "self", stdout=subprocess.PIPE)
     assert (result.returncode, result.stdout) == (0, "\n")
     assert (place / "out").stat().st_mode & 0o777 == 0o750
     assert {path.stat().st_mode & 0o777 for path in (place / "out").iterdir()} == {0o640}
@@ -298,11 +299,11 @@ def test_only_one_shard_is_held(source, place, monkeypatch):
 
 
 def test_progress_in_a_log(source, place, capsys, monkeypatch):
-    monkeypatch.setattr(import_module("nybble.cli.quantize"), "_LOG_SECONDS", 0)
+    monkeypatch.setattr("nybble.cli.progress._LOG_SECONDS", 0)
     quantized(source, place / "out", "int4")
     out, err = capsys.readouterr()
     *progress, summary = err.splitlines()
-    shares = [int(line.removeprefix("Quantizing ").removesuffix("%")) for line in progress]
+    shares = [int(re.fullmatch(r"Quantizing (\d+)%, 0:00:\d\d left", line)[1]) for line in progress]
     assert (out, shares, shares[-1]) == ("", sorted(shares), 100)
     assert len(set(shares)) > 10
     assert "on cpu: int4 with a scale for every 64 weights" in summary

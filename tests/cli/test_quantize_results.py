@@ -84,7 +84,7 @@ def test_both_read_the_same_model(tmp_path, name, format):
     assert_same_weights(folder, open_in_transformers(folder, quantization_config=at_once))
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [format for format in FORMATS if format != "int4"])  # whose scales are searched
 def test_the_values_are_those_of_quantize(tmp_path, format):
     source = write_source(tmp_path / "source", CONFIGS["llama"])
     before, after = map(nybble.open_checkpoint, (source, quantized(source, tmp_path / "out", format)))

@@ -41,8 +41,10 @@ def write_source(folder, config, arrays=None, shards=None):
 
 
 def exit_status(source, output, format, *flags):
+    """Without calibration, unless a flag asks for it."""
+    options = ["--format", format, "-o", output, "--device", "cpu", "--calibration", "none", *flags]
     with pytest.raises(SystemExit) as ending:
-        main(["quantize", str(source), "--format", format, "-o", str(output), "--device", "cpu", *map(str, flags)])
+        main(["quantize", str(source), *map(str, options)])
     return ending.value.code
 
 

@@ -1,8 +1,8 @@
 """How compressed-tensors names and describes quantized matrices, for writing them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from math import gcd
+from math import gcd, prod
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -32,9 +32,9 @@ FORMATS = {
     "int8": _Format("pack-quantized", "int", 8, _INTEGER_GROUPS),
 }
 
-# transformers loads experts that it cannot unpack with wrong or random values, and no setting means "do not try".
+# transformers loads tensors that it cannot unpack with wrong or random values, and no setting means "do not try".
 # But it stops at a quantization_status that it does not know, and shows it in the error.
-_NOT_FOR_TRANSFORMERS = "compressed; open these experts with nybble"
+_NOT_FOR_TRANSFORMERS = "compressed; open {} with nybble"
 
 
 def check_format(format: str) -> None:
@@ -45,7 +45,7 @@ def check_format(format: str) -> None:
 
 @dataclass(frozen=True)
 class Scheme:
-    """The one format and group size of a checkpoint's quantized matrices."""
+    """The format and group size of some quantized matrices."""
 
     format: str
     group_size: int | None
@@ -65,12 +65,35 @@ class Scheme:
         """compressed-tensors unpacks weights with one-byte scales to bf16, and a model of another dtype then fails."""
         return "bfloat16" if FORMATS[self.format].scale_dtype else None
 
+    def bits(self, shape: Sequence[int]) -> int:
+        """That a matrix or a stack takes, with its groups' scales."""
+        scale_bits = 8 if FORMATS[self.format].scale_dtype else 32 if self.format == "fp8" else 16
+        return prod(shape) * FORMATS[self.format].bits + prod(shape) // (self.group_size or shape[-1]) * scale_bits
+
     def tensors(self, name: str, weight: Weight) -> dict[str, NDArray[Any]]:
         """What the checkpoint holds in place of the matrix `name`, which ends in "weight"."""
         return {name + suffix: array for suffix, array in self._parts(weight.export()).items()}
 
-    def config(self, ignore: Iterable[str], suits_transformers: bool) -> dict[str, Any]:
-        """config.json's quantization_config: every linear layer but those of `ignore`, with activations left alone."""
+    def config(
+        self, ignore: Iterable[str], obstacle: str | None, exceptions: Mapping["Scheme", set[str]]
+    ) -> dict[str, Any]:
+        """config.json's quantization_config: every linear layer but those of `ignore`, with activations left alone.
+
+        `exceptions` has the patterns of further modules, or of those with another scheme. `obstacle` is what
+        transformers cannot read.
+        """
+        targets = {self: ["Linear"]}
+        for scheme, patterns in exceptions.items():
+            targets.setdefault(scheme, []).extend(sorted(patterns))
+        return {
+            "quant_method": "compressed-tensors",
+            "format": FORMATS[self.format].packing if len(targets) == 1 else "mixed-precision",
+            "quantization_status": _NOT_FOR_TRANSFORMERS.format(obstacle) if obstacle else "compressed",
+            "config_groups": {f"group_{i}": scheme._group(targets[scheme]) for i, scheme in enumerate(targets)},
+            "ignore": list(ignore),
+        }
+
+    def _group(self, targets: list[str]) -> dict[str, Any]:
         format = FORMATS[self.format]
         weights = {
             "type": format.type,
@@ -82,14 +105,7 @@ class Scheme:
         }
         if format.scale_dtype:
             weights["scale_dtype"] = format.scale_dtype
-        group = {"targets": ["Linear"], "format": format.packing, "weights": weights, "input_activations": None}
-        return {
-            "quant_method": "compressed-tensors",
-            "format": format.packing,
-            "quantization_status": "compressed" if suits_transformers else _NOT_FOR_TRANSFORMERS,
-            "config_groups": {"group_0": group},
-            "ignore": list(ignore),
-        }
+        return {"targets": targets, "format": format.packing, "weights": weights, "input_activations": None}
 
     def _parts(self, export: dict[str, Any]) -> dict[str, NDArray[Any]]:
         shape: Sequence[int] = export["shape"]

@@ -25,11 +25,14 @@ class Destination:
         self.path = real_path(name)
         self._check()
 
+    def beside(self, suffix: str) -> Path:
+        return self.path.with_name(f"{self.path.name[:50]}.{suffix}")
+
     @contextmanager
     def staged(self) -> Iterator[Path]:
         """An empty folder on the same disk, which takes the destination's place if the block ends well."""
         token = secrets.token_hex(4)
-        new, old = (self.path.with_name(f"{self.path.name[:50]}.{role}-{token}") for role in ("partial", "replaced"))
+        new, old = (self.beside(f"{role}-{token}") for role in ("partial", "replaced"))
         try:
             with self.writing():
                 new.mkdir(parents=True)
@@ -39,7 +42,7 @@ class Destination:
             with self.writing():
                 manifest.write(new)
                 for path in (*new.rglob("*"), new):
-                    _flush(path)
+                    flush(path)
             self._check()  # the work may have taken an hour
             with self.writing():
                 if self.path.exists():
@@ -76,7 +79,7 @@ class Destination:
             raise ValueError(f"{given}, which {objection}; choose another folder, or delete this one yourself")
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     """Some disks admit only now that they are full. And after a power cut, a name must not outlive its data."""
     descriptor = os.open(path, os.O_RDONLY)
     try:

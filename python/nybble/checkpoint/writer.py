@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from nybble._checks import one_line
 
@@ -48,22 +48,26 @@ class Writer:
         return self._folder / f"shard-{shard}"
 
     def _save_shard(self) -> None:
-        from safetensors import SafetensorError
-        from safetensors.numpy import save_file
-
         path = self._unfinished(len(self._shards))
         path.touch()
         mode = path.stat().st_mode
-        try:
-            save_file(self._pending, path, metadata={"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(one_line(error).rpartition("I/O error: ")[2]) from error
+        save_tensors(self._pending, path)
         path.chmod(mode)  # the library's file is for its owner alone, whatever the umask
         self._shards.append(list(self._pending))
         self._pending = {}
 
     def _save_json(self, name: str, value: Mapping[str, Any]) -> None:
         (self._folder / name).write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def save_tensors(tensors: Mapping[str, ArrayLike], path: Path) -> None:
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    try:
+        save_file({name: np.asarray(array, order="C") for name, array in tensors.items()}, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(one_line(error).rpartition("I/O error: ")[2]) from error
 
 
 def _bytes(tensors: Mapping[str, NDArray[Any]]) -> int:

@@ -13,6 +13,7 @@ import nybble
 from nybble._checks import one_line
 from nybble.cli.bench import bench
 from nybble.cli.chat import chat
+from nybble.cli.compare import compare
 from nybble.cli.generate import generate
 from nybble.cli.info import info
 from nybble.cli.quantize import quantize
@@ -26,7 +27,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["--help", "-h"]},
 )
-for _command in (generate, chat, serve, quantize, bench, info):
+for _command in (generate, chat, serve, quantize, compare, bench, info):
     app.command()(_command)
 
 

@@ -1,34 +1,52 @@
 """`nybble quantize`."""
 
-import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-import nybble
 from nybble.checkpoint import Checkpoint, companions, compressed, writer
 from nybble.checkpoint.destination import Destination, real_path
 from nybble.checkpoint.gguf_source import is_gguf
 from nybble.cli import options
+from nybble.cli.compare import measure, show
+from nybble.cli.progress import progress
+from nybble.engine import memory
 from nybble.engine.devices import _gpu
-from nybble.quantization import comparison
+from nybble.quantization import documents, samples
+from nybble.quantization.calibration import OverflowingError
 from nybble.quantization.conversion import Conversion
+from nybble.quantization.job import MOST_PARAMETERS, Job, Settings, memory_shortage
 from nybble.text import Text
 from nybble.weights.arguments import choice, either
 
-_LOG_SECONDS = 5
+_MOST_TOKENS = 1 << 22
 
 
 def quantize(
     model: Annotated[str, Argument(help="A hub id, or a folder with config.json and safetensors.")],
     format: Annotated[str, Option(help=f"{either(compressed.FORMATS)}.")],
     output: Annotated[str, Option("--output", "-o", help="The folder to make.")],
+    calibration: Annotated[
+        str | None,
+        Option(
+            metavar="FILE|self|none",
+            help="The text to calibrate on, which runs on the CPU: a file of text or JSONL, the model's own, or none. "
+            f"By default self, for up to {MOST_PARAMETERS / 1e9:g} billion parameters.",
+        ),
+    ] = None,
+    tokens: Annotated[
+        int | None, Option(min=1, max=_MOST_TOKENS, help="The most to calibrate on. By default it suits the model.")
+    ] = None,
+    seed: Annotated[int, Option(min=0, help="Decides which text is written, or taken from the file.")] = 0,
+    bits: Annotated[
+        float | None, Option(max=16, help="Mix a 4-bit format with int8, up to this mean for each weight.")
+    ] = None,
     keep: Annotated[str | None, Option(help="body or head, which stays as it is. A tied head does by default.")] = None,
     compare: Annotated[Path | None, Option(help="Compare the result with the original on this text file.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier result in the output folder.")] = False,
@@ -36,60 +54,107 @@ def quantize(
 ) -> None:
     """Write a model in a low-bit format, as a compressed-tensors checkpoint."""
     began = time.perf_counter()
-    compressed.check_format(format)
-    if keep is not None:
-        choice("--keep", keep, ("body", "head"))
-    text = None if compare is None else _sample(compare)
+    _check(format, keep, calibration, tokens, bits)
+    held_out = None if compare is None else documents.read("--compare", compare)
+    given = None if calibration in (None, "self", "none") else documents.read("--calibration", str(calibration))
     gpu = _gpu(device)
-    index = None if gpu is None else gpu.index
     if output and real_path(output) == real_path(model):
         raise ValueError(f"--output is {output!r}, which is the model itself; choose another folder")
     destination = Destination(output, overwrite)
     if is_gguf(model):
         raise ValueError(f"{model} is GGUF, but must be a model with config.json and safetensors; start from that")
     checkpoint = Checkpoint(model)
-    if Text.find(checkpoint) is None and text is not None:
-        raise ValueError(f"--compare needs a tokenizer, but {model} has no tokenizer.json")
-    conversion = Conversion(checkpoint, format, keep)
+    if (text := Text.find(checkpoint)) is None and (held_out or given):
+        option = "--compare" if held_out else "--calibration"
+        raise ValueError(f"{option} needs a tokenizer, but {model} has no tokenizer.json")
+    conversion = Conversion(checkpoint, format, keep, is_mixed=bits is not None)
     if unfit := conversion.unfit:
         options.note(
             f"{len(unfit)} of {len(unfit) + len(conversion.chosen)} matrices stay as they are stored, since {format} "
             f"cannot hold their K: {unfit[0].name} has {unfit[0].shape[-1]}"
         )
-    if not conversion.suits_transformers:
-        options.note("transformers cannot unpack these experts and will refuse the result; open it with nybble")
+    if conversion.obstacle:
+        options.note(
+            f"transformers cannot unpack {conversion.obstacle} and will refuse the result; open it with nybble"
+        )
     copied = _companions(checkpoint)
+    settings = Settings(given, tokens or samples.usual_tokens(conversion.architecture), seed, bits)
+    job = None
+    if calibration != "none" and _can_calibrate(conversion, settings, (calibration, tokens, bits) != (None,) * 3):
+        job = Job(conversion, text, settings, destination, progress)
+    index = None if gpu is None or job or format == "int4" else gpu.index  # NumPy searches int4's scales
 
-    with _exit_on_termination(), destination.staged() as folder:
+    calibrating = _calibrating(job, settings) if job else nullcontext()
+    with _exit_on_termination(), calibrating, destination.staged() as folder:
+        calibrated = job.run() if job else None
         files = writer.Writer(folder)
-        with _progress("Quantizing", conversion.elements) as advance:
-            for tensors, count in conversion.run(index):
+        with progress("Packing" if job else "Quantizing", conversion.elements) as advance:
+            for tensors, count in conversion.run(index, calibrated):
                 with destination.writing():
                     files.add(tensors)
                 advance(count)
         with destination.writing():
             companions.copy(copied, checkpoint.folder, folder)
             size = files.finish(conversion.config())
-    group = conversion.scheme.group_size
+    method = f"calibrated on {sum(map(len, job.sample)):,} tokens" if job else "not calibrated"
     options.note(
         f"Wrote {output} in {time.perf_counter() - began:.1f} s on {'cpu' if index is None else f'cuda:{index}'}: "
-        f"{format} with a scale for {f'every {group} weights' if group else 'each row'}, "
-        f"{size / 1e6:,.1f} MB from {conversion.source_bytes / 1e6:,.1f} MB"
+        f"{_formats(conversion)}, {method}, {size / 1e6:,.1f} MB from {conversion.source_bytes / 1e6:,.1f} MB"
     )
-    if text is not None:
-        _report(nybble.load(model, device=device), nybble.load(destination.path, device=device), text)
+    if held_out:
+        rows = measure(model, destination.path, held_out, device)
+        show({label: rows[label] for label in ("Tokens", "KL divergence", "Top-1 agreement")})
 
 
-def _sample(path: Path) -> str:
-    """Read whole and once, since it may be a pipe."""
+def _check(format: str, keep: str | None, calibration: str | None, tokens: int | None, bits: float | None) -> None:
+    compressed.check_format(format)
+    if keep is not None:
+        choice("--keep", keep, ("body", "head"))
+    if calibration == "none" and (tokens, bits) != (None, None):
+        raise ValueError(f"{'--tokens' if tokens else '--bits'} needs text, but --calibration is none")
+    if bits is not None and compressed.FORMATS[format].bits != 4:
+        raise ValueError(f"--bits mixes a 4-bit format with int8, but --format is {format}")
+
+
+def _can_calibrate(conversion: Conversion, settings: Settings, is_asked_for: bool) -> bool:
+    """A model that is too large for it is still quantized by default."""
+    reason, parameters = memory_shortage(conversion, settings.tokens), memory.parameters(conversion.architecture)
+    if reason and is_asked_for:
+        raise MemoryError(f"{reason}; try fewer --tokens, or --calibration none")
+    if not reason and not is_asked_for and parameters > MOST_PARAMETERS:
+        reason = f"{parameters / 1e9:.1f} billion parameters would take the CPU hours; --calibration self asks for it"
+    if reason:
+        options.note(f"Rounding without calibration, since {reason}")
+    return not reason
+
+
+@contextmanager
+def _calibrating(job: Job, settings: Settings) -> Iterator[None]:
+    """Says what is about to happen, and keeps the journal only if another run could finish it."""
+    if job.journal.folder.exists():
+        options.note(f"Resuming from {job.journal.folder}")
+    if 0 < (count := sum(map(len, job.sample))) < settings.tokens:
+        options.note(f"The text has only {count:,} of the {settings.tokens:,} tokens wanted, so it will help less")
+    options.note("Calibrating on the CPU, whatever --device says. --calibration none is faster, and less accurate")
     try:
-        text = Path(os.path.expanduser(path)).read_text(encoding="utf-8-sig")  # noqa: PTH111 (as in real_path)
-    except OSError as error:
-        raise ValueError(f"--compare is {str(path)!r}, which cannot be read: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise ValueError(f"--compare is {str(path)!r}, which is not UTF-8 text (byte {error.start})") from None
-    if not text.strip():
-        raise ValueError(f"--compare is {str(path)!r}, which is empty, but must have some text")
+        yield
+    except BaseException as error:
+        if isinstance(error, OverflowingError):
+            job.journal.delete()
+        elif job.journal.folder.exists():
+            options.note(f"The same command will resume from {job.journal.folder}")
+        raise
+    job.journal.delete()
+
+
+def _formats(conversion: Conversion) -> str:
+    scheme, schemes = conversion.scheme, list(map(conversion.scheme_of, conversion.chosen))
+    text = (
+        f"{scheme.format} with a scale for {f'every {scheme.group_size} weights' if scheme.group_size else 'each row'}"
+    )
+    if wide := len(schemes) - schemes.count(scheme):
+        bits = sum(own.bits(tensor.shape) for own, tensor in zip(schemes, conversion.chosen, strict=True))
+        text += f", but int8 for {wide} of {len(schemes)} matrices, {bits / conversion.elements:.2f} bits a weight"
     return text
 
 
@@ -104,14 +169,6 @@ def _companions(checkpoint: Checkpoint) -> list[str]:
     return companions.find(checkpoint.folder)
 
 
-def _report(original: nybble.Model, quantized: nybble.Model, text: str) -> None:
-    with _progress("Comparing", len(original.tokenize(text))) as advance:
-        result = comparison.compare(original, quantized, text, advance)
-    print(f"Tokens           {result.tokens:,}")
-    print(f"KL divergence    {result.divergence:.4g}")
-    print(f"Top-1 agreement  {result.agreement:.1%}")
-
-
 @contextmanager
 def _exit_on_termination() -> Iterator[None]:
     """By default `kill` and a closed terminal end Python at once, with no chance to clean up."""
@@ -123,26 +180,3 @@ def _exit_on_termination() -> Iterator[None]:
     finally:
         for number in caught:
             signal.signal(number, signal.SIG_DFL)
-
-
-@contextmanager
-def _progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal. A log gets a line every few seconds."""
-    if sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import Progress
-
-        with Progress(console=Console(stderr=True), transient=True) as bar:
-            task = bar.add_task(label, total=total)
-            yield lambda count: bar.advance(task, count)
-        return
-    done, shown = 0, time.monotonic()
-
-    def advance(count: int) -> None:
-        nonlocal done, shown
-        done += count
-        if time.monotonic() - shown >= _LOG_SECONDS:
-            shown = time.monotonic()
-            options.note(f"{label} {done / total:.0%}")
-
-    yield advance

@@ -1,1 +1,1 @@
-"""Converting models to low-bit formats, and comparing the result with the original."""
+"""Converting models to low-bit formats, calibrating them, and comparing the result with the original."""

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import accumulate, pairwise
 from math import prod
 from typing import Any, NamedTuple
@@ -21,6 +21,8 @@ from nybble.loading.precision import quantized_tensors
 from nybble.loading.values import check_names, checked, gathered, stored_tensors, with_stored_head
 from nybble.models import describe
 from nybble.models.decoder import EMBEDDING, HEAD
+from nybble.quantization.gptq import round_to_nearest
+from nybble.quantization.grids import Grid, Packed
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -39,26 +41,29 @@ class _Matrix(NamedTuple):
 class Conversion:
     """What becomes of each tensor. Whatever the names and shapes can reveal is refused before the work starts."""
 
-    def __init__(self, checkpoint: Checkpoint, format: str, keep: str | None) -> None:
+    def __init__(self, checkpoint: Checkpoint, format: str, keep: str | None, is_mixed: bool = False) -> None:
+        """A mix may `widen` some tensors, and quantizes a tied embedding as the one tensor that it is."""
         self._config = checkpoint.config()
         if Schemes.of_folder(checkpoint.folder).settings:
             raise ValueError(
                 f"{checkpoint.name} is quantized already, and errors would add up; start from its original"
             )
         quantized_tensors(describe(self._config), format, keep)  # refuses what it can before any weights are downloaded
-        self._arrays = arrays = checkpoint.tensors()
+        self.arrays = arrays = checkpoint.tensors()
         model = with_stored_head(describe(self._config, arrays), arrays)
         check_names(model, arrays)
         for tensor in stored_tensors(model):
             checked(tensor, arrays[tensor.name], None)
 
-        self._architecture = model
+        self.architecture = model
         # transformers cannot tie a packed head to an embedding, so a head that is quantized gets a tensor of its own.
         # That makes a tied model both larger and less accurate, so it takes `keep="body"` to ask for it.
-        keep = keep or ("head" if model.head == model.embedding else None)
+        keep = keep or ("head" if model.head == model.embedding and not is_mixed else None)
         self.chosen, self.unfit = quantized_tensors(model, format, keep)
         self.scheme = Scheme.fit(format, [tensor.shape[-1] for tensor in self.chosen])
-        self._tied = model.head == model.embedding and model.head not in self.chosen
+        self.wide_scheme = Scheme.fit("int8", [tensor.shape[-1] for tensor in self.chosen])
+        self._wide: set[str] = set()  # of the original's tensors
+        self._tied = model.head == model.embedding and (is_mixed or model.head not in self.chosen)
         stacks: dict[Tensor, list[_Matrix]] = {}
         self._stacked: dict[str, tuple[Tensor, ...]] = {}
         for mlp in (layer.mlp for layer in model.layers if isinstance(layer.mlp, Experts)):
@@ -70,10 +75,11 @@ class Conversion:
                     f"{block}.experts.gate_up_proj": mlp.gate_up,
                     f"{block}.experts.down_proj": (mlp.down,),
                 }
+        names = {} if self._tied else {model.head: HEAD}
         self._chosen = [
             matrix
             for tensor in self.chosen
-            for matrix in stacks.get(tensor) or [_Matrix(HEAD if tensor == model.head else tensor.name, tensor.name)]
+            for matrix in stacks.get(tensor) or [_Matrix(names.get(tensor, tensor.name), tensor.name)]
         ]
         replaced = {matrix.name for matrix in self._chosen} | ({HEAD} if self._tied else set())
         replaced |= {matrix.source for matrices in stacks.values() for matrix in matrices}
@@ -82,11 +88,15 @@ class Conversion:
         self._copied += [matrix for tensor in self.unfit for matrix in stacks.get(tensor, ())]
         # transformers drops an expert's global scale, cannot apply MXFP8's scales, knows Granite's experts only as
         # stacks, and expects all three projections to be packed.
-        self.suits_transformers = not stacks or (
+        suits_transformers = not stacks or (
             format not in ("nvfp4", "mxfp8")
+            and not is_mixed
             and self._config["model_type"] != "granitemoe"
             and stacks.keys().isdisjoint(self.unfit)
         )
+        self.obstacle = None if suits_transformers else "these experts"  # what transformers cannot unpack
+        if self._tied and model.head in self.chosen:
+            self.obstacle = self.obstacle or "this tied embedding"
 
     @property
     def elements(self) -> int:
@@ -95,33 +105,54 @@ class Conversion:
 
     @property
     def source_bytes(self) -> int:
-        return sum(array.nbytes for array in self._arrays.values())
+        return sum(array.nbytes for array in self.arrays.values())
 
-    def run(self, gpu: int | None) -> Iterator[tuple[Arrays, int]]:
+    def widen(self, names: set[str]) -> None:
+        """These of the chosen tensors get `wide_scheme`."""
+        self._wide = {part.name for tensor in self.chosen if tensor.name in names for part in tensor.stored()}
+
+    def scheme_of(self, tensor: Tensor) -> Scheme:
+        return self.wide_scheme if tensor.stored()[0].name in self._wide else self.scheme
+
+    def run(self, gpu: int | None, calibrated: Mapping[str, Packed] | None) -> Iterator[tuple[Arrays, int]]:
         """The new tensors, a few at a time, each time with the count of the numbers that were quantized for them."""
         for matrix in self._copied:
             yield {matrix.name: self._read(matrix)}, 0
         for name, tensors in self._stacked.items():
-            yield {name: np.concatenate([gathered(tensor, self._arrays, None) for tensor in tensors], axis=1)}, 0
+            yield {name: np.concatenate([gathered(tensor, self.arrays, None) for tensor in tensors], axis=1)}, 0
         for batch in self._batches():
-            for matrix, weight in zip(batch, self._quantized(batch, gpu), strict=True):
-                yield self.scheme.tensors(matrix.name, weight), prod(weight.shape)
+            weights = [self._cut(each, calibrated) for each in batch] if calibrated else self._quantized(batch, gpu)
+            for matrix, weight in zip(batch, weights, strict=True):
+                yield self._scheme(matrix).tensors(matrix.name, weight), prod(weight.shape)
 
     def config(self) -> dict[str, Any]:
         config = copy.deepcopy(self._config)
         config.pop("transformers_weights", None)  # the name of the original's file
         text, vision = config.get("text_config"), config.get("vision_config")
         # Without a dtype, transformers takes that of the first tensor, which may now be a scale.
-        stored = self._arrays[self._architecture.embedding.name].dtype.name
+        stored = self.arrays[self.architecture.embedding.name].dtype.name
         dtype = self.scheme.required_dtype or config.get("dtype") or config.get("torch_dtype") or stored
         for level in (level for level in (config, text, vision) if level and isinstance(level, dict)):
             level |= {"dtype": dtype} | ({"torch_dtype": dtype} if "torch_dtype" in level else {})
             if level is not vision:
                 level["tie_word_embeddings"] = self._tied
-        return config | {"quantization_config": self.scheme.config(self._ignored(), self.suits_transformers)}
+        exceptions: dict[Scheme, set[str]] = {}
+        embedding = self.architecture.embedding.name
+        for matrix in (each for each in self._chosen if each.source in self._wide or each.name == embedding):
+            module = matrix.name.removeprefix(embedding.removesuffix(EMBEDDING)).removesuffix(".weight")
+            pattern = re.sub(r"(?<=experts\\\.)\d+", r"\\d+", re.escape(module))  # one for all experts of a stack
+            exceptions.setdefault(self._scheme(matrix), set()).add(rf"re:(.*\.)?{pattern}$")
+        return config | {"quantization_config": self.scheme.config(self._ignored(), self.obstacle, exceptions)}
+
+    def _scheme(self, matrix: _Matrix) -> Scheme:
+        return self.wide_scheme if matrix.source in self._wide else self.scheme
+
+    def _cut(self, matrix: _Matrix, calibrated: Mapping[str, Packed]) -> nybble.Weight:
+        packed = Packed(*(array[*matrix.part, ...] for array in calibrated[matrix.source]))
+        return Grid.of(self._scheme(matrix)).weight(packed, self._read(matrix).shape[-1])
 
     def _read(self, matrix: _Matrix) -> NDArray[Any]:
-        return self._arrays[matrix.source][*matrix.part, ...]
+        return self.arrays[matrix.source][*matrix.part, ...]
 
     def _batches(self) -> list[list[_Matrix]]:
         """Engines that fuse the projections of one input apply one global scale to them all, so these must share it."""
@@ -137,6 +168,9 @@ class Conversion:
             matrices = [matrix.astype(np.float32) for matrix in matrices]
         joined = np.concatenate(matrices) if len(batch) > 1 else matrices[0]
         with naming(" + ".join(dict.fromkeys(matrix.source for matrix in batch))):
+            if self.scheme.format == "int4":  # for which nybble.quantize searches no scales
+                grid = Grid.of(self.scheme)
+                return [grid.weight(round_to_nearest(joined, grid), joined.shape[1])]
             weight = nybble.quantize(_on(gpu, joined), self.scheme.format, group_size=self.scheme.group_size or -1)
         weight = weight.to(np.empty(0))
         if len(batch) == 1:
@@ -145,7 +179,7 @@ class Conversion:
 
     def _ignored(self) -> list[str]:
         """The matrices that stay as they are, by pattern: the prefix of a name depends on the class that loads it."""
-        embedding = self._architecture.embedding.name
+        embedding = self.architecture.embedding.name
         prefix = embedding.removesuffix(EMBEDDING)
         copied = {matrix.name: self._read(matrix).ndim for matrix in self._copied}
         ignored = ["lm_head"] if self._tied or HEAD in copied else []

@@ -1,0 +1,72 @@
+"""What a calibration has done so far, on disk. That frees its memory, and lets an interrupted run go on."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nybble.checkpoint.destination import Destination, flush
+from nybble.checkpoint.safetensors import Safetensors
+from nybble.checkpoint.writer import save_tensors
+from nybble.quantization.calibration import Results, State
+from nybble.quantization.grids import Packed
+
+_Value = TypeVar("_Value")
+_STATE = "state.safetensors"
+
+
+class Journal:
+    """A folder beside the output. Its name has a digest of all that the result depends on, so no other run uses it."""
+
+    def __init__(self, destination: Destination, digest: str) -> None:
+        self._destination, self.folder = destination, destination.beside(f"resume-{digest[:16]}")
+
+    def remembered(self, name: str, make: Callable[[], _Value]) -> _Value:
+        """A value that is fit for JSON, which is made only once."""
+        path = self.folder / f"{name}.json"
+        if not path.exists():
+            text = json.dumps(make())
+            self._write(path, lambda new: new.write_text(text))
+        return cast(_Value, json.loads(path.read_text()))
+
+    def state(self) -> State | None:
+        if not (self.folder / _STATE).exists():
+            return None
+        saved = Safetensors(self.folder / _STATE)
+        return State(saved["layers"].item(), np.array(saved["original"]), np.array(saved["quantized"]))
+
+    def add(self, results: Results, state: State) -> None:
+        """The state is written last, so it never runs ahead of the results."""
+        arrays: dict[str, NDArray[Any]] = {}
+        for tensor, packed in results.items():
+            for i, stored in enumerate(tensor.stored()):
+                for field, array in packed._asdict().items():
+                    arrays[f"{stored.name}/{field}"] = array if stored == tensor else array[i]
+        self._write(self.folder / f"step-{state.layers}.safetensors", lambda new: save_tensors(arrays, new))
+        self._write(self.folder / _STATE, lambda new: save_tensors(state._asdict(), new))
+
+    def results(self) -> dict[str, Packed]:
+        """By the names of the original's tensors. They are mapped from disk."""
+        return {
+            name: Packed(*(file[f"{name}/{field}"] for field in Packed._fields))
+            for file in map(Safetensors, self.folder.glob("step-*.safetensors"))
+            for name in {key.rpartition("/")[0] for key in file}
+        }
+
+    def delete(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _write(self, path: Path, write: Callable[[Path], object]) -> None:
+        """Whole or not at all, even after a power cut. The folder is private, since it may hold a user's text."""
+        new = path.with_suffix(f".{os.getpid()}")
+        with self._destination.writing():
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            write(new)
+            flush(new)
+            new.replace(path)
+            flush(self.folder)
