@@ -10,8 +10,10 @@ import transformers
 import nybble
 from nybble.engine import gpu as engine
 from nybble.engine.summary import decline_reason, summarize
+from nybble.loading.precision import quantized_tensors
 from nybble.models import describe
 from support.accuracy import Case, routers_of, tokens_that_rounding_spares
+from support.checkpoints import write_model
 from support.engine import emulated
 from support.errors import refused
 from support.families import FAMILIES
@@ -60,6 +62,39 @@ def test_the_config_as_written_and_a_state_dict_and_an_update(name):
     other = random_model(FAMILIES[name], seed=1)
     model.update(other.state_dict())
     check_on_the_cpu(model, other)
+
+
+@each_family
+def test_in_a_batch(name):
+    oracle, model = oracle_of(name), nybble.Model.from_arrays(FAMILIES[name], arrays_of(oracle_of(name)), device="cpu")
+    prompts = [random_tokens(FAMILIES[name], count, count) for count in (1, 62, 131)]
+    for prompt, reply in zip(prompts, model.generate_batch(prompts, max_tokens=5, stop_tokens=()), strict=True):
+        assert reply.tokens == [oracle_logits(oracle, prompt + reply.tokens[:i])[-1].argmax() for i in range(5)]
+
+
+@each_family
+def test_quantized_while_loading(name):
+    """At the median position, since rounding now and then changes a choice of experts."""
+    oracle, tokens = oracle_of(name), random_tokens(FAMILIES[name], 40)
+    model = nybble.Model.from_arrays(FAMILIES[name], arrays_of(oracle), device="cpu", quantize="int8")
+    logits = model.context().prefill(tokens, all_logits=True)
+    assert 1e-4 < np.median(list(map(relative_error, logits, oracle_logits(oracle, tokens)))) < 0.05
+
+
+def test_the_mxfp4_experts_of_gpt_oss(tmp_path):
+    """As they are published. transformers unpacks the same file."""
+    arrays, generator = arrays_of(oracle_of("gpt_oss")), torch.Generator().manual_seed(0)
+    for name in [name for name in arrays if name.endswith("_proj")]:
+        count, columns, rows = arrays.pop(name).shape
+        for part, bounds, last in (("blocks", (0, 256), [16]), ("scales", (121, 124), [])):
+            shape = (count, rows, columns // 32, *last)
+            arrays[f"{name}_{part}"] = torch.randint(*bounds, shape, dtype=torch.uint8, generator=generator)
+    kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    settings = {"quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": kept}}
+    write_model(tmp_path, FAMILIES["gpt_oss"] | settings, arrays)
+    unpacking = transformers.Mxfp4Config(dequantize=True)
+    oracle = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=unpacking)
+    check_on_the_cpu(nybble.load(tmp_path, device="cpu"), oracle.float())
 
 
 @each_family
@@ -178,3 +213,21 @@ def test_in_the_megakernel(device, name, monkeypatch):
         for end in [104, 110] if "original_max_position_embeddings" in case.config else [4, 104, 110]:
             rows[len(context) :] = context.prefill(case.tokens[len(context) : end], all_logits=True)
         case.check(np.stack(rows))
+
+
+@pytest.mark.parametrize("name", ["qwen3_next", "gemma3", "gemma4-small", "phi4-mini", "gpt_oss"])
+def test_with_low_bit_weights(device, name):
+    """Against the CPU on the same weights. Every expert is chosen, so that rounding cannot change the choice."""
+    config = FAMILIES[name] | {"qwen3_next": {"num_experts": 2}, "gpt_oss": {"num_local_experts": 2}}.get(name, {})
+    config |= {"num_experts_per_tok": 2} if name == "qwen3_next" else {}
+    arrays, tokens = arrays_of(random_model(config)), random_tokens(config, 36)
+    for tensor in quantized_tensors(describe(config, arrays), "int4")[0]:
+        stored = arrays[tensor.name].numpy()
+        arrays[tensor.name] = nybble.quantize(stored.mT if tensor.transposed else stored, "int4")
+
+    def logits(device):
+        context = nybble.Model.from_arrays(config, arrays, device=device).context(40)
+        return [*context.prefill(tokens[:33], all_logits=True), *map(context.step, tokens[33:])]
+
+    errors = list(map(relative_error, logits("cuda"), logits("cpu")))
+    assert max(np.median(errors[:33]), np.median(errors[33:])) < 0.05

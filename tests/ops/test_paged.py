@@ -129,7 +129,7 @@ def test_bad_inserts():
         ({"k": k[1:]}, r"k has shape \[2, 2, 16\]"),
         ({"v": k[:, 1:]}, r"v has shape \[3, 1, 16\]"),
         ({"positions": slots[1:]}, r"positions has shape \[2\]"),
-        ({"slots": slots[1:]}, r"slots has shape \[2\]"),
+        ({"slots": np.tile(slots, 2)}, r"slots has shape \[6\]"),
         ({"rotary": rotary[:, 1:]}, "rotary"),
         ({"rotary": paged.rotary_table(5, 18)}, "rotary"),
         ({"key_cache": keys[..., :8]}, "key_cache has shape"),

@@ -18,7 +18,7 @@ from nybble.cli.compare import measure, show
 from nybble.cli.progress import progress
 from nybble.engine import memory
 from nybble.engine.devices import _gpu
-from nybble.quantization import documents, samples
+from nybble.quantization import documents, layerwise, samples
 from nybble.quantization.calibration import OverflowingError
 from nybble.quantization.conversion import Conversion
 from nybble.quantization.job import MOST_PARAMETERS, Job, Settings, memory_shortage
@@ -117,10 +117,12 @@ def _check(format: str, keep: str | None, calibration: str | None, tokens: int |
 
 
 def _can_calibrate(conversion: Conversion, settings: Settings, is_asked_for: bool) -> bool:
-    """A model that is too large for it is still quantized by default."""
+    """If not, the model is still quantized by default."""
     reason, parameters = memory_shortage(conversion, settings.tokens), memory.parameters(conversion.architecture)
     if reason and is_asked_for:
         raise MemoryError(f"{reason}; try fewer --tokens, or --calibration none")
+    if (reason := reason or layerwise.obstacle(conversion.architecture)) and is_asked_for:
+        raise ValueError(f"{reason}; use --calibration none")
     if not reason and not is_asked_for and parameters > MOST_PARAMETERS:
         reason = f"{parameters / 1e9:.1f} billion parameters would take the CPU hours; --calibration self asks for it"
     if reason:

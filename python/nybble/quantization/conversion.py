@@ -16,11 +16,11 @@ from nybble.checkpoint import Checkpoint
 from nybble.checkpoint.compressed import Scheme
 from nybble.checkpoint.schemes import Schemes
 from nybble.checkpoint.tensors import naming
-from nybble.layers import EACH, Experts, Tensor
+from nybble.layers import EACH, Experts, Tensor, find
 from nybble.loading.precision import quantized_tensors
 from nybble.loading.values import check_names, checked, gathered, stored_tensors, with_stored_head
 from nybble.models import describe
-from nybble.models.decoder import EMBEDDING, HEAD
+from nybble.models.decoder import EMBEDDING, NESTED_PREFIX, head_beside
 from nybble.quantization.gptq import round_to_nearest
 from nybble.quantization.grids import Grid, Packed
 
@@ -28,6 +28,7 @@ Arrays = dict[str, NDArray[Any]]
 
 # Within one module, the projections of one input.
 _FUSED = re.compile(r"\.(([qkv]|gate|up)_proj|in_proj_(qkv|z))\.weight$")
+_ONLY_STACKS = ("granitemoe", "gpt_oss", "gemma4", "gemma4_text")
 
 
 class _Matrix(NamedTuple):
@@ -55,7 +56,8 @@ class Conversion:
         for tensor in stored_tensors(model):
             checked(tensor, arrays[tensor.name], None)
 
-        self.architecture = model
+        self.architecture, self._head = model, head_beside(model.embedding.name)
+        self._tensors = {tensor.name: tensor for tensor in model.tensors()}
         # transformers cannot tie a packed head to an embedding, so a head that is quantized gets a tensor of its own.
         # That makes a tied model both larger and less accurate, so it takes `keep="body"` to ask for it.
         keep = keep or ("head" if model.head == model.embedding and not is_mixed else None)
@@ -66,7 +68,7 @@ class Conversion:
         self._tied = model.head == model.embedding and (is_mixed or model.head not in self.chosen)
         stacks: dict[Tensor, list[_Matrix]] = {}
         self._stacked: dict[str, tuple[Tensor, ...]] = {}
-        for mlp in (layer.mlp for layer in model.layers if isinstance(layer.mlp, Experts)):
+        for mlp in find(Experts, model):
             if {*mlp.gate_up, mlp.down} & set(self.chosen):
                 stacks |= _one_by_one(mlp)
             elif len(mlp.gate_up) > 1:  # in a quantized model, transformers finds dense experts only in its own form
@@ -75,23 +77,23 @@ class Conversion:
                     f"{block}.experts.gate_up_proj": mlp.gate_up,
                     f"{block}.experts.down_proj": (mlp.down,),
                 }
-        names = {} if self._tied else {model.head: HEAD}
+        names = {} if self._tied else {model.head: self._head}
         self._chosen = [
             matrix
             for tensor in self.chosen
             for matrix in stacks.get(tensor) or [_Matrix(names.get(tensor, tensor.name), tensor.name)]
         ]
-        replaced = {matrix.name for matrix in self._chosen} | ({HEAD} if self._tied else set())
+        replaced = {matrix.name for matrix in self._chosen} | ({self._head} if self._tied else set())
         replaced |= {matrix.source for matrices in stacks.values() for matrix in matrices}
         replaced |= {part.name for tensors in self._stacked.values() for tensor in tensors for part in tensor.stored()}
         self._copied = [_Matrix(name, name) for name in arrays if name not in replaced]
         self._copied += [matrix for tensor in self.unfit for matrix in stacks.get(tensor, ())]
-        # transformers drops an expert's global scale, cannot apply MXFP8's scales, knows Granite's experts only as
+        # transformers drops an expert's global scale, cannot apply MXFP8's scales, knows some models' experts only as
         # stacks, and expects all three projections to be packed.
         suits_transformers = not stacks or (
             format not in ("nvfp4", "mxfp8")
             and not is_mixed
-            and self._config["model_type"] != "granitemoe"
+            and self._config["model_type"] not in _ONLY_STACKS
             and stacks.keys().isdisjoint(self.unfit)
         )
         self.obstacle = None if suits_transformers else "these experts"  # what transformers cannot unpack
@@ -148,11 +150,14 @@ class Conversion:
         return self.wide_scheme if matrix.source in self._wide else self.scheme
 
     def _cut(self, matrix: _Matrix, calibrated: Mapping[str, Packed]) -> nybble.Weight:
-        packed = Packed(*(array[*matrix.part, ...] for array in calibrated[matrix.source]))
+        tensor = self._tensors.get(matrix.source)
+        part = (np.argsort(tensor.stored_rows()),) if tensor and tensor.runs else matrix.part
+        packed = Packed(*(array[*part, ...] for array in calibrated[matrix.source]))
         return Grid.of(self._scheme(matrix)).weight(packed, self._read(matrix).shape[-1])
 
     def _read(self, matrix: _Matrix) -> NDArray[Any]:
-        return self.arrays[matrix.source][*matrix.part, ...]
+        array = self.arrays[matrix.source]
+        return (array.mT if matrix.part and self._tensors[matrix.source].transposed else array)[*matrix.part, ...]
 
     def _batches(self) -> list[list[_Matrix]]:
         """Engines that fuse the projections of one input apply one global scale to them all, so these must share it."""
@@ -182,9 +187,10 @@ class Conversion:
         embedding = self.architecture.embedding.name
         prefix = embedding.removesuffix(EMBEDDING)
         copied = {matrix.name: self._read(matrix).ndim for matrix in self._copied}
-        ignored = ["lm_head"] if self._tied or HEAD in copied else []
+        head = r"re:(.*\.)?lm_head$" if prefix == NESTED_PREFIX else "lm_head"
+        ignored = [head] if self._tied or self._head in copied else []
         for name, rank in copied.items():
-            if name in (embedding, HEAD) or not name.endswith(".weight") or rank != 2:
+            if name in (embedding, self._head) or not name.endswith(".weight") or rank != 2:
                 continue
             if name.startswith(prefix + "layers."):
                 module = name.removeprefix(prefix + "layers.").removesuffix(".weight").partition(".")[2]
@@ -203,15 +209,16 @@ def _block_of(mlp: Experts) -> str:
 def _one_by_one(mlp: Experts) -> dict[Tensor, list[_Matrix]]:
     """The matrices of each stack. compressed-tensors knows only linear layers, so every expert becomes three."""
     block, width = _block_of(mlp), mlp.down.shape[-1]
-    rows = (slice(width), slice(width, None)) if len(mlp.gate_up) == 1 else (slice(None), slice(None))
+    orders = {"gate_up": (slice(width), slice(width, None)), "interleaved": (slice(0, None, 2), slice(1, None, 2))}
+    rows = orders[mlp.order] if len(mlp.gate_up) == 1 else (slice(None), slice(None))
     parts = {"gate": (mlp.gate_up[0], rows[0]), "up": (mlp.gate_up[-1], rows[1]), "down": (mlp.down, slice(None))}
     stacks: dict[Tensor, list[_Matrix]] = {}
     for part, (stack, cut) in parts.items():
         names = [f"{block}.experts.{i}.{part}_proj.weight" for i in range(stack.shape[0])]
-        stacks.setdefault(stack, []).extend(
-            _Matrix(name, name) if EACH in stack.name else _Matrix(name, stack.name, (i, cut))
-            for i, name in enumerate(names)
-        )
+        if EACH in stack.name:
+            stacks[stack] = [_Matrix(each.name, each.name) for each in stack.stored()]
+        else:
+            stacks.setdefault(stack, []).extend(_Matrix(name, stack.name, (i, cut)) for i, name in enumerate(names))
     return stacks
 
 

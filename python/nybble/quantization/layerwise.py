@@ -17,9 +17,18 @@ from nybble.layers.batch import PAGE_TOKENS
 from nybble.layers.norm import Residual
 from nybble.loading.host import load_on_host
 from nybble.loading.values import Values, gathered
+from nybble.reference.activations import soft_cap
 from nybble.reference.types import Floats
 
 _HEAD_ROWS = 2048  # that are converted to float32 at once
+
+
+def obstacle(architecture: Architecture) -> str | None:
+    """Why the layers cannot run one by one, with only the residual stream between them."""
+    caches = [cache for layer in architecture.layers for cache in set(find(Cache, layer))]
+    if len(set(caches)) < len(caches) or len(architecture.tables) > 1:
+        return "nybble cannot calibrate layers that share keys and values or have embeddings of their own"
+    return None
 
 
 class Sequences:
@@ -78,10 +87,11 @@ class Layerwise:
     def logits(self, stream: Floats, head: NDArray[Any] | None = None) -> Floats:
         x, rows = self.head_input(stream), self.arrays[self.architecture.head.name] if head is None else head
         slices = (rows[start : start + _HEAD_ROWS] for start in range(0, len(rows), _HEAD_ROWS))
-        return np.hstack([x @ part.astype(np.float32).T for part in slices])
+        logits = np.hstack([x @ part.astype(np.float32).T for part in slices])
+        return soft_cap(logits, cap) if (cap := self.architecture.logit_cap) else logits
 
     def _residual(self, stream: Floats) -> Residual:
-        return Residual(stream, self.architecture.branch_scale, "float32")
+        return Residual(stream, self.architecture.branch_scale, "float32", "float32")
 
     def _load(self, part: object) -> None:
         tensors = part.parts if isinstance(part, Linear) else find(Tensor, part)

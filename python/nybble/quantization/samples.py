@@ -43,7 +43,7 @@ def from_documents(
 ) -> list[list[int]]:
     """Pieces from all over the documents, up to `tokens` in all. Each opens as a prompt would, such as with BOS."""
     text, rng, pieces = _undated(text), np.random.default_rng(seed), []
-    opening, longest = text.encode("")[:1], min(_LONGEST, architecture.max_positions)
+    opening, longest = text.encode("")[:1], _longest(architecture)
     step, found = max(longest - len(opening), 1), 0
     sections = [section for document in documents for section in _sections(document)]
     for i in rng.permutation(len(sections)):
@@ -75,7 +75,7 @@ def prompts(text: Text | None, architecture: Architecture, rng: np.random.Genera
                 ids = text.encode_chat([{"role": "user", "content": next(questions)}], {})
             except ValueError:  # it has no template, or one that needs more than a question
                 continue
-        yield [token for token in ids if token < size][: architecture.max_positions // 2] or [int(rng.integers(size))]
+        yield [token for token in ids if token < size][: _longest(architecture) // 2] or [int(rng.integers(size))]
 
 
 def written(
@@ -83,7 +83,7 @@ def written(
 ) -> list[list[int]]:
     """At most `tokens` in all: prompts, and what the model samples after them. `advance` counts the tokens."""
     architecture, rng = model.architecture, np.random.default_rng(seed)
-    source, longest = prompts(text, architecture, rng), min(_LONGEST, architecture.max_positions)
+    source, longest = prompts(text, architecture, rng), _longest(architecture)
     rounds, sample = -(-tokens // (_SEQUENCES * longest)), []
     with ExitStack() as stack, np.errstate(all="ignore"):
         # A small model stays in memory, which is faster. A large one is converted anew at each step, a layer at a time.
@@ -105,6 +105,10 @@ def written(
                 advance(len(stream))
             sample += batch
     return sample
+
+
+def _longest(architecture: Architecture) -> int:
+    return min(_LONGEST, architecture.short_length or architecture.max_positions)
 
 
 def _sections(document: Document) -> list[Document]:
