@@ -19,8 +19,8 @@ from typing import Any
 
 import numpy as np
 from benchmarks import plots
-from benchmarks.models import random_model
-from tests.support.shapes import LLAMA_3_2_1B, QWEN3_5_0_8B, QWEN3_5_9B, QWEN3_5_35B_A3B
+from benchmarks.models import MX_EXPERTS, random_model
+from tests.support.shapes import GPT_OSS_20B, LLAMA_3_2_1B, QWEN3_5_0_8B, QWEN3_5_9B, QWEN3_5_35B_A3B
 from tokenizers import Tokenizer, decoders, models
 
 import nybble
@@ -34,6 +34,7 @@ ROWS = [  # each ends with the number of runs whose median counts
     ("Llama-3.2-1B", LLAMA_3_2_1B, "bf16", 3),
     ("Qwen3.5-9B", QWEN3_5_9B, "nvfp4", 1),
     ("Qwen3.5-35B-A3B", QWEN3_5_35B_A3B, "nvfp4", 1),
+    ("gpt-oss-20b", GPT_OSS_20B, MX_EXPERTS, 1),
 ]
 
 Generate = Callable[[list[list[int]], int], list[int]]

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from tests.support.shapes import GRANITE_1B_A400M, LLAMA_3_2_1B, QWEN3_5_0_8B, QWEN3_5_9B, QWEN3_5_27B, QWEN3_5_35B_A3B
+from tests.support import shapes
 from tests.support.weights import random_stored
 
 import nybble
@@ -23,14 +23,19 @@ from nybble.models import describe
 from nybble.runtime import driver, meters
 
 PROMPT, LONG_PROMPT, LONGEST_PROMPT, TOKENS = 520, 8192, 131072, 128
-MIX = "Q4_K/Q6_K"
+MIX, MX_EXPERTS = "Q4_K/Q6_K", "mxfp4/bf16"
 ROWS = [
-    ("Qwen3.5-0.8B", QWEN3_5_0_8B, ["bf16", "nvfp4", MIX]),
-    ("Llama-3.2-1B", LLAMA_3_2_1B, ["bf16", "nvfp4"]),
-    ("Qwen3.5-9B", QWEN3_5_9B, ["bf16", "nvfp4"]),
-    ("Qwen3.5-27B", QWEN3_5_27B, ["nvfp4"]),
-    ("Granite-1B-A400M", GRANITE_1B_A400M, ["bf16", "nvfp4"]),
-    ("Qwen3.5-35B-A3B", QWEN3_5_35B_A3B, ["nvfp4"]),
+    ("Qwen3.5-0.8B", shapes.QWEN3_5_0_8B, ["bf16", "nvfp4", MIX]),
+    ("Llama-3.2-1B", shapes.LLAMA_3_2_1B, ["bf16", "nvfp4"]),
+    ("Qwen3.5-9B", shapes.QWEN3_5_9B, ["bf16", "nvfp4"]),
+    ("Qwen3.5-27B", shapes.QWEN3_5_27B, ["nvfp4"]),
+    ("Granite-1B-A400M", shapes.GRANITE_1B_A400M, ["bf16", "nvfp4"]),
+    ("Qwen3.5-35B-A3B", shapes.QWEN3_5_35B_A3B, ["nvfp4"]),
+    ("Qwen2.5-1.5B", shapes.QWEN2_5_1_5B, ["bf16"]),
+    ("Gemma-3-1B", shapes.GEMMA_3_1B, ["bf16"]),
+    ("SmolLM3-3B", shapes.SMOLLM3_3B, ["bf16"]),
+    ("Mistral-7B", shapes.MISTRAL_7B, ["bf16"]),
+    ("gpt-oss-20b", shapes.GPT_OSS_20B, [MX_EXPERTS]),
 ]
 
 
@@ -46,6 +51,8 @@ def random_value(shape: tuple[int, ...], format: str) -> Any:
 
 def format_of(tensor: Tensor, head: Tensor, format: str) -> str:
     """The mix has Q6_K in the head and, in every other layer, in the value and down projections."""
+    if format == MX_EXPERTS:
+        return "mxfp4" if len(tensor.shape) == 3 else "bf16"
     if format != MIX:
         return format
     wider = re.search(r"[02468]\.\w+\.(v_proj|in_proj_qkv|down_proj)", tensor.name)
@@ -80,7 +87,7 @@ def decode_rate(model: nybble.Model, capacity: int, runs: int) -> float:
 
 
 def report_longest(gpu: driver.Device) -> None:
-    model, _ = random_model(QWEN3_5_0_8B, "bf16")
+    model, _ = random_model(shapes.QWEN3_5_0_8B, "bf16")
     context = model.context(LONGEST_PROMPT)
     before, rate = gpu.memory()[0], prefill_rate(context, LONGEST_PROMPT, 1)
     scratch = before - gpu.memory()[0]

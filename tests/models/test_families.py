@@ -9,9 +9,13 @@ import transformers
 
 import nybble
 from nybble.engine import gpu as engine
+from nybble.engine.limits import check_gpu_limits
+from nybble.engine.memory import parameters
 from nybble.engine.summary import decline_reason, summarize
 from nybble.loading.precision import quantized_tensors
+from nybble.megakernel.limits import check_layers
 from nybble.models import describe
+from support import shapes
 from support.accuracy import Case, routers_of, tokens_that_rounding_spares
 from support.checkpoints import write_model
 from support.engine import emulated
@@ -121,6 +125,19 @@ def test_defaults_are_those_of_transformers(kind):
     sizes += ("num_key_value_heads",) if kind.startswith("qwen3_5") else ()
     sizes += ("rope_parameters",) if kind == "ministral3" else ()
     assert describe({key: published[key] for key in sizes if key in published}) == describe(published)
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [("QWEN2_5_1_5B", 1.54), ("GEMMA_3_1B", 1.0), ("SMOLLM3_3B", 3.08), ("MISTRAL_7B", 7.25), ("GPT_OSS_20B", 20.91)],
+)
+def test_published_sizes(name, billions):
+    """Their makers' counts of parameters. The dense ones fit the megakernel even with the least shared memory."""
+    architecture = describe(getattr(shapes, name))
+    assert round(parameters(architecture) / 1e9, 2) == billions
+    check_gpu_limits(architecture)
+    if name != "GPT_OSS_20B":
+        check_layers(architecture, 64 << 10)
 
 
 @pytest.mark.parametrize(

@@ -94,3 +94,15 @@ GRANITE_1B_A400M = {
     "max_position_embeddings": 131072,
     "tie_word_embeddings": True,
 }
+
+
+def _config(model_type, vocab, hidden, mlp, layers, heads, kv_heads, **others):
+    sizes = {"vocab_size": vocab, "hidden_size": hidden, "intermediate_size": mlp, "num_hidden_layers": layers}
+    return {"model_type": model_type, **sizes, "num_attention_heads": heads, "num_key_value_heads": kv_heads, **others}
+
+
+QWEN2_5_1_5B = _config("qwen2", 151936, 1536, 8960, 28, 12, 2, rope_theta=1e6, tie_word_embeddings=True)
+GEMMA_3_1B = _config("gemma3_text", 262144, 1152, 6912, 26, 4, 1, head_dim=256, sliding_window=512)
+SMOLLM3_3B = _config("smollm3", 128256, 2048, 11008, 36, 16, 4, rope_theta=5e6, tie_word_embeddings=True)
+MISTRAL_7B = _config("mistral", 32768, 4096, 14336, 32, 32, 8, rope_theta=1e6, sliding_window=None)
+GPT_OSS_20B = _config("gpt_oss", 201088, 2880, 2880, 24, 64, 8, num_local_experts=32)
