@@ -8,6 +8,7 @@ import nybble
 from support.checkpoints import stored_as, write_model
 from support.conversions import to_torch
 from support.errors import refused
+from support.families import FAMILIES
 from support.models import MOE, TINY, arrays_of, oracle_logits, random_model, random_tokens, relative_error
 from support.weights import E4M3, random_stored
 
@@ -39,6 +40,14 @@ def fp8(given, _):
     return {"weight": given["codes"].view(E4M3), "weight_scale": given["scales"], "input_scale": ONE}
 
 
+def static_fp8(given, _):
+    return {
+        "weight": given["codes"].view(E4M3),
+        "weight_scale_inv": given["scales"].reshape(()),
+        "activation_scale": ONE,
+    }
+
+
 def words(given, shape):
     parts = {name: array for name, array in given.items() if isinstance(array, np.ndarray)}
     return parts | {"bias": np.zeros(shape[0], np.float16)}
@@ -56,6 +65,11 @@ PRODUCERS = {
     "mxfp4": ("mxfp4", compressed(type="float", num_bits=4, group_size=32), mxfp4),
     "mxfp8": ("mxfp8", compressed(type="float", num_bits=8, group_size=32), fp8),
     "fp8": ("fp8-block", {"quant_method": "fp8", "weight_block_size": [128, 128]}, fp8),
+    "static-fp8": (
+        "fp8-tensor",
+        {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None},
+        static_fp8,
+    ),
     "awq": ("awq", AWQ, words),
     "gptq": ("gptq-act-order-g32", {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True}, words),
     "gptq-in-order": ("gptq", {"quant_method": "gptq", "bits": 4, "group_size": 128}, words),
@@ -90,6 +104,29 @@ def test_producers(tmp_path, producer):
     folder = write_model(tmp_path, config, tensors, shards=3)
     assert error_of(nybble.load(folder, device="cpu"), oracle) < 1e-4
     assert error_of(nybble.Model.from_arrays(config, nybble.open_checkpoint(folder), device="cpu"), oracle) < 1e-4
+
+
+_WIDE = {"hidden_size": 128, "intermediate_size": 256, "vocab_size": 264, "num_attention_heads": 4}
+_NARROW = {"head_dim": 32, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128}
+
+
+@pytest.mark.parametrize(
+    ("name", "producer"),
+    [
+        *[("qwen2", "awq"), ("qwen2", "gptq"), ("qwen3_next", "fp8"), ("qwen3_next", "awq"), ("mistral", "gptq")],
+        *[("ministral3", "static-fp8"), ("mixtral", "awq"), ("gemma3", "int4"), ("gemma4-experts", "modelopt")],
+        *[("phi3", "gptq"), ("olmo3", "nvfp4"), ("glm4_moe", "fp8"), ("glm4_moe", "awq")],
+    ],
+)
+def test_the_forms_in_which_other_families_ship(tmp_path, name, producer):
+    config = FAMILIES[name] | _WIDE | {key: size for key, size in _NARROW.items() if key in FAMILIES[name]}
+    config |= (
+        {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_value_head_dim": 32} if "next" in name else {}
+    )
+    oracle, config, tensors = quantized(producer, ("_proj.weight", "qkvz.weight"), config)
+    model = nybble.load(write_model(tmp_path, config, tensors), device="cpu")
+    assert len(model._low_bit_bytes) >= 4 * config["num_hidden_layers"]
+    assert error_of(model, oracle) < 1e-4
 
 
 EXPERTS = tuple(f"experts.{i}.{part}_proj.weight" for i in range(6) for part in ("gate", "up", "down"))
