@@ -115,7 +115,7 @@ _NARROW = {"head_dim": 32, "moe_intermediate_size": 128, "shared_expert_intermed
     [
         *[("qwen2", "awq"), ("qwen2", "gptq"), ("qwen3_next", "fp8"), ("qwen3_next", "awq"), ("mistral", "gptq")],
         *[("ministral3", "static-fp8"), ("mixtral", "awq"), ("gemma3", "int4"), ("gemma4-experts", "modelopt")],
-        *[("phi3", "gptq"), ("olmo3", "nvfp4"), ("glm4_moe", "fp8"), ("glm4_moe", "awq")],
+        *[("phi3", "gptq"), ("olmo3", "nvfp4"), ("glm4_moe", "fp8"), ("glm4_moe", "awq"), ("minimax_m2", "fp8")],
     ],
 )
 def test_the_forms_in_which_other_families_ship(tmp_path, name, producer):

@@ -27,6 +27,7 @@ FROM_GRAPHS = {
     **dict.fromkeys(["gemma4-small", "gemma4-experts", "gemma4_unified"], "no phases for"),
     **dict.fromkeys(["olmo2", "olmo3"], "without a norm before them"),
     "gpt_oss": "attention sinks",
+    "minimax_m2": "norms across heads",
     "glm4_moe": "routing but by a plain softmax",
 }
 each_family = pytest.mark.parametrize("name", FAMILIES)
@@ -198,6 +199,8 @@ def test_tensors_that_the_model_does_not_use(name, extra, change):
         ("phi4-mini", {"max_position_embeddings": 1 << 30}, "max_position_embeddings"),
         ("olmo2", {"clip_qkv": 8.0}, "clip_qkv"),
         ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha is 1"),
+        ("minimax_m2", {"attn_type_list": [1, 0]}, "attn_type_list"),
+        ("minimax_m2", {"qk_norm_type": "per_head"}, "qk_norm_type"),
         ("glm4_moe", {"n_group": 5}, "n_group is 5"),
         ("glm4_moe", {"scoring_func": "softmax"}, "scoring_func"),
     ],

@@ -48,6 +48,8 @@ CASES = {
                                  "expert_group_count": 4, "expert_group_used_count": 2, "expert_shared_count": 1,
                                  "expert_feed_forward_length": 24, "leading_dense_block_count": 1,
                                  "expert_gating_func": 2, "expert_weights_scale": 2.5}),
+    "minimax_m2": ("minimax-m2", {}, {"rope.dimension_count": 8, "expert_count": 7, "expert_used_count": 3,
+                                      "expert_feed_forward_length": 24, "expert_gating_func": 2}),
     "qwen3_next": ("qwen3next", {}, _SSM | {"rope.dimension_count": 8, "expert_count": 19, "expert_used_count": 5,
                                             "expert_feed_forward_length": 40, "expert_weights_norm": False,
                                             "expert_shared_feed_forward_length": 56}),

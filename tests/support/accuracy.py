@@ -84,6 +84,8 @@ def tokens_without_near_ties(config, model, length, margin=0.06):
             groups = keys.topk(2).values.sum(-1)
             gaps.append(lead(groups, router.topk_group))
             keys = keys.take_along_dim(groups.topk(router.topk_group).indices[..., None], 1).flatten(1)
+        elif len(inputs) > 1:  # MiniMax hands its router the bias
+            keys = 4 * (keys.sigmoid() + inputs[1])
         gaps.append(lead(keys, top_k))
 
     hooks = [router.register_forward_pre_hook(note) for router in routers_of(model)]

@@ -109,6 +109,14 @@ TEMPLATES = {
     + "{% for k, v in c.function.arguments.items() %}<arg_key>{{ k }}</arg_key>\n"
     + "<arg_value>{{ v if v is string else v | tojson }}</arg_value>\n{% endfor %}</tool_call>{% endfor %}{% endfor %}"
     + "<|assistant|>{{ '\n<think></think>' if enable_thinking is false }}",
+    # The calls of a turn share their tags.
+    "minimax": "{{ tools | tojson if tools }}{% for m in messages %}]~b]{{ m.role + '\n' }}"
+    + _THOUGHT
+    + "{{ m.content }}{{ '<minimax:tool_call>\n' if m.tool_calls }}{% for c in m.tool_calls %}"
+    + '<invoke name="{{ c.function.name }}">\n{% for k, v in c.function.arguments.items() %}<parameter name="{{ k }}">'
+    + "{{ v if v is string else v | tojson }}</parameter>\n{% endfor %}</invoke>\n{% endfor %}"
+    + "{{ '</minimax:tool_call>' if m.tool_calls }}[e~[\n{% endfor %}]~b]ai\n"
+    + "{{ '<think>\n' if enable_thinking is not false }}",
 }
 _OF_MISTRAL = "[INST] [/INST] [TOOL_CALLS] [CALL_ID] [ARGS] [TOOL_RESULTS] [/TOOL_RESULTS] [THINK] [/THINK]"
 # The special tokens that a family has beyond those of all.
@@ -120,13 +128,15 @@ MARKERS = {
     "olmo": "<functions> <function_calls> </function_calls>",
     "harmony": "<|start|> <|channel|> <|constrain|> <|message|> <|end|> <|call|> <|return|>",
     "glm": "[gMASK] <|system|> <|user|> <|assistant|> <|observation|> <arg_key> </arg_key> <arg_value> </arg_value>",
+    "minimax": "]~b] [e~[ <minimax:tool_call> </minimax:tool_call>",
 }
-THINKERS = ("mistral", "gemma", "olmo", "harmony", "glm")  # each in its own way, which `thought` knows
+THINKERS = ("mistral", "gemma", "olmo", "harmony", "glm", "minimax")  # each in its own way, which `thought` knows
 _AROUND_CALLS = {
     "mistral": ("", "</s>"),
     "mistral-list": ("", "</s>"),
     "gemma": ("<|turn>assistant\n", "<|turn>model"),
     "glm": ("[gMASK]<|assistant|>\n", "<|assistant|>"),
+    "minimax": ("]~b]assistant\n", "[e~["),
 }
 QUESTION = [{"role": "user", "content": "Why?"}]
 
@@ -187,6 +197,7 @@ def thought(family, text):
         "mistral": "[THINK]{}[/THINK]",
         "gemma": "<|channel>thought\n{}\n<channel|>",
         "olmo": "{}\n</think>\n\n",
+        "minimax": "{}\n</think>\n\n",
         "harmony": "<|channel|>analysis<|message|>{}<|end|><|start|>assistant",
         "glm": "\n<think>{}</think>\n",
     }

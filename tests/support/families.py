@@ -68,6 +68,7 @@ FAMILIES = {
     "glm4_moe": _family("glm4_moe", layers=3, heads=(6, 2, 32), attention_bias=True, use_qk_norm=True,
                         n_routed_experts=12, n_group=4, topk_group=2, num_experts_per_tok=3, moe_intermediate_size=24,
                         routed_scaling_factor=2.5, num_nextn_predict_layers=0),
+    "minimax_m2": _family("minimax_m2", rotary_dim=8, num_local_experts=7, num_experts_per_tok=3, intermediate_size=24),
     "llama-biases-linear": TINY["llama"] | {"attention_bias": True, "rope_scaling": {"type": "linear", "factor": 3.0}},
     "qwen3-yarn": TINY["qwen3"] | {"rope_scaling": YARN | {"beta_fast": 4, "beta_slow": 0.5}},
     "qwen3_5-yarn": TINY["qwen3_5-ratio3"] | {"rope_parameters": YARN | {"partial_rotary_factor": 0.25}},

@@ -56,6 +56,7 @@ SCRAPS = [
     *'""""}}],\n1',
 ]
 OPENINGS = {"gemma": ["<|channel>thought"], "harmony": ["final", "commentary to=functions.", "<|start|>assistant"]}
+OPENINGS |= {"minimax": ["</parameter>", "</invoke>", "<invoke name="]}
 
 
 class Run:
@@ -300,7 +301,7 @@ def test_gemmas_notation_follows_the_schema(schema, good, bad):
     assert [value for value, reply in replies.items() if allows(text, grammar, reply)] == good
 
 
-@pytest.mark.parametrize("family", ["gemma", "olmo", "glm"])
+@pytest.mark.parametrize("family", ["gemma", "olmo", "glm", "minimax"])
 def test_calls_that_are_no_json_work_with_schemas_at_the_limits(family):
     text, schema = text_of(family), wide(999) | {"$defs": chain(1400)["$defs"]}
     schema["properties"]["o"] = {"$ref": "#/$defs/d0"}
@@ -422,7 +423,7 @@ def test_only_a_strict_tool_needs_a_schema_that_can_be_enforced(family):
         grammar_of(text, tools=[tool("tag", schema, strict=True)])
 
 
-@pytest.mark.parametrize("family", ["xml", "glm", "olmo"])
+@pytest.mark.parametrize("family", ["xml", "glm", "minimax", "olmo"])
 def test_a_strict_tool_that_is_no_list_of_properties_is_refused(family):
     with refused("strict tool 'f' has 'anyOf'"):
         grammar_of(text_of(family), tools=[tool("f", {"anyOf": [PLACE, ANSWER]}, strict=True)])

@@ -48,12 +48,14 @@ MORE_SCRAPS = {
     "harmony": ["assistant", "analysis", "final", " to=functions.f", "json", "<|channel|>analysis<|message|>"],
     "mistral": ["f"],
     "glm": ["f", "<arg_key>s</arg_key>", "<arg_key>o</arg_key><arg_value>"],
+    "minimax": ['<invoke name="f">', '<parameter name="s">', '<parameter name="o">', "</invoke>"],
 }
 # Where nothing is escaped, no value can hold these.
 AMBIGUOUS = {
     "xml": ("<parameter=", "</parameter>", "</function>"),
     "gemma": ('<|"|>',),
     "glm": ("</arg_value>",),
+    "minimax": ("</parameter>",),
 }
 
 
@@ -270,6 +272,7 @@ def test_a_call_within_reasoning_counts_only_if_the_reply_ends_there():
             [("f", {"s": "</arg_value>."})],
         ),
         ("glm", "<tool_call>f<arg_key>s</arg_key>a", "a", [("f", "{")]),
+        ("minimax", 'A.\n<minimax:tool_call><invoke name="g"></invoke>B.', "A.B.", [G]),
         ("gemma", '<|tool_call>call:f{ s: "a", "n": 1, }', "", [F]),
         ("gemma", "<|tool_call>call:f{o:{a b:None}}<tool_call|>", "", [("f", {"o": {"a b": None}})]),
         ("gemma", "<|tool_call>call:f{s:a b}<tool_call|>A.", "A.", [("f", '{"s": ab}')]),
@@ -300,6 +303,7 @@ def test_calls_that_stray_from_the_format(family, reply, content, calls):
         ("mistral", "[TOOL_CALLS]main{}"),
         ("phi", '[{"name": "g", "arguments": {}}]'),
         ("glm", "<tool_call>f is a tool"),
+        ("minimax", '<minimax:tool_call> holds <invoke name="f">'),
         ("gemma", "<|tool_call>call: me"),
         ("olmo", "<function_calls> holds them</function_calls>"),
     ],

@@ -13,6 +13,7 @@ from nybble.models import (  # noqa: F401 - each registers itself
     gpt_oss,
     granite,
     llama,
+    minimax_m2,
     mistral,
     olmo,
     phi3,

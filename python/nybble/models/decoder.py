@@ -118,6 +118,16 @@ class Decoder:
             output_bias=self.tensor(f"{at}.o_proj.bias", hidden) if "o" in biased else None,
         )
 
+    def normed_across_heads(self, layer: int, mixer: Attention) -> Attention:
+        """With one norm for all queries of a token, and one for all keys."""
+        at = f"layers.{layer}.self_attn"
+        return replace(
+            mixer,
+            query_norm=self.norm(f"{at}.q_norm", mixer.heads * mixer.head_dim),
+            key_norm=self.norm(f"{at}.k_norm", mixer.kv_heads * mixer.head_dim),
+            norms_span_heads=True,
+        )
+
     def mlp(self, at: str, width: int | None = None) -> Mlp:
         width = width or self.config.size("intermediate_size")
         gate_up = tuple(self.tensor(f"{at}.{name}_proj.weight", width, self.hidden) for name in ("gate", "up"))

@@ -15,6 +15,11 @@ def count(decoder: Decoder) -> int:
     return experts
 
 
+def block_of(decoder: Decoder, layer: int) -> str:
+    """In a model whose block transformers renames when it saves it."""
+    return f"layers.{layer}.{'mlp' if decoder.has(f'layers.{layer}.mlp.gate.weight') else 'block_sparse_moe'}"
+
+
 def router(decoder: Decoder, name: str, top_k: str = "num_experts_per_tok") -> Router:
     """The plain one: a softmax over the selected logits."""
     experts = count(decoder)

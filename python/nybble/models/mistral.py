@@ -24,11 +24,8 @@ def describe_mixtral(decoder: Decoder) -> Architecture:
     decoder = decoder.with_defaults(rope_theta=1e6, rms_norm_eps=1e-5, num_experts_per_tok=2)
 
     def mlp(layer: int) -> Experts:
-        at = f"layers.{layer}.mlp"  # which transformers renames when it saves a model
-        at = at if decoder.has(f"{at}.gate.weight") else f"layers.{layer}.block_sparse_moe"
-        return experts.describe(
-            decoder, at, experts.router(decoder, f"{at}.gate"), decoder.config.size("intermediate_size")
-        )
+        at, width = experts.block_of(decoder, layer), decoder.config.size("intermediate_size")
+        return experts.describe(decoder, at, experts.router(decoder, f"{at}.gate"), width)
 
     return _assemble(decoder, mlp=mlp)
 

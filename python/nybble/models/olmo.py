@@ -1,7 +1,5 @@
 """OLMo 2 and 3: norms follow each branch instead of preceding it, and those of queries and keys span all heads."""
 
-from dataclasses import replace
-
 from nybble.layers import Architecture, Layer, Rotary
 from nybble.models import rotary
 from nybble.models.decoder import SLIDING, Decoder
@@ -39,12 +37,6 @@ def describe_olmo3(decoder: Decoder) -> Architecture:
 
 
 def _layer(decoder: Decoder, index: int, turning: Rotary, window: int | None) -> Layer:
-    at, mixer = f"layers.{index}", decoder.attention(index, turning, window=window)
-    mixer = replace(
-        mixer,
-        query_norm=decoder.norm(f"{at}.self_attn.q_norm", mixer.heads * mixer.head_dim),
-        key_norm=decoder.norm(f"{at}.self_attn.k_norm", mixer.kv_heads * mixer.head_dim),
-        norms_span_heads=True,
-    )
+    at, mixer = f"layers.{index}", decoder.normed_across_heads(index, decoder.attention(index, turning, window=window))
     post_norms = (decoder.norm(f"{at}.post_{branch}_layernorm") for branch in ("attention", "feedforward"))
     return Layer(None, mixer, None, decoder.mlp(f"{at}.mlp"), *post_norms)

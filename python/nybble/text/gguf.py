@@ -57,6 +57,7 @@ _SPLITTINGS = {
         _Splitting(cased_word_pattern(digits=1, contractions=False), whole_words=True, adds_bos=True),
     ),
     "gpt-4o": _Splitting(cased_word_pattern(digits=3, contractions=True), whole_words=True),
+    "minimax-m2": _Splitting(cased_word_pattern(digits=3, contractions=True)),
 }
 
 

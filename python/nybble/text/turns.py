@@ -3,7 +3,7 @@
 HARMONY = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
 """The markers of gpt-oss's messages. One reply has several messages, so the model writes these too."""
 
-_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<turn|>", "<|tool_response>")
+_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<turn|>", "<|tool_response>", "[e~[")
 _HARMONY_ENDS = ("<|return|>", "<|call|>")
 _GLM_ENDS = ("<|user|>", "<|observation|>")  # it has no marker for the end, and so starts the next turn
 

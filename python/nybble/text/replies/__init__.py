@@ -7,6 +7,7 @@ from nybble.text.replies.glm import Glm
 from nybble.text.replies.hermes import Hermes
 from nybble.text.replies.json_list import Granite, Phi
 from nybble.text.replies.llama import Llama
+from nybble.text.replies.minimax import MiniMax
 from nybble.text.replies.mistral import Mistral, MistralList
 from nybble.text.replies.olmo import Olmo
 from nybble.text.replies.parser import Parser
@@ -15,7 +16,7 @@ from nybble.text.replies.qwen_xml import QwenXml
 __all__ = ["CallArguments", "CallStart", "Content", "Event", "Parser", "Reasoning", "find_format"]
 
 # The order counts: Hermes has the tags of those before it, and so has MistralList.
-_FORMATS = (QwenXml(), Granite(), Hermes(), Llama(), Glm(), Gemma(), Olmo(), Phi(), Mistral(), MistralList())
+_FORMATS = (QwenXml(), Granite(), Hermes(), Llama(), Glm(), MiniMax(), Gemma(), Olmo(), Phi(), Mistral(), MistralList())
 
 
 def find_format(template: str) -> Format | None:

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Callable
 
-from nybble.text.grammar import literal
-from nybble.text.replies.parameters import Parameter
+from nybble.text.grammar import Rules, any_of, literal
+from nybble.text.replies.parameters import KEY, Parameter, listed_keys
 from nybble.text.replies.scanner import Scanner, Steps
 from nybble.text.replies.writer import Writer
+from nybble.text.tools import Tool
 
 _IN_STRING = re.compile(r'[^"\\\n]*')
 
@@ -25,6 +26,42 @@ def write_value(writer: Writer, parameter: Parameter, read: ReadValue) -> Steps[
         tag, key = yield from read(pieces.append, parameter.is_json)
         writer.arguments(parameter.to_json("".join(pieces)) if tag else "")
     return tag, key
+
+
+def read_closed_value(
+    scanner: Scanner, end: str, followers: tuple[str, ...], write: Callable[[str], object], is_json: bool
+) -> Steps[tuple[str, str]]:
+    """Nothing is escaped in a value, so `end` ends it only before one of the `followers`, and never within JSON."""
+    while found := (yield from scanner.until((end, '"') if is_json else (end,), write)):
+        scanner.release()
+        if found == '"':
+            yield from read_json_string(scanner)
+        elif (yield from scanner.take(end)) and (tag := (yield from scanner.token(*followers))):
+            return tag, ""
+        elif not (yield from scanner.peek()):
+            break
+        write(scanner.release())
+    return "", ""
+
+
+def closed_values_rule(rules: Rules, tool: Tool, start: str, between: str, end: str, after: str) -> str:
+    """The declared parameters in their order, or else any. Each is `start`, its key, `between`, its value and `end`.
+
+    `between` and what comes `after` each are grammar, and the other two are text.
+    """
+    text = rules.terminal(f"{rules.text_without(end)} {literal(end)}")
+    if (keys := listed_keys(tool, KEY)) is None:
+        return rf'({literal(start)} /[^<>"\n]+/ {between} {text} {after})*'
+
+    def value(parameter: Parameter) -> str:
+        if parameter.is_json:
+            return f"{rules.json(parameter.schema())} {literal(end)}"
+        return rules.terminal(f"({any_of(parameter.choices)} {literal(end)}) & {text}") if parameter.choices else text
+
+    return " ".join(
+        f"({literal(start + key)} {between} {value(Parameter(tool, key))} {after}){'' if required else '?'}"
+        for key, required in keys.items()
+    )
 
 
 def read_json_string(scanner: Scanner) -> Steps[None]:
