@@ -13,6 +13,7 @@ from support import kernels, sequences
 from support.accuracy import Case
 from support.engine import HYBRID, ONE_LAYER
 from support.experts import random_layer
+from support.families import FAMILIES
 from support.frameworks import error, normal, product
 from support.kernels import check_rows, run_kernels
 from support.models import TINY, random_model, random_tokens
@@ -78,6 +79,15 @@ def check_both_paths(config, model, **weights):
 @on_old_devices
 def test_a_hybrid_model(device):
     check_both_paths(TINY[HYBRID], random_model(TINY[HYBRID]))
+
+
+@on_old_devices
+@pytest.mark.parametrize("name", ["gemma3", "olmo2"])
+def test_branches_beyond_the_range_of_fp16_before_their_norms(device, name):
+    model = random_model(FAMILIES[name])
+    for tensor, weight in model.named_parameters():
+        weight.mul_(2.0**18 if tensor.split(".")[-2] in ("o_proj", "down_proj") else 1)
+    check_both_paths(FAMILIES[name], model)
 
 
 @on_old_devices

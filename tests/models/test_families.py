@@ -1,5 +1,6 @@
 """Each family against transformers: from the files that it saves, on the CPU, from graphs and in the megakernel."""
 
+import copy
 import functools
 
 import numpy as np
@@ -20,7 +21,7 @@ from support.accuracy import Case, routers_of, tokens_that_rounding_spares
 from support.checkpoints import write_model
 from support.engine import emulated
 from support.errors import refused
-from support.families import FAMILIES
+from support.families import FAMILIES, YARN
 from support.models import arrays_of, oracle_logits, random_model, random_tokens, relative_error
 
 FROM_GRAPHS = {
@@ -115,7 +116,7 @@ def test_every_tensor_matters(name):
             weight.copy_(saved)
 
 
-@pytest.mark.parametrize("kind", sorted({config["model_type"] for config in FAMILIES.values()}))
+@pytest.mark.parametrize("kind", sorted({config["model_type"] for config in FAMILIES.values()} | {"smollm3"}))
 def test_defaults_are_those_of_transformers(kind):
     published = transformers.AutoConfig.for_model(
         kind, **{"num_attention_heads": 32} if kind == "glm4_moe" else {}
@@ -123,7 +124,7 @@ def test_defaults_are_those_of_transformers(kind):
     sizes = ("model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
     sizes += ("num_local_experts", "n_routed_experts", "num_experts", "moe_intermediate_size", "num_experts_per_tok")
     sizes += ("linear_num_key_heads", "linear_num_value_heads", "shared_expert_intermediate_size")
-    sizes += ("num_key_value_heads",) if kind.startswith("qwen3_5") else ()
+    sizes += ("num_key_value_heads",) if kind.startswith(("qwen3_5", "smollm3")) else ()
     sizes += ("rope_parameters",) if kind == "ministral3" else ()
     assert describe({key: published[key] for key in sizes if key in published}) == describe(published)
 
@@ -182,7 +183,7 @@ def test_tensors_that_the_model_does_not_use(name, extra, change):
     [
         ("qwen2", {"mlp_bias": True}, "mlp_bias"),
         ("qwen2", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "type is 'dynamic'"),
-        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 2.0, "attn_factor": 0.9}}, "attn_factor is 0.9"),
+        ("mistral", {"interleaved_sliding_window": [None, 8]}, "interleaved_sliding_window"),
         ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 2.0, "llama_4_scaling_beta": 1}}, "llama_4_scaling_beta"),
         ("mistral", {"attention_bias": True}, "attention_bias"),
         ("mixtral", {"layer_types": ["full_attention"] * 2}, "layer_types"),
@@ -210,9 +211,26 @@ def test_settings_that_are_not_honoured_are_refused_by_name(name, change, messag
         describe(FAMILIES[name] | change)
 
 
-def test_yarn_lengthens_the_context_by_itself():
-    config = FAMILIES["qwen2"] | {"rope_scaling": {"type": "yarn", "factor": 4.0}}
-    assert describe(config).max_positions == 4 * config["max_position_embeddings"]
+@pytest.mark.parametrize("name", ["qwen2", "olmo3"])
+def test_yarn_lengthens_the_context_by_itself(name):
+    config = FAMILIES[name] | {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}
+    saved = transformers.AutoConfig.for_model(**copy.deepcopy(config)).to_dict()
+    assert describe(config).max_positions == describe(saved).max_positions == 4 * config["max_position_embeddings"]
+
+
+@pytest.mark.parametrize("name", ["qwen2", "glm4_moe"])
+def test_scaling_that_is_added_to_a_saved_config_keeps_its_theta(name):
+    config = FAMILIES[name] | {"rope_theta": 300.0} | ({"partial_rotary_factor": 0.25} if name == "glm4_moe" else {})
+    saved = transformers.AutoConfig.for_model(**config).to_dict()
+    saved = {key: value for key, value in saved.items() if key != "partial_rotary_factor"} | {"rope_scaling": YARN}
+    oracle = random_model(config | {"rope_scaling": YARN})
+    check_on_the_cpu(nybble.Model.from_arrays(saved, arrays_of(oracle), device="cpu"), oracle)
+
+
+def test_attn_factor_multiplies_the_scale_of_yarn():
+    oracle = random_model(FAMILIES["qwen2"] | {"rope_scaling": YARN | {"attention_factor": 0.7 * (1 + np.log(8) / 10)}})
+    config = FAMILIES["qwen2"] | {"rope_scaling": YARN | {"attn_factor": 0.7}}
+    check_on_the_cpu(nybble.Model.from_arrays(config, arrays_of(oracle), device="cpu"), oracle)
 
 
 @each_family

@@ -35,5 +35,5 @@ def is_idle(model):
     """Once its thread has had time to end: no request is left, and the pools hold only the prefix cache."""
     model._engine.settle(60)
     memory = model._backend.memory
-    held = sum(pool.used * pool.entry_bytes for pool in (memory.pages, memory.states))
+    held = sum(pool.used * pool.entry_bytes for pool in memory.pools)
     return model._engine.statistics()[:2] == (0, 0) and held == memory.prefixes.evictable_bytes

@@ -69,7 +69,7 @@ class Config:
 
     def cap(self, key: str) -> float | None:
         """A soft cap, of which a null or a 0 means none."""
-        return self.positive(key, low=1e-6, limit=1e6) if self.get(key, 0) else None
+        return self.positive(key, low=1e-6, limit=1e3) if self.get(key, 0) else None
 
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.get(key, default)

@@ -21,7 +21,7 @@ def head_beside(embedding: str) -> str:
 def refuse_unsupported(config: Config) -> None:
     """Options that would change the arithmetic of any architecture, unless this one has honoured them."""
     config.refuse("biases here", "attention_bias", "mlp_bias", "lm_head_bias")
-    config.refuse("sliding windows in this architecture", "use_sliding_window")
+    config.refuse("sliding windows in this architecture", "use_sliding_window", "interleaved_sliding_window")
     if "use_sliding_window" not in config:
         config.refuse("sliding windows in this architecture", "sliding_window")
     config.refuse("capped activations here", "attn_logit_softcapping", "final_logit_softcapping", "clip_qkv")

@@ -17,7 +17,9 @@ def settings(config: Config, layer_type: str | None = None) -> Config:
     """With a `layer_type`, each type has its own, and the older `rope_scaling` is for full attention."""
     scaling, parameters = config.section("rope_scaling"), config.section("rope_parameters")
     if layer_type is None:
-        return scaling or parameters
+        # People add the scaling to a config that has its theta only in the newer place.
+        kept = {key: parameters.get(key) for key in ("rope_theta", _SHARE) if key in parameters}
+        return scaling.with_defaults(**kept) if scaling else parameters
     parameters.refuse_others("full_attention", "sliding_attention")
     own = parameters.section(layer_type)
     return (own.overridden(scaling) if own else scaling) if scaling and layer_type == "full_attention" else own
@@ -46,7 +48,8 @@ def describe(
 def max_positions(config: Config) -> int:
     """People switch YaRN on without raising max_position_embeddings."""
     stated = config.size("max_position_embeddings", limit=1 << 30)
-    rope = config.section("rope_scaling") or config.section("rope_parameters")
+    rope = settings(config)
+    rope = rope.section("full_attention") or rope
     if rope.get("rope_type", rope.get("type", "")) != "yarn" or "factor" not in rope or "long_factor" in rope:
         return stated
     return min(max(stated, int(original_length(rope, config) * rope.positive("factor"))), 1 << 30)
@@ -97,6 +100,7 @@ def _yarn(plain: Rotary, rope: Config, config: Config, theta: float) -> Rotary:
     scale = magnitude(1)
     if all([rope.get("mscale", 0), rope.get("mscale_all_dim", 0)]):
         scale = magnitude(rope.positive("mscale")) / magnitude(rope.positive("mscale_all_dim"))
+    scale *= rope.positive("attn_factor", 1, limit=1e3)  # which vLLM honours, and some models were tuned with
     slowed = _slowed(plain, factor, lambda i, _: 1 - (i - first) / (last - first or 1e-3))
     return replace(slowed, scale=_attention_factor(rope, scale))
 

@@ -84,7 +84,7 @@ def soft_cap(x: Array, cap: float, *, out: Array | None = None, stream: Any = No
 
     Args:
         x: ``[..., D]`` in bfloat16, float16 or float32.
-        cap: From 1e-6 to 1e6.
+        cap: From 1e-6 to 1,000.
         out, stream: As for `linear`.
     """
     return call("soft_cap", checked("soft_cap", x=x), [cap_bits("soft_cap: cap", cap)], out=out, stream=stream)[0]
@@ -145,7 +145,8 @@ def limit_bits(name: str, limit: object) -> int:
 
 
 def cap_bits(name: str, cap: object) -> int:
-    return float_bits(number(name, cap, 1e-6, 1e6))
+    """The kernels' tanh has a fixed absolute error, which the cap multiplies."""
+    return float_bits(number(name, cap, 1e-6, 1e3))
 
 
 def as_record(format: str, scale_layout: str, codes: Array, scales: Array, global_scales: Array) -> Activations:
