@@ -35,27 +35,36 @@ struct RowPeaks {
   }
 };
 
-// A recipe makes a scale's code from a group's peak, and may try its neighbors from kLowest to kHighest; the one with
-// the least squared error wins, and on a tie the first of 0, kLowest, ..., kHighest.
+// A recipe makes a scale's code from a group's extreme, the value of the largest magnitude. In a group of up to
+// kLongestSearch it also tries the steps from kLowest to kHighest. The least squared error wins, and on a tie the first
+// of 0, kLowest, ..., kHighest.
+constexpr int kLongestSearch = 128;
+
 template <class Element>
 struct MinifloatRecipe {
   static constexpr int kLowest = 0, kHighest = 0;
   NYBBLE_HOST_DEVICE static uint32_t code(float x) { return Element::nearest(x); }
   NYBBLE_HOST_DEVICE static float value(uint32_t code) { return Element::value(code); }
-  NYBBLE_HOST_DEVICE static float ratio(float peak) { return peak / Element::value(Element::kLargestCode); }
+  NYBBLE_HOST_DEVICE static float ratio(float extreme) {
+    return fabsf(extreme) / Element::value(Element::kLargestCode);
+  }
   NYBBLE_HOST_DEVICE static void store(auto& scales, int group, int code) { scales.scales[group] = code; }
 };
 
 struct Nvfp4Recipe : MinifloatRecipe<E2M1> {
   static constexpr int kLowest = -2, kHighest = 6;
-  NYBBLE_HOST_DEVICE static int scale_code(float peak, int step) {
-    return least<int>(greatest<int>(E4M3::nearest(ratio(peak)) + step, 1), E4M3::kLargestCode);
+  NYBBLE_HOST_DEVICE static int scale_code(float extreme, int step) {
+    return least<int>(greatest<int>(E4M3::nearest(ratio(extreme)) + step, 1), E4M3::kLargestCode);
   }
   NYBBLE_HOST_DEVICE static float scale(int code) { return E4M3::value(code); }
 };
 
+// The extreme comes to lie between 4 and 7.
 struct Fp4Recipe : MinifloatRecipe<E2M1> {
-  NYBBLE_HOST_DEVICE static int scale_code(float peak, int) { return greatest<int>(Fp16::nearest(ratio(peak)), 1); }
+  static constexpr int kLowest = -4, kHighest = 2;
+  NYBBLE_HOST_DEVICE static int scale_code(float extreme, int step) {
+    return greatest<int>(Fp16::nearest(fminf(fabsf(extreme) / (6 + 0.5f * step), 65504)), 1);
+  }
   NYBBLE_HOST_DEVICE static float scale(int code) { return Fp16::value(code); }
 };
 
@@ -63,8 +72,8 @@ struct Fp4Recipe : MinifloatRecipe<E2M1> {
 template <class Element>
 struct MxRecipe : MinifloatRecipe<Element> {
   static constexpr int kLowest = -1;
-  NYBBLE_HOST_DEVICE static int scale_code(float peak, int step) {
-    return greatest<int>(((bit_cast<uint32_t>(MxRecipe::ratio(peak)) + 0x7fffff) >> 23) + step, 0);
+  NYBBLE_HOST_DEVICE static int scale_code(float extreme, int step) {
+    return greatest<int>(((bit_cast<uint32_t>(MxRecipe::ratio(extreme)) + 0x7fffff) >> 23) + step, 0);
   }
   NYBBLE_HOST_DEVICE static float scale(int code) { return E8M0::value(code); }
 };
@@ -75,17 +84,21 @@ struct Fp8Recipe : MinifloatRecipe<E4M3> {
   NYBBLE_HOST_DEVICE static float scale(int) { return 1.0f; }
 };
 
-// Symmetric, with a bf16 scale.
+// With a bf16 scale. Step 0 is symmetric. There is one more level below zero than above, so the further steps, which
+// only four bits are worth, choose the scale's sign to put the extreme between -7 and -9.5.
 template <int kBits>
 struct IntegerRecipe {
-  static constexpr int kLowest = 0, kHighest = 0, kZero = 1 << (kBits - 1);
+  static constexpr int kLowest = 0, kHighest = kBits == 4 ? 11 : 0, kZero = 1 << (kBits - 1);
   NYBBLE_HOST_DEVICE static uint32_t code(float x) { return fminf(fmaxf(rintf(x), -kZero), kZero - 1) + kZero; }
   NYBBLE_HOST_DEVICE static float value(uint32_t code) { return static_cast<int>(code) - kZero; }
-  NYBBLE_HOST_DEVICE static int scale_code(float peak, int) {
-    return greatest<int>(Bf16::nearest(peak / (kZero - 0.5f)), 1);
+  NYBBLE_HOST_DEVICE static int scale_code(float extreme, int step) {
+    const float level = step ? kZero + 0.25f * (step - 5) : kZero - 0.5f;
+    return greatest<int>(Bf16::nearest(fabsf(extreme) / level), 1) | (step && extreme > 0) << 15;
   }
   NYBBLE_HOST_DEVICE static float scale(int code) { return Bf16::value(code); }
-  NYBBLE_HOST_DEVICE static void store(auto& scales, int group, int code) { scales.words[group] = code << 16 | kZero; }
+  NYBBLE_HOST_DEVICE static void store(auto& scales, int group, int code) {
+    scales.words[group] = uint32_t(code) << 16 | kZero;
+  }
 };
 
 struct QuantizeParams {
@@ -99,9 +112,7 @@ template <class L, class Recipe>
 struct Quantize : QuantizeParams {
   static constexpr int kSlot = L::kColumns / L::kGroups;  // columns for each stored scale
 
-  bool takes_group_size() const {
-    return Recipe::kLowest == Recipe::kHighest ? group_size > 0 && group_size % kSlot == 0 : group_size == kSlot;
-  }
+  bool takes_group_size() const { return group_size > 0 && group_size % kSlot == 0; }
 
   NYBBLE_HOST_DEVICE int64_t items() const { return Place::count(w); }
   NYBBLE_HOST_DEVICE void operator()(int64_t item) const {
@@ -125,13 +136,15 @@ struct Quantize : QuantizeParams {
   }
 
   NYBBLE_HOST_DEVICE static int best_scale(auto x, int64_t first, int64_t end) {
-    float peak = 0;
-    for (int64_t column = first; column < end; ++column) peak = greatest(peak, fabsf(x(column)));
-    if constexpr (Recipe::kLowest == Recipe::kHighest) return Recipe::scale_code(peak, 0);
+    float extreme = 0;
+    for (int64_t column = first; column < end; ++column)
+      if (const float value = x(column); fabsf(value) > fabsf(extreme)) extreme = value;
+    int best = Recipe::scale_code(extreme, 0);
+    if (Recipe::kLowest == Recipe::kHighest || end - first > kLongestSearch) return best;
 
-    // Errors are relative to the peak's binade, so that their squares stay finite.
-    float group[kSlot];
-    const float unit = power_of_two(127 - least(greatest<int>(bit_cast<uint32_t>(peak) >> 23, 1), 253));
+    // Errors are relative to the extreme's binade, so that their squares stay finite.
+    float group[kLongestSearch];
+    const float unit = power_of_two(127 - least(greatest<int>(bit_cast<uint32_t>(fabsf(extreme)) >> 23, 1), 253));
     for (int i = 0; i < end - first; ++i) group[i] = x(first + i);
     auto error_of = [&](int code) {
       const float scale = Recipe::scale(code);
@@ -142,10 +155,9 @@ struct Quantize : QuantizeParams {
       }
       return sum;
     };
-    int best = Recipe::scale_code(peak, 0);
     float lowest = error_of(best);
     for (int step = Recipe::kLowest; step <= Recipe::kHighest; ++step) {
-      const int code = Recipe::scale_code(peak, step);
+      const int code = Recipe::scale_code(extreme, step);
       if (const float error = step ? error_of(code) : lowest; error < lowest) best = code, lowest = error;
     }
     return best;

@@ -39,15 +39,20 @@ def candidates(matrix, format, group, nvfp4_steps=range(-2, 7)):
         above = np.exp2(np.ceil(np.log2(peaks.astype(float) / LARGEST[element]))).astype(np.float32)
         scales = np.stack([above, above / 2])
         return x, rounded(x / scales, element) * scales
+    is_searched = np.minimum(group, k - np.arange(0, k, group))[:, None] <= 128
     if format == "fp4":
-        scales = np.maximum((peaks / np.float32(6)).astype(np.float16).astype(np.float32), 2**-24)
-        return x, rounded(x / scales, E2M1)[None] * scales
+        levels = np.where(is_searched, np.arange(4, 7.5, 0.5, np.float32)[:, None, None, None], 6)
+        scales = np.maximum((peaks / levels).astype(np.float16).astype(np.float32), 2**-24)
+        return x, rounded(x / scales, E2M1) * scales
     if format == "fp8":
         scales = peaks / np.float32(448)
         return x, rounded(x / scales, E4M3)[None] * scales
     half = 2 ** (int(format[3]) - 1)
-    scales = (peaks / np.float32(half - 0.5)).astype(BF16).astype(np.float32)
-    return x, np.clip(np.rint(x / scales), -half, half - 1)[None] * scales
+    plain, extremes = peaks / np.float32(half - 0.5), np.take_along_axis(x, np.abs(x).argmax(-1, keepdims=True), -1)
+    levels = np.arange(7, 9.75, 0.25, np.float32) if format == "int4" else []
+    scales = np.stack([plain, *(np.where(is_searched, extremes / -level, plain) for level in levels)])
+    scales = scales.astype(BF16).astype(np.float32)
+    return x, np.clip(np.rint(x / scales), -half, half - 1) * scales
 
 
 def check(matrix, format, group_size=None):
@@ -84,10 +89,14 @@ def test_group_sizes(format, group_size):
 
 
 def test_ties_go_to_even_codes():
-    row = np.float32([[6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, -0.25, -0.75, -2.5, -5]])
-    assert nybble.dequantize(nybble.quantize(row, "fp4")).tolist() == [[6, 0, 1, 1, 2, 2, 4, 4, 0, -1, -2, -4]]
-    row = np.float32([[7.5, -7.5, 0.5, 1.5, 2.5, -0.5, -1.5]])
-    assert nybble.dequantize(nybble.quantize(row, "int4")).tolist() == [[7, -8, 0, 2, 2, 0, -2]]
+    def values(format, *row):
+        """In a group that is too long for its scale to be searched."""
+        matrix = np.float32([[*row, *[0] * (256 - len(row))]])
+        return nybble.dequantize(nybble.quantize(matrix, format, group_size=-1))[0, : len(row)].tolist()
+
+    ties = 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, -0.25, -0.75, -2.5, -5
+    assert values("fp4", 6, *ties) == [6, 0, 1, 1, 2, 2, 4, 4, 0, -1, -2, -4]
+    assert values("int4", 7.5, -7.5, 0.5, 1.5, 2.5, -0.5, -1.5) == [7, -8, 0, 2, 2, 0, -2]
 
 
 def test_the_nvfp4_search_on_a_real_model():

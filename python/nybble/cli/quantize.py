@@ -82,7 +82,7 @@ def quantize(
     job = None
     if calibration != "none" and _can_calibrate(conversion, settings, (calibration, tokens, bits) != (None,) * 3):
         job = Job(conversion, text, settings, destination, progress)
-    index = None if gpu is None or job or format == "int4" else gpu.index  # NumPy searches int4's scales
+    index = None if gpu is None or job else gpu.index
 
     calibrating = _calibrating(job, settings) if job else nullcontext()
     with _exit_on_termination(), calibrating, destination.staged() as folder:

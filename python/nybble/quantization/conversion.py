@@ -21,7 +21,6 @@ from nybble.loading.precision import quantized_tensors
 from nybble.loading.values import check_names, checked, gathered, stored_tensors, with_stored_head
 from nybble.models import describe
 from nybble.models.decoder import EMBEDDING, NESTED_PREFIX, head_beside
-from nybble.quantization.gptq import round_to_nearest
 from nybble.quantization.grids import Grid, Packed
 
 Arrays = dict[str, NDArray[Any]]
@@ -173,9 +172,6 @@ class Conversion:
             matrices = [matrix.astype(np.float32) for matrix in matrices]
         joined = np.concatenate(matrices) if len(batch) > 1 else matrices[0]
         with naming(" + ".join(dict.fromkeys(matrix.source for matrix in batch))):
-            if self.scheme.format == "int4":  # for which nybble.quantize searches no scales
-                grid = Grid.of(self.scheme)
-                return [grid.weight(round_to_nearest(joined, grid), joined.shape[1])]
             weight = nybble.quantize(_on(gpu, joined), self.scheme.format, group_size=self.scheme.group_size or -1)
         weight = weight.to(np.empty(0))
         if len(batch) == 1:
