@@ -1,4 +1,4 @@
-"""The plots of benchmarks/summary.py and benchmarks/batches.py."""
+"""The plots of benchmarks/summary.py, batches.py and calibration.py."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -81,4 +81,23 @@ def draw_batches(card: str, curves: dict[str, dict[str, dict[int, float]]], path
     canvas.supxlabel(f"Tokens/s in all, on an {card}, with random weights; the numbers are batch sizes", fontsize=9)
     canvas.supylabel("Tokens/s for each user", fontsize=9)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "batches"}):
+        canvas.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
+
+
+def draw_quality(title: str, points: dict[str, tuple[float, float, float]], path: Path) -> None:
+    """`points` has each file's megabytes, KL divergence and standard error. The names of ours start with "nybble"."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure as Canvas
+
+    canvas = Canvas((8.5, 4.2), layout="constrained")
+    axes = canvas.subplots()
+    for name, (size, divergence, error) in points.items():
+        color, lift = (OURS, -4) if name.startswith("nybble") else (PEER, 4)
+        axes.errorbar(size, divergence, error, fmt="o", color=color)
+        axes.annotate(name, (size, divergence), (6, lift), textcoords="offset points", va="center", fontsize=8)
+    left, right = axes.get_xlim()
+    axes.set(xlim=(left, right + (right - left) / 3), ylim=0, xlabel="MB of tensors", ylabel="KL divergence, nats")
+    axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
+    axes.spines[["top", "right"]].set_visible(False)
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "quality"}):
         canvas.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
