@@ -53,7 +53,7 @@ def _bytes(model: Architecture, linears: list[Linear], tokens: int) -> int:
     widest = max(shape[-1] for shape in shapes)
     outputs = 0 if linears == [model.lm_head] else sum(shape[-2] for shape in shapes)
     # Weights in float32, and packed. Moments, and their factors in float64. Both models' activations.
-    return 6 * sum(map(prod, shapes)) + 40 * widest**2 + 4 * tokens * (outputs + 4 * widest + 8 * model.hidden_size)
+    return 6 * sum(map(prod, shapes)) + 48 * widest**2 + 4 * tokens * (outputs + 4 * widest + 8 * model.hidden_size)
 
 
 class Job:
