@@ -9,8 +9,9 @@ import torch
 import nybble
 from cli.test_quantize_experts import CONFIGS as MIXTURES
 from cli.test_quantize_results import EMBEDDING, HEAD, assert_nybble_runs, assert_same_weights, open_in_transformers
+from nybble.cli import main
 from nybble.engine import memory
-from nybble.quantization import calibration, comparison, samples
+from nybble.quantization import calibration, comparison, documents, samples
 from support.checkpoints import stored_as, write_model
 from support.command_line import run_command
 from support.models import random_tokens, relative_error
@@ -128,6 +129,9 @@ def test_poor_text_does_little_harm(source, tmp_path, text):
     [
         (["--calibration", "absent"], "--calibration is 'absent', which cannot be read"),
         (["--calibration", "bad.jsonl"], "whose line 3 is"),
+        (["--calibration", "chats.json"], "whose item 1 is"),
+        (["--calibration", "wide.txt"], "as UTF-16 does"),
+        (["--compare", "number.jsonl"], "whose line 2, message 1's content is 5"),
         (["--calibration", "empty.jsonl"], "whose records are all empty"),
         (["--tokens", 5], "--tokens needs text, but --calibration is none"),
         (["--bits", 5], "--bits needs text, but --calibration is none"),
@@ -138,10 +142,13 @@ def test_poor_text_does_little_harm(source, tmp_path, text):
 def test_bad_options(source, tmp_path, monkeypatch, capsys, flags, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "bad.jsonl").write_text('{"text": "a"}\n\n{"prompt": "b"}\n')
+    (tmp_path / "chats.json").write_text(json.dumps([{"conversations": CHAT}], indent=2))
+    (tmp_path / "wide.txt").write_text("Some text", "utf-16-le")
+    (tmp_path / "number.jsonl").write_text('{"text": "a"}\n{"messages": [{"role": "user", "content": 5}]}')
     (tmp_path / "empty.jsonl").write_text('{"text": ""}\n')
     assert exit_status(source, "out", "int4", *flags) == 1
     assert message in capsys.readouterr().err
-    assert len(list(tmp_path.iterdir())) == 2
+    assert len(list(tmp_path.iterdir())) == 5
 
 
 @pytest.mark.parametrize(("value", "message"), [(torch.nan, "up_proj.weight: matrix holds NaN"), (1e30, "overflow")])
@@ -238,3 +245,36 @@ def test_a_budget_for_experts(tmp_path):
     assert wide < narrow / 2
     with pytest.raises(ValueError, match="open these experts with nybble"):
         open_in_transformers(folders[1])
+
+
+def test_one_record_on_several_lines_and_a_record_without_messages(tmp_path):
+    (tmp_path / "chat").write_text(json.dumps({"messages": CHAT}, indent=2))
+    assert documents.read("--text", tmp_path / "chat") == [CHAT]
+    (tmp_path / "text").write_text('{"messages": [], "text": "abc"}')
+    assert documents.read("--text", tmp_path / "text") == ["abc"]
+
+
+def test_a_short_text_needs_little_memory_whatever_the_limit(source, tmp_path):
+    (tmp_path / "text").write_text(TEXTS[0])
+    quantized(source, tmp_path / "out", "int4", "--calibration", tmp_path / "text", "--tokens", 1 << 22)
+
+
+def test_a_run_in_progress_is_left_alone_and_a_damaged_journal_is_redone(source, tmp_path, capsys, monkeypatch):
+    expected, output = contents(quantized(source, tmp_path / "whole", "int4", *SHORT)), tmp_path / "out"
+
+    def intrude(*_):
+        assert exit_status(source, output, "int4", *SHORT) == 1
+        assert "another run of the same command" in capsys.readouterr().err
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("nybble.quantization.journal.Journal.results", intrude)
+        assert exit_status(source, output, "int4", *SHORT) == 130
+    with monkeypatch.context() as patch:  # it must not give up the calibration for want of memory
+        patch.setattr(memory, "available", lambda: 100_000)
+        with pytest.raises(SystemExit, match="1"):
+            main(["quantize", str(source), "--format", "int4", "-o", str(output)])
+    (step,) = tmp_path.glob("out.resume-*/step-1.safetensors")
+    step.unlink()
+    assert contents(quantized(source, output, "int4", *SHORT)) == expected
+    assert not list(tmp_path.glob("out.*"))

@@ -1,5 +1,6 @@
 """A folder that appears whole or not at all."""
 
+import glob
 import os
 import secrets
 import shutil
@@ -27,6 +28,9 @@ class Destination:
 
     def beside(self, suffix: str) -> Path:
         return self.path.with_name(f"{self.path.name[:50]}.{suffix}")
+
+    def has_beside(self, start: str) -> bool:
+        return any(self.path.parent.glob(f"{glob.escape(self.beside(start).name)}*"))
 
     @contextmanager
     def staged(self) -> Iterator[Path]:

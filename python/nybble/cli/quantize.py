@@ -68,6 +68,9 @@ def quantize(
         option = "--compare" if held_out else "--calibration"
         raise ValueError(f"{option} needs a tokenizer, but {model} has no tokenizer.json")
     conversion = Conversion(checkpoint, format, keep, is_mixed=bits is not None)
+    for document in held_out or ():  # so that one which the model cannot take fails before the work
+        assert text
+        documents.encode(document, text, conversion.architecture.vocab_size)
     if unfit := conversion.unfit:
         options.note(
             f"{len(unfit)} of {len(unfit) + len(conversion.chosen)} matrices stay as they are stored, since {format} "
@@ -80,12 +83,13 @@ def quantize(
     copied = _companions(checkpoint)
     settings = Settings(given, tokens or samples.usual_tokens(conversion.architecture), seed, bits)
     job = None
-    if calibration != "none" and _can_calibrate(conversion, settings, (calibration, tokens, bits) != (None,) * 3):
+    is_asked_for = (calibration, tokens, bits) != (None,) * 3 or destination.has_beside("resume-")
+    if calibration != "none" and _can_calibrate(conversion, settings, is_asked_for):
         job = Job(conversion, text, settings, destination, progress)
     index = None if gpu is None or job else gpu.index
 
-    calibrating = _calibrating(job, settings) if job else nullcontext()
-    with _exit_on_termination(), calibrating, destination.staged() as folder:
+    held, calibrating = (job.journal.held(), _calibrating(job, settings)) if job else (nullcontext(), nullcontext())
+    with _exit_on_termination(), held, calibrating, destination.staged() as folder:
         calibrated = job.run() if job else None
         files = writer.Writer(folder)
         with progress("Packing" if job else "Quantizing", conversion.elements) as advance:
@@ -118,7 +122,8 @@ def _check(format: str, keep: str | None, calibration: str | None, tokens: int |
 
 def _can_calibrate(conversion: Conversion, settings: Settings, is_asked_for: bool) -> bool:
     """If not, the model is still quantized by default."""
-    reason, parameters = memory_shortage(conversion, settings.tokens), memory.parameters(conversion.architecture)
+    tokens = min(settings.tokens, len(repr(settings.documents).encode())) if settings.documents else settings.tokens
+    reason, parameters = memory_shortage(conversion, tokens), memory.parameters(conversion.architecture)
     if reason and is_asked_for:
         raise MemoryError(f"{reason}; try fewer --tokens, or --calibration none")
     if (reason := reason or layerwise.obstacle(conversion.architecture)) and is_asked_for:
@@ -133,7 +138,7 @@ def _can_calibrate(conversion: Conversion, settings: Settings, is_asked_for: boo
 @contextmanager
 def _calibrating(job: Job, settings: Settings) -> Iterator[None]:
     """Says what is about to happen, and keeps the journal only if another run could finish it."""
-    if job.journal.folder.exists():
+    if job.journal.has_progress:
         options.note(f"Resuming from {job.journal.folder}")
     if 0 < (count := sum(map(len, job.sample))) < settings.tokens:
         options.note(f"The text has only {count:,} of the {settings.tokens:,} tokens wanted, so it will help less")
@@ -143,7 +148,7 @@ def _calibrating(job: Job, settings: Settings) -> Iterator[None]:
     except BaseException as error:
         if isinstance(error, OverflowingError):
             job.journal.delete()
-        elif job.journal.folder.exists():
+        elif job.journal.has_progress:
             options.note(f"The same command will resume from {job.journal.folder}")
         raise
     job.journal.delete()

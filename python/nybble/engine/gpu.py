@@ -77,7 +77,7 @@ class GpuBackend(Backend):
             self.declined = str(reason)
         self._vectors = [*find(Vector, architecture), *(plan.vectors() if plan else ())]
         uploader.vectors(self._vectors)
-        self.megakernel = plan and Megakernel(plan, device)
+        self.megakernel = Megakernel(plan, device) if plan else None
         if plan and self.megakernel:
             self.blocks, self.max_blocks = plan.blocks, device.multiprocessors
             self.lone_decoder = MegakernelDecoder(self.megakernel, table_width, self.states)

@@ -122,7 +122,7 @@ class Conversion:
         for name, tensors in self._stacked.items():
             yield {name: np.concatenate([gathered(tensor, self.arrays, None) for tensor in tensors], axis=1)}, 0
         for batch in self._batches():
-            weights = [self._cut(each, calibrated) for each in batch] if calibrated else self._quantized(batch, gpu)
+            weights = self._quantized(batch, gpu) if calibrated is None else [self._cut(m, calibrated) for m in batch]
             for matrix, weight in zip(batch, weights, strict=True):
                 yield self._scheme(matrix).tensors(matrix.name, weight), prod(weight.shape)
 

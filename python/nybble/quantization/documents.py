@@ -5,9 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from nybble._checks import show
+from nybble._checks import show, valid_text
 from nybble.engine.arguments import token_ids
 from nybble.text import Text
+from nybble.text.template import checked_message
 
 Document = str | list[dict[str, Any]]
 """Plain text, or the messages of a chat."""
@@ -24,12 +25,16 @@ def read(option: str, path: str | Path) -> list[Document]:
         raise ValueError(f"{given}, which cannot be read: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise ValueError(f"{given}, which is not UTF-8 text (byte {error.start})") from None
+    if "\0" in text:
+        raise ValueError(f"{given}, which has NUL characters, as UTF-16 does; save it as UTF-8")
     lines = {f"line {number}": line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
     if not lines:
         raise ValueError(f"{given}, which is empty, but must have some text")
-    if isinstance(whole := _parsed(text), list) and whole and _document(whole[0]) is not None:
-        records = {f"item {number}": record for number, record in enumerate(whole, 1)}
-    elif Path(path).suffix.lower() == ".jsonl" or _document(_parsed(next(iter(lines.values())))) is not None:
+    whole, is_json = _parsed(text), Path(path).suffix.lower() in (".json", ".jsonl")
+    items = whole if isinstance(whole, list) else [whole]
+    if whole and ((is_json and len(lines) > 1) or _document(items[0]) is not None):
+        records = {f"item {number}": record for number, record in enumerate(items, 1)}
+    elif is_json or _document(_parsed(next(iter(lines.values())))) is not None:
         records = {place: _parsed(line) for place, line in lines.items()}
     else:
         return [text]
@@ -37,6 +42,10 @@ def read(option: str, path: str | Path) -> list[Document]:
     for place, record in records.items():
         if (document := _document(record)) is None:
             raise ValueError(f"{given}, whose {place} is {show(lines.get(place, record))}, but must be {_FORMS}")
+        name = f"{given}, whose {place}"
+        valid_text(name, json.dumps(document, ensure_ascii=False))
+        for number, message in enumerate(document if isinstance(document, list) else (), 1):
+            checked_message(f"{name}, message {number}", message)
         documents += [document] if document else []
     if not documents:
         raise ValueError(f"{given}, whose records are all empty")
@@ -63,5 +72,5 @@ def _document(record: object) -> Document | None:
         return None
     messages, text = record.get("messages"), record.get("text")
     if isinstance(messages, list) and all(isinstance(message, dict) and "role" in message for message in messages):
-        return messages
+        return text if isinstance(text, str) and not messages else messages
     return text if isinstance(text, str) else None

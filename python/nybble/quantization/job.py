@@ -72,7 +72,7 @@ class Job:
         if text and settings.documents:
             model = conversion.architecture
             self.sample = samples.from_documents(settings.documents, text, model, settings.tokens, settings.seed)
-        self.journal = Journal(destination, self._digest())
+        self.journal = Journal(destination, self._digest(destination.path.name))
 
     def run(self) -> dict[str, Packed]:
         """The quantized tensors, by their names in the original."""
@@ -102,12 +102,12 @@ class Job:
                 advance(1)
         return journal.results()
 
-    def _digest(self) -> str:
+    def _digest(self, output: str) -> str:
         """It reads every weight, and so also refuses a NaN before the work starts."""
         conversion, (_, tokens, seed, bits) = self._conversion, self._settings
         prompts = samples.prompts(self._text, conversion.architecture, np.random.default_rng(0))
         text = self.sample or [next(prompts) for _ in range(3)]
-        options = [nybble.__version__, conversion.config(), [tensor.name for tensor in conversion.chosen]]
+        options = [nybble.__version__, output, conversion.config(), [tensor.name for tensor in conversion.chosen]]
         digest = hashlib.sha256(json.dumps([options, text, tokens, seed, bits]).encode())
         with self._progress("Checking", memory.parameters(conversion.architecture)) as advance:
             for tensor in stored_tensors(conversion.architecture):

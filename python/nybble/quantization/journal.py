@@ -1,9 +1,11 @@
 """What a calibration has done so far, on disk. That frees its memory, and lets an interrupted run go on."""
 
+import fcntl
 import json
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -26,6 +28,29 @@ class Journal:
     def __init__(self, destination: Destination, digest: str) -> None:
         self._destination, self.folder = destination, destination.beside(f"resume-{digest[:16]}")
 
+    @property
+    def has_progress(self) -> bool:
+        return any(self.folder.glob("*"))
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """For this run alone. The folder is private, since it may hold a user's text."""
+        with self._destination.writing():
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            handle = os.open(self.folder, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ValueError(f"another run of the same command is writing {self._destination.name}") from None
+            try:
+                yield
+            finally:
+                with suppress(OSError):
+                    self.folder.rmdir()  # if it is empty
+        finally:
+            os.close(handle)
+
     def remembered(self, name: str, make: Callable[[], _Value]) -> _Value:
         """A value that is fit for JSON, which is made only once."""
         path = self.folder / f"{name}.json"
@@ -38,6 +63,8 @@ class Journal:
         if not (self.folder / _STATE).exists():
             return None
         saved = Safetensors(self.folder / _STATE)
+        if not all(self._step(layer + 1).exists() for layer in range(saved["layers"].item())):
+            return None
         return State(saved["layers"].item(), np.array(saved["original"]), np.array(saved["quantized"]))
 
     def add(self, results: Results, state: State) -> None:
@@ -47,7 +74,7 @@ class Journal:
             for i, stored in enumerate(tensor.stored()):
                 for field, array in packed._asdict().items():
                     arrays[f"{stored.name}/{field}"] = array if stored == tensor else array[i]
-        self._write(self.folder / f"step-{state.layers}.safetensors", lambda new: save_tensors(arrays, new))
+        self._write(self._step(state.layers), lambda new: save_tensors(arrays, new))
         self._write(self.folder / _STATE, lambda new: save_tensors(state._asdict(), new))
 
     def results(self) -> dict[str, Packed]:
@@ -61,11 +88,13 @@ class Journal:
     def delete(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
+    def _step(self, layers: int) -> Path:
+        return self.folder / f"step-{layers}.safetensors"
+
     def _write(self, path: Path, write: Callable[[Path], object]) -> None:
-        """Whole or not at all, even after a power cut. The folder is private, since it may hold a user's text."""
+        """Whole or not at all, even after a power cut."""
         new = path.with_suffix(f".{os.getpid()}")
         with self._destination.writing():
-            self.folder.mkdir(0o700, parents=True, exist_ok=True)
             write(new)
             flush(new)
             new.replace(path)
