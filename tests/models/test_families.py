@@ -255,17 +255,15 @@ def test_in_the_megakernel(device, name, monkeypatch):
 
 @pytest.mark.parametrize("name", ["qwen3_next", "gemma3", "gemma4-small", "phi4-mini", "gpt_oss"])
 def test_with_low_bit_weights(device, name):
-    """Against the CPU on the same weights. Every expert is chosen, so that rounding cannot change the choice."""
+    """transformers holds the same values. Every expert is chosen, so that rounding cannot change the choice."""
     config = FAMILIES[name] | {"qwen3_next": {"num_experts": 2}, "gpt_oss": {"num_local_experts": 2}}.get(name, {})
     config |= {"num_experts_per_tok": 2} if name == "qwen3_next" else {}
-    arrays, tokens = arrays_of(random_model(config)), random_tokens(config, 36)
-    for tensor in quantized_tensors(describe(config, arrays), "int4")[0]:
-        stored = arrays[tensor.name].numpy()
-        arrays[tensor.name] = nybble.quantize(stored.mT if tensor.transposed else stored, "int4")
-
-    def logits(device):
-        context = nybble.Model.from_arrays(config, arrays, device=device).context(40)
-        return [*context.prefill(tokens[:33], all_logits=True), *map(context.step, tokens[33:])]
-
-    errors = list(map(relative_error, logits("cuda"), logits("cpu")))
-    assert max(np.median(errors[:33]), np.median(errors[33:])) < 0.05
+    oracle, weights = random_model(config), {}
+    for tensor in quantized_tensors(describe(config, arrays := arrays_of(oracle)), "int4")[0]:
+        matrix = arrays[tensor.name].numpy().mT if tensor.transposed else arrays[tensor.name].numpy()
+        weights[tensor.name] = nybble.quantize(matrix, "int4")
+        matrix[...] = nybble.dequantize(weights[tensor.name])
+    case = Case.of(config, oracle, tokens_that_rounding_spares(config, oracle, 36))
+    case.arrays |= weights
+    context = case.model().context(40)
+    case.check(np.stack([*context.prefill(case.tokens[:33], all_logits=True), *map(context.step, case.tokens[33:])]))
