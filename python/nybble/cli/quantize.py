@@ -83,8 +83,8 @@ def quantize(
     copied = _companions(checkpoint)
     settings = Settings(given, tokens or samples.usual_tokens(conversion.architecture), seed, bits)
     job = None
-    is_asked_for = (calibration, tokens, bits) != (None,) * 3 or destination.has_beside("resume-")
-    if calibration != "none" and _can_calibrate(conversion, settings, is_asked_for):
+    is_asked_for = (calibration, tokens, bits) != (None,) * 3
+    if calibration != "none" and _can_calibrate(conversion, settings, is_asked_for, destination):
         job = Job(conversion, text, settings, destination, progress)
     index = None if gpu is None or job else gpu.index
 
@@ -120,11 +120,11 @@ def _check(format: str, keep: str | None, calibration: str | None, tokens: int |
         raise ValueError(f"--bits mixes a 4-bit format with int8, but --format is {format}")
 
 
-def _can_calibrate(conversion: Conversion, settings: Settings, is_asked_for: bool) -> bool:
+def _can_calibrate(conversion: Conversion, settings: Settings, is_asked_for: bool, destination: Destination) -> bool:
     """If not, the model is still quantized by default."""
     tokens = min(settings.tokens, len(repr(settings.documents).encode())) if settings.documents else settings.tokens
     reason, parameters = memory_shortage(conversion, tokens), memory.parameters(conversion.architecture)
-    if reason and is_asked_for:
+    if reason and (is_asked_for or destination.has_beside("resume-")):
         raise MemoryError(f"{reason}; try fewer --tokens, or --calibration none")
     if (reason := reason or layerwise.obstacle(conversion.architecture)) and is_asked_for:
         raise ValueError(f"{reason}; use --calibration none")

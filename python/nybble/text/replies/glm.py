@@ -4,12 +4,11 @@
 """
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 
 from nybble.text.grammar import Rules, literal
 from nybble.text.replies.format import Format
-from nybble.text.replies.parameters import KEY, Parameter
-from nybble.text.replies.raw_values import closed_values_rule, read_closed_value, write_value
+from nybble.text.replies.parameters import KEY
+from nybble.text.replies.raw_values import closed_values_rule, read_closed_values
 from nybble.text.replies.scanner import Scanner, Steps
 from nybble.text.replies.writer import Writer
 from nybble.text.tools import NAME, Tool
@@ -31,19 +30,8 @@ class Glm(Format):
         if not (tag := name and (yield from scanner.token(_KEY, _CLOSE))):
             return
         writer.start_call(name)
-        writer.arguments("{")
-        tool, separator = tools.get(name, Tool(name, {}, strict=False)), ""
-        while tag == _KEY and (key := (yield from _key(scanner))):
-            writer.arguments(f"{separator}{literal(key)}: ")
-            read = partial(read_closed_value, scanner, _END_VALUE, (_KEY, _CLOSE))
-            tag, _ = yield from write_value(writer, Parameter(tool, key), read)
-            separator = ", "
-        scanner.release()
-        if tag == _CLOSE:
-            writer.arguments("}")
-            writer.end_call()
-        elif (yield from scanner.peek()):
-            writer.end_call(valid=False)
+        tool = tools.get(name, Tool(name, {}, strict=False))
+        yield from read_closed_values(scanner, writer, tool, tag, (_KEY, _END_VALUE, _CLOSE), _key)
 
     def after_openers(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> Mapping[str, str]:
         functions = " | ".join(f"{literal(tool.name)} {_BREAK} {_parameters_rule(rules, tool)}" for tool in tools)

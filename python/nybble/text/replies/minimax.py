@@ -8,12 +8,11 @@
 """
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 
 from nybble.text.grammar import Rules, literal
 from nybble.text.replies.format import Format
-from nybble.text.replies.parameters import KEY, Parameter
-from nybble.text.replies.raw_values import closed_values_rule, read_closed_value, write_value
+from nybble.text.replies.parameters import KEY
+from nybble.text.replies.raw_values import closed_values_rule, read_closed_values
 from nybble.text.replies.scanner import Scanner, Steps
 from nybble.text.replies.writer import Writer
 from nybble.text.tools import NAME, Tool
@@ -36,7 +35,8 @@ class MiniMax(Format):
             ):
                 return
             writer.start_call(name)
-            if not (yield from _arguments(scanner, writer, tools.get(name, Tool(name, {}, strict=False)), tag)):
+            tool, tags = tools.get(name, Tool(name, {}, strict=False)), (_PARAMETER, _END_PARAMETER, _END_INVOKE)
+            if not (yield from read_closed_values(scanner, writer, tool, tag, tags, _key)):
                 return
             if (yield from scanner.token(_CLOSE)):
                 scanner.release()
@@ -49,23 +49,6 @@ class MiniMax(Format):
 
         call = rules.rule(f"{literal(_INVOKE)} ({' | '.join(map(rest, tools))}) {literal(_END_INVOKE)} {_BREAK}")
         return {_OPEN: f"{_BREAK} {call}{'+' * parallel} {literal(_CLOSE)}"}
-
-
-def _arguments(scanner: Scanner, writer: Writer, tool: Tool, tag: str) -> Steps[bool]:
-    """Reads from after a call's first tag. Returns whether the call has its end."""
-    read, separator = partial(read_closed_value, scanner, _END_PARAMETER, (_PARAMETER, _END_INVOKE)), ""
-    writer.arguments("{")
-    while tag == _PARAMETER and (key := (yield from _key(scanner))):
-        writer.arguments(f"{separator}{literal(key)}: ")
-        tag, _ = yield from write_value(writer, Parameter(tool, key), read)
-        separator = ", "
-    scanner.release()
-    if tag == _END_INVOKE:
-        writer.arguments("}")
-        writer.end_call()
-    elif (yield from scanner.peek()):
-        writer.end_call(valid=False)
-    return tag == _END_INVOKE
 
 
 def _key(scanner: Scanner) -> Steps[str]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 
 from nybble.text.grammar import Rules, any_of, literal
 from nybble.text.replies.parameters import KEY, Parameter, listed_keys
@@ -11,6 +12,7 @@ from nybble.text.tools import Tool
 
 _IN_STRING = re.compile(r'[^"\\\n]*')
 
+ReadKey = Callable[[Scanner], Steps[str]]
 ReadValue = Callable[[Callable[[str], object], bool], Steps[tuple[str, str]]]
 """Takes where to write a value's text, and whether that is JSON. Gives the tag after it, if any, and the next key."""
 
@@ -28,7 +30,30 @@ def write_value(writer: Writer, parameter: Parameter, read: ReadValue) -> Steps[
     return tag, key
 
 
-def read_closed_value(
+def read_closed_values(
+    scanner: Scanner, writer: Writer, tool: Tool, tag: str, tags: tuple[str, str, str], read_key: ReadKey
+) -> Steps[bool]:
+    """Reads a call's arguments, from after its first `tag`. Returns whether the call has its end.
+
+    The `tags` start a key, end a value and end the call. `read_key` reads up to a value.
+    """
+    (start, end, close), separator = tags, ""
+    writer.arguments("{")
+    while tag == start and (key := (yield from read_key(scanner))):
+        writer.arguments(f"{separator}{literal(key)}: ")
+        read = partial(_closed_value, scanner, end, (start, close))
+        tag, _ = yield from write_value(writer, Parameter(tool, key), read)
+        separator = ", "
+    scanner.release()
+    if tag == close:
+        writer.arguments("}")
+        writer.end_call()
+    elif (yield from scanner.peek()):
+        writer.end_call(valid=False)
+    return tag == close
+
+
+def _closed_value(
     scanner: Scanner, end: str, followers: tuple[str, ...], write: Callable[[str], object], is_json: bool
 ) -> Steps[tuple[str, str]]:
     """Nothing is escaped in a value, so `end` ends it only before one of the `followers`, and never within JSON."""
