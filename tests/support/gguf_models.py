@@ -53,6 +53,12 @@ _NAMES = {
     "linear_attn.norm.weight": "ssm_norm.weight",
     "linear_attn.out_proj.weight": "ssm_out.weight",
 }
+_MTP_NAMES = {
+    "mtp.pre_fc_norm_embedding.weight": "enorm",
+    "mtp.pre_fc_norm_hidden.weight": "hnorm",
+    "mtp.fc.weight": "eh_proj",
+    "mtp.norm.weight": "shared_head_norm",
+}
 _OPTIONAL_KEYS = {
     "feed_forward_length": "intermediate_size",
     "expert_used_count": "num_experts_per_tok",
@@ -83,6 +89,9 @@ def _is_hybrid(settings):
 
 
 def _name(settings, name):
+    if name in _MTP_NAMES:
+        return f"blk.{settings.num_hidden_layers}.nextn.{_MTP_NAMES[name]}.weight"
+    name = name.replace("mtp.layers.0.", f"model.layers.{settings.num_hidden_layers}.")
     layer = re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name)
     name = f"blk.{layer[1]}.{_NAMES[layer[2]]}" if layer else _NAMES[name]
     return name.replace("ffn_norm", "post_attention_norm") if _is_hybrid(settings) else name
@@ -108,7 +117,7 @@ def _places(settings, name, shape):
 def _converted(settings, name, array):
     axis, places = _places(settings, name, array.shape)
     array = np.take(array, np.argsort(places), axis)
-    if _is_hybrid(settings) and name.endswith("norm.weight") and "linear_attn" not in name:
+    if _is_hybrid(settings) and "norm" in name and "linear_attn" not in name:
         return array + 1
     return -np.exp(array) if name.endswith("A_log") else array[:, 0] if "conv1d" in name else array
 
@@ -203,7 +212,7 @@ def write_gguf(path, config, arrays, types=None, *, merged=False, mtp=False, key
         config, arrays: As `Model.from_arrays` takes them, with names that start with "model.".
         types: For some names, a `Blocks`, or the name of a type that the gguf package quantizes to. The rest are F32.
         merged: Join DeltaNet's input projections in pairs, whose types must then agree.
-        mtp: Add a block for predicting further tokens.
+        mtp: Add an incomplete block for predicting further tokens. A whole one comes from `arrays`.
         keys, tensors: Added to, or with None taken from, what the conversion gives, under the file's names.
         options: For gguf.GGUFWriter, such as split_max_tensors.
     """
@@ -222,9 +231,10 @@ def write_gguf(path, config, arrays, types=None, *, merged=False, mtp=False, key
         for name, parts in _MERGED.items():
             if f"blk.{i}.{parts[0]}.weight" in stored:
                 stored[f"blk.{i}.{name}.weight"] = _joined(*(stored.pop(f"blk.{i}.{part}.weight") for part in parts))
-    if mtp:
-        depth, hidden = settings.num_hidden_layers, settings.hidden_size
+    depth, hidden = settings.num_hidden_layers, settings.hidden_size
+    if mtp or "mtp.fc.weight" in arrays:
         metadata |= {f"{architecture}.block_count": depth + 1, f"{architecture}.nextn_predict_layers": 1}
+    if mtp:
         for name in ("attn_norm", "post_attention_norm", "nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm"):
             stored[f"blk.{depth}.{name}.weight"] = np.full(hidden, 3, np.float32)
         stored[f"blk.{depth}.nextn.eh_proj.weight"] = np.ones((hidden, 2 * hidden), np.float32)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any
@@ -13,15 +14,18 @@ from nybble.engine.limits import check_gpu_limits
 from nybble.engine.memory import check_host_memory
 from nybble.engine.progress import progress
 from nybble.engine.sequence import Backend
-from nybble.layers import EACH, Architecture, Tensor
+from nybble.layers import EACH, Architecture, Tensor, find
 from nybble.loading.precision import check_options, quantized_tensors
 from nybble.loading.quantizing import Read, quantizing
 from nybble.loading.updating import Form, NewValues
-from nybble.loading.values import Value, Values, check_names, gathered
+from nybble.loading.values import Value, Values, check_mtp, check_names, gathered
 from nybble.runtime.interrupts import uninterrupted
+from nybble.weights.arguments import choice
 
 if TYPE_CHECKING:
     from nybble.runtime import driver
+
+SPECULATE = ("auto", "mtp", "ngram")
 
 
 class Placement:
@@ -34,7 +38,11 @@ class Placement:
         quantize: str | None = None,
         keep: str | None = None,
         cache_memory: object = None,
+        speculate: str | None = "auto",
     ) -> None:
+        if speculate is not None:
+            choice("speculate", speculate, SPECULATE)
+        self.speculate = speculate
         check_options(quantize, keep)
         self._format, self._keep = quantize, keep
         self.low_bit_bytes: Mapping[str, int] = {}  # of each matrix that the last backend took as a Weight
@@ -63,13 +71,16 @@ class Placement:
     def backend(self, architecture: Architecture, arrays: Mapping[str, Value]) -> Backend:
         check_names(architecture, arrays)
         self.check(architecture)
+        if not self._uses_mtp(architecture, arrays) and architecture.mtp:
+            architecture = replace(architecture, mtp=None)
+        tensors = [*architecture.tensors(), *find(Tensor, architecture.mtp)]
 
         def stored(tensor: Tensor) -> Value:
             value = gathered(tensor, arrays, self._index)
             self._forms[tensor] = Form.of(value)
             return value
 
-        with self._values(architecture, stored) as values, progress("Loading") as show:
+        with self._values(architecture, tensors, stored) as values, progress("Loading") as show:
             self.low_bit_bytes, advance = values.low_bit_bytes, partial(show, values.share_read)
             if self._gpu is None:
                 return CpuBackend(architecture, values, advance, self._cache_memory)
@@ -77,24 +88,41 @@ class Placement:
 
             return GpuBackend(architecture, values, advance, self._gpu, self._blocks, self._cache_memory)
 
-    def new_values(self, architecture: Architecture, config: Mapping[str, Any], arrays: Mapping[str, Value]) -> Read:
+    def new_values(
+        self, architecture: Architecture, config: Mapping[str, Any], arrays: Mapping[str, Value]
+    ) -> NewValues:
         """For `reload`. Raises unless all of them can take the old ones' places."""
         return NewValues(architecture, config, self._forms, arrays, self._index)
 
-    def reload(self, backend: Backend, read: Read) -> None:
-        with uninterrupted(), backend.lock, self._values(backend.architecture, read) as values:
+    def reload(self, backend: Backend, new: NewValues) -> None:
+        with uninterrupted(), backend.lock, self._values(backend.architecture, new.tensors, new) as values:
             backend.fault = "an update of the weights failed halfway; update them again"
             backend.version += 1
             backend.memory.reclaim()
             backend.reload(values)
             backend.fault = ""
 
+    def _uses_mtp(self, architecture: Architecture, arrays: Mapping[str, Value]) -> bool:
+        """The model runs without its head, so one that is unfit is refused only if it was asked for."""
+        if self.speculate not in ("auto", "mtp"):
+            return False
+        try:
+            check_mtp(architecture, arrays, self._index)
+            if self._gpu is None:
+                check_host_memory(architecture, 4 * sum(prod(each.shape) for each in find(Tensor, architecture.mtp)))
+        except (ValueError, TypeError, OSError, MemoryError) as error:  # offline, its shard may be missing
+            if self.speculate == "mtp":
+                error.args = (f"speculate is 'mtp', but {error}",)
+                raise
+            return False
+        return True
+
     @contextmanager
-    def _values(self, architecture: Architecture, read: Read) -> Iterator[Values]:
+    def _values(self, architecture: Architecture, tensors: list[Tensor], read: Read) -> Iterator[Values]:
         with ExitStack() as stack:
             if self._format:
                 read = stack.enter_context(quantizing(architecture, read, self._format, self._keep, self._index))
-            yield Values(architecture.tensors(), read)
+            yield Values(tensors, read)
 
 
 def _gpu(device: object) -> "driver.Device | None":

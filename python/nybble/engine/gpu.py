@@ -75,7 +75,11 @@ class GpuBackend(Backend):
             plan = Plan(architecture, blocks or device.multiprocessors, device.shared_memory, matrices, pools)
         except DeclinedError as reason:
             self.declined = str(reason)
-        self._vectors = [*find(Vector, architecture), *(plan.vectors() if plan else ())]
+        self._vectors = [
+            *find(Vector, architecture),
+            *find(Vector, architecture.mtp),
+            *(plan.vectors() if plan else ()),
+        ]
         uploader.vectors(self._vectors)
         self.megakernel = Megakernel(plan, device) if plan else None
         if plan and self.megakernel:

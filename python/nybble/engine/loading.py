@@ -26,6 +26,7 @@ def load(
     blocks: int | None = None,
     prefix_cache: bool = False,
     cache_memory: int | None = None,
+    speculate: str | None = "auto",
 ) -> Model:
     """Load a model with its tokenizer and chat template.
 
@@ -38,8 +39,10 @@ def load(
         blocks: The megakernel's grid, up to `Model.max_blocks`. By default it fits the GPU.
         prefix_cache: Keep what requests have read, so that a later prompt that begins alike reads only the rest.
         cache_memory: The most bytes that the caches of all requests and contexts may take together.
+        speculate: Where a request that runs alone gets drafts of its next tokens: "mtp" from the model's MTP head, or
+            "ngram" from its own earlier tokens. "auto" takes the head if there is one, and None makes no drafts.
     """
-    placement = Placement(device, blocks, quantize, keep, cache_memory)
+    placement = Placement(device, blocks, quantize, keep, cache_memory, speculate)
     if path := find_gguf(source):
         contents, config = _open_gguf(path), None
     else:

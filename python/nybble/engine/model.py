@@ -67,6 +67,7 @@ class Model:
         blocks: int | None = None,
         prefix_cache: bool = False,
         cache_memory: int | None = None,
+        speculate: str | None = "auto",
         tokenizer: Source | None = None,
     ) -> "Model":
         """Make a model from tensors in memory.
@@ -75,11 +76,11 @@ class Model:
             config: The contents of config.json.
             arrays: bf16, fp16 or fp32 arrays of any framework, under the checkpoint's names, such as a state dict.
                 Any matrix, or stack of experts, may be a `Weight`.
-            device, quantize, keep, blocks, prefix_cache, cache_memory: As for `nybble.load`.
+            device, quantize, keep, blocks, prefix_cache, cache_memory, speculate: As for `nybble.load`.
             tokenizer: A hub id or a folder with tokenizer.json. Without one, the model works on token ids.
         """
         _check_mapping(arrays)
-        placement = Placement(device, blocks, quantize, keep, cache_memory)
+        placement = Placement(device, blocks, quantize, keep, cache_memory, speculate)
         architecture = with_stored_head(describe(config, arrays), arrays)
         Schemes(config, "config")  # refuses schemes that change more than the weights
         checkpoint = None if tokenizer is None else Checkpoint(tokenizer)
@@ -193,7 +194,7 @@ class Model:
         """Replace all weights, in place, with `arrays` such as `from_arrays` takes, and empty the prefix cache.
 
         It waits for the requests that came before it, and later ones wait for it. Contexts must then be reset.
-        Names, shapes and formats are checked before anything changes.
+        Names, shapes and formats are checked before anything changes. If `arrays` have no MTP head, the old one stays.
         """
         _check_mapping(arrays)
         if not (self._placement and self._config):

@@ -8,6 +8,7 @@ from nybble.layers.attention import Attention
 from nybble.layers.batch import Batch, Cache, Sampling
 from nybble.layers.delta_net import DeltaNet
 from nybble.layers.mlp import Experts, Mlp, Router
+from nybble.layers.mtp import Mtp, draft_vocabulary
 from nybble.layers.norm import Norm
 from nybble.layers.parameters import EACH, Linear, Tensor, Vector
 from nybble.layers.rotary import Rotary
@@ -24,11 +25,13 @@ __all__ = [
     "Layer",
     "Linear",
     "Mlp",
+    "Mtp",
     "Norm",
     "Rotary",
     "Router",
     "Sampling",
     "Tensor",
     "Vector",
+    "draft_vocabulary",
     "find",
 ]

@@ -38,28 +38,34 @@ class Attention:
         self.keys, self.values = (Cache("paged", (self.kv_heads, self.head_dim), self.window) for _ in range(2))
 
     def __call__(self, x: Array, batch: Batch) -> Array:
+        q, k, v, gate = self.project(x, batch)
+        return self.attend(self.rotate(q, k, v, batch), batch, gate)
+
+    def project(self, x: Array, batch: Batch) -> tuple[Array, Array, Array, Array | None]:
+        """Queries, keys, values and the gate, by head."""
         q, k, v = self.in_proj.split(self.in_proj(x, batch.dtype, self.in_bias))
         if self.norms_span_heads and self.query_norm and self.key_norm:
             q, k = self.query_norm(q), self.key_norm(k)
         q, k, v = q.reshape(len(x), self.heads, -1), *(each.reshape(len(x), self.kv_heads, -1) for each in (k, v))
         q, gate = (q[..., : self.head_dim], q[..., self.head_dim :]) if self.gated else (q, None)
-        return self.attend(q, k, v, batch, gate)
+        return q, k, v, gate
 
-    def attend(
-        self, q: Array, k: Array, v: Array, batch: Batch, gate: Array | None = None, stores: bool = True
-    ) -> Array:
+    def rotate(self, q: Array, k: Array, v: Array, batch: Batch, stores: bool = True) -> Array:
+        """Returns the queries. The keys and values go to the cache."""
         caches, pages = (batch.caches[self.keys], batch.caches[self.values]), batch.pages_of(self.keys)
         query_norm, key_norm = (None, None) if self.norms_span_heads else (self.query_norm, self.key_norm)
-        q, *_ = qk_norm_rope_cache(
+        return qk_norm_rope_cache(
             *(q, k, v, batch.positions, self.rotary.angles.array, pages.slots if stores else pages.slots[:0], *caches),
             q_weight=query_norm and query_norm.scales.array,
             k_weight=key_norm and key_norm.scales.array,
             eps=query_norm.eps if query_norm else 0,
             rotary_scale=self.rotary.remaining_scale,
             query_temperature=self.rotary.temperature,
-        )
+        )[0]
+
+    def attend(self, q: Array, batch: Batch, gate: Array | None = None) -> Array:
         y = paged_attention(
-            *(q, *caches, pages.table, batch.lengths),
+            *(q, batch.caches[self.keys], batch.caches[self.values], batch.pages_of(self.keys).table, batch.lengths),
             offsets=batch.offsets,
             scale=self.scale,
             gate=gate,

@@ -31,9 +31,9 @@ class Gemma4Attention(Attention):
         projected = self.in_proj.split(self.in_proj(x, batch.dtype, self.in_bias))
         q, *kv = (each.reshape(len(x), -1, self.head_dim) for each in projected)
         if self.shared:
-            return self.attend(q, q[:, : self.kv_heads], q[:, : self.kv_heads], batch, stores=False)
+            return self.attend(self.rotate(q, q[:, : self.kv_heads], q[:, : self.kv_heads], batch, stores=False), batch)
         assert self.key_norm
-        return self.attend(q, kv[0], rms_norm(kv[-1], eps=self.key_norm.eps), batch)
+        return self.attend(self.rotate(q, kv[0], rms_norm(kv[-1], eps=self.key_norm.eps), batch), batch)
 
 
 @dataclass
@@ -101,7 +101,7 @@ class WithLayerInputs(Architecture):
         super().__post_init__()
         self.embed_layers, self.project = Linear(self.table), Linear(self.projection)
 
-    def __call__(self, batch: Batch) -> Array:
+    def forward(self, batch: Batch) -> tuple[Array, Array]:
         norm, (width,) = self.projection_norm, self.projection_norm.weight.shape
         rows = gather_rows(self.embed_layers.weight, batch.tokens, scale=width**0.5 * norm.factor)
         projected = self.project(self.embedded(batch, batch.wide_dtype))
@@ -111,7 +111,7 @@ class WithLayerInputs(Architecture):
             eps=norm.eps * self.hidden_size,
         )
         del rows, projected
-        return super().__call__(replace(batch, layer_inputs=inputs))
+        return super().forward(replace(batch, layer_inputs=inputs))
 
     @property
     def tables(self) -> tuple[Tensor, ...]:

@@ -34,7 +34,7 @@ class Residual:
     """
 
     def __init__(self, stream: Array, scale: float, dtype: str, wide_dtype: str) -> None:
-        self._stream, self._scale, self._dtype, self._wide_dtype = stream, scale, dtype, wide_dtype
+        self.stream, self._scale, self._dtype, self._wide_dtype = stream, scale, dtype, wide_dtype
         self._pending: tuple[Array, Norm | None, Vector | None] | None = None
 
     def add(self, branch: Array, norm: Norm | None = None, factor: Vector | None = None) -> None:
@@ -47,7 +47,7 @@ class Residual:
         eps = next((each.eps for each in (norm, post_norm) if each), 0) / self._scale**2
         if norm is None or post_norm or factor:
             return sandwich_norm(
-                *(branch, self._stream),
+                *(branch, self.stream),
                 post_weight=post_norm and post_norm.scales.array,
                 scale=factor and factor.array,
                 weight=norm and norm.scales.array,
@@ -55,5 +55,5 @@ class Residual:
                 out_dtype=self._dtype if norm else self._wide_dtype,
             )[0]
         if branch is None:
-            return rms_norm(self._stream, norm.scales.array, eps=eps, out_dtype=self._dtype)
-        return rms_norm(branch, norm.scales.array, eps=eps, residual=self._stream, out_dtype=self._dtype)[0]
+            return rms_norm(self.stream, norm.scales.array, eps=eps, out_dtype=self._dtype)
+        return rms_norm(branch, norm.scales.array, eps=eps, residual=self.stream, out_dtype=self._dtype)[0]

@@ -1,5 +1,6 @@
 """What a layer declares of its weights. Loading puts the values into the `Linear`s and `Vector`s."""
 
+import copy
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -105,6 +106,14 @@ class Linear:
             out_dtype=out_dtype,
         )
 
+    def only(self, rows: Sequence[range]) -> "Linear":
+        """For calling: some rows of its one matrix, as views. Each range starts at the first row of a tile."""
+        part, (whole,) = copy.copy(self), self.weights
+        part.weights = [
+            _rows(whole, each) if isinstance(whole, Weight) else whole[each.start : each.stop] for each in rows
+        ]
+        return part
+
     def split(self, y: Array) -> list[Array]:
         """The columns of a result, for each of the `widths`."""
         return [y[:, start : start + width] for start, width in zip(self.starts, self.widths, strict=True)]
@@ -114,3 +123,9 @@ class Linear:
         padding = [part.padded_rows - part.shape[-2] if len(self.parts) > 1 else 0 for part in self.parts]
         pairs = [(bias, (0, extra)) for bias, extra in zip(biases, padding, strict=False) if bias]
         return Vector(lambda read: np.concatenate([np.pad(read(bias), gap) for bias, gap in pairs])) if pairs else None
+
+
+def _rows(weight: Weight, rows: range) -> Weight:
+    (data, factors, *order), first, end = weight._arrays, rows.start // TILE_ROWS, -(-rows.stop // TILE_ROWS)
+    views = data[first:end], factors[first * TILE_ROWS : end * TILE_ROWS]
+    return Weight._assemble(weight._meta._replace(shape=(len(rows), weight.shape[1])), (*views, *order))

@@ -1,8 +1,9 @@
 """A decoder-only language model, from tokens to logits."""
 
+from collections.abc import Container
 from dataclasses import dataclass, is_dataclass
 from functools import cached_property
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from nybble.frameworks import Array
 from nybble.layers.attention import Attention
@@ -14,6 +15,9 @@ from nybble.layers.parameters import Linear, Tensor, Vector
 from nybble.layers.rotary import Rotary
 from nybble.ops.activations import soft_cap
 from nybble.ops.gather import gather_rows
+
+if TYPE_CHECKING:
+    from nybble.layers.mtp import Mtp
 
 _Part = TypeVar("_Part")
 
@@ -48,6 +52,7 @@ class Architecture:
     logit_scale: float = 1.0
     logit_cap: float | None = None
     unused: tuple[str, ...] = ()  # the beginnings of the names of tensors that a checkpoint may hold for other purposes
+    mtp: "Mtp | None" = None  # it only drafts, so it is none of the model's `parts`
 
     def __post_init__(self) -> None:
         self.embed_tokens = Linear(self.embedding)
@@ -55,12 +60,16 @@ class Architecture:
 
     def __call__(self, batch: Batch) -> Array:
         """The float32 logits of the batch's `outputs`."""
+        return self.forward(batch)[0]
+
+    def forward(self, batch: Batch) -> tuple[Array, Array]:
+        """Those logits, and every token's residual stream before the final norm."""
         residual = Residual(self.embedded(batch, "float32"), self.branch_scale, batch.dtype, batch.wide_dtype)
         for layer in self.layers:
             layer(residual, batch)
         x = gather_rows(residual.normalized(self.final_norm), batch.outputs, scale=self.logit_scale)
         logits = self.lm_head(x, "float32")
-        return soft_cap(logits, self.logit_cap) if self.logit_cap else logits
+        return soft_cap(logits, self.logit_cap) if self.logit_cap else logits, residual.stream
 
     def embedded(self, batch: Batch, dtype: str) -> Array:
         scale = self.embedding_scale / self.branch_scale
@@ -92,11 +101,15 @@ class Architecture:
     @cached_property
     def parts(self) -> list[object]:
         """Without the model itself: that would be a reference cycle, and keep its weights until the next collection."""
-        return _parts(self)[1:]
+        return [part for item in vars(self).values() if item is not self.mtp for part in _parts(item)]
 
     def tensors(self) -> list[Tensor]:
         """Every tensor that the model reads, once each."""
         return list(dict.fromkeys(find(Tensor, self)))
+
+    def mtp_among(self, names: Container[str]) -> "Mtp | None":
+        """The MTP head, if these tensors include it. An update need not."""
+        return self.mtp if self.mtp and self.mtp.projection.name in names else None
 
 
 def find(kind: type[_Part], node: object) -> list[_Part]:

@@ -17,7 +17,8 @@ def load_on_host(architecture: Architecture, arrays: Mapping[str, Value], advanc
         advance()
         return np.asarray(dequantize(value) if isinstance(value, Weight) else value)
 
-    for linear in dict.fromkeys(find(Linear, architecture)):
+    mtp = architecture.mtp_among(arrays)
+    for linear in dict.fromkeys([*find(Linear, architecture), *find(Linear, mtp)]):
         first = linear.parts[0]
         is_padded = len(linear.parts) > 1 and not linear.gated
         starts = linear.offsets if is_padded else list(accumulate((part.shape[-2] for part in linear.parts), initial=0))
@@ -29,5 +30,5 @@ def load_on_host(architecture: Architecture, arrays: Mapping[str, Value], advanc
             joined[..., start : start + part.shape[-2], :] = read(part)
             joined[..., start + part.shape[-2] : end, :] = 0
         linear.weights = [joined]
-    for vector in dict.fromkeys(find(Vector, architecture)):
+    for vector in dict.fromkeys([*find(Vector, architecture), *find(Vector, mtp)]):
         vector.array = vector.make(lambda tensor: read_floats(arrays, tensor))

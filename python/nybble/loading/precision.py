@@ -1,7 +1,7 @@
 """Which of a model's tensors are quantized, and which stay as they are stored."""
 
 from nybble._checks import show
-from nybble.layers import Architecture, DeltaNet, Experts, Layer, Linear, Tensor, find
+from nybble.layers import Architecture, DeltaNet, Experts, Layer, Linear, Mtp, Tensor, find
 from nybble.weights.arguments import choice
 from nybble.weights.quantizers import _KINDS
 
@@ -37,7 +37,13 @@ def quantized_tensors(
     return [tensor for tensor in wanted if tensor not in unfit], unfit
 
 
-def _projections(layer: Layer) -> list[Tensor]:
+def quantized_mtp_tensors(mtp: Mtp | None, format: str, keep: str | None) -> list[Tensor]:
+    """While loading, an MTP head counts as part of the body."""
+    wanted = _projections(mtp) if mtp and keep != "body" else []
+    return [tensor for tensor in wanted if tensor.shape[-1] % _KINDS[format].packing == 0]
+
+
+def _projections(layer: Layer | Mtp) -> list[Tensor]:
     """Without DeltaNet's decay and beta, which have one row a head and whose errors the state would accumulate.
 
     And without the router and the shared expert's gate, which are small and decide what a token meets.

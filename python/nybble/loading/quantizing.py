@@ -10,7 +10,7 @@ from math import prod
 from nybble import frameworks
 from nybble.checkpoint.tensors import naming
 from nybble.layers import EACH, Architecture, Tensor
-from nybble.loading.precision import quantized_tensors
+from nybble.loading.precision import quantized_mtp_tensors, quantized_tensors
 from nybble.loading.values import Value
 from nybble.runtime.arrays import DeviceArray
 from nybble.weights import Weight, quantize
@@ -41,7 +41,11 @@ def quantizing(
             )
         return value
 
+    of_mtp = quantized_mtp_tensors(architecture.mtp, format, keep)
+
     def on_demand(tensor: Tensor) -> Value:
+        if tensor in of_mtp:  # in whatever low-bit format it has already, it is good enough for drafts
+            return _quantized(tensor, read(tensor), format, gpu)
         return _quantized(tensor, source(tensor), format, gpu) if tensor in chosen else read(tensor)
 
     if gpu is not None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from nybble import frameworks
 from nybble.layers import Architecture, Linear, Tensor, find
-from nybble.loading.values import Value, check_names, gathered, with_stored_head
+from nybble.loading.values import Value, check_mtp, check_names, gathered, with_stored_head
 from nybble.models import describe
 from nybble.weights import Weight
 
@@ -45,8 +45,12 @@ class NewValues:
         check_names(theirs, arrays)
         self._arrays, self._gpu = arrays, gpu
         self._sources = _correspondence(architecture, theirs)
+        if architecture.mtp and theirs.mtp:
+            check_mtp(theirs, arrays, gpu)
+            self._sources |= _correspondence(architecture.mtp, theirs.mtp)
+        self.tensors = list(self._sources)  # without those of an MTP head that stays as it is
         for tensor, form in forms.items():
-            if (new := Form.of(self(tensor))) != form:
+            if tensor in self._sources and (new := Form.of(self(tensor))) != form:
                 how = f"{form.name} with other groups or another order" if new.name == form.name else form.name
                 raise ValueError(f"tensor {tensor.name} is {new.name}, but the model was loaded from {how}")
 
@@ -61,7 +65,7 @@ class NewValues:
         return joined[..., first_row : first_row + tensor.shape[-2], :]
 
 
-def _correspondence(ours: Architecture, theirs: Architecture) -> dict[Tensor, tuple[tuple[Tensor, ...], int]]:
+def _correspondence(ours: object, theirs: object) -> dict[Tensor, tuple[tuple[Tensor, ...], int]]:
     """For each of our tensors, those of theirs that hold it, and its first row in them.
 
     Both come from one config. They differ only in names, and in whether the experts' gate and up are one tensor or two.
@@ -77,6 +81,6 @@ def _correspondence(ours: Architecture, theirs: Architecture) -> dict[Tensor, tu
     return sources | {own: ((other,), 0) for own, other in pairs}
 
 
-def _outside_linears(architecture: Architecture) -> list[Tensor]:
-    inside = {part for linear in find(Linear, architecture) for part in linear.parts}
-    return [tensor for tensor in architecture.tensors() if tensor not in inside]
+def _outside_linears(node: object) -> list[Tensor]:
+    inside = {part for linear in find(Linear, node) for part in linear.parts}
+    return [tensor for tensor in dict.fromkeys(find(Tensor, node)) if tensor not in inside]

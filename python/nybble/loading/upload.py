@@ -1,6 +1,7 @@
 """Gives a model's layers their weights on a GPU."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from itertools import accumulate, product
 from typing import NamedTuple
@@ -50,7 +51,7 @@ class Uploader:
         """
         placed: dict[Linear, list[Matrix]] = {}
         alone = dict.fromkeys(part for part in vars(architecture).values() if isinstance(part, Linear))
-        for layer in (*alone, *architecture.layers):
+        for layer in filter(None, (*alone, *architecture.layers, architecture.mtp_among(self._arrays))):
             linears = find(Linear, layer)
             values = {part: self._arrays[part.name] for linear in linears for part in linear.parts}
             embedding = values.get(architecture.embedding)
@@ -74,7 +75,8 @@ class Uploader:
 
     def overwrite_vectors(self, vectors: Iterable[Vector]) -> None:
         for vector in dict.fromkeys(vectors):
-            self._device.upload(vector.array.address, vector.make(partial(read_floats, self._arrays)))
+            with suppress(KeyError):  # it is of an MTP head that the update leaves as it is
+                self._device.upload(vector.array.address, vector.make(partial(read_floats, self._arrays)))
         self._device.synchronize()
 
     def _allocate(self, sizes: list[int]) -> list[DeviceArray]:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from nybble import frameworks
 from nybble.checkpoint.tensors import Tensors
 from nybble.frameworks import Array
-from nybble.layers import EACH, Architecture, Tensor
+from nybble.layers import EACH, Architecture, Tensor, find
 from nybble.models.decoder import EMBEDDING, head_beside
 from nybble.weights import Weight, dense
 from nybble.weights.arguments import FLOATS, check_has_values
@@ -71,6 +71,17 @@ def with_stored_head(architecture: Architecture, arrays: Mapping[str, Value]) ->
     if _are_equal(arrays[head], arrays[embedding.name]):
         return architecture
     return replace(architecture, head=Tensor(head, embedding.shape))
+
+
+def check_mtp(architecture: Architecture, arrays: Mapping[str, Value], gpu: int | None) -> None:
+    """Raises unless there is an MTP head, whole and in a form that can be read."""
+    if not (tensors := find(Tensor, architecture.mtp)):
+        raise ValueError("the checkpoint has no MTP head that nybble knows")
+    for part in (part for tensor in tensors for part in tensor.stored()):
+        if part.name not in arrays:
+            raise ValueError(f"tensor {part.name} of the MTP head is missing")
+    for tensor in tensors:
+        gathered(tensor, arrays, gpu)
 
 
 def check_names(architecture: Architecture, arrays: Mapping[str, Value]) -> None:

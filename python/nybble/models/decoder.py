@@ -11,6 +11,7 @@ from nybble.models.config import Config
 EMBEDDING = "embed_tokens.weight"
 HEAD = "lm_head.weight"
 NESTED_PREFIX = "language_model.model."  # of a causal LM within a multimodal model, whose head lies beside it
+MTP_PREFIX = "mtp."
 FULL, SLIDING = "full_attention", "sliding_attention"
 
 

@@ -14,6 +14,7 @@ from nybble.checkpoint.gguf import Gguf
 from nybble.checkpoint.tensors import Tensors, naming
 from nybble.layers import Attention, DeltaNet, Experts, Norm, Tensor, find
 from nybble.models import describe
+from nybble.models.decoder import MTP_PREFIX
 from nybble.models.gguf_keys import DIVISORS, GgufKeys
 from nybble.models.registry import FAMILIES
 
@@ -54,6 +55,13 @@ _MODULES = {
     "linear_attn.norm": "ssm_norm",
     "linear_attn.out_proj": "ssm_out",
 }
+# The MTP head is the block after the model's last. These are its modules outside its layer.
+_MTP_MODULES = {
+    "pre_fc_norm_embedding": "nextn.enorm",
+    "pre_fc_norm_hidden": "nextn.hnorm",
+    "fc": "nextn.eh_proj",
+    "norm": "nextn.shared_head_norm",
+}
 
 _Floats = NDArray[np.float32]
 
@@ -71,7 +79,10 @@ _Pair = tuple[Tensor, _Origin]
 
 
 class GgufModel(Tensors[Any]):
-    """Maps the names of `architecture` to arrays and Weights. Names and shapes are checked when it is made."""
+    """Maps the names of `architecture` to arrays and Weights.
+
+    Names and shapes are checked when it is made, but those of the MTP head only when it is read.
+    """
 
     def __init__(self, file: Gguf) -> None:
         kind = file.metadata.get("general.architecture")
@@ -85,16 +96,14 @@ class GgufModel(Tensors[Any]):
         self.architecture = describe(config, self._original_names())
         if own.tiled_heads and self._keys.flag("ssm.v_head_reordered", True):
             self._tile_heads()
-        self._entries = {tensor.name: origin for tensor, origin in self._origins()}
+        self._entries = {tensor.name: origin for tensor, origin in self._origins(self.architecture)}
         for origin in self._entries.values():
-            if (shape := self._keys.shape(origin.name)) != origin.shape:
-                raise ValueError(
-                    f"tensor {origin.name} has shape {list(shape)}, but the file's metadata needs {list(origin.shape)}"
-                )
+            self._check(origin)
         self._refuse_unused()
+        self._entries |= {tensor.name: origin for tensor, origin in self._origins(self.architecture.mtp)}
 
     def __getitem__(self, name: str) -> Any:
-        origin = self._entries[name]
+        self._check(origin := self._entries[name])
         value = self._file.read(origin.name, origin.rows)
         if origin.restore is None:
             return value
@@ -103,15 +112,25 @@ class GgufModel(Tensors[Any]):
                 raise ValueError(f"it is {value.format}, but only matrices can be quantized")
             return origin.restore(value.astype(np.float32))
 
+    def _check(self, origin: _Origin) -> None:
+        if (shape := self._keys.shape(origin.name)) != origin.shape:
+            raise ValueError(
+                f"tensor {origin.name} has shape {list(shape)}, but the file's metadata needs {list(origin.shape)}"
+            )
+
     def _name(self, original: str) -> str:
-        match = re.fullmatch(r"(?:model\.)?(?:layers\.(\d+)\.)?(.*?)(\.weight|\.bias|)", original)
+        match = re.fullmatch(r"(?:model\.|mtp\.)?(?:layers\.(\d+)\.)?(.*?)(\.weight|\.bias|)", original)
         assert match
+        if original.startswith(MTP_PREFIX):
+            return f"blk.{self._keys.depth}.{(self._modules if match[1] else _MTP_MODULES)[match[2]]}{match[3]}"
         return f"{f'blk.{match[1]}.' if match[1] else ''}{self._modules[match[2]]}{match[3]}"
 
     def _original_names(self) -> set[str]:
         """What the layers' tensors may have been called. That tells the form of those which have several."""
         suffixes = [module + kind for module in self._modules for kind in ("", ".weight")]
-        names = (f"model.layers.{i}.{suffix}" for i in range(self._keys.depth) for suffix in suffixes)
+        layers = [*(f"model.layers.{i}." for i in range(self._keys.depth)), f"{MTP_PREFIX}layers.0."]
+        names = [layer + suffix for layer in layers for suffix in suffixes]
+        names += [f"{MTP_PREFIX}{module}.weight" for module in _MTP_MODULES]
         return {name for name in names if self._name(name) in self._file and "embed_tokens" not in name}
 
     def _tile_heads(self) -> None:
@@ -122,19 +141,20 @@ class GgufModel(Tensors[Any]):
         )
         self.architecture = replace(self.architecture, layers=layers)
 
-    def _origins(self) -> Iterator[_Pair]:
+    def _origins(self, part: object) -> Iterator[_Pair]:
         """First each tensor as it is, and then again those that the converter changes."""
-        for tensor in self.architecture.tensors():
+        for tensor in find(Tensor, part):
             yield self._as_is(tensor)
-        for norm in find(Norm, self.architecture):  # the file's weights include the offset
+        for norm in find(Norm, part):  # the file's weights include the offset
             yield self._as_is(norm.weight, restore=partial(np.add, np.float32(-norm.offset)))
-        for mixer in find(Attention, self.architecture):
+        for mixer in find(Attention, part):
             yield from self._attention(mixer, mixer.qkv)
             yield from self._attention(mixer, mixer.qkv_biases)
-        for delta_net in find(DeltaNet, self.architecture):
+        for delta_net in find(DeltaNet, part):
             yield from self._delta_net(delta_net)
-        for gate in filter(None, (mlp.shared_gate for mlp in find(Experts, self.architecture))):
-            if len(self._keys.shape(self._name(gate.name))) == 1:  # writers differ on whether one row is a matrix
+        for gate in filter(None, (mlp.shared_gate for mlp in find(Experts, part))):
+            name = self._name(gate.name)
+            if name in self._file and len(self._file.shape(name)) == 1:  # writers differ on whether a row is a matrix
                 yield self._as_is(gate, shape=gate.shape[1:], restore=np.atleast_2d)
 
     def _as_is(self, tensor: Tensor, **changes: Any) -> _Pair:

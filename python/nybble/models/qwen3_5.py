@@ -1,11 +1,10 @@
 """Qwen3.5's text model: Gated DeltaNet layers, with gated attention in every few."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
-from nybble.layers import Architecture, DeltaNet, Experts, Mlp, Tensor
+from nybble.layers import Architecture, Attention, DeltaNet, Mtp, Tensor
 from nybble.models import qwen3
-from nybble.models.decoder import FULL, Decoder
+from nybble.models.decoder import FULL, MTP_PREFIX, Decoder
 from nybble.models.gguf_keys import GgufKeys, Settings
 from nybble.models.registry import GgufNames, register
 
@@ -34,19 +33,18 @@ def from_gguf(keys: GgufKeys) -> Settings:
     classes=("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration"),
     gguf=GgufNames("qwen35", from_gguf, tiled_heads=True, modules=GGUF_MODULES),
 )
-def describe(decoder: Decoder, mlp: Callable[[int], Mlp | Experts] | None = None, fused: bool = False) -> Architecture:
-    """`fused` is for Qwen3-Next."""
+def describe(decoder: Decoder, sparse: bool = False, fused: bool = False) -> Architecture:
+    """`sparse` is for mixtures, and `fused` for Qwen3-Next."""
     decoder = decoder.with_defaults(max_position_embeddings=32768, head_dim=256, partial_rotary_factor=0.25)
     decoder, config = replace(decoder, norm_offset=1.0), decoder.config
     config.choice("attn_output_gate", True)
     config.choice("output_gate_type", "silu", "swish")
     mixers = [
-        decoder.attention(i, decoder.rotary(partial=True), normed=True, gated=True)
-        if kind == FULL
-        else _delta_net(decoder, f"layers.{i}.linear_attn", fused)
+        _attention(decoder, i) if kind == FULL else _delta_net(decoder, f"layers.{i}.linear_attn", fused)
         for i, kind in enumerate(decoder.layer_types(_LINEAR, interval=config.size("full_attention_interval", 4)))
     ]
-    return decoder.assemble(mixers, mlp)
+    model = decoder.assemble(mixers, qwen3.mlps(decoder, shared=True) if sparse else None)
+    return replace(model, mtp=_mtp(replace(decoder, prefix=MTP_PREFIX), sparse))
 
 
 @register(
@@ -60,7 +58,24 @@ def describe_moe(decoder: Decoder) -> Architecture:
     decoder.config.refuse("dense layers in this architecture", "mlp_only_layers")
     decoder.config.choice("decoder_sparse_step", 1)
     decoder.config.choice("norm_topk_prob", True)
-    return describe(decoder, qwen3.mlps(decoder, shared=True))
+    return describe(decoder, sparse=True)
+
+
+def _attention(decoder: Decoder, layer: int) -> Attention:
+    return decoder.attention(layer, decoder.rotary(partial=True), normed=True, gated=True)
+
+
+def _mtp(decoder: Decoder, sparse: bool) -> Mtp | None:
+    """If the checkpoint has a trace of one. Loading finds out whether it is whole."""
+    if not (decoder.has("fc.weight") or decoder.has("norm.weight")):
+        return None
+    return Mtp(
+        embedding_norm=decoder.norm("pre_fc_norm_embedding"),
+        hidden_norm=decoder.norm("pre_fc_norm_hidden"),
+        projection=decoder.tensor("fc.weight", decoder.hidden, 2 * decoder.hidden),
+        layer=decoder.layer(0, _attention(decoder, 0), qwen3.mlps(decoder, shared=True)(0) if sparse else None),
+        norm=decoder.norm("norm"),
+    )
 
 
 def _delta_net(decoder: Decoder, at: str, fused: bool) -> DeltaNet:

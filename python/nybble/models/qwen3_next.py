@@ -18,4 +18,4 @@ def _from_gguf(keys: GgufKeys) -> Settings:
 )
 def describe(decoder: Decoder) -> Architecture:
     decoder = decoder.with_defaults(norm_topk_prob=True, num_key_value_heads=2)
-    return qwen3_5.describe(decoder, qwen3.mlps(decoder, shared=True), fused=True)
+    return qwen3_5.describe(decoder, sparse=True, fused=True)
