@@ -182,4 +182,4 @@ def test_the_youngest_is_preempted_and_keeps_its_place_in_the_queue():
     dictate(model, lambda _: 1)
     requests = [model._request([token] * 60, {"max_tokens": 10}) for token in (2, 3, 4)]
     assert list(model._as_completed(requests)) == requests
-    assert model._engine.statistics()[3:] == (1, 180, 0)  # a prompt is counted once
+    assert model._engine.statistics()[3:6] == (1, 180, 0)  # a prompt is counted once

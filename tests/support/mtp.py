@@ -1,11 +1,13 @@
 """Qwen3.5's MTP head, which transformers ignores, rebuilt from transformers' own layers."""
 
+import copy
 import functools
 
 import numpy as np
 import torch
 
-from support.models import MOE, TINY, arrays_of, random_model
+from support.accuracy import in_bf16
+from support.models import MOE, TINY, arrays_of, random_model, relative_error
 
 CONFIGS = {
     "dense": TINY["qwen3_5-ratio3"],
@@ -43,8 +45,14 @@ class WithHead:
             joined = torch.cat([self.norms["embedding"](embedded), self.norms["hidden"](hidden)], -1)
             last = self.head(inputs_embeds=(joined @ self.fc.T)[None], use_cache=False).last_hidden_state[0, -1:]
             hidden = torch.cat([hidden, last])
-            rows.append(self.model.lm_head(last)[0].numpy())
+            rows.append(self.model.lm_head(last)[0].float().numpy())
         return np.stack(rows)
+
+    def bf16_error(self, tokens, drafts):
+        """The largest of those logits' errors, when transformers computes in bf16."""
+        rounded = copy.copy(self)
+        rounded.model, rounded.head, rounded.fc = in_bf16(self.model), in_bf16(self.head), self.fc.bfloat16()
+        return max(map(relative_error, rounded.draft_logits(tokens, drafts), self.draft_logits(tokens, drafts)))
 
 
 @functools.cache

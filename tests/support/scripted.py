@@ -5,11 +5,12 @@ import numpy as np
 from nybble.layers.batch import PAGE_TOKENS
 
 
-def dictate(model, next_token):
+def dictate(model, next_token, drafts=False):
     """From now on the model's forward is `next_token(tokens so far)`, which is then far likelier than any other.
 
     It runs in the engine's thread, where it may wait or raise. None gives NaN logits. The tokens are kept by page, so
-    that the prefix cache works. Returns the list of steps, each a list of its rows' (start, end).
+    that the prefix cache works. Returns the list of steps, each a list of its rows' (start, end). Unless there are
+    `drafts`, each step has one new token of a reply.
     """
     backend, pages, steps = model._backend, {}, []
 
@@ -27,7 +28,7 @@ def dictate(model, next_token):
             row[token] = np.nan if token is None else 50
         return logits
 
-    backend.forward = forward
+    backend.forward, model._engine._speculator._runs_rounds = forward, drafts
     return steps
 
 

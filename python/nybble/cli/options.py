@@ -31,6 +31,7 @@ Blocks = Annotated[int | None, Option(help="Lower the megakernel's grid, which b
 CacheMemory = Annotated[
     int | None, Option(parser=_bytes, metavar="SIZE", help="The most memory for the caches, such as 8GB or 512MiB.")
 ]
+Speculate = Annotated[str, Option(help="What drafts the next tokens of a lone request: auto, mtp, ngram or none.")]
 System = Annotated[str | None, Option(help="A system message.")]
 Think = Annotated[
     bool | None, Option("--think/--no-think", help="Switch a reasoning model's thinking on or off.", show_default=False)
@@ -50,9 +51,9 @@ def max_tokens_option(default: int) -> Any:
     return Option(min=1, help=f"The most tokens in a reply: by default the model's own setting, or else {default}.")
 
 
-def load_model(source: str, **options: Any) -> nybble.Model:
+def load_model(source: str, speculate: str = "none", **options: Any) -> nybble.Model:
     """`nybble.load`, which draws its own progress bars, and then a line that says where the model went."""
     start = time.perf_counter()
-    model = nybble.load(source, **options)
+    model = nybble.load(source, speculate=None if speculate == "none" else speculate, **options)
     note(f"Loaded {one_line(source)} on {model.device} in {time.perf_counter() - start:.1f} s")
     return model

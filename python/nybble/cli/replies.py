@@ -35,6 +35,7 @@ class Flags:
     device: options.Device = "auto"
     blocks: options.Blocks = None
     cache_memory: options.CacheMemory = None
+    speculate: options.Speculate = "auto"
 
     def __post_init__(self) -> None:
         self.chosen: dict[str, Any] = {
@@ -51,7 +52,7 @@ class Flags:
 
     def load(self, prefix_cache: bool = False) -> nybble.Model:
         placement = {name: getattr(self, name) for name in ("device", "blocks", "quantize", "keep", "cache_memory")}
-        return options.load_model(self.model, prefix_cache=prefix_cache, **placement)
+        return options.load_model(self.model, self.speculate, prefix_cache=prefix_cache, **placement)
 
     def opening(self) -> list[dict[str, str]]:
         return [] if self.system is None else [{"role": "system", "content": self.system}]

@@ -34,6 +34,7 @@ def serve(
     device: options.Device = "auto",
     blocks: options.Blocks = None,
     cache_memory: options.CacheMemory = None,
+    speculate: options.Speculate = "auto",
 ) -> None:
     """Serve a model over HTTP, to clients of OpenAI's and Anthropic's APIs."""
     from nybble.server import guards, running, served
@@ -41,7 +42,7 @@ def serve(
     access = guards.Access(api_key or (), allow_host or (), allow_origin or ())
     with running.bound_socket(host, port, access) as listener:
         placement = {"device": device, "blocks": blocks, "quantize": quantize, "keep": keep}
-        loaded = options.load_model(model, prefix_cache=prefix_cache, cache_memory=cache_memory, **placement)
+        loaded = options.load_model(model, speculate, prefix_cache=prefix_cache, cache_memory=cache_memory, **placement)
         defaults = Defaults.read(model)
         serving = served.ServedModel(loaded, name or model, defaults, think)
         if unapplied := defaults.unapplied({}, serving.defaults, serving.context):

@@ -1,6 +1,7 @@
 """Who gets the pools' memory when it is short."""
 
 import math
+import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -10,6 +11,17 @@ from nybble.engine.pools import Pool, Window
 from nybble.engine.prefixes import PrefixCache
 from nybble.frameworks import Array
 from nybble.layers.batch import PAGE_TOKENS, Cache
+
+
+class DraftCache:
+    """The pages of an MTP head. No reply depends on them, so the thread that uses them takes them back when short."""
+
+    def __init__(self, pool: Pool) -> None:
+        self.pool, self.pages, self.length = pool, list[int](), 0
+
+    def clear(self) -> None:
+        self.pool.give_back(self.pages)
+        self.pages, self.length = [], 0
 
 
 class Allocator:
@@ -23,11 +35,18 @@ class Allocator:
         self, pools: Sequence[Pool], window: Window | None, limit: int | None, share: Callable[[int], float]
     ) -> None:
         """`pools` are those of `caches_by_pool`. `share` is told how many bytes they have already."""
-        self.pools, self.window, self.limit, self._share = pools, window, limit, share
+        self.pools, self.window, self.limit, self._share = list(pools), window, limit, share
         self.pages, self.window_pages, self.states = pools
         self.prefixes = PrefixCache(self.pages, self.window_pages, self.states, window)
         self._budget: float = limit or math.inf
         self._is_exceeded = False
+        self._drafts: DraftCache | None = None
+        self._drafting_thread = 0
+
+    def add_draft_cache(self, pool: Pool) -> DraftCache:
+        self.pools.append(pool)
+        self._drafts = DraftCache(pool)
+        return self._drafts
 
     @property
     def arrays(self) -> dict[Cache, Array]:
@@ -70,12 +89,20 @@ class Allocator:
         try:
             return self._take(pool, count, purpose, self._budget)
         except MemoryError:
+            if self._drafts and self._drafts.pages and self._drafting_thread == threading.get_ident():
+                self._drafts.clear()
+                return self.take(pool, count, purpose, may_exceed=may_exceed)
             if self.limit and self.nbytes - pool.nbytes + pool.nbytes_after(count) > self.limit:
                 raise MemoryError(f"cache_memory is {size_text(self.limit)}, and has no room for {purpose}") from None
             if self.limit or not may_exceed:
                 raise
         self._is_exceeded = True
         return pool.take(count, purpose)
+
+    def take_for_drafts(self, pool: Pool, count: int) -> list[int]:
+        """Only within the budget. Raises `MemoryError`."""
+        self._drafting_thread = threading.get_ident()
+        return self._take(pool, count, "drafts", self._budget)
 
     def reclaim(self) -> bool:
         """Give back all that no sequence uses, and say if there was anything."""

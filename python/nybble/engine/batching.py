@@ -24,6 +24,7 @@ class Segment(NamedTuple):
     checkpoint: tuple[int, int] | None = None  # one of the tokens, from 0, and a slot that also gets the state after it
     window_pages: list[int] | None = None  # like `pages`, in the pool of sliding windows; -1 for those left behind
     rotary_offset: int = 0  # added to the positions of a sequence that has outgrown LongRoPE's short length
+    snapshots: Sequence[int] = ()  # of a lone segment with drafts: `Batch.snapshots`
 
     @property
     def end(self) -> int:
@@ -51,14 +52,15 @@ class BatchShape(NamedTuple):
     all_logits: bool  # or only those of each sequence's last token
     has_checkpoints: bool
     has_window_pages: bool = False  # without those, all layers use the one page table
+    has_snapshots: bool = False
 
     @classmethod
     def of(cls, segments: Sequence[Segment], all_logits: bool) -> "BatchShape":
         """Without any padding."""
-        tokens, starts, _, _, checkpoints, windows, _ = zip(*segments, strict=True)
+        tokens, starts, _, _, checkpoints, windows, _, snapshots = zip(*segments, strict=True)
         counts = list(map(len, tokens))
         width = -(-max(map(add, starts, counts)) // PAGE_TOKENS)
-        return cls(sum(counts), len(segments), width, all_logits, any(checkpoints), any(windows))
+        return cls(sum(counts), len(segments), width, all_logits, any(checkpoints), any(windows), any(snapshots))
 
     @property
     def sizes(self) -> list[int]:
@@ -66,11 +68,13 @@ class BatchShape(NamedTuple):
         tokens, count = self.tokens, self.sequences
         outputs, checkpoints = tokens if self.all_logits else count, 2 * count * self.has_checkpoints
         pages = [tokens, count * self.table_width] * (1 + self.has_window_pages)
-        return [tokens, tokens, outputs, count + 1, count, count, checkpoints, *pages]
+        return [tokens, tokens, outputs, count + 1, count, count, checkpoints, tokens * self.has_snapshots, *pages]
 
     def pack(self, segments: Sequence[Segment]) -> NDArray[np.int32]:
         """The indices of a step. They end with the last page that is in use, since a page table can be long."""
-        tokens, starts, tables, state_slots, checkpoints, windows, rotary_offsets = zip(*segments, strict=True)
+        tokens, starts, tables, state_slots, checkpoints, windows, rotary_offsets, snapshots = zip(
+            *segments, strict=True
+        )
         counts = list(map(len, tokens))
         offsets, lengths = list(accumulate(counts, initial=0)), list(map(add, starts, counts))
         ids, is_decode = array("i"), max(counts) == 1
@@ -85,8 +89,9 @@ class BatchShape(NamedTuple):
             lengths,
             state_slots,
             [i for pair in checkpoints for i in pair or (-1, -1)] if self.has_checkpoints else [],
+            snapshots[0],
         ]
-        indices, paddings = array("i"), (-1, -1, -1, offsets[-1], 0, -1, -1)
+        indices, paddings = array("i"), (-1, -1, -1, offsets[-1], 0, -1, -1, -1)
         for column, size, padding in zip(columns, self.sizes, paddings, strict=False):
             indices += array("i", column) + array("i", [padding]) * (size - len(column))
         no_pages = array("i", [-1]) * self.table_width
@@ -104,12 +109,13 @@ class BatchShape(NamedTuple):
     def batch(self, indices: Array, caches: Mapping[Cache, Array], dtype: str, wide_dtype: str) -> Batch:
         """Views of `indices`, which has room for all that `pack` could give."""
         views = (indices[start:end] for start, end in pairwise(accumulate(self.sizes, initial=0)))
-        tokens, positions, outputs, offsets, lengths, state_slots, checkpoints = islice(views, 7)
+        tokens, positions, outputs, offsets, lengths, state_slots, checkpoints, snapshots = islice(views, 8)
         pools = [Pages(slots, next(views).reshape(self.sequences, self.table_width)) for slots in views]
         return Batch(
             *(tokens, positions, outputs, offsets, lengths, state_slots),
             checkpoints.reshape(self.sequences, 2) if self.has_checkpoints else None,
             *(pools[0], pools[-1], caches, dtype, wide_dtype),
+            snapshots=snapshots[None] if self.has_snapshots else None,
         )
 
 

@@ -1,6 +1,7 @@
 """From a step's logits to its requests' next tokens, which stay on the device for the step after it."""
 
 from array import array
+from collections.abc import Sequence
 from itertools import groupby
 from operator import attrgetter
 from typing import Any
@@ -107,10 +108,20 @@ def add(request: Request, token: int) -> None:
         request.fail(error)
 
 
-def _arguments(backend: Backend, group: list[Request]) -> dict[str, Any]:
-    """Of `sample`."""
+def draw_draft(backend: Backend, request: Request, logits: Array, drafts: list[int]) -> int:
+    """The one after `drafts`, or -1. With the noise and the options of the true draw, it is likelier to equal that."""
+    with backend.sampling():
+        tokens, *_ = sample(logits, **_arguments(backend, [request], drafts))
+        return int(backend.fetch([tokens])()[0][0])
+
+
+def _arguments(backend: Backend, group: list[Request], drafts: Sequence[int] = ()) -> dict[str, Any]:
+    """Of `sample`. A grammar cannot take back `drafts`, so it has no say in what follows them."""
     shared, samplings = group[0].options, [request.options.sampling for request in group]
-    lengths, top_k = [len(request.tokens) for request in group], [sampling.top_k or 0 for sampling in samplings]
+    lengths, top_k = (
+        [len(request.tokens) + len(drafts) for request in group],
+        [sampling.top_k or 0 for sampling in samplings],
+    )
 
     def put(values: list[Any], code: str, dtype: str) -> Array:
         return backend.put(np.frombuffer(array(code, values), dtype))
@@ -127,14 +138,14 @@ def _arguments(backend: Backend, group: list[Request]) -> dict[str, Any]:
     if shared.sampling.has_penalty:
         history = np.full((len(group), max(lengths)), -1, np.int32)
         for row, request in zip(history, group, strict=True):
-            row[: len(request.tokens)] = request.tokens
+            row[: len(request.tokens) + len(drafts)] = request.tokens + array("i", drafts)
         prompt_lengths = np.array([request.prompt_length for request in group], np.int32)
         arguments |= {"history": backend.put(history), "prompt_lengths": backend.put(prompt_lengths)}
     if shared.logit_bias:
         bias = np.zeros(backend.architecture.vocab_size, np.float32)
         bias[[token for token, _ in shared.logit_bias]] = [value for _, value in shared.logit_bias]
         arguments["bias"] = backend.put(bias)
-    if shared.grammar:
+    if shared.grammar and not drafts:
         mask = _empty_mask(backend, len(group))
         for row, request in zip(mask, group, strict=True):
             _allow(request, row)

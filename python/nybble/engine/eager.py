@@ -12,6 +12,7 @@ from nybble.dispatch.adapters.numpy import Call, observing, replay
 from nybble.engine import memory
 from nybble.engine.allocator import Allocator
 from nybble.engine.batching import BatchShape, Drawn, Segment
+from nybble.engine.drafters import HostMtpDrafter
 from nybble.engine.pools import HostPool, Window, caches_by_pool
 from nybble.engine.sequence import Backend, Sequence, draw
 from nybble.frameworks import Array
@@ -20,50 +21,60 @@ from nybble.loading.host import load_on_host
 from nybble.loading.values import Advance, Value
 
 _CHUNK_TOKENS = 384  # enough for efficient GEMMs, and few enough for the activations to stay in the cache
+_ROUND_COSTS = {"ngram": (1.0, 0.1), "mtp": (1.0, 0.2)}  # BLAS multiplies one row much faster than two
 
 
 class _Step(NamedTuple):
     indices: NDArray[np.int32]
     calls: list[Call]
-    logits: NDArray[np.float32]
+    results: tuple[Array, Array]
 
 
 class CpuBackend(Backend):
     device, chunk_tokens, runs_ahead = "cpu", _CHUNK_TOKENS, False
+    round_costs, verifies_exactly = _ROUND_COSTS, True  # as far as float32 can tell
 
     def __init__(
         self, architecture: Architecture, arrays: Mapping[str, Value], advance: Advance, cache_memory: int | None
     ) -> None:
         load_on_host(architecture, arrays, advance)
         self.architecture, self.lock = architecture, threading.RLock()
-        self._steps: dict[BatchShape, _Step] = {}  # the last one, until a pool moves
+        self._steps: dict[BatchShape, _Step] = {}  # the last one and its rounds of drafts, until a pool moves
         pools = [HostPool(caches, self._steps.clear) for caches in caches_by_pool(architecture)]
         self.pages, self.window_pages, self.states = pools
         window = Window(architecture.window, self.chunk_tokens) if architecture.window else None
         self.memory = Allocator(pools, window, cache_memory, _share)
+        if architecture.mtp:
+            self.drafter = HostMtpDrafter(architecture, self.memory, self.chunk_tokens)
 
     def sequence(self, capacity: int) -> "CpuSequence":
         return CpuSequence(self, capacity)
 
     def forward(self, segments: list[Segment], all_logits: bool, drawn: Iterable[Drawn] = ()) -> Array:
         shape = BatchShape.of(segments, all_logits)
-        indices, caches = np.resize(shape.pack(segments), sum(shape.sizes)), self.memory.arrays
+        indices = np.resize(shape.pack(segments), sum(shape.sizes))
         for row, ids in drawn:
             indices[row : row + len(ids)] = ids
-        if shape.tokens > shape.sequences:
-            return self.architecture(shape.batch(indices, caches, "float32", "float32"))
+        logits, self.stream = self._run(shape, indices)
+        return logits
+
+    def _run(self, shape: BatchShape, indices: NDArray[np.int32]) -> tuple[Array, Array]:
+        caches = self.memory.arrays
+        if shape.tokens > shape.sequences and not shape.has_snapshots:
+            return self.architecture.forward(shape.batch(indices, caches, "float32", "float32"))
 
         # Checking the ops' arguments would add a third to a small model's decode step, so it is done once.
         if step := self._steps.get(shape):
             step.indices[:] = indices
             replay(step.calls)
-            return step.logits
+            return step.results
         calls = list[Call]()
         with observing(calls.append):
-            logits = self.architecture(shape.batch(indices, caches, "float32", "float32"))
-        self._steps.clear()
-        self._steps[shape] = _Step(indices, calls, logits)
-        return logits
+            results = self.architecture.forward(shape.batch(indices, caches, "float32", "float32"))
+        if any((each.sequences, each.table_width) != (shape.sequences, shape.table_width) for each in self._steps):
+            self._steps.clear()
+        self._steps[shape] = _Step(indices, calls, results)
+        return results
 
     def sampling(self) -> AbstractContextManager[object]:
         return nullcontext()

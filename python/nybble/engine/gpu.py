@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from nybble.engine.allocator import Allocator
 from nybble.engine.batching import Drawn, Segment, rotary_offset
+from nybble.engine.drafters import DeviceMtpDrafter
 from nybble.engine.graphs import Graphs, activation_dtype, chunk_tokens
 from nybble.engine.lone import MegakernelDecoder, logits_buffer, place_of
 from nybble.engine.pools import DevicePool, Window, caches_by_pool
@@ -31,6 +32,8 @@ from nybble.runtime.interrupts import uninterrupted
 _ALL_LOGITS_BYTES = 64 << 20  # in one step
 _LEAST_HEADROOM = 1 << 30  # bytes that a batch leaves free, for activations and for other programs
 _SHORT_PROMPT = 3  # up to this many tokens, the megakernel is faster than a graph of two hundred kernels
+# Estimates. A round leaves the GPU idle while the host compares tokens, which a plain step does not.
+_ROUND_COSTS = {"ngram": (0.3, 0.1), "mtp": (0.4, 0.2)}
 
 
 class GpuBackend(Backend):
@@ -38,7 +41,9 @@ class GpuBackend(Backend):
     window_pages: DevicePool
     states: DevicePool
     lone_decoder: MegakernelDecoder | None = None
+    drafter: DeviceMtpDrafter | None = None
     runs_ahead = True
+    round_costs = _ROUND_COSTS
     declined = ""  # why there is no megakernel
 
     def __init__(
@@ -64,7 +69,9 @@ class GpuBackend(Backend):
             (self.pages, self.window_pages, self.states), window, cache_memory, partial(_share, device)
         )
         table_width = min(-(-architecture.max_positions // PAGE_TOKENS), self.pages.limit)
-        self.graphs = Graphs(architecture, self.memory.arrays, table_width, device)
+        self.graphs = Graphs(architecture.forward, self.memory.arrays, table_width, device)
+        if architecture.mtp:
+            self.drafter = DeviceMtpDrafter(architecture, self.memory, self.chunk_tokens, self.graphs, device)
         self._pinned: Buffer | None = None
 
         uploader, plan = Uploader(arrays, device, advance), None
@@ -91,11 +98,12 @@ class GpuBackend(Backend):
 
     def forward(self, segments: list[Segment], all_logits: bool, drawn: Iterable[Drawn] = ()) -> DeviceArray:
         try:
-            return self.graphs.run(segments, all_logits, drawn)
+            logits, self.stream = self.graphs.run(segments, all_logits, drawn)
         except MemoryError:  # from a capture, so nothing has run
             if not self.memory.reclaim():
                 raise
-        return self.graphs.run(segments, all_logits, drawn)
+            logits, self.stream = self.graphs.run(segments, all_logits, drawn)
+        return logits
 
     @contextmanager
     def sampling(self) -> Iterator[None]:

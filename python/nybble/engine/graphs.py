@@ -1,12 +1,12 @@
 """On a GPU, a model's forward is captured in a CUDA graph for each bucket of sizes, when that is first needed."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 from nybble.engine.batching import BatchShape, Drawn, Segment
 from nybble.frameworks import Array
-from nybble.layers import Architecture, Cache, Experts, Linear, find
+from nybble.layers import Architecture, Batch, Cache, Experts, Linear, find
 from nybble.runtime.arena import Arena, Launch
 from nybble.runtime.arrays import DeviceArray
 from nybble.runtime.driver import Device, Graph
@@ -19,42 +19,55 @@ _CHUNK_MULTIPLE = 256  # the widest tile of `linear`
 _MOST_GRAPHS = 128
 _LEAST_TABLE_WIDTH = 32
 
+Forward = Callable[[Batch], tuple[Array, ...]]
+
 
 class _Captured(NamedTuple):
     graph: Graph
     indices: DeviceArray
-    logits: DeviceArray
+    results: tuple[DeviceArray, ...]
 
 
 class Graphs:
     """Replays take turns on the device's stream, so all graphs share one arena for their activations."""
 
     def __init__(
-        self, architecture: Architecture, caches: Mapping[Cache, Array], table_width: int, device: Device
+        self,
+        forward: Forward,
+        caches: Mapping[Cache, Array],
+        table_width: int,
+        device: Device,
+        arena: Arena | None = None,
     ) -> None:
-        self.arena = Arena(device, "the activations")
-        self._architecture, self._caches, self._table_width, self._device = architecture, caches, table_width, device
+        self.arena = arena or Arena(device, "the activations")
+        self._forward, self._caches, self._table_width, self._device = forward, caches, table_width, device
         self._captured = OrderedDict[BatchShape, _Captured]()
 
-    def run(self, segments: list[Segment], all_logits: bool, drawn: Iterable[Drawn] = ()) -> DeviceArray:
-        """Enqueues a step. Its logits are valid until the arena is next used, so the caller holds the device's lock."""
+    def beside(self, forward: Forward, caches: Mapping[Cache, Array]) -> "Graphs":
+        """Those of another forward, in the same arena."""
+        return Graphs(forward, caches, self._table_width, self._device, self.arena)
+
+    def run(self, segments: list[Segment], all_logits: bool, drawn: Iterable[Drawn] = ()) -> tuple[DeviceArray, ...]:
+        """Enqueues a step. Its results last until the arena is next used, so the caller holds the device's lock."""
         shape = self._padded(BatchShape.of(segments, all_logits))
         if shape not in self._captured:
             self._captured[shape] = self._capture(shape)
             if len(self._captured) > _MOST_GRAPHS:
                 self._captured.popitem(last=False)
         self._captured.move_to_end(shape)
-        graph, indices, logits = self._captured[shape]
+        graph, indices, results = self._captured[shape]
         self._device.upload(indices.address, shape.pack(segments))
         for row, tokens in drawn:
             self._device.copy(indices.address + 4 * row, tokens.address, tokens.nbytes)
         graph.replay()
-        return logits
+        return results
 
     def _padded(self, shape: BatchShape) -> BatchShape:
         tokens, sequences = shape.tokens, shape.sequences
         if sequences == 1:
-            return shape._replace(tokens=bucket(tokens), table_width=self._table_width)
+            return shape._replace(
+                tokens=tokens if shape.has_snapshots else bucket(tokens), table_width=self._table_width
+            )
         # `paged_attention` splits the keys by the table's width, so that is not much more than the longest needs.
         width = _LEAST_TABLE_WIDTH
         while width < shape.table_width:
@@ -70,10 +83,10 @@ class Graphs:
         memory = device.allocate(4 * sum(shape.sizes), "a step's indices")
         indices = DeviceArray(memory.address, (sum(shape.sizes),), "int32", device.index, memory)
         with self.arena.serving(launches.append):
-            logits = self._architecture(shape.batch(indices, self._caches, activation_dtype(device), "bfloat16"))
-        # This view does not own its bytes, so other graphs can have them.
-        logits = DeviceArray(logits.address, logits.shape, "float32", device.index, self.arena)
-        return _Captured(device.capture(launches), indices, logits)
+            results = self._forward(shape.batch(indices, self._caches, activation_dtype(device), "bfloat16"))
+        # These views do not own their bytes, so other graphs can have them.
+        results = tuple(DeviceArray(each.address, each.shape, "float32", device.index, self.arena) for each in results)
+        return _Captured(device.capture(launches), indices, results)
 
 
 def activation_dtype(device: Device) -> str:

@@ -24,6 +24,7 @@ from nybble.engine.options import Options
 from nybble.engine.requests import Request, wake
 from nybble.engine.scheduler import Phase, Running, Scheduler, Step
 from nybble.engine.sequence import Backend, LoneDecoder
+from nybble.engine.speculation import Speculator
 from nybble.frameworks import Array
 from nybble.runtime.interrupts import uninterrupted
 from nybble.text import Text
@@ -38,6 +39,9 @@ class Statistics(NamedTuple):
     preemptions: int  # this and the rest count from the start
     queried_tokens: int  # of prompts, in the prefix cache
     cached_tokens: int  # those that were found
+    rounds: int  # of drafts
+    drafted: int
+    accepted: int
 
 
 class _AbandonedError(Exception):
@@ -45,9 +49,9 @@ class _AbandonedError(Exception):
 
 
 class Engine:
-    def __init__(self, backend: Backend, text: Text | None, prefix_cache: bool) -> None:
+    def __init__(self, backend: Backend, text: Text | None, prefix_cache: bool, speculate: str | None = None) -> None:
         self._backend, self._text = backend, text
-        self._prefix_cache = prefix_cache
+        self._prefix_cache, self._speculate = prefix_cache, speculate
         self._reset()
         _ENGINES.add(self)
 
@@ -55,6 +59,7 @@ class Engine:
         backend, scored_tokens = self._backend, self._backend.tokens_with_logits_in(_SCORED_BYTES)
         options = self._prefix_cache, backend.architecture.short_length
         self._scheduler = Scheduler(backend.memory, backend.chunk_tokens, scored_tokens, *options)
+        self._speculator = Speculator(backend, self._scheduler, self._speculate)
         self._in_flight: Draws | Scores | None = None
         self._arrivals, self._cancellations = deque[Request](), deque[Request]()
         self._lock, self._pausing = threading.Lock(), threading.Lock()
@@ -97,6 +102,7 @@ class Engine:
         return Statistics(
             *(len(scheduler.running), scheduler.waiting + waiting, self._backend.memory.usage),
             *(scheduler.preemptions, scheduler.queried_tokens, scheduler.cached_tokens),
+            *(self._speculator.rounds, self._speculator.drafted, self._speculator.accepted),
         )
 
     @contextmanager
@@ -191,6 +197,8 @@ class Engine:
     def _turn(self) -> None:
         with self._backend.lock:
             row = self._scheduler.lone()
+            if row and self._speculator.wanted(row.request):
+                return self._deliver() if self._in_flight else self._run_round(row)
             decoder = self._backend.lone_decoder if row and row.request.options.suits_megakernel else None
             if row is None or decoder is None:
                 return self._run_next_step()
@@ -204,6 +212,13 @@ class Engine:
         step = self._scheduler.schedule()
         return self._run(step) if step else self._deliver()
 
+    def _run_round(self, row: Running) -> None:
+        try:
+            self._speculator.run_round(row)
+        except Exception as error:
+            self._fail([row.request], error)
+        self._publish([row.request])
+
     def _run(self, step: Step) -> None:
         """The caller holds the backend's lock, so nothing overwrites the logits before they have been sampled."""
         backend, requests = self._backend, [row.request for row in step.rows]
@@ -213,6 +228,7 @@ class Engine:
                 raise _AbandonedError
 
         try:
+            is_prefill = step.rows[0].phase is not Phase.DECODE
             with observing(give_up_if_abandoned):
                 logits = self._forward(step, self._in_flight.for_next_step(requests) if self._in_flight else [])
             for row, segment in zip(step.rows, step.segments, strict=True):
@@ -222,6 +238,8 @@ class Engine:
                 self._in_flight = Scores(backend, requests, step.segments, logits)
             else:
                 self._in_flight = Draws(backend, requests[: step.draws], logits)
+            if is_prefill and list(self._scheduler.running.values()) == step.rows[:1]:
+                self._speculator.follow(requests[0], step.segments[0])
         except _AbandonedError:
             self._end(requests)
         except Exception as error:
@@ -246,7 +264,7 @@ class Engine:
                 for token in drawn:
                     add(request, token)
                     wake([request])
-                    if request.finished or self._arrivals or self._cancellations:
+                    if request.finished or self._arrivals or self._cancellations or self._speculator.wanted(request):
                         break
             while not request.finished and len(request.tokens) < len(tokens):  # the kernel was ahead of this loop
                 add(request, tokens[len(request.tokens)])
@@ -287,6 +305,7 @@ class Engine:
                 for request in requests:
                     if request.finished:
                         self._scheduler.remove(request)
+                        self._speculator.forget(request)
         finally:
             wake(requests)
 

@@ -52,7 +52,7 @@ class Model:
         self._text, self._stop_tokens = text, frozenset(stop_tokens)
         self._placement, self._config = placement, copy.deepcopy(config and dict(config))
         self._low_bit_bytes = placement.low_bit_bytes if placement else {}
-        self._engine = Engine(backend, text, bool(prefix_cache))
+        self._engine = Engine(backend, text, bool(prefix_cache), placement.speculate if placement else None)
         weakref.finalize(self, self._engine.settle).atexit = False  # so that the weights go with the model, at once
 
     @classmethod

@@ -47,7 +47,7 @@ class Request:
         self.pieces: list[str] = []
         self.logprobs: list[Logprob] = []
         self.prompt_logprobs: list[Logprob | None] = [None]
-        self.cached_tokens = 0
+        self.cached_tokens = self.drafted = self.accepted = 0
         self.finished = self.cancelled = False
         self.finish_reason: Literal["stop", "length", "error", "cancelled"] | None = None
         self.error: BaseException | None = None

@@ -4,7 +4,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,9 @@ from nybble.layers.batch import PAGE_TOKENS
 from nybble.loading.values import Value
 from nybble.ops.sample import sample
 from nybble.runtime.interrupts import uninterrupted
+
+if TYPE_CHECKING:
+    from nybble.engine.drafters import MtpDrafter
 
 
 class LoneDecoder(Protocol):
@@ -54,6 +57,10 @@ class Backend(ABC):
     chunk_tokens: int  # the most in one step
     runs_ahead: bool  # a call only enqueues its work
     lone_decoder: LoneDecoder | None = None
+    drafter: "MtpDrafter | None" = None
+    stream: Array  # the last forward's residual stream before the final norm, which lasts as long as its logits
+    round_costs: Mapping[str, tuple[float, float]]  # for each drafter, the steps that a round and each draft add
+    verifies_exactly = False  # a token's logits are the same in a round of drafts as in a plain step
     fault = ""  # why it cannot be used
     version = 0  # of its weights
 

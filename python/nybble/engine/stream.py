@@ -17,6 +17,7 @@ class Reply:
         finish_reason: "error" only if a `Stream` has raised an exception, or for a failure within a batch.
         logprobs, prompt_logprobs: One for each token, if they were asked for. The prompt's first is None.
         prompt_tokens, cached_tokens: The prompt's length, and how much of it the prefix cache had.
+        drafted, accepted: How many tokens were guessed ahead, and how many of those each saved a step.
         error: What went wrong, if anything.
     """
 
@@ -28,6 +29,8 @@ class Reply:
     prompt_tokens: int = field(default=0, compare=False)
     cached_tokens: int = field(default=0, compare=False)
     error: str | None = field(default=None, compare=False)
+    drafted: int = field(default=0, compare=False, repr=False)
+    accepted: int = field(default=0, compare=False, repr=False)
 
 
 def reply_of(request: Request, count: int, error: BaseException | None) -> Reply:
@@ -42,6 +45,8 @@ def reply_of(request: Request, count: int, error: BaseException | None) -> Reply
         request.prompt_length,
         request.cached_tokens,
         (str(error) or type(error).__name__) if error else None,
+        request.drafted,
+        request.accepted,
     )
 
 

@@ -49,13 +49,16 @@ class Batch:
     dtype: str  # of activations: what the tensor cores take, or float32 on the CPU
     wide_dtype: str  # of those that may outgrow float16, which on a GPU are bfloat16
     layer_inputs: Array | None = None  # [T, layers, width], which a model with embeddings for each layer adds
+    # [1, T], where one sequence verifies drafts: for each token, a slot that gets the recurrent state after it. All
+    # start as copies of the first, which is the sequence's own.
+    snapshots: Array | None = None
 
     def pages_of(self, cache: Cache) -> Pages:
         return self.window_pages if cache.window else self.pages
 
     @property
     def is_prefill(self) -> bool:
-        return len(self.tokens) > len(self.lengths)
+        return len(self.tokens) > len(self.lengths) and self.snapshots is None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Gated DeltaNet, the linear attention of Qwen3.5."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -43,9 +44,8 @@ class DeltaNet:
 
     def __call__(self, x: Array, batch: Batch) -> Array:
         tokens, keys = len(x), self.key_heads * self.key_dim
-        sequences = {"offsets": batch.offsets, "slots": batch.state_slots, "checkpoints": batch.checkpoints}
         qkv, z, b, a = self.in_proj.split(self.in_proj(x))
-        qkv, _ = causal_conv(qkv, self.taps.array, batch.caches[self.conv_state], activation="silu", **sequences)
+        qkv = self._convolved(qkv, batch)
         q, k = (qkv[:, start : start + keys].reshape(tokens, self.key_heads, -1) for start in (0, keys))
         v = qkv[:, 2 * keys :].reshape(tokens, self.value_heads, -1)
 
@@ -56,8 +56,18 @@ class DeltaNet:
             normalize=True,
             tiled_heads=self.tiled,
             chunked=batch.is_prefill,
-            **sequences,
+            offsets=batch.offsets,
+            slots=batch.state_slots if batch.snapshots is None else batch.snapshots,
+            checkpoints=batch.checkpoints,
         )
         del qkv, q, k, v  # the largest arrays of a prefill, whose memory the next ones can have
         y = self.norm(y, gate=z.reshape(*y.shape))
         return self.out_proj(y.reshape(tokens, -1), batch.wide_dtype)
+
+    def _convolved(self, x: Array, batch: Batch) -> Array:
+        conv = partial(causal_conv, weight=self.taps.array, state=batch.caches[self.conv_state], activation="silu")
+        if batch.snapshots is None:
+            return conv(x, offsets=batch.offsets, slots=batch.state_slots, checkpoints=batch.checkpoints)[0]
+        for t in range(len(x)):  # the op keeps one state of a sequence, so each slot reads the tokens up to its own
+            y, _ = conv(x[: t + 1], slots=batch.snapshots[0, t : t + 1])
+        return y

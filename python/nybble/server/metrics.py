@@ -66,6 +66,9 @@ class Metrics:
             (CounterMetricFamily, "num_preemptions", "Times that a request gave up its memory.", now.preemptions),
             (CounterMetricFamily, "prefix_cache_queries", "Tokens looked up in the prefix cache.", now.queried_tokens),
             (CounterMetricFamily, "prefix_cache_hits", "Tokens found in the prefix cache.", now.cached_tokens),
+            (CounterMetricFamily, "spec_decode_num_drafts", "Rounds that verified drafts.", now.rounds),
+            (CounterMetricFamily, "spec_decode_num_draft_tokens", "Tokens drafted.", now.drafted),
+            (CounterMetricFamily, "spec_decode_num_accepted_tokens", "Drafted tokens accepted.", now.accepted),
         ):
             family = kind(f"vllm:{name}", description, labels=list(self._labels))
             family.add_metric(list(self._labels.values()), value)

@@ -1,0 +1,202 @@
+"""A request gives the same tokens with drafts as without."""
+
+import functools
+import itertools
+
+import pytest
+
+import nybble
+from nybble.engine import speculation
+from nybble.engine.pools import Window
+from nybble.engine.speculation import Policy
+from support.engine import CONFIGS, HYBRID, ONE_LAYER
+from support.families import FAMILIES
+from support.models import arrays_of, random_model, random_tokens
+from support.mtp import with_head
+from support.replies import SteppedEngine, check_reply
+from support.scripted import dictate, is_idle
+
+MODELS = {
+    "dense": ONE_LAYER,
+    "hybrid": CONFIGS[HYBRID],
+    "mixture": CONFIGS["all-experts"],
+    "windows": FAMILIES["ministral"] | {"sliding_window": 9},
+    "gemma4": FAMILIES["gemma4-small"],
+    "longrope": FAMILIES["phi3-longrope"] | {"original_max_position_embeddings": 84},
+}
+OPTIONS = {
+    "greedy": {},
+    "sampled": {"temperature": 0.9, "seed": 3, "top_k": 40, "top_p": 0.9, "min_p": 0.01},
+    "penalties": {"repetition_penalty": 1.4, "presence_penalty": 0.6, "frequency_penalty": 0.5},
+    "extras": {"temperature": 1.1, "seed": 4, "logprobs": 2, "logit_bias": {5: 2.0, 7: float("-inf")}},
+}
+
+
+@functools.cache
+def oracle_of(name):
+    return random_model(MODELS[name])
+
+
+def loaded(name, device="cpu", **options):
+    return nybble.Model.from_arrays(MODELS[name], arrays_of(oracle_of(name)), device=device, **options)
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """Gives a function after which every round has 7 drafts, of which so many in turn are those of `truth`."""
+
+    def follow(truth, counts):
+        counts = itertools.cycle(counts)
+
+        def drafts(tokens, count):
+            right, ahead = next(counts), [*truth[len(tokens) :], *[0] * count][:count]
+            return [token if i != right else int(token == 0) for i, token in enumerate(ahead)]
+
+        monkeypatch.setattr(speculation, "ngram_drafts", drafts)
+        monkeypatch.setattr(Policy, "drafts", lambda self, tokens, most: most * (len(tokens) >= self.resume_at))
+        monkeypatch.setattr(Policy, "pause", lambda self, length: setattr(self, "resume_at", length + 1))
+
+    return follow
+
+
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+@pytest.mark.parametrize("name", MODELS)
+def test_the_same_tokens_at_every_number_accepted(script, name, options):
+    """From none to all, twice, over the ends of two pages, past windows and past LongRoPE's short length."""
+    prompt, options = random_tokens(MODELS[name], 59), options | {"max_tokens": 73}
+    expected = loaded(name, speculate=None).generate(prompt, **options)
+    script(prompt + expected.tokens, range(8))
+    reply = (model := loaded(name, speculate="ngram")).generate(prompt, **options)
+    assert (reply.tokens, expected.drafted) == (expected.tokens, 0)
+    assert reply.accepted == 56 or (name == "longrope" and reply.accepted > 40)
+    assert model._engine.statistics()[-2:] == (reply.drafted, reply.accepted)
+    assert is_idle(model)
+    if "top_k" not in options:
+        check_reply(oracle_of(name), prompt, options, reply)
+
+
+@pytest.mark.parametrize("name", ["dense", "hybrid", "windows"])
+def test_rounds_on_a_gpu(device, script, name):
+    """Near ties may fall either way, so the judge is transformers. The bias keeps the drafts right."""
+    prompt, options = random_tokens(MODELS[name], 58), {"max_tokens": 14, "logprobs": 3, "logit_bias": {9: 50.0}}
+    script(prompt + [9] * 14, [0, 7, 2])
+    reply = (model := loaded(name, "cuda", speculate="ngram")).generate(prompt, **options)
+    check_reply(oracle_of(name), prompt, options, reply, "cuda")
+    assert reply.accepted == 9
+    assert is_idle(model)
+
+
+def test_rejected_drafts_past_a_window_free_no_page_early(script):
+    prompt, options = random_tokens(MODELS["windows"], 60), {"max_tokens": 74, "repetition_penalty": 2.0}
+    expected = loaded("windows", speculate=None).generate(prompt, **options)
+    model = loaded("windows", speculate="ngram", prefix_cache=True)
+    model._backend.chunk_tokens, model._backend.memory.window = 64, Window(9, 64)
+    model._engine._reset()
+    script(prompt + expected.tokens, [0])
+    reply = model.generate(prompt, **options)
+    assert (reply.tokens, reply.accepted) == (expected.tokens, 0)
+    again = model.generate(prompt + expected.tokens[:70], **options | {"max_tokens": 4})
+    assert (again.tokens, again.cached_tokens) == (expected.tokens[70:], 128)
+
+
+@pytest.mark.parametrize("name", ["dense", "moe"])
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+def test_the_same_tokens_with_the_mtp_head(name, options):
+    source = with_head(name)
+    prompt, options = random_tokens(source.config, 50), options | {"max_tokens": 30}
+    plain, model = (
+        nybble.Model.from_arrays(source.config, source.arrays, speculate=s, device="cpu") for s in (None, "auto")
+    )
+    reply = model.generate(prompt, **options)
+    assert reply.tokens == plain.generate(prompt, **options).tokens
+    assert reply.drafted
+    assert is_idle(model)
+
+
+def test_the_head_drafts_with_the_noise_of_the_true_draw(where):
+    """At this temperature the noise all but decides, so even a random head is right."""
+    source, options = with_head("dense"), {"max_tokens": 14, "temperature": 1e3, "seed": 1}
+    plain, model = (
+        nybble.Model.from_arrays(source.config, source.arrays, speculate=s, device=where) for s in (None, "mtp")
+    )
+    reply = model.generate([1, 2, 3], **options)
+    assert reply.tokens == plain.generate([1, 2, 3], **options).tokens
+    assert reply.accepted == reply.drafted > 8
+    assert is_idle(model)
+
+
+def test_a_stop_token_among_accepted_drafts_ends_the_reply(script):
+    prompt, options = [1, 2, 3], {"repetition_penalty": 5.0, "max_tokens": 20}
+    tokens = loaded("hybrid", speculate=None).generate(prompt, **options).tokens
+    script(prompt + tokens, [7])
+    for last in range(1, 11):
+        reply = loaded("hybrid").generate(prompt, stop_tokens=[tokens[last]], **options)
+        assert (reply.tokens, reply.finish_reason) == (tokens[: tokens.index(tokens[last]) + 1], "stop")
+
+
+def test_a_newcomer_ends_the_drafts_and_a_cancel_leaks_nothing():
+    source, options = with_head("dense"), {"max_tokens": 99, "temperature": 1e3, "seed": 1}
+    model = nybble.Model.from_arrays(source.config, source.arrays, device="cpu")
+    engine, memory = SteppedEngine(model._backend, None, False, "auto"), model._backend.memory
+    first, second = (engine.request(prompt, model._options(options)) for prompt in ([1, 2, 3], [4, 5]))
+
+    def drafted_after(change):
+        change()
+        for _ in range(4):
+            engine.step()
+        return first.drafted
+
+    alone = drafted_after(lambda: engine.submit([first]))
+    assert 0 < alone == drafted_after(lambda: engine.submit([second])) < drafted_after(second.cancel)
+    drafted_after(first.cancel)
+    assert (second.drafted, memory.nbytes) == (0, 0)
+
+
+@pytest.mark.parametrize("spare_slots", [0, 1])
+def test_drafts_take_only_memory_that_is_left(spare_slots):
+    """The head's page must give way when the request needs its second."""
+    source, options = with_head("dense"), {"max_tokens": 40, "temperature": 1e3, "seed": 1}
+    plain = nybble.Model.from_arrays(source.config, source.arrays, device="cpu", speculate=None)
+    limit = plain._backend.memory.bytes_for(128) + spare_slots * plain._backend.states.entry_bytes
+    model = nybble.Model.from_arrays(source.config, source.arrays, device="cpu", cache_memory=limit)
+    reply, prompt = model.generate([1] * 40, **options), [1] * 40
+    assert reply.tokens == plain.generate(prompt, **options).tokens
+    assert bool(reply.drafted) == bool(spare_slots)
+    assert model._engine.statistics().preemptions == 0
+    assert is_idle(model)
+
+
+def test_ngrams_draft_a_copy_and_leave_prose_alone():
+    model, passage = loaded("dense"), list(range(100))
+    text = [*passage, *range(200, 100, -1), *passage]
+    steps = dictate(model, lambda tokens: text[min(len(tokens), len(text) - 1)], drafts=True)
+    assert model.generate(passage, max_tokens=100).drafted == 0
+    steps.clear()
+    reply = model.generate(text[:200], max_tokens=100)
+    assert reply.tokens == passage
+    assert len(steps) < 30
+
+
+def test_auto_leaves_a_megakernel_to_itself(device):
+    reply = loaded("dense", "cuda").generate([9] * 20, max_tokens=6, logit_bias={9: 50.0})
+    assert (reply.tokens, reply.drafted) == ([9] * 6, 0)
+
+
+def speed(per_round, per_draft, right, count=1000):
+    """Over that of plain steps, by the policy's own costs, if at each length so many drafts are `right`."""
+    policy, tokens, steps = Policy(per_draft, per_round=per_round), [0], 0
+    while len(tokens) <= count:
+        drafts = policy.drafts(tokens, 7)
+        assert policy.drafts(tokens, 7) == drafts
+        policy.record(drafts, accepted := min(drafts, right(len(tokens))))
+        tokens += [0] * (1 + accepted)
+        steps += 1 + (per_round + per_draft * drafts if drafts else 0)
+    return (len(tokens) - 1) / steps
+
+
+@pytest.mark.parametrize("costs", [(0, 0.05), (0, 0.15), (0.3, 0.1), (1, 0.2)])
+def test_the_policy_backs_off_and_comes_back(costs):
+    best = 8 / (1 + costs[0] + 7 * costs[1])
+    assert speed(*costs, lambda _: 0, count=256) >= 0.98
+    assert speed(*costs, lambda _: 7) >= 0.97 * best
+    assert speed(*costs, lambda length: 7 * (length > 100), count=2000) >= 0.6 * best
