@@ -4,7 +4,7 @@ import numpy as np
 
 from nybble.reference.types import Floats
 
-_FEW_ROWS, _BLOCK_VALUES = 8, 1 << 16
+_FEW_ROWS, _BLOCK_VALUES = 8, 1 << 19
 
 
 def linear(x: Floats, scale: Floats | None, matrices: list[Floats], bias: Floats | None) -> Floats:
@@ -20,8 +20,11 @@ def linear(x: Floats, scale: Floats | None, matrices: list[Floats], bias: Floats
 
 
 def _times(rows: Floats, matrix: Floats) -> Floats:
-    """BLAS repacks a large matrix, which for a few rows takes longer than multiplying. A block is read as it lies."""
-    if not 1 < len(rows) <= _FEW_ROWS or matrix.size <= _BLOCK_VALUES:
+    """A GEMM repacks the matrix, which for a few rows takes longer than multiplying.
+
+    So each row has a GEMV, of a block that stays in the cache, but that is large enough for BLAS to use its threads.
+    """
+    if not 1 < len(rows) <= _FEW_ROWS or not matrix.size:
         return rows @ matrix.T
     step = max(_BLOCK_VALUES // matrix.shape[1], 1)
-    return np.hstack([rows @ matrix[start : start + step].T for start in range(0, len(matrix), step)])
+    return np.hstack([matrix[start : start + step] @ rows[:, :, None] for start in range(0, len(matrix), step)])[..., 0]
