@@ -39,10 +39,14 @@ def draft_logits(model, request):
     return np.stack(rows)
 
 
+def drafted_ids(source):
+    return np.concatenate(draft_vocabulary(source.config["vocab_size"]))
+
+
 def error_of(model, source, request=None, seen=slice(None)):
-    request = request or started(model, random_tokens(source.config, 63))[1]  # its drafts cross a page
+    request = request or started(model, random_tokens(source.config, 63))[1]
     logits, expected = draft_logits(model, request), source.draft_logits(request.tokens, DRAFTS, seen)
-    ids = np.concatenate(draft_vocabulary(source.config["vocab_size"]))
+    ids = drafted_ids(source)
     assert (np.delete(logits, ids, axis=1) == -np.inf).all()
     return max(map(relative_error, logits[:, ids], expected[:, ids]))
 
@@ -53,9 +57,15 @@ def from_arrays(source, device="cpu", arrays=None, **options):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_chained_drafts_have_the_logits_of_transformers(where, name):
-    source = with_head(name)
-    bound = 1e-4 if where == "cpu" else 1.5 * source.bf16_error(random_tokens(source.config, 64), DRAFTS)
-    assert error_of(from_arrays(source, where, speculate="mtp"), source) < bound
+    """On a GPU, within 1.5 times the error of transformers' own bf16. The first prompt's drafts cross a page."""
+    source, ours, exact, rounded = with_head(name), [], [], []
+    model, ids = from_arrays(source, where, speculate="mtp"), drafted_ids(source)
+    for length in (63, 2, 9, 17) if name != "many-tokens" else (63, 2):
+        _, request = started(model, random_tokens(source.config, length, seed=length))
+        ours.append(draft_logits(model, request)[:, ids])
+        exact.append(source.draft_logits(request.tokens, DRAFTS)[:, ids])
+        rounded.append(source.in_bf16().draft_logits(request.tokens, DRAFTS)[:, ids])
+    assert relative_error(ours, exact) < (1e-5 if where == "cpu" else 1.5 * relative_error(rounded, exact))
 
 
 @pytest.mark.parametrize("name", ["dense", "moe"])
@@ -115,12 +125,23 @@ def test_an_update_replaces_the_head_or_keeps_it(where):
         model.update({name: array for name, array in old.arrays.items() if name != "mtp.norm.weight"})
 
 
-def test_quantizing_while_loading_includes_the_head(where):
+def test_quantizing_while_loading_includes_the_head():
     source = with_head("many-tokens")
-    model = from_arrays(source, where, quantize="int8", speculate="mtp")
+    model = from_arrays(source, quantize="int8")
     names = {part.name for linear in find(Linear, model._architecture.mtp) for part in linear.parts}
     assert names - model._low_bit_bytes.keys() == set()
     assert 1e-3 < error_of(model, source) < 0.1
+
+
+def test_drafts_read_their_rows_of_a_low_bit_head_in_place(device):
+    source = with_head("many-tokens")
+    names = "model.embed_tokens.weight", "mtp.fc.weight"
+    arrays = source.arrays | {name: nybble.quantize(source.arrays[name].numpy(), "int8") for name in names}
+    assert error_of(from_arrays(source, "cuda", arrays), source) < 0.1
+
+
+def test_auto_leaves_out_a_head_that_a_gpu_would_not_use(device):
+    assert [bool(from_arrays(with_head(name), "cuda")._architecture.mtp) for name in ("dense", "moe")] == [True, False]
 
 
 @pytest.mark.parametrize(

@@ -14,11 +14,13 @@ from nybble.engine.stream import reply_of
 from support.engine import CONFIGS, HYBRID, ONE_LAYER
 from support.families import FAMILIES
 from support.models import arrays_of, random_model, random_tokens
+from support.mtp import with_head
 from support.replies import SteppedEngine, check_reply
 
 MODELS = {
     "dense": ONE_LAYER,
     "hybrid": CONFIGS[HYBRID],
+    "mtp": with_head("dense").config,
     "windows": FAMILIES["ministral"] | {"sliding_window": 40},
     "longrope": FAMILIES["phi3-longrope"] | {"original_max_position_embeddings": 130, "sliding_window": 70},
 }
@@ -37,25 +39,32 @@ LENGTHS = [1, 5, 60, 63, 64, 90, 124, 127, 129, 150, 188, 191, 215]
 
 @functools.cache
 def oracle_of(name):
-    return random_model(MODELS[name])
+    return with_head("dense").model if name == "mtp" else random_model(MODELS[name])
 
 
 class Requests(RuleBasedStateMachine):
     def __init__(self, name, seen):
         super().__init__()
         self.config, self.oracle, self.seen = MODELS[name], oracle_of(name), seen
+        self.arrays = with_head("dense").arrays if name == "mtp" else arrays_of(self.oracle)
         self.asked, self.stack, self.engine = [], ExitStack(), None
 
     @initialize(pages=st.integers(4, 8), prefix_cache=st.sampled_from([True, True, False]), runs_ahead=st.booleans())
     def load(self, pages, prefix_cache, runs_ahead):
-        self.model = nybble.Model.from_arrays(self.config, arrays_of(self.oracle), device="cpu")
+        self.model = nybble.Model.from_arrays(self.config, self.arrays, device="cpu")
         backend = self.model._backend
         self.memory, backend.chunk_tokens, backend.runs_ahead = backend.memory, 96, runs_ahead
         self.memory.limit = (
             pages * (backend.pages.entry_bytes + backend.window_pages.entry_bytes) + 3 * backend.states.entry_bytes
         )
-        self.engine = SteppedEngine(backend, None, prefix_cache)
+        backend.round_costs = dict.fromkeys(backend.round_costs, (0, 0.01))  # which makes its pauses short
+        self.engine = SteppedEngine(backend, None, prefix_cache, "auto")
+        # Random tokens seldom repeat, so it is told to draft at most lengths.
+        self.engine._speculator.wanted = lambda request: len(request.tokens) % 4 * self.may_draft(request)
         self.stack.enter_context(self.memory.busy())
+
+    def may_draft(self, request):
+        return self.engine._speculator.policy(request).resume_at <= len(request.tokens) < request.limit - 1
 
     @rule(
         asked=st.lists(
@@ -123,7 +132,7 @@ class Requests(RuleBasedStateMachine):
             assert request.cancelled or stops[-1] or len(stops) == request.options.max_tokens
             check_reply(self.oracle, prompt, options, reply)
             self.seen.update(hits=reply.cached_tokens > 0, cancelled=request.finish_reason == "cancelled", replies=1)
-        self.seen.update(preemptions=self.engine.statistics().preemptions)
+        self.seen.update(preemptions=self.engine.statistics().preemptions, rounds=self.engine.statistics().rounds)
         self.every_entry_has_one_owner()
         self.memory.prefixes.clear()
         self.stack.close()
@@ -143,4 +152,4 @@ def test_any_history_gives_the_replies_of_transformers(name):
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(lambda: Requests(name, seen), settings=rules)
-    assert min(seen[kind] for kind in ("hits", "cancelled", "preemptions")) >= 3, seen
+    assert min(seen[kind] for kind in ("hits", "cancelled", "preemptions", "rounds")) >= 3, seen

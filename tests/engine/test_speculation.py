@@ -6,6 +6,7 @@ import itertools
 import pytest
 
 import nybble
+from nybble.dispatch import choices
 from nybble.engine import speculation
 from nybble.engine.pools import Window
 from nybble.engine.speculation import Policy
@@ -22,6 +23,7 @@ MODELS = {
     "mixture": CONFIGS["all-experts"],
     "windows": FAMILIES["ministral"] | {"sliding_window": 9},
     "gemma4": FAMILIES["gemma4-small"],
+    "wide-heads": ONE_LAYER | {"head_dim": 320, "num_key_value_heads": 1, "max_position_embeddings": 256},
     "longrope": FAMILIES["phi3-longrope"] | {"original_max_position_embeddings": 84},
 }
 OPTIONS = {
@@ -84,6 +86,17 @@ def test_rounds_on_a_gpu(device, script, name):
     check_reply(oracle_of(name), prompt, options, reply, "cuda")
     assert reply.accepted == 9
     assert is_idle(model)
+
+
+@pytest.mark.parametrize("name", ["gemma4", "wide-heads"])
+def test_a_dense_model_in_graphs_has_the_same_bits_with_drafts(device, script, name):
+    """So "auto" drafts. At this length attention has several splits, which grow within a round."""
+    prompt, options = random_tokens(MODELS[name], 122), {"max_tokens": 17, "logprobs": 3, "temperature": 1.0, "seed": 2}
+    expected = (plain := loaded(name, "cuda", speculate=None)).generate(prompt, **options)
+    script(prompt + expected.tokens, [2, 7, 0, 3])
+    reply = loaded(name, "cuda").generate(prompt, **options)
+    assert plain.blocks is None
+    assert (reply, reply.accepted) == (expected, 12)
 
 
 def test_rejected_drafts_past_a_window_free_no_page_early(script):
@@ -177,9 +190,16 @@ def test_ngrams_draft_a_copy_and_leave_prose_alone():
     assert len(steps) < 30
 
 
-def test_auto_leaves_a_megakernel_to_itself(device):
-    reply = loaded("dense", "cuda").generate([9] * 20, max_tokens=6, logit_bias={9: 50.0})
-    assert (reply.tokens, reply.drafted) == ([9] * 6, 0)
+def test_auto_makes_no_drafts_whose_bits_would_differ(device, monkeypatch):
+    def drafted(model):
+        reply = model.generate([9] * 20, max_tokens=6, logit_bias={9: 50.0})
+        assert reply.tokens == [9] * 6
+        return reply.drafted
+
+    assert not drafted(loaded("mixture", "cuda"))
+    assert drafted(in_graphs := loaded("wide-heads", "cuda"))
+    monkeypatch.setitem(choices.TUNED, (4,), (1, 1))
+    assert not drafted(in_graphs)
 
 
 def speed(per_round, per_draft, right, count=1000):
@@ -194,7 +214,7 @@ def speed(per_round, per_draft, right, count=1000):
     return (len(tokens) - 1) / steps
 
 
-@pytest.mark.parametrize("costs", [(0, 0.05), (0, 0.15), (0.3, 0.1), (1, 0.2)])
+@pytest.mark.parametrize("costs", [(0, 0.05), (0, 0.15), (0.3, 0.1), (0.2, 0.3)])
 def test_the_policy_backs_off_and_comes_back(costs):
     best = 8 / (1 + costs[0] + 7 * costs[1])
     assert speed(*costs, lambda _: 0, count=256) >= 0.98

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from support.accuracy import in_bf16
-from support.models import MOE, TINY, arrays_of, random_model, relative_error
+from support.models import MOE, TINY, arrays_of, random_model
 
 CONFIGS = {
     "dense": TINY["qwen3_5-ratio3"],
@@ -48,11 +48,10 @@ class WithHead:
             rows.append(self.model.lm_head(last)[0].float().numpy())
         return np.stack(rows)
 
-    def bf16_error(self, tokens, drafts):
-        """The largest of those logits' errors, when transformers computes in bf16."""
+    def in_bf16(self):
         rounded = copy.copy(self)
         rounded.model, rounded.head, rounded.fc = in_bf16(self.model), in_bf16(self.head), self.fc.bfloat16()
-        return max(map(relative_error, rounded.draft_logits(tokens, drafts), self.draft_logits(tokens, drafts)))
+        return rounded
 
 
 @functools.cache

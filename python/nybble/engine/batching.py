@@ -53,6 +53,7 @@ class BatchShape(NamedTuple):
     has_checkpoints: bool
     has_window_pages: bool = False  # without those, all layers use the one page table
     has_snapshots: bool = False
+    has_token_lengths: bool = False
 
     @classmethod
     def of(cls, segments: Sequence[Segment], all_logits: bool) -> "BatchShape":
@@ -68,7 +69,8 @@ class BatchShape(NamedTuple):
         tokens, count = self.tokens, self.sequences
         outputs, checkpoints = tokens if self.all_logits else count, 2 * count * self.has_checkpoints
         pages = [tokens, count * self.table_width] * (1 + self.has_window_pages)
-        return [tokens, tokens, outputs, count + 1, count, count, checkpoints, tokens * self.has_snapshots, *pages]
+        drafts = tokens * self.has_snapshots, tokens * self.has_token_lengths
+        return [tokens, tokens, outputs, count + 1, count, count, checkpoints, *drafts, *pages]
 
     def pack(self, segments: Sequence[Segment]) -> NDArray[np.int32]:
         """The indices of a step. They end with the last page that is in use, since a page table can be long."""
@@ -90,8 +92,9 @@ class BatchShape(NamedTuple):
             state_slots,
             [i for pair in checkpoints for i in pair or (-1, -1)] if self.has_checkpoints else [],
             snapshots[0],
+            range(starts[0] + 1, lengths[0] + 1) if self.has_token_lengths else [],
         ]
-        indices, paddings = array("i"), (-1, -1, -1, offsets[-1], 0, -1, -1, -1)
+        indices, paddings = array("i"), (-1, -1, -1, offsets[-1], 0, -1, -1, -1, 0)
         for column, size, padding in zip(columns, self.sizes, paddings, strict=False):
             indices += array("i", column) + array("i", [padding]) * (size - len(column))
         no_pages = array("i", [-1]) * self.table_width
@@ -109,13 +112,14 @@ class BatchShape(NamedTuple):
     def batch(self, indices: Array, caches: Mapping[Cache, Array], dtype: str, wide_dtype: str) -> Batch:
         """Views of `indices`, which has room for all that `pack` could give."""
         views = (indices[start:end] for start, end in pairwise(accumulate(self.sizes, initial=0)))
-        tokens, positions, outputs, offsets, lengths, state_slots, checkpoints, snapshots = islice(views, 8)
+        tokens, positions, outputs, offsets, lengths, state_slots, checkpoints, snapshots, ends = islice(views, 9)
         pools = [Pages(slots, next(views).reshape(self.sequences, self.table_width)) for slots in views]
         return Batch(
             *(tokens, positions, outputs, offsets, lengths, state_slots),
             checkpoints.reshape(self.sequences, 2) if self.has_checkpoints else None,
             *(pools[0], pools[-1], caches, dtype, wide_dtype),
             snapshots=snapshots[None] if self.has_snapshots else None,
+            token_lengths=ends if self.has_token_lengths else None,
         )
 
 

@@ -14,7 +14,7 @@ from nybble.engine.limits import check_gpu_limits
 from nybble.engine.memory import check_host_memory
 from nybble.engine.progress import progress
 from nybble.engine.sequence import Backend
-from nybble.layers import EACH, Architecture, Tensor, find
+from nybble.layers import EACH, Architecture, Experts, Tensor, find
 from nybble.loading.precision import check_options, quantized_tensors
 from nybble.loading.quantizing import Read, quantizing
 from nybble.loading.updating import Form, NewValues
@@ -107,6 +107,8 @@ class Placement:
         if self.speculate not in ("auto", "mtp"):
             return False
         try:
+            if self._gpu and self.speculate == "auto" and architecture.mtp:
+                _check_megakernel_drafts(architecture, self._gpu)
             check_mtp(architecture, arrays, self._index)
             if self._gpu is None:
                 check_host_memory(architecture, 4 * sum(prod(each.shape) for each in find(Tensor, architecture.mtp)))
@@ -123,6 +125,15 @@ class Placement:
             if self._format:
                 read = stack.enter_context(quantizing(architecture, read, self._format, self._keep, self._index))
             yield Values(tensors, read)
+
+
+def _check_megakernel_drafts(architecture: Architecture, gpu: "driver.Device") -> None:
+    """Graphs cannot verify a hybrid model's drafts exactly, so elsewhere its head would only take memory."""
+    from nybble.megakernel.limits import DeclinedError, check_layers
+
+    check_layers(architecture, gpu.shared_memory)
+    if find(Experts, architecture):
+        raise DeclinedError("the megakernel makes no drafts for a mixture")
 
 
 def _gpu(device: object) -> "driver.Device | None":

@@ -21,7 +21,7 @@ from nybble.loading.host import load_on_host
 from nybble.loading.values import Advance, Value
 
 _CHUNK_TOKENS = 384  # enough for efficient GEMMs, and few enough for the activations to stay in the cache
-_ROUND_COSTS = {"ngram": (1.0, 0.1), "mtp": (1.0, 0.2)}  # BLAS multiplies one row much faster than two
+_ROUND_COSTS = {"ngram": (0.15, 0.22), "mtp": (0.2, 0.3)}
 
 
 class _Step(NamedTuple):
@@ -32,7 +32,7 @@ class _Step(NamedTuple):
 
 class CpuBackend(Backend):
     device, chunk_tokens, runs_ahead = "cpu", _CHUNK_TOKENS, False
-    round_costs, verifies_exactly = _ROUND_COSTS, True  # as far as float32 can tell
+    round_costs = _ROUND_COSTS
 
     def __init__(
         self, architecture: Architecture, arrays: Mapping[str, Value], advance: Advance, cache_memory: int | None
@@ -46,6 +46,9 @@ class CpuBackend(Backend):
         self.memory = Allocator(pools, window, cache_memory, _share)
         if architecture.mtp:
             self.drafter = HostMtpDrafter(architecture, self.memory, self.chunk_tokens)
+
+    def verifies_exactly(self) -> bool:
+        return True  # to float32's rounding
 
     def sequence(self, capacity: int) -> "CpuSequence":
         return CpuSequence(self, capacity)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from nybble.engine.allocator import Allocator
 from nybble.engine.batching import Drawn, Segment, rotary_offset
 from nybble.engine.drafters import DeviceMtpDrafter
-from nybble.engine.graphs import Graphs, activation_dtype, chunk_tokens
+from nybble.engine.graphs import Graphs, activation_dtype, chunk_tokens, verifies_exactly
 from nybble.engine.lone import MegakernelDecoder, logits_buffer, place_of
 from nybble.engine.pools import DevicePool, Window, caches_by_pool
 from nybble.engine.sequence import Backend, Sequence, draw
@@ -92,6 +92,9 @@ class GpuBackend(Backend):
         if plan and self.megakernel:
             self.blocks, self.max_blocks = plan.blocks, device.multiprocessors
             self.lone_decoder = MegakernelDecoder(self.megakernel, table_width, self.states)
+
+    def verifies_exactly(self) -> bool:
+        return not self.megakernel and verifies_exactly(self.architecture)
 
     def sequence(self, capacity: int) -> "GpuSequence":
         return GpuSequence(self, capacity)

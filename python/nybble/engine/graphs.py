@@ -4,9 +4,10 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
+from nybble.dispatch import choices
 from nybble.engine.batching import BatchShape, Drawn, Segment
 from nybble.frameworks import Array
-from nybble.layers import Architecture, Batch, Cache, Experts, Linear, find
+from nybble.layers import Architecture, Batch, Cache, DeltaNet, Experts, Linear, find
 from nybble.runtime.arena import Arena, Launch
 from nybble.runtime.arrays import DeviceArray
 from nybble.runtime.driver import Device, Graph
@@ -16,6 +17,7 @@ from nybble.runtime.driver import Device, Graph
 _MOST_TOKENS = 4096
 _ACTIVATION_BYTES = 256 << 20
 _CHUNK_MULTIPLE = 256  # the widest tile of `linear`
+_FEW_TOKENS = 8  # its narrowest
 _MOST_GRAPHS = 128
 _LEAST_TABLE_WIDTH = 32
 
@@ -64,10 +66,10 @@ class Graphs:
 
     def _padded(self, shape: BatchShape) -> BatchShape:
         tokens, sequences = shape.tokens, shape.sequences
+        if shape.has_snapshots:  # padding would choose other kernels than a step of one token has
+            return shape._replace(table_width=self._table_width, has_token_lengths=True)
         if sequences == 1:
-            return shape._replace(
-                tokens=tokens if shape.has_snapshots else bucket(tokens), table_width=self._table_width
-            )
+            return shape._replace(tokens=bucket(tokens), table_width=self._table_width)
         # `paged_attention` splits the keys by the table's width, so that is not much more than the longest needs.
         width = _LEAST_TABLE_WIDTH
         while width < shape.table_width:
@@ -87,6 +89,15 @@ class Graphs:
         # These views do not own their bytes, so other graphs can have them.
         results = tuple(DeviceArray(each.address, each.shape, "float32", device.index, self.arena) for each in results)
         return _Captured(device.capture(launches), indices, results)
+
+
+def verifies_exactly(architecture: Architecture) -> bool:
+    """Whether a token has the same bits in a step with drafts as in one without.
+
+    `moe` divides its sums by the number of tokens, and so may a tuned `linear`. DeltaNet has kernels for one token.
+    """
+    is_tuned = any(tokens <= _FEW_TOKENS for tokens, *_ in list(choices.TUNED))
+    return not (is_tuned or find(Experts, architecture) or find(DeltaNet, architecture))
 
 
 def activation_dtype(device: Device) -> str:

@@ -60,7 +60,6 @@ class Backend(ABC):
     drafter: "MtpDrafter | None" = None
     stream: Array  # the last forward's residual stream before the final norm, which lasts as long as its logits
     round_costs: Mapping[str, tuple[float, float]]  # for each drafter, the steps that a round and each draft add
-    verifies_exactly = False  # a token's logits are the same in a round of drafts as in a plain step
     fault = ""  # why it cannot be used
     version = 0  # of its weights
 
@@ -71,6 +70,10 @@ class Backend(ABC):
         """The size of a step that keeps the logits of all its tokens."""
         count = max(nbytes // (4 * self.architecture.vocab_size), 1)
         return count // 64 * 64 or count  # which needs no padding
+
+    @abstractmethod
+    def verifies_exactly(self) -> bool:
+        """Whether a `forward` over drafts gives the logits that a lone request would get without them."""
 
     @abstractmethod
     def sequence(self, capacity: int) -> "Sequence": ...

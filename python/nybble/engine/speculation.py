@@ -97,7 +97,8 @@ class Speculator:
     def __init__(self, backend: Backend, scheduler: Scheduler, speculate: str | None) -> None:
         self._backend, self._scheduler = backend, scheduler
         self.source = ("mtp" if backend.drafter else "ngram") if speculate == "auto" else speculate
-        self._runs_rounds = backend.verifies_exactly if speculate == "auto" else speculate is not None
+        self._runs_rounds = backend.verifies_exactly() if speculate == "auto" else speculate is not None
+        self._is_auto = speculate == "auto"
         self._policies = WeakKeyDictionary[Request, Policy]()
         self.rounds = self.drafted = self.accepted = 0
 
@@ -111,7 +112,8 @@ class Speculator:
     def wanted(self, request: Request) -> int:
         """The drafts of a round for this request, if it ran alone. This needs no lock."""
         most = min(MOST_DRAFTS, request.limit - len(request.tokens) - 1)
-        return self.policy(request).drafts(request.tokens, most) if self._runs_rounds else 0
+        count = self.policy(request).drafts(request.tokens, most) if self._runs_rounds else 0
+        return 0 if count and self._is_auto and not self._backend.verifies_exactly() else count  # after `tune`
 
     def record(self, request: Request, drafted: int, accepted: int) -> None:
         """Of one round. The request's own counts must be final before it ends, so they are the caller's to keep."""

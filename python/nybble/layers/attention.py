@@ -1,12 +1,14 @@
 """Causal grouped-query attention with rotary positions."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from nybble.frameworks import Array
 from nybble.layers.batch import Batch, Cache
 from nybble.layers.norm import Norm
 from nybble.layers.parameters import Linear, Tensor, Vector
 from nybble.layers.rotary import Rotary
+from nybble.ops.gather import gather_rows
 from nybble.ops.paged import paged_attention, qk_norm_rope_cache
 
 
@@ -64,13 +66,13 @@ class Attention:
         )[0]
 
     def attend(self, q: Array, batch: Batch, gate: Array | None = None) -> Array:
-        y = paged_attention(
-            *(q, batch.caches[self.keys], batch.caches[self.values], batch.pages_of(self.keys).table, batch.lengths),
-            offsets=batch.offsets,
-            scale=self.scale,
-            gate=gate,
-            window=self.window,
-            sinks=self.sink_scores and self.sink_scores.array,
-            soft_cap=self.soft_cap,
-        )
+        keys = batch.caches[self.keys], batch.caches[self.values], batch.pages_of(self.keys).table
+        sinks = self.sink_scores and self.sink_scores.array
+        attention = partial(paged_attention, scale=self.scale, window=self.window, sinks=sinks, soft_cap=self.soft_cap)
+        if batch.token_lengths is None:
+            y = attention(q, *keys, batch.lengths, offsets=batch.offsets, gate=gate)
+        else:  # the kernel divides the keys by the number of queries, and a draft must get the sums of a plain step
+            y = gather_rows(q.reshape(len(q), -1), batch.outputs).reshape(*q.shape)
+            for t in (slice(i, i + 1) for i in range(len(q))):
+                attention(q[t], *keys, batch.token_lengths[t], gate=None if gate is None else gate[t], out=y[t])
         return self.out_proj(y.reshape(len(q), -1), batch.wide_dtype, self.out_bias)

@@ -52,6 +52,7 @@ class Batch:
     # [1, T], where one sequence verifies drafts: for each token, a slot that gets the recurrent state after it. All
     # start as copies of the first, which is the sequence's own.
     snapshots: Array | None = None
+    token_lengths: Array | None = None  # [T]: with these, that sequence's length after each token, each attends alone
 
     def pages_of(self, cache: Cache) -> Pages:
         return self.window_pages if cache.window else self.pages

@@ -30,8 +30,8 @@ def update(
 
 
 def run(name: str, arrays: list[Array], integers: Sequence[int], out: Array | None, stream: Any) -> tuple[Array, ...]:
-    if (scope := SCOPE.get()) and out is None and isinstance(arrays[0], DeviceArray):
-        return _run_in_scope(scope, name, arrays, integers)
+    if (scope := SCOPE.get()) and (out is None or stream is None) and isinstance(arrays[0], DeviceArray):
+        return _run_in_scope(scope, name, arrays, integers, [] if out is None else [out])
     device = frameworks.cuda_device(arrays[0])
     if device is None:
         return _run_on_host(name, arrays, integers, out, stream)
@@ -55,12 +55,15 @@ def run(name: str, arrays: list[Array], integers: Sequence[int], out: Array | No
     return (*outputs, *made)
 
 
-def _run_in_scope(scope: Scope, name: str, arrays: list[DeviceArray], integers: Sequence[int]) -> tuple[Array, ...]:
+def _run_in_scope(
+    scope: Scope, name: str, arrays: list[DeviceArray], integers: Sequence[int], outs: list[DeviceArray]
+) -> tuple[Array, ...]:
     """The results and the scratch come from the scope's arena, so nothing allocates or waits."""
     op, views = OPS[name], [array.view for array in arrays]
     if choices.TUNED:
         integers = choices.tuned(name, views[0].shape, integers)
-    results = [scope.arena.empty(shape, dtype) for shape, dtype in op.plan(views, integers)]
+    planned = op.plan(views, integers, [out.view for out in outs])[len(outs) :]
+    results = [*outs, *(scope.arena.empty(shape, dtype) for shape, dtype in planned)]
     scope.launch(Launch(op, views, integers, [result.view for result in results]))
     return tuple(results[: op.outputs])
 
