@@ -181,3 +181,15 @@ def test_closed_outputs(generate, folder, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", None)
         assert generate("Hi") == (1, "", "nybble: stdout is closed, so the result would be lost\n")
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"), [((), "auto"), (("--speculate", "ngram"), "ngram"), (("--speculate", "none"), None)]
+)
+def test_the_choice_of_drafts_reaches_the_model(folder, capsys, monkeypatch, flags, expected):
+    chosen = []
+    monkeypatch.setattr(
+        nybble, "load", lambda *a, **options: chosen.append(options["speculate"]) or load(*a, **options)
+    )
+    assert run_command(capsys, "generate", "Hi", "-m", folder, "--device", "cpu", "--max-tokens", 2, *flags)[0] == 0
+    assert chosen == [expected]

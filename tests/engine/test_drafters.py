@@ -12,6 +12,7 @@ from nybble.layers import Linear, draft_vocabulary, find
 from support.gguf_models import write_gguf
 from support.models import TINY, arrays_of, random_model, random_tokens, relative_error
 from support.mtp import CONFIGS, with_head
+from support.quantizing import quantized, write_source
 from support.replies import SteppedEngine
 
 DRAFTS = [5, 7]
@@ -78,6 +79,12 @@ def test_the_head_from_files(tmp_path, name):
     source.model.config.save_pretrained(folder := tmp_path / "folder")
     save_file({name: array.contiguous() for name, array in source.arrays.items()}, folder / "model.safetensors")
     assert error_of(nybble.load(folder, device="cpu"), source) < 1e-4
+
+
+def test_nybble_quantize_keeps_the_head(tmp_path):
+    source = with_head("many-tokens")
+    folder = quantized(write_source(tmp_path / "source", source.config, source.arrays), tmp_path / "out", "int8")
+    assert error_of(nybble.load(folder, device="cpu", speculate="mtp"), source) < 0.1
 
 
 def test_the_heads_cache_follows_chunks_and_rounds():

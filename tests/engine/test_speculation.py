@@ -10,9 +10,10 @@ from nybble.dispatch import choices
 from nybble.engine import speculation
 from nybble.engine.pools import Window
 from nybble.engine.speculation import Policy
+from support.checkpoints import IM_END, write_tokenizer
 from support.engine import CONFIGS, HYBRID, ONE_LAYER
 from support.families import FAMILIES
-from support.models import arrays_of, random_model, random_tokens
+from support.models import TINY, arrays_of, random_model, random_tokens
 from support.mtp import with_head
 from support.replies import SteppedEngine, check_reply
 from support.scripted import dictate, is_idle
@@ -145,6 +146,34 @@ def test_a_stop_token_among_accepted_drafts_ends_the_reply(script):
     for last in range(1, 11):
         reply = loaded("hybrid").generate(prompt, stop_tokens=[tokens[last]], **options)
         assert (reply.tokens, reply.finish_reason) == (tokens[: tokens.index(tokens[last]) + 1], "stop")
+
+
+@pytest.mark.parametrize("extra", ["stop", "json_schema"])
+def test_stop_strings_and_schemas_within_a_round(tmp_path, script, extra):
+    config, folder = TINY["llama3"] | {"eos_token_id": IM_END}, write_tokenizer(tmp_path)
+    arrays, options = arrays_of(random_model(config)), {"max_tokens": 30, "temperature": 9.0, "seed": 0}
+    plain, model = (
+        nybble.Model.from_arrays(config, arrays, device="cpu", tokenizer=folder, speculate=s) for s in (None, "auto")
+    )
+    options["logit_bias"] = dict.fromkeys(plain.tokenize("abcdefgh"), 300.0)
+    whole = plain.generate("Hi", **options)
+    options[extra] = whole.text[10:14] if extra == "stop" else {"type": "string", "minLength": 9, "maxLength": 11}
+    expected = plain.generate("Hi", **options)
+    script(plain.tokenize("Hi") + (whole if extra == "stop" else expected).tokens, [7])
+    reply = model.generate("Hi", **options)
+    assert (reply, reply.finish_reason) == (expected, "stop")
+    assert reply.accepted > 7
+
+
+def test_rounds_and_launches_of_the_megakernel_take_turns(device, monkeypatch):
+    """The kernel runs ahead of the host, so where a round falls varies."""
+    model, prompt = loaded("hybrid", "cuda", speculate="ngram"), random_tokens(MODELS["hybrid"], 9)
+    monkeypatch.setattr(model._backend.lone_decoder, "most_steps", 4)
+    monkeypatch.setattr(speculation, "ngram_drafts", lambda tokens, count: [1] * count)
+    monkeypatch.setattr(Policy, "drafts", lambda self, tokens, most: min(most, 2) * (len(tokens) % 10 < 6))
+    reply = model.generate(prompt, max_tokens=24)
+    check_reply(oracle_of("hybrid"), prompt, {}, reply, "cuda")
+    assert 2 <= model._engine.statistics().rounds < 16
 
 
 def test_a_newcomer_ends_the_drafts_and_a_cancel_leaks_nothing():

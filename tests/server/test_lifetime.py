@@ -205,3 +205,16 @@ def test_health_fails_with_the_device(tmp_path, checkpoint):
         (tmp_path / "broken").touch()
         server.ask("/v1/chat/completions", {"messages": asking("Hi")})
         assert server.ask("/health").status == 503
+
+
+def test_metrics_count_drafts(unscripted):
+    def readings():
+        return [
+            unscripted.metric(f"vllm:spec_decode_num_{n}_total") for n in ("drafts", "accepted_tokens", "draft_tokens")
+        ]
+
+    before = readings()
+    unscripted.openai.completions.create(model=NAME, prompt=[9] * 20, max_tokens=20, logit_bias={"9": 100})
+    unscripted.wait_for_load(0)
+    rounds, accepted, drafted = (new - old for new, old in zip(readings(), before, strict=True))
+    assert 0 < rounds < accepted == drafted < 20

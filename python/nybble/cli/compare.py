@@ -30,7 +30,7 @@ def compare(
 def measure(
     original: str, other: str | Path, given: Sequence[documents.Document] | None, device: str
 ) -> dict[str, str]:
-    first, second = (nybble.load(source, device=device) for source in (original, other))
+    first, second = (nybble.load(source, device=device, speculate=None) for source in (original, other))
     if given is None:
         options.note("Comparing on the original's own text, which favors a model calibrated on such; see --text")
     ids = comparison.own_text(first) if given is None else comparison.tokenized(first, given)

@@ -97,7 +97,7 @@ def verifies_exactly(architecture: Architecture) -> bool:
     `moe` divides its sums by the number of tokens, and so may a tuned `linear`. DeltaNet has kernels for one token.
     """
     is_tuned = any(tokens <= _FEW_TOKENS for tokens, *_ in list(choices.TUNED))
-    return not (is_tuned or find(Experts, architecture) or find(DeltaNet, architecture))
+    return not is_tuned and not any(isinstance(part, Experts | DeltaNet) for part in architecture.parts)
 
 
 def activation_dtype(device: Device) -> str:
