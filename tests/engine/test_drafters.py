@@ -81,9 +81,12 @@ def test_the_head_from_files(tmp_path, name):
     assert error_of(nybble.load(folder, device="cpu"), source) < 1e-4
 
 
-def test_nybble_quantize_keeps_the_head(tmp_path):
+@pytest.mark.parametrize("flags", [(), ("--calibration", "self", "--tokens", 256)])
+def test_nybble_quantize_keeps_the_head(tmp_path, flags):
     source = with_head("many-tokens")
-    folder = quantized(write_source(tmp_path / "source", source.config, source.arrays), tmp_path / "out", "int8")
+    folder = quantized(
+        write_source(tmp_path / "source", source.config, source.arrays), tmp_path / "out", "int8", *flags
+    )
     assert error_of(nybble.load(folder, device="cpu", speculate="mtp"), source) < 0.1
 
 

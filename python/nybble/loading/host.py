@@ -11,14 +11,16 @@ from nybble.loading.values import Advance, Value, read_floats
 from nybble.weights import Weight, dequantize
 
 
-def load_on_host(architecture: Architecture, arrays: Mapping[str, Value], advance: Advance) -> None:
+def load_on_host(node: object, arrays: Mapping[str, Value], advance: Advance) -> None:
+    """Of a model with its MTP head, or of one of its parts."""
+
     def read(tensor: Tensor) -> NDArray[np.floating]:
         value = arrays[tensor.name]
         advance()
         return np.asarray(dequantize(value) if isinstance(value, Weight) else value)
 
-    mtp = architecture.mtp_among(arrays)
-    for linear in dict.fromkeys([*find(Linear, architecture), *find(Linear, mtp)]):
+    mtp = node.mtp_among(arrays) if isinstance(node, Architecture) else None
+    for linear in dict.fromkeys([*find(Linear, node), *find(Linear, mtp)]):
         first = linear.parts[0]
         is_padded = len(linear.parts) > 1 and not linear.gated
         starts = linear.offsets if is_padded else list(accumulate((part.shape[-2] for part in linear.parts), initial=0))
@@ -30,5 +32,5 @@ def load_on_host(architecture: Architecture, arrays: Mapping[str, Value], advanc
             joined[..., start : start + part.shape[-2], :] = read(part)
             joined[..., start + part.shape[-2] : end, :] = 0
         linear.weights = [joined]
-    for vector in dict.fromkeys([*find(Vector, architecture), *find(Vector, mtp)]):
+    for vector in dict.fromkeys([*find(Vector, node), *find(Vector, mtp)]):
         vector.array = vector.make(lambda tensor: read_floats(arrays, tensor))

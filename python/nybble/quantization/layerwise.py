@@ -6,7 +6,7 @@ This is the one place in the folder that knows what `Architecture.__call__` does
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, pairwise
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -96,7 +96,7 @@ class Layerwise:
     def _load(self, part: object) -> None:
         tensors = part.parts if isinstance(part, Linear) else find(Tensor, part)
         values = Values(tensors, lambda tensor: gathered(tensor, self.arrays, None))
-        load_on_host(cast(Architecture, part), values, lambda: None)  # it only looks for the parts within
+        load_on_host(part, values, lambda: None)
 
 
 def rows_of(linear: Linear) -> dict[Tensor, slice]:
