@@ -47,5 +47,6 @@ function(nybble_add_tier tier)
                          -Wno-deprecated-gpu-targets)
 endfunction()
 
-# The decode kernel switches over all layouts for each chunk, and a tree of comparisons takes 200 clocks.
-set_source_files_properties(cuda/megakernel/launch.cu PROPERTIES COMPILE_OPTIONS --jump-table-density=50)
+# The decode kernel switches over all layouts for each chunk, and a tree of comparisons takes 200 clocks. Its
+# instantiations must round alike, which they would not if the compiler chose what to fuse.
+set_source_files_properties(cuda/megakernel/launch.cu PROPERTIES COMPILE_OPTIONS "--jump-table-density=50;-fmad=false")

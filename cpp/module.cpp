@@ -7,6 +7,7 @@
 #include <stdexcept>
 
 #include "bindings.h"
+#include "megakernel/plan.h"
 #include "tiers.h"
 
 namespace nb = nanobind;

@@ -21,7 +21,8 @@ NYBBLE_DEVICE float swiglu(float gate, float up, float limit) {
 }
 
 // In its usual approximation by tanh, since (1 + tanh(z)) / 2 is sigmoid(2 z).
-NYBBLE_DEVICE float gelu(float x) { return x * sigmoid(x * (1.5957691f + 0.07135482f * x * x)); }
+NYBBLE_DEVICE float gelu_logit(float x) { return x * (1.5957691f + 0.07135482f * x * x); }
+NYBBLE_DEVICE float gelu(float x) { return x * sigmoid(gelu_logit(x)); }
 
 // To 3e-7. The instruction of that name has only 11 bits, which a soft cap would multiply by 50.
 NYBBLE_DEVICE float fast_tanh(float x) { return 2 * sigmoid(2 * x) - 1; }

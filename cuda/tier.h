@@ -6,13 +6,16 @@
 #include "collectives/collectives.h"
 #include "hyper/hyper.h"
 #include "linear/linear.h"
-#include "megakernel/plan.h"
 #include "moe/moe.h"
 #include "recurrent/recurrent.h"
 #include "sampling/sampling.h"
 #include "weights/quantize.h"
 
 namespace nybble {
+
+namespace megakernel {
+struct Launch;
+}
 
 struct Stream {
   int device;

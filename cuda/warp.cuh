@@ -29,12 +29,20 @@ NYBBLE_DEVICE float warp_sum_of(float x, int lanes) {
   return x;
 }
 
-// Sums four values at once: lanes 8i to 8i + 7 get the sum of x[i].
-NYBBLE_DEVICE float warp_sums(const float (&x)[4], int lane) {
-  auto fold = [lane](float low, float high, int distance) {
-    return (lane & distance ? high : low) + __shfl_xor_sync(kAllLanes, lane & distance ? low : high, distance);
-  };
-  return warp_sum(fold(fold(x[0], x[2], 16), fold(x[1], x[3], 16), 8), 8);
+// Sums several values at once, each to the bits of warp_sum. The i-th of N runs of lanes gets the sum of x[i].
+template <int N>
+NYBBLE_DEVICE float warp_sums(const float (&x)[N], int lane, int distance = 16) {
+  if constexpr (N == 1) {
+    return warp_sum(x[0], 2 * distance);
+  } else {
+    float folded[N / 2];
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) {
+      const float low = x[i], high = x[i + N / 2];
+      folded[i] = (lane & distance ? high : low) + __shfl_xor_sync(kAllLanes, lane & distance ? low : high, distance);
+    }
+    return warp_sums(folded, lane, distance / 2);
+  }
 }
 
 NYBBLE_DEVICE float warp_max(float x, int lanes = 32) {

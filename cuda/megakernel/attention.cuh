@@ -1,12 +1,14 @@
-// One token's attention over a split of one KV head, for a group of the query heads that share it.
+// Attention over a split of one KV head, for up to eight queries that share it: a group of heads, of one token or of
+// several drafts.
 //
 // The sequence is cut into KV tiles (pages.cuh), and tile i belongs to split i % splits. So the work is even at every
 // length, and a block reads only rows that it wrote itself or that an earlier launch wrote. Where a KV head has several
-// groups, each writes the same values. Tiles come through the ring like weights, newest first, and the current token's
-// row is patched into its tile where that lands.
+// passes, each writes the same values. Tiles come through the ring like weights, newest first, and the step's own rows
+// are patched into their tiles where those land.
 //
-// A round covers up to 128 tokens. First a warp scores 16 tokens against all heads; then a warp owns 16 output
-// dimensions for all tokens, so that no sum crosses warps. The merge phase joins the splits.
+// A round covers up to 128 tokens. First a warp scores 16 tokens against all queries; then a warp owns 16 output
+// dimensions for all tokens, so that no sum crosses warps. The merge phase joins the splits. Rounds end at fixed tiles
+// and a masked token adds exactly zero, so the drafts after a token change none of its bits.
 #pragma once
 
 #include "megakernel/consumer.cuh"
@@ -18,28 +20,47 @@
 
 namespace nybble::megakernel {
 
-static_assert(kMaxHeadDim <= kWarps * 16 && kMaxGroup + 2 <= kWarps && kRoundTokens <= kWarps * 16);
+static_assert(kMaxHeadDim <= kWarps * 16 && kRoundTokens <= kWarps * 16);
+static_assert(kMaxTokens <= 16, "a token and its drafts lie in two tiles at most");
 
 constexpr int kQueryStride = kQueryBytes / 2 / kMaxGroup;  // the padding spreads the heads over the banks
-constexpr int kKeyWarp = kWarps - 2, kValueWarp = kWarps - 1;
 
-template <bool kOptions>
+// The warps after those for the queries append keys and values, in pairs.
+template <class V>
+constexpr int kAppenders = least(2 * V::kTokens, kWarps - kMaxGroup);
+
+template <class V>
 struct Split {
-  int group;   // of query heads, within the layer
-  int tiles;   // 0 until the sequence reaches this split
-  int newest;  // tile
+  int pool, group;         // of query heads, within the layer
+  int number;              // among the splits of that group
+  int token;               // the first of the step whose queries it has, and the index of its sequence
+  int appended, position;  // the step has so many tokens of the sequence, from this position on
+  int tiles;               // 0 until the sequence reaches this split
+  int newest;              // tile
+  int first_round;         // its tiles
 
-  NYBBLE_DEVICE static bool slides(const Attention& p) { return kOptions && p.window; }
   NYBBLE_DEVICE static int oldest_token(const Attention& p, int position) {
-    return slides(p) ? greatest(position + 1 - p.window, 0) : 0;
+    return V::kOptions && p.window ? greatest(position + 1 - p.window, 0) : 0;
   }
 
-  NYBBLE_DEVICE Split(const Launch& launch, const Attention& p, int item, int position)
-      : group(small_quotient(item, p.splits)) {
-    const int first = item - group * p.splits;
-    tiles = ((position >> launch.pages.tile_shift) - first + p.splits) / p.splits;
-    newest = first + (tiles - 1) * p.splits;
-    if (slides(p) && tiles) tiles = (newest - (oldest_token(p, position) >> launch.pages.tile_shift)) / p.splits + 1;
+  // A block's passes take splits that lie far apart, since a short sequence reaches only the first few.
+  NYBBLE_DEVICE Split(const Launch& launch, const Task& task, int item, int step) : pool(V::kOptions ? task.pool : 0) {
+    const Attention& p = task.attention;
+    const int pair = V::kSeveral ? small_quotient(item, p.passes) : item,
+              pass = V::kSeveral ? item - pair * p.passes : 0;
+    group = small_quotient(pair, p.splits), number = pair - group * p.splits, token = pass * p.pass_tokens;
+    if constexpr (V::kSeveral) {
+      number += small_quotient(pass * p.splits, p.passes);
+      if (number >= p.splits) number -= p.splits;
+    }
+    appended = has_drafts<V>(launch) ? task.tokens : 1;
+    position = position_of<V>(launch, step, has_drafts<V>(launch) ? 0 : token);
+
+    const int tile_shift = launch.pages[0].tile_shift;
+    tiles = (((position + appended - 1) >> tile_shift) - number + p.splits) / p.splits;
+    newest = number + (tiles - 1) * p.splits;
+    first_round = tiles - small_quotient(tiles - 1, p.round_tiles) * p.round_tiles;
+    if (V::kOptions && p.window && tiles) tiles = (newest - (oldest_token(p, position) >> tile_shift)) / p.splits + 1;
   }
 
   NYBBLE_DEVICE int kv_head(const Attention& p) const { return small_quotient(group, p.groups_per_kv_head); }
@@ -48,94 +69,135 @@ struct Split {
   }
 };
 
+// One of the eight of a pass.
+template <class V>
+struct Query {
+  int token, head;  // of the step, and of the group
+  bool exists;
+
+  NYBBLE_DEVICE Query(const Task& task, const Split<V>& split, int index) {
+    const Attention& p = task.attention;
+    const int later = V::kSeveral ? small_quotient(index, p.group) : 0;
+    head = index - later * p.group;
+    exists = V::kSeveral ? later < p.pass_tokens && split.token + later < task.tokens : index < p.group;
+    token = split.token + (exists ? later : 0);
+  }
+};
+
 // The page table is read before waiting for a free slot, which hides its latency.
-template <bool kOptions>
-NYBBLE_DEVICE void feed_attention(RingWriter& ring, const Task& task, const MappedLaunch& launch, int position) {
+template <class V>
+NYBBLE_DEVICE void feed_attention(RingWriter& ring, const Task& task, const MappedLaunch& launch, int step) {
   const Attention& p = task.attention;
   for (int i = 0; i < task.range.count; ++i) {
-    const Split<kOptions> split(launch, p, task.range.first + i, position);
+    const Split<V> split(launch, task, task.range.first + i, step);
     const int key_row = split.first_row(p, false);
     ring.for_own(2 * split.tiles, [&](int half) {
-      const int token = (split.newest - (half >> 1) * p.splits) << launch.pages.tile_shift;
+      const int position = (split.newest - (half >> 1) * p.splits) << launch.pages[0].tile_shift;
       const int row =
-          pool_row(pages_of(launch, split.slides(p)), key_row + (half & 1) * (p.value_row - p.key_row), token);
+          pool_row(launch, split.pool, split.token, key_row + (half & 1) * (p.value_row - p.key_row), position);
       ring.make_room(task.queue);
-      copy_tile(launch, split.slides(p), row, ring.target(), ring.landed());
+      copy_tile(launch, split.pool, row, ring.target(), ring.landed());
     });
   }
 }
 
-// One warp receives a head, normalizes and rotates it, and calls store(dimension, 16 bits).
-template <bool kOptions>
-NYBBLE_DEVICE void receive_head(const Consumer& self, const Task& task, int offset, const float* norm,
+// One warp receives a head of a token, normalizes and rotates it, and calls store(dimension, 16 bits).
+template <class V>
+NYBBLE_DEVICE void receive_head(const Consumer& self, const Task& task, int token, int offset, const float* norm,
                                 int rotating_pairs, auto store) {
   const Attention& p = task.attention;
   const Options& options = self.launch.options;
-  const double* turns = p.turns + (kOptions && options.is_long ? rotating_pairs : 0);
-  HeadRotation rotation(p, norm, turns, rotating_pairs, self.position(), self.lane);
-  if constexpr (kOptions) {
-    const bool is_tempered = options.temperature && self.warp < p.group;
+  const int position = position_of<V>(self.launch, self.step, token);
+  const double* turns = p.turns + (V::kOptions && self.launch.sequences[token].is_long ? rotating_pairs : 0);
+  HeadRotation rotation(p, norm, turns, rotating_pairs, position, self.lane);
+  if constexpr (V::kOptions) {
+    const bool is_tempered = options.temperature && self.warp < kMaxGroup;
     rotation.scale(p.rotary_scale,
-                   is_tempered ? query_factor(options.temperature, options.temperature_period, self.position()) : 1.0f);
+                   is_tempered ? query_factor(options.temperature, options.temperature_period, position) : 1.0f);
   }
   TaggedLoad<1> in[2 * HeadRotation::kPairs];
 #pragma unroll
   for (int i = 0; i < 2 * HeadRotation::kPairs; ++i)
-    in[i] = self.exchange().expect<1>(task.input, offset + rotation.dimension(i), rotation.holds(i));
+    in[i] = self.exchange(token).expect<1>(task.input, offset + rotation.dimension(i), rotation.holds(i));
   self.exchange().await(in);
   rotation.apply([&](int i) { return in[i][0]; }, store);
 }
 
-// Brings the queries into shared memory and, if this split has the newest tile, the key and value into that tile.
-template <bool kOptions>
-NYBBLE_DEVICE void receive_token(const Consumer& self, const Task& task, const Split<kOptions>& split, bool appends) {
+// Brings one query into shared memory; or the key or value of the sequence's new token `later` into its tile, if this
+// split has that. Returns whether it wrote to the cache.
+template <class V>
+NYBBLE_DEVICE bool receive_row(const Consumer& self, const Task& task, const Split<V>& split, int later) {
   const Attention& p = task.attention;
-  const Pages& pages = pages_of(self.launch, split.slides(p));
-  const bool is_query = self.warp < p.group, is_value = self.warp == kValueWarp;
-  if (!is_query && !(appends && self.warp >= kKeyWarp)) return;
+  const Pages& pages = self.launch.pages[split.pool];
+  const Query<V> query(task, split, self.warp);
+  const bool is_query = self.warp < kMaxGroup, is_value = !is_query && self.warp % 2;
+  const int position = split.position + later, age = (position >> pages.tile_shift) != split.newest;
+  const bool has_tile = (position >> pages.tile_shift) == split.newest - (V::kSeveral ? age * p.splits : 0);
+  if (!in_any_lane(is_query ? query.exists : later < split.appended && has_tile)) return false;
 
-  int offset = (split.group * p.group + self.warp) * p.query_stride, swizzle = 0, panel_gap = 0;
+  int token = query.token, offset = (split.group * p.group + query.head) * p.query_stride, swizzle = 0, panel_gap = 0;
   uint8_t* near = input_memory() + self.warp * 2 * kQueryStride;
   uint16_t* far = nullptr;
   if (!is_query) {
-    const Slot slot = self.ring.peek(is_value);
-    const int tokens = 1 << pages.tile_shift, row = self.position() & (tokens - 1);
-    far = pages.pool + int64_t{pool_row(pages, split.first_row(p, is_value), self.position())} * p.head_dim;
+    const Slot slot = self.ring.peek((V::kSeveral ? 2 * age : 0) + is_value);
+    const int tokens = 1 << pages.tile_shift, row = position & (tokens - 1);
+    const int in_pool = pool_row(self.launch, split.pool, split.token, split.first_row(p, is_value), position);
+    far = pages.pool + int64_t{in_pool} * p.head_dim;
     self.ring.wait_until_full(slot);
-    // The rows of later tokens get a probability of zero, but 0 x NaN is NaN.
-    for (int later = row + 1 + self.lane / 8; is_value && later < tokens; later += 4) {
+    // The rows after the last token get a probability of zero, but 0 x NaN is NaN.
+    for (int unused = row + 1 + self.lane / 8; is_value && later + 1 == split.appended && unused < tokens;
+         unused += 4) {
 #pragma unroll 1
       for (int column = self.lane % 8 * 8; column < p.head_dim; column += kPanelColumns)
-        *reinterpret_cast<uint4*>(self.ring.data(slot) + tile_offset(pages, later, column)) = {};
+        *reinterpret_cast<uint4*>(self.ring.data(slot) + tile_offset(pages, unused, column)) = {};
     }
+    token = has_drafts<V>(self.launch) ? later : split.token;
     offset = (is_value ? p.value_offset : p.key_offset) + split.kv_head(p) * p.head_dim;
     near = self.ring.data(slot) + row * kPanelRowBytes;
     swizzle = row % 8 * 16, panel_gap = (tokens - 1) * kPanelRowBytes;
   }
   const float* norm = is_query ? p.query_norm : is_value ? nullptr : p.key_norm;
-  receive_head<kOptions>(
-      self, task, offset, norm, is_value ? 0 : p.rotating_pairs, [&](unsigned dimension, uint16_t bits) {
-        *reinterpret_cast<uint16_t*>(near + (2 * dimension ^ swizzle) + dimension / kPanelColumns * panel_gap) = bits;
+  receive_head<V>(
+      self, task, token, offset, norm, is_value ? 0 : p.rotating_pairs, [&](unsigned dimension, uint16_t bits) {
         if (far) far[dimension] = bits;
+        // A draft's NaN must not reach the tokens before it. If it is accepted, its own logits have one anyway.
+        if (V::kSeveral && is_value && later && (bits & 0x7f80) == 0x7f80) bits = 0;
+        *reinterpret_cast<uint16_t*>(near + (2 * dimension ^ swizzle) + dimension / kPanelColumns * panel_gap) = bits;
       });
   if (far) ptx::fence_shared_for_copies();
+  return !is_query;
+}
+
+// Returns whether this warp wrote to the cache.
+template <class V>
+NYBBLE_DEVICE bool receive_tokens(const Consumer& self, const Task& task, const Split<V>& split) {
+  constexpr int kPairs = kAppenders<V> / 2;
+  const bool is_query = self.warp < kMaxGroup;
+  if (!is_query && self.warp < kWarps - kAppenders<V>) return false;
+  bool wrote = false;
+#pragma unroll 1
+  for (int first = 0; first < (is_query ? 1 : V::kTokens); first += kPairs)
+    wrote |= receive_row(self, task, split, first + (kWarps - 1 - self.warp) / 2 % kPairs);
+  return wrote;
 }
 
 // This lane's offset for ldmatrix, in 16 tokens x 16 dimensions of a KV tile.
 NYBBLE_DEVICE int fragment_offset(const Consumer& self, int token, int column) {
-  return tile_offset(self.launch.pages, token + self.lane % 16, column + self.lane / 16 * 8);
+  return tile_offset(self.launch.pages[0], token + self.lane % 16, column + self.lane / 16 * 8);
 }
 
-// scores[head][token] for this warp's 16 tokens of the round, of which it sees those from `oldest` up to `visible`.
-template <bool kOptions>
-NYBBLE_DEVICE void score_tokens(const Consumer& self, const Attention& p, const uint8_t* keys, int first, int oldest,
-                                int visible) {
+// scores[query][token] for this warp's 16 tokens of the round. They are those from `first` on in their tile, and from
+// `start` on in the sequence.
+template <class V>
+NYBBLE_DEVICE void score_tokens(const Consumer& self, const Task& task, const Split<V>& split, const uint8_t* keys,
+                                int first, int start) {
+  const Attention& p = task.attention;
   const int g = self.lane / 4, c = self.lane % 4, own = fragment_offset(self, first, 0);
   const auto* query = reinterpret_cast<const uint32_t*>(input_memory()) + g * kQueryStride / 2 + c;
   float sums[2][4] = {};
   auto accumulate = [&](float (&sum)[4], unsigned i) {
     uint32_t a[4];
-    ptx::load_matrices(a, keys + (own ^ i % 4 * 32) + (i / 4 * kPanelRowBytes << self.launch.pages.tile_shift));
+    ptx::load_matrices(a, keys + (own ^ i % 4 * 32) + (i / 4 * kPanelRowBytes << self.launch.pages[0].tile_shift));
     ptx::mma<Arch::kNative>(sum, a, query[i * 8], query[i * 8 + 4]);
   };
   const int steps = p.head_dim / 16;
@@ -144,16 +206,19 @@ NYBBLE_DEVICE void score_tokens(const Consumer& self, const Attention& p, const 
   if (steps % 2) accumulate(sums[0], steps - 1);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const int token = g + i / 2 * 8;
-    const float sum = sums[0][i] + sums[1][i], capped = kOptions && p.tanh_scale ? fast_tanh(sum * p.tanh_scale) : sum;
-    const float score = token < visible && (!kOptions || token >= oldest) ? capped * p.scale : -INFINITY;
-    control().scores[2 * c + i % 2][self.warp * 16 + token] = score;
+    const int token = g + i / 2 * 8, index = 2 * c + i % 2;
+    const int position = position_of<V>(self.launch, self.step, Query<V>(task, split, index).token);
+    const bool sees = start + token <= position && (!V::kOptions || start + token >= split.oldest_token(p, position));
+    const float sum = sums[0][i] + sums[1][i];
+    const float capped = V::kOptions && p.tanh_scale ? fast_tanh(sum * p.tanh_scale) : sum;
+    control().scores[index][self.warp * 16 + token] = sees ? capped * p.scale : -INFINITY;
   }
 }
 
-// The running softmax of head lane / 4, for 16 output dimensions.
+// The running softmax of query lane / 4, for 16 output dimensions.
 struct RunningSoftmax {
-  float peak = -INFINITY, total = 0, out[2][4] = {};
+  // The peak starts finite, since a round may have no token that the query sees.
+  float peak = -0x1p127f, total = 0, out[2][4] = {};
 
   // `values(t)` is tile t's address for ldmatrix.
   template <class Values>
@@ -184,15 +249,14 @@ struct RunningSoftmax {
   }
 };
 
-template <bool kOptions>
+template <class V>
 NYBBLE_DEVICE void attend(Consumer& self, const Task& task, int item) {
   const Attention& p = task.attention;
-  if constexpr (Arch::kVolta) self.forget_indices();  // its MMAs have many addresses to work out
-  const Split<kOptions> split(self.launch, p, item, self.position());
+  if constexpr (Arch::kVolta || V::kSeveral) self.forget_indices();  // they have many addresses to work out
+  const Split<V> split(self.launch, task, item, self.step);
   if (split.tiles == 0) return;
-  const int tile_shift = self.launch.pages.tile_shift;
-  const bool appends = split.newest == self.position() >> tile_shift, has_output = self.warp * 16 < p.head_dim;
-  receive_token(self, task, split, appends);
+  const int tile_shift = self.launch.pages[0].tile_shift;
+  const bool wrote = receive_tokens(self, task, split), has_output = self.warp * 16 < p.head_dim;
   self.sync();
   self.record(task, Moment::kFed);
 
@@ -206,13 +270,11 @@ NYBBLE_DEVICE void attend(Consumer& self, const Task& task, int item) {
     self.ring.wait_until_full(slot);
     return self.ring.data(slot);
   };
-  for (int age = 0; age < split.tiles; age += p.round_tiles) {
-    const int tiles = min(p.round_tiles, split.tiles - age), runs = tiles << run_shift;
+  for (int age = 0, most = split.first_round; age < split.tiles; age += most, most = p.round_tiles) {
+    const int tiles = min(most, split.tiles - age), runs = tiles << run_shift;
     if (self.warp < runs) {
       const int tile = split.newest - (age + (self.warp >> run_shift)) * p.splits, first = first_token(self.warp);
-      auto in_run = [&](int position) { return position - (tile << tile_shift) - first; };
-      score_tokens<kOptions>(self, p, tile_of(self.warp, 0), first, in_run(split.oldest_token(p, self.position())),
-                             in_run(self.position() + 1));
+      score_tokens(self, task, split, tile_of(self.warp, 0), first, (tile << tile_shift) + first);
     }
     self.sync();
     auto values = [&](int run) { return tile_of(run, 1) + first_token(run) * kPanelRowBytes + value_offset; };
@@ -223,22 +285,23 @@ NYBBLE_DEVICE void attend(Consumer& self, const Task& task, int item) {
   }
 
   if (has_output) {
-    const int head = self.lane / 4, at = (item * p.group + head) * (p.head_dim + kPartialExtra);
+    const Query<V> query(task, split, self.lane / 4);
+    const int at = ((split.group * p.splits + split.number) * p.group + query.head) * (p.head_dim + kPartialExtra);
     const int column = self.warp * 16 + self.lane % 4 * 2;
     const float total = warp_sum(softmax.total, 4);
-    if (head < p.group) {
-      self.exchange().publish_copy(task.output, 0, at + column, softmax.out[0][0], softmax.out[0][1]);
-      self.exchange().publish_copy(task.output, 0, at + column + 8, softmax.out[1][0], softmax.out[1][1]);
-      if (column == 0) self.exchange().publish_copy(task.output, 0, at + p.head_dim, softmax.peak, total);
+    if (const Exchange exchange = self.exchange(query.token); query.exists) {
+      exchange.publish_copy(task.output, 0, at + column, softmax.out[0][0], softmax.out[0][1]);
+      exchange.publish_copy(task.output, 0, at + column + 8, softmax.out[1][0], softmax.out[1][1]);
+      if (column == 0) exchange.publish_copy(task.output, 0, at + p.head_dim, softmax.peak, total);
     }
   }
   // The producer copies this tile again in the next step. The fence is slow, so it comes after the hand-off.
-  if (appends && self.warp >= kKeyWarp) ptx::fence_global_for_copies();
+  if (wrote) ptx::fence_global_for_copies();
 }
 
-template <bool kOptions>
+template <class V>
 NYBBLE_DEVICE void run_attention(Consumer& self, const Task& task) {
-  for (int i = 0; i < task.range.count; ++i) attend<kOptions>(self, task, task.range.first + i);
+  for (int i = 0; i < task.range.count; ++i) attend<V>(self, task, task.range.first + i);
 }
 
 }  // namespace nybble::megakernel

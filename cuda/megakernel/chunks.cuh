@@ -135,10 +135,11 @@ struct DequantizedChunk {
     });
   }
 
-  // The weights are mma's A operand. Its 16 rows are the tile's 8 rows twice, over even and odd cores, and columns 0
-  // and 1 of B are the matching parts of x. Tiles of only 8 rows keep 128 blocks busy on a matrix of 1,024.
+  // The weights are mma's A operand. Its 16 rows are the tile's 8 rows twice, over even and odd cores, and columns 2t
+  // and 2t + 1 of B are the matching parts of token t's x. Tiles of only 8 rows keep 128 blocks busy on a matrix of
+  // 1,024.
   //
-  // Returns the sum of row r in lane 4r.
+  // Lanes 8t to 8t + 7 bring the x of token t, and lane 4r + t returns its sum for row r.
   NYBBLE_DEVICE float multiply(const uint4* x, int lane) const {
     if constexpr (Arch::kVolta) {
       volta::Dots dots;

@@ -13,20 +13,23 @@ NYBBLE_DEVICE int small_quotient(int a, int b) { return (a + 0.5f) * ptx::recipr
 struct Consumer {
   const Launch& launch;
   RingReader ring;
+  const int most_tokens;  // a constant, once all is inlined
   int thread, warp, lane;
   int step = 0;
 
-  NYBBLE_DEVICE Consumer(const Launch& launch, int warp, int lane)
-      : launch(launch), ring(launch), thread(threadIdx.x), warp(warp), lane(lane) {}
+  NYBBLE_DEVICE Consumer(const Launch& launch, int most_tokens, int warp, int lane)
+      : launch(launch), ring(launch), most_tokens(most_tokens), thread(threadIdx.x), warp(warp), lane(lane) {}
 
   // The compiler would work out every phase's addresses once, before the loop over phases, and then spill them. With
   // shared memory taking nearly all of L1, reloading one is a trip to L2.
   NYBBLE_DEVICE void forget_indices() {
-    thread = ptx::opaque(threadIdx.x) & (kConsumers - 1), lane = thread & 31, warp = recalled_warp(warp) & (kWarps - 1);
+    thread = (most_tokens > 1 ? ptx::own_thread() : ptx::opaque(threadIdx.x)) & (kConsumers - 1);
+    lane = thread & 31, warp = recalled_warp(warp) & (kWarps - 1);
   }
 
-  NYBBLE_DEVICE Exchange exchange() const { return {launch, unsigned(ptx::opaque(step))}; }
-  NYBBLE_DEVICE int position() const { return launch.position + step; }
+  NYBBLE_DEVICE Exchange exchange(int token = 0) const {
+    return {launch, unsigned(ptx::opaque(step)), most_tokens, token};
+  }
 
   NYBBLE_DEVICE void sync() const { ptx::named_sync<1, kConsumers>(); }
 

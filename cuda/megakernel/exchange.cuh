@@ -3,6 +3,8 @@
 // A word of the exchange is 24 bits of data over an 8-bit tag that says which phase wrote it. A reader polls the data
 // itself until the tag is the one that it expects, which takes one trip through L2 where a flag would take two. The
 // plan guarantees that a word's tag changes at every write, and that its readers are done before the next write.
+//
+// Where a step has several tokens, each line of the first is followed by the same line of the others.
 #pragma once
 
 #include "megakernel/plan.h"
@@ -62,27 +64,40 @@ NYBBLE_DEVICE bool missing(const TaggedLoad<N> (&tagged_loads)[M]) {
   return any;
 }
 
+// The same words of a later token.
+template <int N>
+NYBBLE_DEVICE TaggedLoad<N> of_later_token(const TaggedLoad<N>& first, int token, bool wanted) {
+  TaggedLoad<N> tagged = {first.from + token * kLineWords, first.tag};
+#pragma unroll
+  for (int i = 0; i < N; ++i) tagged.words[i] = wanted ? first.words[i] : first.tag;
+  return tagged;
+}
+
 // The place of one float in all copies, worked out before the float is known.
 struct TaggedStore {
   uint32_t* to;
   uint32_t stride, tag;
+  int copies;
 
-  NYBBLE_DEVICE void publish(float value) const {
+  NYBBLE_DEVICE void publish(float value, int token = 0) const {
     const uint32_t word[] = {(__float_as_uint(value) & ~kTagMask) | tag};
 #pragma unroll
-    for (int copy = 0; copy < kCopies; ++copy) ptx::store_relaxed(to + copy * stride, word);
+    for (int copy = 0; copy < copies; ++copy) ptx::store_relaxed(to + copy * stride + token * kLineWords, word);
   }
 };
 
 class Exchange {
  public:
   // Every step runs the same plan, so the top bit of a tag tells this step from the last.
-  NYBBLE_DEVICE Exchange(const Launch& launch, unsigned step) : launch_(launch), parity_(step % 2 << 7) {}
+  NYBBLE_DEVICE Exchange(const Launch& launch, unsigned step, int most_tokens, int token)
+      : launch_(launch), parity_(step % 2 << 7), most_tokens_(most_tokens), token_(token) {}
+
+  // The polls for several tokens spread out by themselves.
+  NYBBLE_DEVICE int copies() const { return most_tokens_ > 1 ? 1 : kCopies; }
 
   template <int N>
   NYBBLE_DEVICE TaggedLoad<N> expect(const Buffer& buffer, int index, bool wanted = true) const {
-    TaggedLoad<N> tagged{launch_.exchange + (buffer.offset + blockIdx.x % kCopies * buffer.stride() + index),
-                         tag(buffer)};
+    TaggedLoad<N> tagged{at(buffer.offset + blockIdx.x % copies() * buffer.stride() + index), tag(buffer)};
 #pragma unroll
     for (uint32_t& word : tagged.words) word = wanted ? 0 : tagged.tag;
     return tagged;
@@ -109,12 +124,12 @@ class Exchange {
   template <class... Values>
   NYBBLE_DEVICE void publish_copy(const Buffer& buffer, int copy, int index, Values... values) const {
     const uint32_t words[] = {payload(values) | tag(buffer)...};
-    ptx::store_relaxed(launch_.exchange + (buffer.offset + copy * buffer.stride() + index), words);
+    ptx::store_relaxed(at(buffer.offset + copy * buffer.stride() + index), words);
   }
 
   NYBBLE_DEVICE TaggedStore tagged_store(const Buffer& buffer, int index) const {
-    return {ptx::opaque(launch_.exchange + (buffer.offset + index)), ptx::opaque(buffer.stride()),
-            ptx::opaque(tag(buffer))};
+    const uint32_t stride = copies() > 1 ? ptx::opaque(buffer.stride()) : 0;
+    return {ptx::opaque(at(buffer.offset + index)), stride, ptx::opaque(tag(buffer)), copies()};
   }
 
   // For buffers that are used a varying number of times in a step: consecutive rounds alternate between two halves.
@@ -124,6 +139,9 @@ class Exchange {
   }
 
  private:
+  NYBBLE_DEVICE uint32_t* at(uint32_t word) const {
+    return launch_.exchange + (word + word / kLineWords * kLineWords * (most_tokens_ - 1) + token_ * kLineWords);
+  }
   NYBBLE_DEVICE uint32_t tag(const Buffer& buffer) const { return buffer.tag ^ parity_; }
   NYBBLE_DEVICE static uint32_t payload(float value) { return __float_as_uint(value) & ~kTagMask; }
   NYBBLE_DEVICE static uint32_t payload(uint32_t value) { return value << 8; }
@@ -138,6 +156,7 @@ class Exchange {
 
   const Launch& launch_;
   uint32_t parity_;
+  int most_tokens_, token_;
 };
 
 }  // namespace nybble::megakernel

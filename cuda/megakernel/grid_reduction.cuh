@@ -31,7 +31,7 @@ class GridReduction {
     const Exchange exchange = self.exchange();
     const Buffer buffer = exchange.round_of(p.partials, next_round(self, 0));
     partial = block_combine(self, partial);
-    if (self.thread < kCopies * 4) {
+    if (self.thread < exchange.copies() * 4) {
       // A field crosses as two halves, since ties and thresholds need all 32 bits.
       const int part = self.thread % 4;
       auto by_part = [part](uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
@@ -74,7 +74,7 @@ class GridReduction {
     self.sync();
     fill([&](uint32_t bin) { atomicAdd(&counts.own[bin], 1u); });
     self.sync();
-    if (self.warp < kCopies)
+    if (self.warp < exchange.copies())
       exchange.publish_copy(buffer, self.warp, blockIdx.x * kBins + self.lane, counts.own[self.lane]);
 
     uint32_t sums[4] = {};
@@ -99,6 +99,15 @@ class GridReduction {
     return counts.all[self.lane];
   }
 
+  // Of the block alone.
+  NYBBLE_DEVICE static PartialResult block_combine(const Consumer& self, PartialResult partial) {
+    partial = warp_combine(partial, 32);
+    self.sync();
+    if (self.lane == 0) control().partials[self.warp] = partial;
+    self.sync();
+    return warp_combine(control().partials[self.lane % kWarps], kWarps);
+  }
+
  private:
   // The lanes repeat after `lanes`.
   NYBBLE_DEVICE static PartialResult warp_combine(const PartialResult& b, int lanes) {
@@ -110,14 +119,6 @@ class GridReduction {
             warp_sum(b.above, lanes),
             warp_sum(b.total, lanes),
             int32_t(warp_max_integer(b.halt))};
-  }
-
-  NYBBLE_DEVICE static PartialResult block_combine(const Consumer& self, PartialResult partial) {
-    partial = warp_combine(partial, 32);
-    self.sync();
-    if (self.lane == 0) control().partials[self.warp] = partial;
-    self.sync();
-    return warp_combine(control().partials[self.lane % kWarps], kWarps);
   }
 
   NYBBLE_DEVICE static int next_round(const Consumer& self, int buffer) {

@@ -1,4 +1,4 @@
-// The megakernel: one resident block per multiprocessor runs a plan, once for each token.
+// The megakernel: one resident block per multiprocessor runs a plan, once for each step.
 //
 // Decoding reads every weight once per token, so the kernel's one task is to keep memory busy through the hundred or so
 // points at which each block needs the results of all the others. Two warps therefore stream the weights of later
@@ -14,7 +14,7 @@
 #include "megakernel/epilogue.cuh"
 #include "megakernel/gemv.cuh"
 #include "megakernel/merge.cuh"
-#include "megakernel/sample.cuh"
+#include "megakernel/stages.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace nybble::megakernel {
@@ -27,30 +27,32 @@ NYBBLE_DEVICE bool await_step(int step) {
 }
 
 // Whether a step is the last is known as it begins, so the producer never starts a copy that nobody waits for.
-template <bool kOptions>
+template <class V>
 NYBBLE_DEVICE void produce(const MappedLaunch& launch, int warp) {
   const int lane = threadIdx.x % 32;
-  TaskReader tasks(launch, warp);
+  TaskReader<V> tasks(launch, warp);
   RingWriter ring(launch, warp % kProducers);
-  int step = 0;
+  int step = 0, stage = 0;
   do {
     for (bool more = true; more;) {
       const Task& task = tasks.read();
       more = task.range.next;
       if (lane >= ptx::kCopyLanes) continue;
       if (task.kind == Kind::kGemv) {
-        const Epilogue epilogue = task.gemv.epilogue;
+        const Epilogue epilogue = V::kSeveral ? Epilogue::kPublish : task.gemv.epilogue;
         if (epilogue == Epilogue::kSelectedSwiglu && threadIdx.x % (32 * kProducers) == 0)
           prefetch_past_experts(launch, task.range.next);
         if (epilogue >= Epilogue::kSelectedSwiglu) await_selection(launch, step, task.gemv.selected);
         if (epilogue == Epilogue::kSelectedSum) {
           feed_selected_sum(ring, task);
-        } else if (!runs_only_last(task.gemv, launch) || !await_step(step)) {
+        } else if (!runs_only_last<V>(task.gemv, launch) || !await_step(step)) {
           feed_gemv(ring, task);
         }
       } else if (task.kind == Kind::kAttention) {
-        await_step(step);  // so that the previous step's keys and values are in the cache
-        feed_attention<kOptions>(ring, task, launch, launch.position + step);
+        V::kSeveral ? await_stage(stage) : void(await_step(step));  // so that earlier keys and values are in the cache
+        feed_attention<V>(ring, task, launch, step);
+      } else if (V::kSeveral && begins_stage(task)) {
+        reach_stage(warp % kProducers, ++stage);
       }
     }
     __syncwarp();
@@ -58,38 +60,48 @@ NYBBLE_DEVICE void produce(const MappedLaunch& launch, int warp) {
 }
 
 // Every plan begins with the sample and the embedding.
-NYBBLE_DEVICE void begin_step(Consumer& self, TaskReader& tasks) {
+template <class V>
+NYBBLE_DEVICE void begin_step(Consumer& self, TaskReader<V>& tasks) {
+  const Launch& launch = self.launch;
   const Task& sample = tasks.read();
   self.forget_indices(), self.record(sample, Moment::kBegun);
-  const Choice choice = run_sample(self, sample);
+  Choice choice = {};
+  if constexpr (V::kSeveral) {
+    choice.is_last = choose_tokens(self, sample);
+  } else {
+    const Draw of = {launch.sequences[0], launch.logits, position_of<V>(launch, self.step, 0)};
+    choice = choose(self, sample, of, launch.prompt ? launch.prompt + self.step : nullptr, await_logits(self));
+  }
   if (self.thread == 0) ptx::store_release_shared(&control().progress, 2 * (self.step + 1) + choice.is_last);
   self.record(sample, Moment::kDone);
-  const Task& embed = tasks.read();
-  self.record(embed, Moment::kBegun);
-  run_embed(self, embed, choice.token);
-  self.record(embed, Moment::kDone);
-  sync_with_epilogue();  // for the residual stream
+  if constexpr (!V::kSeveral) run_embed<V>(self, tasks.read(), choice.token);
 }
 
-template <bool kOptions>
+template <class V>
 NYBBLE_DEVICE void consume(const Launch& launch, int warp) {
-  TaskReader tasks(launch, warp);
-  Consumer self(launch, warp, threadIdx.x % 32);
+  TaskReader<V> tasks(launch, warp);
+  Consumer self(launch, V::kTokens, warp, threadIdx.x % 32);
   do {
-    for (begin_step(self, tasks); tasks.has_more();) {
+    for (begin_step<V>(self, tasks); tasks.has_more();) {
       const Task& task = tasks.read();
       self.forget_indices();
       if (task.kind == Kind::kGemv) [[likely]] {
-        if (!is_skipped(task.gemv, launch)) run_gemv<kOptions>(self, task);
+        if (!is_skipped<V>(task.gemv, launch)) run_gemv<V>(self, task);
       } else {
         if (task.kind == Kind::kDelta) {
-          run_delta(self, task);
+          run_delta<V>(self, task);
         } else if (task.kind == Kind::kAttention) {
-          run_attention<kOptions>(self, task);
+          run_attention<V>(self, task);
         } else if (task.kind == Kind::kMerge) {
-          run_merge(self, task);
-        } else {
+          run_merge<V>(self, task);
+        } else if constexpr (!V::kSeveral) {
           run_router(self, task);
+        } else if (task.kind == Kind::kEmbed) {
+          run_embed<V>(self, task, 0);
+        } else if (task.kind == Kind::kDraft) {
+          run_draft(self, task);
+        } else {
+          run_join(self, task);
         }
         self.record(task, Moment::kDone);
       }
@@ -98,16 +110,16 @@ NYBBLE_DEVICE void consume(const Launch& launch, int warp) {
   } while (!is_last_step());
 }
 
-template <bool kOptions>
+template <class V>
 NYBBLE_DEVICE void finish_gemvs(const Launch& launch, int warp) {
-  TaskReader tasks(launch, warp);
-  EpilogueThread<kOptions> self = {launch, int(threadIdx.x) - kConsumers};
+  TaskReader<V> tasks(launch, warp);
+  EpilogueThread<V> self = {launch, int(threadIdx.x) - kConsumers};
   do {
     do {
       const Task& task = tasks.read();
       self.thread = ptx::opaque(self.thread) & (kEpilogueThreads - 1);
-      if (task.kind == Kind::kSample || task.kind == Kind::kEmbed) sync_with_epilogue();
-      if (task.kind == Kind::kGemv && !is_skipped(task.gemv, launch))
+      if (begins_stage(task) || task.kind == Kind::kEmbed) sync_with_epilogue();
+      if (task.kind == Kind::kGemv && !is_skipped<V>(task.gemv, launch))
         finish(self, task), self.record(task, Moment::kDone);
     } while (tasks.has_more());
     ++self.step;
@@ -118,7 +130,7 @@ NYBBLE_DEVICE void finish_gemvs(const Launch& launch, int warp) {
 
 namespace nybble::NYBBLE_TIER {
 
-template <bool kOptions>
+template <class V>
 __global__ void __launch_bounds__(megakernel::kThreads, 1)
     decode_kernel(const __grid_constant__ megakernel::MappedLaunch launch) {
   using namespace megakernel;
@@ -127,16 +139,17 @@ __global__ void __launch_bounds__(megakernel::kThreads, 1)
     control().empty[threadIdx.x].init(kMaxSlotChunks);
     if (threadIdx.x < kWarps) control().rounds[threadIdx.x][0] = control().rounds[threadIdx.x][1] = 0;
     if (threadIdx.x == 0) control().progress = control().selection.ticket = 0;
+    if (V::kSeveral && threadIdx.x == 0) control().stage = {};
     ptx::fence_shared_for_copies();
   }
   __syncthreads();
   if (const int warp = own_warp(); warp >= kWarps) {
     // A dequantized chunk alone takes 64 registers.
     if constexpr (Arch::kWgmma) ptx::give_up_registers<64>();
-    warp < kWarps + kEpilogueThreads / 32 ? finish_gemvs<kOptions>(launch, warp) : produce<kOptions>(launch, warp);
+    warp < kWarps + kEpilogueThreads / 32 ? finish_gemvs<V>(launch, warp) : produce<V>(launch, warp);
   } else {
     if constexpr (Arch::kWgmma) ptx::take_registers<104>();
-    consume<kOptions>(launch, warp);
+    consume<V>(launch, warp);
   }
 }
 

@@ -1,7 +1,7 @@
 // Joins the splits of attention, and applies the output gate if the model has one.
 //
 // A warp makes kUnit outputs of one head, with its lanes across the splits. It waits only for those that the sequence
-// has reached.
+// has reached, with its drafts. One that has no token for this query weighs nothing.
 #pragma once
 
 #include "activations.cuh"
@@ -10,14 +10,18 @@
 
 namespace nybble::megakernel {
 
+template <class V>
 NYBBLE_DEVICE void run_merge(const Consumer& self, const Task& task) {
   constexpr int kDepth = kMaxSplits / 32;
   const Attention& p = task.attention;
-  const Exchange exchange = self.exchange();
-  const int reached = min(p.splits, (self.position() >> self.launch.pages.tile_shift) + 1);
+  const int tokens = tokens_of<V>(task);
   const bool gated = p.query_stride > p.head_dim;
 
-  for (int unit = self.warp; unit < task.range.count; unit += kWarps) {
+  for (int own = self.warp; own < task.range.count * tokens; own += kWarps) {
+    const int unit = V::kSeveral ? small_quotient(own, tokens) : own, token = own - unit * tokens;
+    const Exchange exchange = self.exchange(token);
+    const int end = position_of<V>(self.launch, self.step, has_drafts<V>(self.launch) ? tokens - 1 : token);
+    const int reached = min(p.splits, (end >> self.launch.pages[0].tile_shift) + 1);
     const int output = (task.range.first + unit) * kUnit, head = small_quotient(output, p.head_dim);
     const int column = output - head * p.head_dim, group = small_quotient(head, p.group);
     TaggedLoad<kUnit> parts[kDepth];
@@ -44,12 +48,12 @@ NYBBLE_DEVICE void run_merge(const Consumer& self, const Task& task) {
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
       const float weight = ptx::exp2(peaks[i] - peak);
-      total += weight * stats[i][1];
+      total = fmaf(weight, stats[i][1], total);
 #pragma unroll
-      for (int j = 0; j < kUnit; ++j) out[j] += weight * parts[i][j];
+      for (int j = 0; j < kUnit; ++j) out[j] = fmaf(weight, parts[i][j], out[j]);
     }
     const float y = warp_sums(out, self.lane) * ptx::reciprocal(warp_sum(total)) * (gated ? sigmoid(gate[0]) : 1.0f);
-    if (self.lane % 8 < kCopies) exchange.publish_copy(task.output, self.lane % 8, output + self.lane / 8, y);
+    if (self.lane % 8 < exchange.copies()) exchange.publish_copy(task.output, self.lane % 8, output + self.lane / 8, y);
   }
 }
 

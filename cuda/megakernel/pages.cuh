@@ -13,12 +13,8 @@ namespace nybble::megakernel {
 constexpr int kPanelColumns = 64, kPanelRowBytes = 2 * kPanelColumns;
 
 struct MappedLaunch : Launch {
-  ptx::TensorMap page_map, window_map;  // all rows of each pool; only Hopper needs them
+  ptx::TensorMap maps[kPools];  // all rows of each pool; only Hopper needs them
 };
-
-NYBBLE_DEVICE const Pages& pages_of(const Launch& launch, bool slides) {
-  return slides ? launch.options.window_pages : launch.pages;
-}
 
 // Where a value lies in its slot, in bytes.
 NYBBLE_DEVICE int tile_offset(const Pages& pages, unsigned token, unsigned column) {
@@ -26,19 +22,19 @@ NYBBLE_DEVICE int tile_offset(const Pages& pages, unsigned token, unsigned colum
   return row * kPanelRowBytes + (column % kPanelColumns * 2 ^ token % 8 * 16);
 }
 
-// The pool's row for a position of the sequence. `first_row` is that of a layer's head within a page.
-NYBBLE_DEVICE int pool_row(const Pages& pages, int first_row, unsigned position) {
-  return __ldg(pages.table + position / kPageTokens) * pages.page_rows + first_row + position % kPageTokens;
+// The pool's row for a position of a sequence. `first_row` is that of a layer's head within a page.
+NYBBLE_DEVICE int pool_row(const Launch& launch, int pool, int sequence, int first_row, unsigned position) {
+  const int page = __ldg(launch.sequences[sequence].tables[pool] + position / kPageTokens);
+  return page * launch.pages[pool].page_rows + first_row + position % kPageTokens;
 }
 
 // A last panel that is not full brings along the start of the next row, which nothing reads.
-NYBBLE_DEVICE void copy_tile(const MappedLaunch& launch, bool slides, int first_row, uint8_t* to,
-                             ptx::Mbarrier& landed) {
-  const Pages& pages = pages_of(launch, slides);
+NYBBLE_DEVICE void copy_tile(const MappedLaunch& launch, int pool, int first_row, uint8_t* to, ptx::Mbarrier& landed) {
+  const Pages& pages = launch.pages[pool];
   const int bytes = ceil_div(pages.head_dim, kPanelColumns) * kPanelRowBytes << pages.tile_shift;
   if constexpr (Arch::kBulkCopy) {
     ptx::expect_bytes(landed, bytes);
-    ptx::copy_box(to, slides ? launch.window_map : launch.page_map, first_row, 0, landed, ptx::evict_first());
+    ptx::copy_box(to, launch.maps[pool], first_row, 0, landed, ptx::evict_first());
   } else {
     const uint16_t* first = pages.pool + int64_t{first_row} * pages.head_dim;
     ptx::copy_pieces(to, bytes, landed, threadIdx.x % 32, true, [&](unsigned at) {

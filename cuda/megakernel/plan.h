@@ -10,6 +10,9 @@ constexpr int kEpilogueThreads = 64;  // threads for the GEMVs' epilogues
 constexpr int kProducers = 2;         // warps
 constexpr int kThreads = kConsumers + kEpilogueThreads + 32 * kProducers;
 
+constexpr int kMaxTokens = 8;  // in a step: of as many sequences, or one token and its drafts
+constexpr int kMmaTokens = 4;  // that one pass of the tensor cores has columns for
+
 constexpr int kSlotBytes = 8192;      // of the ring
 constexpr int kRingAlignment = 1024;  // as TMA's swizzle needs
 constexpr int kMaxSlots = 32;
@@ -20,12 +23,12 @@ constexpr int kCopies = 4;  // of each exchanged vector, so that the polls of 13
 
 constexpr int kChunkColumns = 512;  // of one tile of 8 rows, which a warp takes at a time
 constexpr int kMaxSlotChunks = 4;
-constexpr int kBatchChunks = 128;                 // chunks whose sums wait in shared memory at one time
+constexpr int kBatchChunks = 128;                 // whose sums wait in shared memory at one time, if of one token
 constexpr int kLogitRows = 4 * kEpilogueThreads;  // in a batch; other GEMVs have one row for each epilogue thread
 constexpr int kUnit = 4;                          // outputs that one warp computes in the delta rule and in the merge
 
 constexpr int kMaxHeadDim = 256;
-constexpr int kMaxGroup = 8;    // query heads that share one pass over a cache
+constexpr int kMaxGroup = 8;    // queries that share one pass over a cache
 constexpr int kMaxSplits = 64;  // blocks that share one cache
 constexpr int kRoundTokens = 128;
 constexpr int kPageTokens = 64;
@@ -43,6 +46,12 @@ constexpr int kSelectedChunks = kBatchChunks / 2;  // in a batch of a down proje
 constexpr int kPartialResultWords = 16;
 constexpr int kBins = 32;
 
+constexpr int kLongestMatch = 16;     // of n-gram lookup
+constexpr int kWasDrafted = 1 << 30;  // in `Sequence::appended`
+
+// The pools of KV pages: of full attention, of sliding windows, and of the MTP head.
+constexpr int kPools = 3;
+
 // A vector in the exchange, as one phase writes it.
 struct Buffer {
   uint32_t offset;  // in words
@@ -52,7 +61,7 @@ struct Buffer {
   NYBBLE_HOST_DEVICE uint32_t stride() const { return lines * kLineWords; }
 };
 
-enum class Kind : int8_t { kSample, kEmbed, kGemv, kAttention, kMerge, kDelta, kRouter };
+enum class Kind : int8_t { kSample, kEmbed, kGemv, kAttention, kMerge, kDelta, kRouter, kDraft, kJoin };
 
 enum class Prologue : uint8_t {
   kPlain,
@@ -118,6 +127,7 @@ struct Gemv {
   union {
     Published published;
     Selected selected;
+    int32_t logits_row;  // for the first token
   };
   uint8_t layout, norm_width;
   Prologue prologue;
@@ -131,18 +141,27 @@ struct Embed {
   LayoutId layout;
   int32_t columns, blocks;
   float scale;
+  int32_t feeds_mtp;  // the old residual stream is published after the embedding, and the new one starts as zeros
 
   NYBBLE_HOST_DEVICE WeightView view() const { return {layout, weights, factors, 1, 0, blocks}; }
 };
 
-// For kAttention, work ranges count (group, split) pairs; for kMerge, units of the output.
+// Normalizes the two halves of the MTP head's input. Work ranges count tokens.
+struct Join {
+  const float *embedding_norm, *last_norm, *hidden_norm;  // the stream goes through two
+  int32_t columns;                                        // of a half
+  float eps;
+};
+
+// For kAttention, work ranges count (group, split, pass) triples; for kMerge, units of the output.
 struct Attention {
   const float* query_norm;  // [head_dim], or null
   const float* key_norm;
   const double* turns;  // per position, for each rotating pair; with LongRoPE, those of a long sequence follow
   int32_t head_dim, rotating_pairs;
-  int32_t group;  // query heads that share a pass over one KV head
-  int32_t groups_per_kv_head;
+  int16_t group;  // query heads that share a pass over one KV head
+  int16_t groups_per_kv_head;
+  int16_t pass_tokens, passes;  // several drafts share a pass too, if there is room for their queries
   int32_t query_stride, key_offset, value_offset;  // in the input; a query stride of 2 * head_dim means gates
   int32_t key_row, value_row;                      // of the first head, within a page
   int32_t splits;
@@ -167,9 +186,10 @@ struct Router {
   int32_t gate_offset;  // of the shared expert's logit in the input, or 0
 };
 
-// Work ranges count tiles of 8 logits. Each buffer has room for two rounds.
+// For kSample and kDraft. Work ranges count tiles of 8 logits. Each buffer has room for two rounds.
 struct Sample {
   Buffer partials, counts;
+  int32_t draft, logits_row;  // which one kDraft draws, from 1, and as for the head before it
 };
 
 struct Phase {
@@ -179,11 +199,13 @@ struct Phase {
   int8_t follows_few;
   int8_t queue;  // slots of this phase that each producer may have in flight
   int8_t ahead;  // so many slots' worth after those are on their way to L2
-  int32_t index;
+  uint16_t index;
+  uint8_t tokens, pool;
   Buffer input, side, output;
   union {
     Gemv gemv;
     Embed embed;
+    Join join;
     Attention attention;
     Delta delta;
     Router router;
@@ -212,10 +234,9 @@ struct Sampling {
   int32_t top_k;  // 0 for none
 };
 
-// The pool of KV pages, as rows of `head_dim` values, and the pages of the sequence.
+// A pool of KV pages, as rows of `head_dim` values.
 struct Pages {
   uint16_t* pool;
-  const int32_t* table;
   int32_t pool_rows, page_rows, head_dim;
   int32_t tile_shift;  // log2 of the tokens that one slot of the ring holds
 };
@@ -227,8 +248,29 @@ struct Options {
   int32_t gelu;                  // in place of every SiLU
   float logit_cap, temperature;  // each 0 for none; the latter as in RotaryParams
   int32_t temperature_period;
-  int32_t is_long;  // the sequence has outgrown LongRoPE's short length
-  Pages window_pages;
+};
+
+struct Sequence {
+  int32_t position;  // of the launch's first token
+  int32_t is_long;   // it has outgrown LongRoPE's short length
+  const int32_t* tables[kPools];
+  float* state;  // its slot of the pool
+
+  Sampling sampling;
+  const int32_t* stop_tokens;
+  int32_t stop_count;
+  uint8_t* seen;      // [vocabulary], for the repetition penalty
+  int32_t* appended;  // [steps], pinned: each token, written as soon as it is chosen
+  int32_t* status;    // pinned, for logits that are not finite
+};
+
+enum class Drafter : int32_t { kNone, kNgram, kMtp };
+
+// With a drafter, all of a launch's sequences are the same but for `state`, which gets the state after that token.
+struct Drafting {
+  Drafter drafter;
+  int32_t mtp_offset;  // from a token's position to that of its entry in the MTP head's cache
+  int32_t* history;    // for n-grams: all tokens up to the launch's first, with room for those to come
 };
 
 struct Launch {
@@ -236,30 +278,28 @@ struct Launch {
   const Phase* phases;
   const WorkRange* ranges;  // [blocks, phase_count]
   uint32_t* exchange;       // all zero at the start; word 0 tells every block that one has given up
-  float* residual;
+  float* residual;          // [tokens, hidden], with rows of `residual_stride`
+  int32_t tokens, residual_stride;
   int32_t phase_count, vocabulary;
   int32_t input_bytes, slots;  // of shared memory
   int32_t laps_per_slot;       // times 2^16 and rounded up
   uint32_t patience;           // polls before a wait gives up
-
-  // The sequence.
-  int32_t position;
-  Pages pages;
-  float* state;  // the sequence's slot of the pool
-  float* logits;
+  Pages pages[kPools];
+  Options options;
 
   // The call.
-  int32_t steps, stop_count;
-  const int32_t* prompt;  // the tokens to append, or null to sample them
-  float* all_logits;      // [steps, vocabulary], or null
-  Sampling sampling;
-  const int32_t* stop_tokens;
-  uint8_t* seen;      // [vocabulary], for the repetition penalty
-  int32_t* appended;  // [steps], pinned: each step's token, written as the step begins
+  Sequence sequences[kMaxTokens];
+  Drafting drafting;
+  int32_t steps;  // the most tokens that a sequence gets
+  // With one token to a step: those to append, or null to sample them. With more: each sequence's first.
+  const int32_t* prompt;
+  float* logits;      // rows of whole tiles: one for each token, and then the MTP head's
+  float* all_logits;  // [steps, vocabulary], or null
   HostFlags* host_flags;
   uint64_t* timeline;  // [blocks, phase_count, 3] for the last step, or null
 
-  Options options;
+  NYBBLE_HOST_DEVICE bool has_drafts() const { return drafting.drafter != Drafter::kNone; }
+  NYBBLE_HOST_DEVICE float* logits_of(int token) const { return logits + token * round_up(vocabulary, 8); }
 };
 
 constexpr int shared_bytes(const Launch& launch) {

@@ -46,12 +46,12 @@ class HeadRotation {
   NYBBLE_DEVICE void apply(auto value, auto store) const {
     float squares = 0;
 #pragma unroll
-    for (int i = 0; i < 2 * kPairs; ++i) squares += value(i) * value(i);
-    const float scale = normed_ ? ptx::rsqrt(warp_sum(squares) * ptx::reciprocal(p_.head_dim) + p_.eps) : 1.0f;
+    for (int i = 0; i < 2 * kPairs; ++i) squares = fmaf(value(i), value(i), squares);
+    const float scale = normed_ ? ptx::rsqrt(fmaf(warp_sum(squares), ptx::reciprocal(p_.head_dim), p_.eps)) : 1.0f;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       const float x = value(2 * i) * weight_[2 * i] * scale, y = value(2 * i + 1) * weight_[2 * i + 1] * scale;
-      const uint32_t bits = Native::pack(x * cosine_[i] - y * sine_[i], y * cosine_[i] + x * sine_[i]);
+      const uint32_t bits = Native::pack(fmaf(x, cosine_[i], -y * sine_[i]), fmaf(y, cosine_[i], x * sine_[i]));
       if (holds(2 * i)) store(dimension(2 * i), bits & 0xffff), store(dimension(2 * i + 1), bits >> 16);
     }
   }

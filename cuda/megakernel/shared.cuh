@@ -10,8 +10,37 @@
 
 namespace nybble::megakernel {
 
+// An instantiation of the kernel. A token's bits are the same in all, so every sum has one order and the compiler fuses
+// no multiplication with an addition by itself.
+template <int kMostTokens, bool kHasOptions>
+struct Variant {
+  static constexpr int kTokens = kMostTokens;
+  static constexpr bool kOptions = kHasOptions, kSeveral = kTokens > 1;
+};
+
 struct Task : Phase {
   WorkRange range;
+};
+
+template <class V>
+NYBBLE_DEVICE int tokens_of(const Task& task) {
+  return V::kSeveral ? task.tokens : 1;
+}
+
+template <class V>
+NYBBLE_DEVICE bool has_drafts(const Launch& launch) {
+  return V::kSeveral && launch.has_drafts();
+}
+
+template <int kTokens>
+struct alignas(least(4 * kTokens, 16)) PerToken {
+  float of[kTokens];
+
+  NYBBLE_DEVICE PerToken operator+(PerToken other) const {
+#pragma unroll
+    for (int t = 0; t < kTokens; ++t) other.of[t] += of[t];
+    return other;
+  }
 };
 
 struct PartialResult {
@@ -29,6 +58,22 @@ struct Selection {
   float weights[kMaxSelected], shared_weight;
 };
 
+// With several tokens, the phases from one sample to the next: a pass of the model, or of its MTP head.
+struct Stage {
+  int32_t number;               // of stages begun
+  int32_t reached[kProducers];  // the stage that each producer has come to
+  int32_t ids[kMaxTokens], positions[kMaxTokens];
+  int32_t newest;  // the token whose logits give the next draft
+  int32_t source;  // the token of the stage before whose residual stream the MTP head reads first
+};
+
+// A step with drafts.
+struct Round {
+  int32_t ids[kMaxTokens];  // a token that is certain, and the drafts after it
+  int32_t position;
+  int32_t accepted;  // of the drafts of the round before
+};
+
 // No phase reads the union or the input vector after its last barrier, so phases need no barrier between them. The
 // sample is the exception, and the embedding ends in one.
 struct Control {
@@ -36,24 +81,46 @@ struct Control {
   ptx::Mbarrier full[kMaxSlots], empty[kMaxSlots];
   int32_t progress;  // twice the steps begun, plus 1 if the latest is the last
   Selection selection;
-  int32_t rounds[kWarps][2];       // of the grid reduction, as each warp has counted them
-  float peaks[kWarps];             // of each warp's part of a GEMV's input, where that becomes fp16
-  float sums[2][kBatchChunks][8];  // batches take turns, so that one is finished while the next is multiplied
+  Stage stage;
+  Round round;
+  int32_t rounds[kWarps][2];  // of the grid reduction, as each warp has counted them
+  float peaks[kWarps];        // of each warp's part of a GEMV's input, where that becomes fp16
+  alignas(
+      16) float sums[2][kBatchChunks][8];  // batches take turns, so that one is finished while the next is multiplied
   union alignas(16) {
     float squares[kConsumers];
+    float quad_squares[kMaxTokens][32][kWarps / 4];
+    float warp_squares[3][kWarps];
     float scores[kMaxGroup][kRoundTokens + 8];  // the padding spreads the heads over the banks
     PartialResult partials[kWarps];
     struct {
       uint32_t own[kBins], all[kBins];
     } counts;
   };
-  float branch_squares[kWarps];
+  float branch_squares[2][kWarps];  // tokens take turns
 };
 static_assert(sizeof(Control) <= kControlBytes && kControlBytes % 128 == 0);
 
 NYBBLE_DEVICE Control& control() { return *reinterpret_cast<Control*>(ptx::dynamic_shared_memory()); }
 
 NYBBLE_DEVICE uint8_t* input_memory() { return ptx::dynamic_shared_memory() + kControlBytes; }
+
+// [chunks, 8]: a batch has as many fewer chunks as a step can have more tokens.
+template <int kTokens>
+NYBBLE_DEVICE PerToken<kTokens>* batch_sums(int turn) {
+  return reinterpret_cast<PerToken<kTokens>*>(control().sums[turn]);
+}
+
+template <class V>
+NYBBLE_DEVICE int position_of(const Launch& launch, int step, int token) {
+  return V::kSeveral ? control().stage.positions[token] : launch.sequences[0].position + step;
+}
+
+// The recurrent state from which a token starts, unless it is a draft.
+template <class V>
+NYBBLE_DEVICE const float* state_before(const Launch& launch, int token) {
+  return launch.sequences[has_drafts<V>(launch) ? control().round.accepted : token].state;
+}
 
 NYBBLE_DEVICE void sync_with_epilogue() { ptx::named_sync<2, kConsumers + kEpilogueThreads>(); }
 
@@ -70,21 +137,25 @@ NYBBLE_DEVICE void record_moment(const Launch& launch, const Task& task, Moment 
   if (ptx::opaque(thread) == 0) launch.timeline[at] = ptx::global_time();
 }
 
-// Volta has no uniform registers, so it works a warp's number out again rather than keep it.
-NYBBLE_DEVICE int recalled_warp(int warp) { return Arch::kVolta ? ptx::opaque(threadIdx.x) / 32 : ptx::opaque(warp); }
+// Before Hopper a warp's number gets no uniform register, so it is worked out again rather than kept.
+NYBBLE_DEVICE int recalled_warp(int warp) {
+  return Arch::kVersion < 90 ? ptx::opaque(threadIdx.x) / 32 : ptx::opaque(warp);
+}
 
 // Walks a block's tasks round and round. Each warp has its own copy of the current one in shared memory, and the
 // next one in a register, so that no phase starts with a trip to L2.
+template <class V>
 class TaskReader {
  public:
   NYBBLE_DEVICE TaskReader(const Launch& launch, int warp) : launch_(launch), words_(launch, threadIdx.x), warp_(warp) {
     fetch(0);
   }
 
-  NYBBLE_DEVICE bool has_more() const { return next_; }  // in this step
+  // In this step.
+  NYBBLE_DEVICE bool has_more() const { return Arch::kVersion < 90 ? current().range.next : next_; }
 
   NYBBLE_DEVICE const Task& read() {
-    Task& task = control().tasks[recalled_warp(warp_)];
+    const Task& task = current();
     next_ = __shfl_sync(kAllLanes, word_, 31) >> 16;
     __syncwarp();
     reinterpret_cast<uint32_t*>(control().tasks)[ptx::opaque(threadIdx.x)] = word_;
@@ -95,6 +166,8 @@ class TaskReader {
 
  private:
   static_assert(sizeof(Task) == 32 * 4 && offsetof(WorkRange, next) == 6, "a lane carries one word");
+
+  NYBBLE_DEVICE const Task& current() const { return control().tasks[recalled_warp(warp_)]; }
 
   // One lane's word of each task.
   struct LaneWords {
@@ -110,9 +183,9 @@ class TaskReader {
     }
   };
 
-  // Only Hopper's consumers have the registers to keep the address.
+  // Only Hopper's consumers have the registers to keep the address, and only for one token.
   NYBBLE_DEVICE void fetch(unsigned index) {
-    const LaneWords words = Arch::kWgmma ? words_ : LaneWords(launch_, ptx::opaque(threadIdx.x));
+    const LaneWords words = Arch::kWgmma && !V::kSeveral ? words_ : LaneWords(launch_, ptx::opaque(threadIdx.x));
     word_ = __ldg(reinterpret_cast<const uint32_t*>(words.first + uint64_t{index} * words.stride));
   }
 

@@ -11,7 +11,7 @@ from nybble.engine.speed import bytes_per_token
 from nybble.layers import Linear, draft_vocabulary, find
 from support.gguf_models import write_gguf
 from support.models import TINY, arrays_of, random_model, random_tokens, relative_error
-from support.mtp import CONFIGS, with_head
+from support.mtp import CONFIGS, WithHead, with_head
 from support.quantizing import quantized, write_source
 from support.replies import SteppedEngine
 
@@ -147,11 +147,12 @@ def test_drafts_read_their_rows_of_a_low_bit_head_in_place(device):
     source = with_head("many-tokens")
     names = "model.embed_tokens.weight", "mtp.fc.weight"
     arrays = source.arrays | {name: nybble.quantize(source.arrays[name].numpy(), "int8") for name in names}
-    assert error_of(from_arrays(source, "cuda", arrays), source) < 0.1
+    assert error_of(from_arrays(source, "cuda", arrays, speculate="mtp"), source) < 0.1
 
 
 def test_auto_leaves_out_a_head_that_a_gpu_would_not_use(device):
-    assert [bool(from_arrays(with_head(name), "cuda")._architecture.mtp) for name in ("dense", "moe")] == [True, False]
+    kept = [bool(from_arrays(with_head(name), "cuda")._architecture.mtp) for name in ("dense", "moe")]
+    assert kept == [device.kernels.has_bf16, False]
 
 
 @pytest.mark.parametrize(
@@ -195,3 +196,30 @@ def test_ngrams_against_a_plain_search():
         length, end = max(((n, end) for n, end in pairs if tokens[end - n : end] == tokens[-n:]), default=(0, 0))
         assert longest_match(tokens) == (length, end)
         assert ngram_drafts(tokens, 7) == (tokens[end:] * 7)[: 7 if length else 0]
+
+
+def test_auto_loads_without_a_head_that_cannot_be_quantized():
+    source = with_head("dense")
+    spoiled = source.arrays | {"mtp.fc.weight": source.fc * torch.nan}
+    expected = from_arrays(source, speculate=None, quantize="int8").generate([1, 2], max_tokens=3)
+    model = from_arrays(source, "cpu", spoiled, quantize="int8")
+    assert (model._backend.drafter, model.generate([1, 2], max_tokens=3)) == (None, expected)
+
+
+def test_auto_loads_without_a_head_that_does_not_fit(device, monkeypatch):
+    source = with_head("dense")
+
+    def allocate(nbytes, purpose, allocate=device.allocate):
+        if purpose == "drafting":
+            raise MemoryError
+        return allocate(nbytes, purpose)
+
+    monkeypatch.setattr(device, "allocate", allocate)
+    assert from_arrays(source, "cuda")._backend.drafter is None
+    with pytest.raises(MemoryError):
+        from_arrays(source, "cuda", speculate="mtp")
+
+
+def test_auto_leaves_out_the_head_of_a_model_too_wide_for_two_tokens(device):
+    source = WithHead(CONFIGS["dense"] | {"intermediate_size": 17408, "hidden_size": 8})
+    assert from_arrays(source, "cuda")._backend.drafter is None

@@ -1,8 +1,6 @@
 """Low-bit weights in the megakernel and in graphs, against transformers holding the same values."""
 
-import functools
 import re
-import zlib
 from itertools import cycle
 
 import numpy as np
@@ -10,23 +8,14 @@ import pytest
 import torch
 
 import nybble
-from support.accuracy import Case, tokens_without_near_ties
+from support.accuracy import Case
 from support.engine import HYBRID, emulated
-from support.experts import random_stack
 from support.gguf_models import randomize, write_gguf
+from support.low_bit import BLOCKY, MIXTURES, blocky, low_bit_case
 from support.models import MOE, TINY, arrays_of, random_model, random_tokens
 from support.tiers import REAL
-from support.weights import FORMATS, GGUF_FORMATS, QUANTIZED, k_multiple, random_weight
+from support.weights import FORMATS, GGUF_FORMATS, QUANTIZED
 
-# Every K is a multiple of 256. The down projection's ends in half a chunk, and 4 heads fill no tile.
-BLOCKY = {
-    **TINY[HYBRID],
-    "hidden_size": 256,
-    "intermediate_size": 768,
-    "num_attention_heads": 4,
-    "linear_num_key_heads": 1,
-    "linear_num_value_heads": 4,
-}
 SPARSE = {
     **MOE["qwen3_5_moe"],
     "hidden_size": 256,
@@ -37,35 +26,7 @@ SPARSE = {
     "num_hidden_layers": 1,
     "layer_types": ["full_attention"],
 }
-MIXTURES = {
-    "gguf": ["Q6_K", "Q2_K", "Q8_0", "IQ4_XS", "bf16"],
-    "act-order": ["gptq-act-order", "nvfp4", "fp8-block"],
-}
 EMULATED = ["nvfp4", "gptq-act-order", "IQ3_S", "Q4_K", *MIXTURES]
-
-
-def low_bit_case(config, formats, length):
-    """Each matrix takes one of the formats. Returns the case, whose arrays are Weights."""
-    model, weights = random_model(config), {}
-    for name, matrix in model.named_parameters():
-        seed = zlib.crc32(name.encode())
-        format = formats[seed % len(formats)]
-        if matrix.ndim == 2 and matrix.shape[1] % k_multiple(format) == 0:
-            weights[name], values = random_weight(format, *matrix.shape, seed)
-            matrix.copy_(torch.from_numpy(values))
-        elif matrix.ndim == 3 and "experts" in name:
-            weights[name], values = random_stack(format, *matrix.shape, seed % 1000)
-            matrix.copy_(torch.from_numpy(values))
-    is_sparse = "num_experts" in config
-    tokens = tokens_without_near_ties(config, model, length) if is_sparse else random_tokens(config, length)
-    case = Case.of(config, model, tokens, separated=is_sparse)
-    case.arrays |= weights
-    return case
-
-
-@functools.cache
-def blocky(name):
-    return low_bit_case(BLOCKY, MIXTURES.get(name, [name]), 40)
 
 
 def check_both_paths(device, case, model):

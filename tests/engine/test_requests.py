@@ -89,7 +89,7 @@ def test_a_lone_request_runs_in_the_megakernel_as_a_context_does(device, launche
     assert model.generate(prompt, max_tokens=12, **options).tokens == expected
     assert launches == [1, 10]  # the first token is drawn after the prefill, and the last needs no step of its own
 
-    model._backend.lone_decoder.most_steps = 4
+    model._backend.decoder.most_steps = 4
     assert model.generate(prompt, max_tokens=12, **options).tokens == expected
     stop = expected[6]
     assert model.generate(prompt, stop_tokens=[stop], **options).tokens == expected[: expected.index(stop) + 1]
@@ -97,7 +97,7 @@ def test_a_lone_request_runs_in_the_megakernel_as_a_context_does(device, launche
 
 def test_a_newcomer_ends_the_megakernels_launch(device, launches):
     where, config = "cuda", CONFIGS[HYBRID]
-    model, oracle = load(config, where)
+    model, oracle = load(config, where, speculate=None)
     prompts, options = [random_tokens(config, 6, seed) for seed in range(2)], {"temperature": 1.0, "seed": 1}
     long = model.stream(prompts[0], max_tokens=60000, **options)
     long._request.wait(3)
@@ -105,7 +105,7 @@ def test_a_newcomer_ends_the_megakernels_launch(device, launches):
     long._request.wait(len(long._request.pieces) + 4)
     long.close()
     assert is_idle(model)
-    assert [steps for steps in launches if steps > 1][:2] == [1023, 1023]  # before the newcomer, and after it
+    assert [steps for steps in launches if steps > 2][:2] == [1023, 1023]  # before the newcomer, and after it
     check_reply(oracle, prompts[1], {}, short, where)
     tokens = long._request.reply_tokens(0, 2000)
     check_reply(oracle, prompts[0], options, nybble.Reply("", tokens, "stop"), where)
@@ -331,7 +331,7 @@ def test_tokens_on_the_device_follow_their_rows_as_others_leave_and_join():
     engine.step(), engine.step()
     requests[1].cancel()  # which leaves a gap among the drawn tokens
     engine.step()
-    engine.submit([late]), engine._read_mail(), engine._scheduler.lone()
+    engine.submit([late]), engine._read_mail(), engine._scheduler.decoding()
     running = engine._scheduler.running
     for request in (requests[2], requests[5]):  # a row whose token the host has comes between two of the others
         running[request] = running.pop(request)

@@ -10,6 +10,7 @@ from nybble.dispatch import choices
 from nybble.engine import speculation
 from nybble.engine.pools import Window
 from nybble.engine.speculation import Policy
+from nybble.megakernel.launch import Megakernel
 from support.checkpoints import IM_END, write_tokenizer
 from support.engine import CONFIGS, HYBRID, ONE_LAYER
 from support.families import FAMILIES
@@ -78,8 +79,14 @@ def test_the_same_tokens_at_every_number_accepted(script, name, options):
         check_reply(oracle_of(name), prompt, options, reply)
 
 
+@pytest.fixture
+def no_rows(monkeypatch):
+    """As on the oldest tiers, the megakernel takes one token at a time."""
+    monkeypatch.setattr(Megakernel, "for_rows", lambda self, rows: None)
+
+
 @pytest.mark.parametrize("name", ["dense", "hybrid", "windows"])
-def test_rounds_on_a_gpu(device, script, name):
+def test_rounds_on_a_gpu(device, no_rows, script, name):
     """Near ties may fall either way, so the judge is transformers. The bias keeps the drafts right."""
     prompt, options = random_tokens(MODELS[name], 58), {"max_tokens": 14, "logprobs": 3, "logit_bias": {9: 50.0}}
     script(prompt + [9] * 14, [0, 7, 2])
@@ -127,7 +134,7 @@ def test_the_same_tokens_with_the_mtp_head(name, options):
     assert is_idle(model)
 
 
-def test_the_head_drafts_with_the_noise_of_the_true_draw(where):
+def test_the_head_drafts_with_the_noise_of_the_true_draw(where, no_rows):
     """At this temperature the noise all but decides, so even a random head is right."""
     source, options = with_head("dense"), {"max_tokens": 14, "temperature": 1e3, "seed": 1}
     plain, model = (
@@ -165,10 +172,10 @@ def test_stop_strings_and_schemas_within_a_round(tmp_path, script, extra):
     assert reply.accepted > 7
 
 
-def test_rounds_and_launches_of_the_megakernel_take_turns(device, monkeypatch):
+def test_rounds_and_launches_of_the_megakernel_take_turns(device, no_rows, monkeypatch):
     """The kernel runs ahead of the host, so where a round falls varies."""
     model, prompt = loaded("hybrid", "cuda", speculate="ngram"), random_tokens(MODELS["hybrid"], 9)
-    monkeypatch.setattr(model._backend.lone_decoder, "most_steps", 4)
+    monkeypatch.setattr(model._backend.decoder, "most_steps", 4)
     monkeypatch.setattr(speculation, "ngram_drafts", lambda tokens, count: [1] * count)
     monkeypatch.setattr(Policy, "drafts", lambda self, tokens, most: min(most, 2) * (len(tokens) % 10 < 6))
     reply = model.generate(prompt, max_tokens=24)
@@ -233,7 +240,7 @@ def test_auto_makes_no_drafts_whose_bits_would_differ(device, monkeypatch):
 
 def speed(per_round, per_draft, right, count=1000):
     """Over that of plain steps, by the policy's own costs, if at each length so many drafts are `right`."""
-    policy, tokens, steps = Policy(per_draft, per_round=per_round), [0], 0
+    policy, tokens, steps = Policy(per_round, per_draft), [0], 0
     while len(tokens) <= count:
         drafts = policy.drafts(tokens, 7)
         assert policy.drafts(tokens, 7) == drafts
@@ -249,3 +256,14 @@ def test_the_policy_backs_off_and_comes_back(costs):
     assert speed(*costs, lambda _: 0, count=256) >= 0.98
     assert speed(*costs, lambda _: 7) >= 0.97 * best
     assert speed(*costs, lambda length: 7 * (length > 100), count=2000) >= 0.6 * best
+
+
+def test_drafts_without_room_leave_the_prefix_cache_alone():
+    source, options = with_head("dense"), {"device": "cpu", "prefix_cache": True}
+    memory = nybble.Model.from_arrays(source.config, source.arrays, speculate=None, **options)._backend.memory
+    limit, prompt = memory.bytes_for(128) + memory.states.entry_bytes, random_tokens(source.config, 100)
+    for speculate in (None, "auto"):
+        model = nybble.Model.from_arrays(
+            source.config, source.arrays, speculate=speculate, cache_memory=limit, **options
+        )
+        assert [model.generate(prompt, max_tokens=9).cached_tokens for _ in range(2)] == [0, 64]

@@ -11,6 +11,7 @@ import nybble
 from nybble.engine import gpu as engine
 from nybble.layers import Sampling
 from nybble.megakernel import launch as launching
+from nybble.megakernel import stepper
 from nybble.megakernel.plan import Plan
 from nybble.runtime import driver
 from support.accuracy import Case
@@ -87,7 +88,7 @@ def test_beside_a_display_launches_are_short_and_give_the_same_tokens(device, mo
     )
     device.has_watchdog = True
     for seconds, sizes in (0, [1] * 17), (1e9, [1, 2, 2, 1, 2, 4, 1, 1, 2, 4]):  # too slow a GPU, and a quick one
-        monkeypatch.setattr(launching, "_WATCHED_SECONDS", seconds)
+        monkeypatch.setattr(stepper, "_WATCHED_SECONDS", seconds)
         steps.clear()
         assert run() == expected
         assert steps == sizes
@@ -231,7 +232,7 @@ def test_an_interrupt_while_a_launch_is_settled_cannot_overrun_the_caches(device
 
     context, _ = prefilled(case("llama").model(), [1], capacity=5)
     with monkeypatch.context() as patch:
-        patch.setattr(launching.Stepper, "settle", interrupted)
+        patch.setattr(stepper.Stepper, "settle", interrupted)
         with pytest.raises(KeyboardInterrupt):
             context.decode(3, stop_tokens=())
     if then == "decode":

@@ -12,7 +12,7 @@ import pytest
 
 from nybble.layers import Cache, Linear, find
 from nybble.loading.matrices import Storage, split
-from nybble.megakernel.plan import Epilogue, Kind, Plan, Pools, Prologue
+from nybble.megakernel.plan import Drafter, Epilogue, Kind, Plan, Pools, Prologue, Rows
 from nybble.megakernel.records import LAUNCH, PHASE, kernel
 from nybble.models import describe
 from nybble.weights.packing import layouts
@@ -24,13 +24,15 @@ SHARED_MEMORY = 227 * 1024
 
 
 def plan_of(architecture, blocks, storage=Storage.dense, shared_memory=SHARED_MEMORY):
-    matrices = {linear: split(linear, storage) for linear in find(Linear, architecture)}
+    matrices = {
+        linear: split(linear, storage) for linear in find(Linear, architecture) + find(Linear, architecture.mtp)
+    }
     return Plan(
         architecture,
         blocks,
         shared_memory,
         matrices,
-        Pools(dict.fromkeys(find(Cache, architecture), 0), (0, 1), (0, 1)),
+        Pools(dict.fromkeys(find(Cache, architecture) + find(Cache, architecture.mtp), 0), [(0, 1)] * 3),
     )
 
 
@@ -50,21 +52,26 @@ def items(phase, vocabulary):
         return -(-vocabulary // 8)
     if kind == Kind.EMBED:
         return -(-phase["embed"]["columns"] // 8)
+    if kind == Kind.JOIN:
+        return phase["tokens"]
     if kind == Kind.GEMV:
         return -(-phase["gemv"]["rows"] // 8)
     if kind == Kind.DELTA:
         return delta["value_heads"] * delta["value_dim"] // 4
     heads = attention["key_offset"] // attention["query_stride"]
-    return (
-        heads * attention["head_dim"] // 4 if kind == Kind.MERGE else heads // attention["group"] * attention["splits"]
-    )
+    if kind == Kind.MERGE:
+        return heads * attention["head_dim"] // 4
+    return heads // attention["group"] * attention["splits"] * attention["passes"]
 
 
 def accesses(phase, first, count, kv_tile):
-    """Yields (buffer, start, stop) for the words that a block reads or writes. Writes are to "output" and "stream"."""
+    """Yields (buffer, start, stop) for the first token's words that a block uses. It writes "output" and "stream"."""
     kind, end = phase["kind"], first + count
     if kind == Kind.EMBED:
-        yield "output", 8 * first, 8 * end
+        for half in range(1 + phase["embed"]["feeds_mtp"]):
+            yield "output", half * phase["embed"]["columns"] + 8 * first, half * phase["embed"]["columns"] + 8 * end
+    elif kind == Kind.JOIN and first == 0:
+        yield from ((name, 0, 2 * phase["join"]["columns"]) for name in ("input", "output"))
     elif kind == Kind.GEMV:
         p = phase["gemv"]
         stride, width = p["selected"]["chunks"] * kernel.CHUNK_COLUMNS, p["selected"]["width"]
@@ -108,7 +115,10 @@ def attention_accesses(kind, p, work, tile):
     record = dim + kernel.PARTIAL_EXTRA
     for item in work:
         if kind == Kind.ATTENTION:
+            item, later = divmod(item, p["passes"])
             own, split = divmod(item, splits)
+            if later:
+                continue
             for head in range(group if split <= tile else 0):
                 query, at = (own * group + head) * p["query_stride"], (item * group + head) * record
                 yield from [("input", query, query + dim), ("output", at, at + dim + 2)]
@@ -134,18 +144,22 @@ def as_dict(values, dtype):
 def check(plan, vocabulary, position, records=None):
     phases = [as_dict(each, PHASE) for each in (plan.phases(lambda _: 0) if records is None else records).tolist()]
     ranges = plan.ranges()
+    for_all = [i for i, phase in enumerate(phases) if phase["kind"] in (Kind.SAMPLE, Kind.DRAFT, Kind.EMBED)]
     for row in ranges:
         visited = [0]
         while following := int(row["next"][visited[-1]]):
             visited.append(following)
-        assert visited == sorted({0, 1, *np.flatnonzero(row["count"]).tolist()}), "a block skips its work"
+        assert visited == sorted({*for_all, *np.flatnonzero(row["count"]).tolist()}), "a block skips its work"
     tags, writers = [0] * plan.exchange_words, [0] * plan.exchange_words  # most spans are too short for NumPy
     # Sets of tasks, as bits. A step begins with a barrier, so only one step's hazards matter.
-    precedes, readers = {}, defaultdict(int)
+    precedes, readers, before_barrier = {}, defaultdict(int), 0
     for index, phase in enumerate(phases):
         first, count = ranges[:, index]["first"], ranges[:, index]["count"]
         epilogue = phase["gemv"]["epilogue"] if phase["kind"] == Kind.GEMV else None
-        if phase["kind"] != Kind.ROUTER:
+        is_of_a_draft = Kind.DRAFT in [each["kind"] for each in phases[index : index + 2]]
+        if phase["kind"] == Kind.DRAFT:
+            before_barrier = (1 << index * plan.blocks) - 1
+        if phase["kind"] != Kind.ROUTER and not is_of_a_draft:
             assert (first == np.cumsum(count) - count).all(), "ranges overlap"
             assert count.sum() == items(phase, vocabulary), "ranges miss some work"
         if epilogue in (Epilogue.SELECTED_SWIGLU, Epilogue.SELECTED_SUM):
@@ -157,15 +171,15 @@ def check(plan, vocabulary, position, records=None):
                 precedes[index * plan.blocks + block] = reduce(or_, own, 1 << index * plan.blocks + block)
         assert 1 <= phase["queue"] <= plan.slots // kernel.PRODUCERS
         if epilogue in (Epilogue.RESIDUAL, Epilogue.SHARED_EXPERT, Epilogue.SELECTED_SUM, Epilogue.LOGITS):
-            owner = 0 if epilogue == Epilogue.LOGITS else 1
+            owner = index + 1 if is_of_a_draft else 0 if epilogue == Epilogue.LOGITS else 1
             assert (ranges[["first", "count"]][:, index] == ranges[["first", "count"]][:, owner]).all(), (
                 "private rows changed hands"
             )
         tasks = {name: defaultdict(list) for name in ("input", "side", "stream", "output")}  # of each span
         phase["stream"] = phase["gemv"]["published"]["stream"]
         for block, work in enumerate(zip(first.tolist(), count.tolist(), strict=True)):
-            for name, start, stop in accesses(phase, *work, position >> plan.pages["tile_shift"]) if work[1] else ():
-                precedes.setdefault(task := index * plan.blocks + block, 1 << task)
+            for name, start, stop in accesses(phase, *work, position >> plan.pages[0]["tile_shift"]) if work[1] else ():
+                precedes.setdefault(task := index * plan.blocks + block, 1 << task | before_barrier)
                 tasks[name][start, stop].append(task)
         for name, spans in (item for item in tasks.items() if item[1]):
             offset, tag, stride = phase[name]["offset"], phase[name]["tag"], phase[name]["lines"] * kernel.LINE_WORDS
@@ -219,6 +233,32 @@ def test_a_large_mixture_of_experts(blocks):
     check(plan_of(replace(architecture, layers=architecture.layers[:5]), blocks), architecture.vocab_size, 520)
 
 
+@pytest.mark.parametrize("rows", [Rows(3), Rows(8), Rows(8, Drafter.NGRAM), Rows(4, Drafter.MTP)], ids=str)
+def test_several_tokens(rows):
+    for config, grids in (TINY["qwen3_5-ratio2"], [*range(1, 12), 132]), (QWEN3_5_0_8B, [132]):
+        architecture = describe(config, ["mtp.fc.weight"])
+        for blocks in grids:
+            vectors = (base := plan_of(architecture, blocks)).vectors()
+            plan = base.for_rows(rows)
+            check(plan, architecture.vocab_size, position=[520, 64, 0][blocks % 3])
+            assert plan.vectors() == vectors, "a derived plan has no tensors to make new ones from"
+            assert kernel.CONTROL_BYTES + plan.input_bytes + plan.slots * kernel.SLOT_BYTES <= SHARED_MEMORY
+
+
+@pytest.mark.parametrize(
+    ("shared_memory", "tokens", "widest"),
+    [(SHARED_MEMORY, 4, 16384), (SHARED_MEMORY, 8, 8192), (99 << 10, 4, 6144), (99 << 10, 8, 3072)],
+)
+def test_the_documented_widths_for_several_tokens(shared_memory, tokens, widest):
+    def plan(width):
+        config = {**TINY["llama"], "intermediate_size": width}
+        return plan_of(describe(config), 132, shared_memory=shared_memory).for_rows(Rows(tokens))
+
+    assert plan(widest).slots >= 4
+    with pytest.raises(ValueError, match="shared memory"):
+        plan(widest + 1)
+
+
 def test_the_checker_finds_planted_faults():
     architecture = describe(TINY["llama"])
     plan = plan_of(architecture, 7)
@@ -254,7 +294,14 @@ def test_every_layout_finds_the_slots_of_its_chunks():
 
 
 @pytest.mark.parametrize(
-    "dtype", [LAUNCH, LAUNCH["pages"], LAUNCH["options"], *(PHASE[name] for name in PHASE.names if PHASE[name].names)]
+    "dtype",
+    [
+        LAUNCH,
+        LAUNCH["pages"].base,
+        LAUNCH["sequences"].base,
+        LAUNCH["options"],
+        *(PHASE[name] for name in PHASE.names if PHASE[name].names),
+    ],
 )
 def test_records_list_every_field(dtype):
     """A field that the binding forgot would leave a hole that alignment does not explain."""

@@ -12,6 +12,8 @@ from nybble.engine.prefixes import PrefixCache
 from nybble.frameworks import Array
 from nybble.layers.batch import PAGE_TOKENS, Cache
 
+_STATES_BEFORE_DRAFTS = 8
+
 
 class DraftCache:
     """The pages of an MTP head. No reply depends on them, so the thread that uses them takes them back when short."""
@@ -100,9 +102,19 @@ class Allocator:
         return pool.take(count, purpose)
 
     def take_for_drafts(self, pool: Pool, count: int) -> list[int]:
-        """Only within the budget. Raises `MemoryError`."""
+        """Raises `MemoryError`. A hit in the prefix cache is worth more, so it loses only the oldest of many states.
+
+        Without a `limit`, the MTP head's few pages do not count.
+        """
         self._drafting_thread = threading.get_ident()
-        return self._take(pool, count, "drafts", self._budget)
+        while self.nbytes - pool.nbytes + pool.nbytes_after(count) > max(self._budget, self.nbytes):
+            if pool is not self.states and not self.limit:
+                break
+            if any(other.trim() for other in self.pools if other is not pool):
+                continue
+            if not (pool is self.states and self.prefixes.evict_state(keep=_STATES_BEFORE_DRAFTS)):
+                raise MemoryError("too little memory for drafts")
+        return pool.take(count, "drafts")
 
     def reclaim(self) -> bool:
         """Give back all that no sequence uses, and say if there was anything."""

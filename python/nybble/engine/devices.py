@@ -1,8 +1,9 @@
 """Choosing a device, and putting a model's tensors on it."""
 
+import copy
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -14,7 +15,7 @@ from nybble.engine.limits import check_gpu_limits
 from nybble.engine.memory import check_host_memory
 from nybble.engine.progress import progress
 from nybble.engine.sequence import Backend
-from nybble.layers import EACH, Architecture, Experts, Tensor, find
+from nybble.layers import EACH, Architecture, Tensor, find
 from nybble.loading.precision import check_options, quantized_tensors
 from nybble.loading.quantizing import Read, quantizing
 from nybble.loading.updating import Form, NewValues
@@ -71,8 +72,13 @@ class Placement:
     def backend(self, architecture: Architecture, arrays: Mapping[str, Value]) -> Backend:
         check_names(architecture, arrays)
         self.check(architecture)
-        if not self._uses_mtp(architecture, arrays) and architecture.mtp:
-            architecture = replace(architecture, mtp=None)
+        if self._uses_mtp(architecture, arrays):
+            # The head may be what does not fit, or what cannot be quantized. Loading fills the layers, hence the copy.
+            with suppress(*(MemoryError, ValueError) if self.speculate == "auto" else ()):
+                return self._backend(copy.deepcopy(architecture), arrays)
+        return self._backend(replace(architecture, mtp=None) if architecture.mtp else architecture, arrays)
+
+    def _backend(self, architecture: Architecture, arrays: Mapping[str, Value]) -> Backend:
         tensors = [*architecture.tensors(), *find(Tensor, architecture.mtp)]
 
         def stored(tensor: Tensor) -> Value:
@@ -129,11 +135,11 @@ class Placement:
 
 def _check_megakernel_drafts(architecture: Architecture, gpu: "driver.Device") -> None:
     """Graphs cannot verify a hybrid model's drafts exactly, so elsewhere its head would only take memory."""
-    from nybble.megakernel.limits import DeclinedError, check_layers
+    from nybble.megakernel.limits import check_layers, check_rows, check_tier
 
     check_layers(architecture, gpu.shared_memory)
-    if find(Experts, architecture):
-        raise DeclinedError("the megakernel makes no drafts for a mixture")
+    check_rows(architecture, gpu.shared_memory, with_mtp=True)
+    check_tier(gpu)
 
 
 def _gpu(device: object) -> "driver.Device | None":

@@ -11,18 +11,19 @@ from numpy.typing import NDArray
 
 from nybble.engine.allocator import Allocator
 from nybble.engine.batching import Drawn, Segment, rotary_offset
+from nybble.engine.decoder import Decoder, logits_buffer, place_of
 from nybble.engine.drafters import DeviceMtpDrafter
 from nybble.engine.graphs import Graphs, activation_dtype, chunk_tokens, verifies_exactly
-from nybble.engine.lone import MegakernelDecoder, logits_buffer, place_of
 from nybble.engine.pools import DevicePool, Window, caches_by_pool
 from nybble.engine.sequence import Backend, Sequence, draw
 from nybble.layers import Architecture, Sampling, Vector, find
 from nybble.layers.batch import PAGE_TOKENS
 from nybble.loading.upload import Uploader
 from nybble.loading.values import Advance, Value
-from nybble.megakernel.launch import Megakernel, Stepper
+from nybble.megakernel.launch import Megakernel
 from nybble.megakernel.limits import DeclinedError
 from nybble.megakernel.plan import Plan, Pools
+from nybble.megakernel.stepper import Stepper
 from nybble.runtime.arena import Arena
 from nybble.runtime.arrays import DeviceArray
 from nybble.runtime.driver import Buffer, Device, Event
@@ -40,7 +41,7 @@ class GpuBackend(Backend):
     pages: DevicePool
     window_pages: DevicePool
     states: DevicePool
-    lone_decoder: MegakernelDecoder | None = None
+    decoder: Decoder | None = None
     drafter: DeviceMtpDrafter | None = None
     runs_ahead = True
     round_costs = _ROUND_COSTS
@@ -76,8 +77,9 @@ class GpuBackend(Backend):
 
         uploader, plan = Uploader(arrays, device, advance), None
         self._matrices = matrices = uploader.matrices(architecture)
-        starts = self.pages.starts | self.window_pages.starts | self.states.starts
-        pools = Pools(starts, *((pool.address, pool.limit) for pool in (self.pages, self.window_pages)))
+        of_pages = [self.pages, self.window_pages, *([self.drafter.pool] if self.drafter else [])]
+        starts = {cache: start for pool in (*of_pages, self.states) for cache, start in pool.starts.items()}
+        pools = Pools(starts, [(pool.address, pool.limit) for pool in of_pages])
         try:
             plan = Plan(architecture, blocks or device.multiprocessors, device.shared_memory, matrices, pools)
         except DeclinedError as reason:
@@ -91,7 +93,11 @@ class GpuBackend(Backend):
         self.megakernel = Megakernel(plan, device) if plan else None
         if plan and self.megakernel:
             self.blocks, self.max_blocks = plan.blocks, device.multiprocessors
-            self.lone_decoder = MegakernelDecoder(self.megakernel, table_width, self.states)
+            self.decoder = Decoder(self.megakernel, table_width, self.pages.entry_bytes, self.states, self.drafter)
+
+    @property
+    def has_watchdog(self) -> bool:
+        return self.gpu.has_watchdog
 
     def verifies_exactly(self) -> bool:
         return not self.megakernel and verifies_exactly(self.architecture)
@@ -132,8 +138,8 @@ class GpuBackend(Backend):
 
         def wait() -> list[NDArray[Any]]:
             end.wait()
-            if self.lone_decoder:
-                self.lone_decoder.check()
+            if self.decoder:
+                self.decoder.check()
             return copies
 
         return wait
@@ -172,9 +178,10 @@ class GpuSequence(Sequence):
         self._gpu, self._vocabulary = backend.gpu, backend.architecture.vocab_size
         with backend.lock:
             self._reserve(capacity)
-        self._logits, self._stepper = logits_buffer(self._gpu, self._vocabulary, self._purpose), None
+        self._logits, self._stepper = logits_buffer(self._gpu, 1, self._vocabulary, self._purpose)[0], None
         if backend.megakernel:
-            self._stepper = Stepper(backend.megakernel, capacity, len(self._pages), self._logits.address, self._purpose)
+            outputs = {"logits": self._logits.address}
+            self._stepper = Stepper(backend.megakernel, capacity, len(self._pages), outputs, self._purpose)
             self._stepper.attach(self.tokens, place_of(self._segment([]), backend.states))
 
     def append(self, tokens: list[int], all_logits: bool) -> NDArray[np.float32]:

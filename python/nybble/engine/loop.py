@@ -12,18 +12,19 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 
 from nybble.dispatch.adapters.numpy import observing
 from nybble.engine.batching import Drawn
-from nybble.engine.draws import Draws, Scores, add
+from nybble.engine.draws import Draws, Scores
+from nybble.engine.launches import Launch, Launches
 from nybble.engine.memory import size_text
 from nybble.engine.options import Options
 from nybble.engine.requests import Request, wake
 from nybble.engine.scheduler import Phase, Running, Scheduler, Step
-from nybble.engine.sequence import Backend, LoneDecoder
+from nybble.engine.sequence import Backend
 from nybble.engine.speculation import Speculator
 from nybble.frameworks import Array
 from nybble.runtime.interrupts import uninterrupted
@@ -61,7 +62,10 @@ class Engine:
         self._scheduler = Scheduler(backend.memory, backend.chunk_tokens, scored_tokens, *options)
         self._speculator = Speculator(backend, self._scheduler, self._speculate)
         self._in_flight: Draws | Scores | None = None
-        self._arrivals, self._cancellations = deque[Request](), deque[Request]()
+        self._arrivals, self._cancellations = arrivals, cancellations = deque[Request](), deque[Request]()
+        self._launches = backend.decoder and Launches(
+            backend, backend.decoder, self._scheduler, self._speculator, lambda: arrivals or cancellations
+        )
         self._lock, self._pausing = threading.Lock(), threading.Lock()
         self._held: list[Request] | None = None  # the arrivals during a pause
         self._thread: threading.Thread | None = None
@@ -196,17 +200,16 @@ class Engine:
 
     def _turn(self) -> None:
         with self._backend.lock:
-            row = self._scheduler.lone()
-            if row and self._speculator.wanted(row.request):
-                return self._deliver() if self._in_flight else self._run_round(row)
-            decoder = self._backend.lone_decoder if row and row.request.options.suits_megakernel else None
-            if row is None or decoder is None:
+            rows, launches = self._scheduler.decoding(), self._launches
+            if len(rows) == 1 and self._speculator.wanted(rows[0].request):
+                return self._deliver() if self._in_flight else self._run_round(rows[0])
+            if not (rows and launches and launches.takes(rows)):
                 return self._run_next_step()
             if self._in_flight:
                 return self._deliver()
-            if not (length := self._scheduler.reserve(row, decoder.most_steps)):
+            if not (launch := launches.prepare(rows)):
                 return self._run_next_step()
-        return self._run_alone(decoder, row, length)
+        return self._run_launch(launch, [row.request for row in rows])
 
     def _run_next_step(self) -> None:
         step = self._scheduler.schedule()
@@ -250,31 +253,17 @@ class Engine:
             self._deliver()
 
     def _forward(self, step: Step, drawn: list[Drawn]) -> Array:
-        if self._backend.lone_decoder and len(step.rows) == 1 and step.rows[0].phase is Phase.DECODE:
-            return self._backend.lone_decoder.step(step.segments[0], drawn)
+        decoder = self._backend.decoder
+        if decoder and step.rows[0].phase is Phase.DECODE and decoder.suits([row.length for row in step.rows]):
+            return decoder.step(step.segments, drawn)
         return self._backend.forward(step.segments, step.scores, drawn)
 
-    def _run_alone(self, decoder: LoneDecoder, row: Running, length: int) -> None:
-        """One launch of the megakernel that also samples. A newcomer ends it within a token."""
-        request = row.request
-        tokens, options = request.tokens.tolist(), request.options
+    def _run_launch(self, launch: Launch, requests: list[Request]) -> None:
         try:
-            drawn = decoder.decode(tokens, row.segment(()), length, options.sampling, options.stop_tokens)
-            with closing(drawn):
-                for token in drawn:
-                    add(request, token)
-                    wake([request])
-                    if request.finished or self._arrivals or self._cancellations or self._speculator.wanted(request):
-                        break
-            while not request.finished and len(request.tokens) < len(tokens):  # the kernel was ahead of this loop
-                add(request, tokens[len(request.tokens)])
-            with self._backend.lock:
-                self._scheduler.advance(row, len(tokens))
-                if not request.finished:
-                    self._in_flight = Draws(self._backend, [request], decoder.logits)
+            self._in_flight = launch()
         except Exception as error:
-            self._fail([request], error)
-        self._publish([request])
+            self._fail(requests, error)
+        self._publish(requests)
 
     def _deliver(self) -> None:
         results, self._in_flight = self._in_flight, None

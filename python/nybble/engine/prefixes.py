@@ -96,9 +96,9 @@ class PrefixCache:
         self._states.copy([slot], [self._saved[node]])
         self._saved.move_to_end(node)
 
-    def evict_state(self) -> bool:
-        """Whether there was one."""
-        if not self._saved:
+    def evict_state(self, keep: int = 0) -> bool:
+        """Whether there was one, besides the latest `keep`."""
+        if len(self._saved) <= keep:
             return False
         self._states.give_back([self._saved.popitem(last=False)[1]])
         return True

@@ -27,6 +27,7 @@ from nybble.layers.batch import PAGE_TOKENS
 
 MOST_RUNNING = 256
 
+_FEW = 8
 _UNKNOWN = (-1,)  # in place of a token that the step before has drawn, and that has not reached the host yet
 _REPLY_HEADER = 32  # so many last tokens of a chat's prompt may be gone from the next, as an opened think block is
 _REQUESTS_PER_REST, _LONGEST_REST = 8, 8
@@ -121,13 +122,11 @@ class Scheduler:
                 return step
         return None
 
-    def lone(self) -> Running | None:
-        """The only request that can run, if it is decoding."""
+    def decoding(self) -> list[Running]:
+        """The requests that can run, if they are few and all are decoding."""
         self._admit()
-        if len(self.running) == 1:
-            (row,) = self.running.values()
-            return row if row.phase is Phase.DECODE else None
-        return None
+        rows = list(self.running.values()) if len(self.running) <= _FEW else []
+        return rows if all(row.phase is Phase.DECODE for row in rows) else []
 
     def reserve(self, row: Running, steps: int) -> int:
         """Takes pages for up to so many tokens, without preempting anyone. Returns the length they reach, or else 0."""

@@ -4,7 +4,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,25 +21,8 @@ from nybble.ops.sample import sample
 from nybble.runtime.interrupts import uninterrupted
 
 if TYPE_CHECKING:
+    from nybble.engine.decoder import Decoder
     from nybble.engine.drafters import MtpDrafter
-
-
-class LoneDecoder(Protocol):
-    """Decodes one sequence at a time, faster than a forward does."""
-
-    most_steps: int  # of one call
-    logits: Array  # [1, V], after the last token that it appended
-
-    def decode(
-        self, tokens: list[int], segment: Segment, length: int, sampling: Sampling, stops: frozenset[int]
-    ) -> Generator[int, None, None]:
-        """The segment's caches hold all `tokens` but the last. Run that, then draw and append more, up to `length`.
-
-        It runs ahead of the reader: after an early ``close``, `tokens` may hold more than was yielded.
-        """
-
-    def step(self, segment: Segment, drawn: list[Drawn]) -> Array:
-        """`Backend.forward` for one token, which leaves the sampling to the caller."""
 
 
 class Backend(ABC):
@@ -56,12 +39,16 @@ class Backend(ABC):
     lock: AbstractContextManager[object]  # held over a step, and until its logits have been copied
     chunk_tokens: int  # the most in one step
     runs_ahead: bool  # a call only enqueues its work
-    lone_decoder: LoneDecoder | None = None
+    decoder: "Decoder | None" = None
     drafter: "MtpDrafter | None" = None
     stream: Array  # the last forward's residual stream before the final norm, which lasts as long as its logits
     round_costs: Mapping[str, tuple[float, float]]  # for each drafter, the steps that a round and each draft add
     fault = ""  # why it cannot be used
     version = 0  # of its weights
+
+    @property
+    def has_watchdog(self) -> bool:
+        return False
 
     def check_health(self) -> None:  # noqa: B027 - the CPU does not break
         """After a failure: set `fault` if the device is of no more use."""

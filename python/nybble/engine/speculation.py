@@ -6,7 +6,7 @@ only means that the next logits are there already. So drafts change how many ste
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 from weakref import WeakKeyDictionary
 
@@ -20,8 +20,11 @@ from nybble.engine.sequence import Backend
 _FIRST_HITS, _FIRST_MISSES, _DECAY = 4.0, 1.0, 0.85  # what is assumed before any round, and what each round keeps
 _WASTE = 0.015  # the share of the time that drafts may take while they all fail
 _LONGEST_PAUSE = 1024
+# In the megakernel: as `Backend.round_costs`, and then the steps that are lost in changing launches for a try.
+_LAUNCH_COSTS = {"ngram": (0.05, 0.08, 1.0), "mtp": (0.15, 0.16, 5.0)}
+_MOST_MTP_DRAFTS = 3  # in the megakernel, where a fourth needs a second pass of the tensor cores
 # N-grams are drafted after a long match, or after a short one while the reply has just been copying.
-_LONG_MATCH, _SHORT_MATCH, _COPYING_TOKENS, _TOKENS_PER_LOOK = 8, 3, 16, 4
+_LONG_MATCH, _SHORT_MATCH, _COPYING_TOKENS, _TOKENS_PER_LOOK = 12, 3, 16, 4
 
 
 class Policy:
@@ -34,9 +37,9 @@ class Policy:
         resume_at: It makes no drafts before the request has so many tokens.
     """
 
-    def __init__(self, per_draft: float, *, per_round: float = 0.0, needs_match: bool = False) -> None:
-        """`needs_match` is for n-grams."""
-        self._per_draft, self._per_round, self._needs_match = per_draft, per_round, needs_match
+    def __init__(self, per_round: float, per_draft: float, per_try: float = 0.0, *, needs_match: bool = False) -> None:
+        """Beginning and ending rounds costs `per_try`. `needs_match` is for n-grams."""
+        self._per_round, self._per_draft, self._per_try, self._needs_match = per_round, per_draft, per_try, needs_match
         self._hits, self._misses = _FIRST_HITS, _FIRST_MISSES
         self.resume_at = self._pause = self._copies_until = 0
         self._has_hit = self._has_missed = False  # since it was last asked
@@ -67,7 +70,7 @@ class Policy:
 
     def pause(self, length: int) -> None:
         """From this length on."""
-        least = round(self._extra_steps(self._cheapest_try()) / _WASTE)
+        least = round((self._per_try + self._extra_steps(self._cheapest_try())) / _WASTE)
         self._pause = min(max(2 * self._pause, least, 1), _LONGEST_PAUSE)
         self.resume_at = length + self._pause
 
@@ -87,7 +90,9 @@ class Policy:
 
 
 class Speculator:
-    """Rounds that the host drives, over the backend's forward. Its callers hold the backend's lock.
+    """Each request's policy, and rounds that the host drives where the megakernel has none.
+
+    Its callers hold the backend's lock.
 
     Attributes:
         source: Of the drafts: "mtp", "ngram" or None.
@@ -97,23 +102,32 @@ class Speculator:
     def __init__(self, backend: Backend, scheduler: Scheduler, speculate: str | None) -> None:
         self._backend, self._scheduler = backend, scheduler
         self.source = ("mtp" if backend.drafter else "ngram") if speculate == "auto" else speculate
-        self._runs_rounds = backend.verifies_exactly() if speculate == "auto" else speculate is not None
         self._is_auto = speculate == "auto"
+        self._runs_rounds = backend.verifies_exactly() if self._is_auto else speculate is not None
         self._policies = WeakKeyDictionary[Request, Policy]()
         self.rounds = self.drafted = self.accepted = 0
+
+    @cached_property
+    def _has_launches(self) -> bool:
+        decoder = self._backend.decoder
+        return bool(self.source and decoder and decoder.takes(2, self.source))
 
     def policy(self, request: Request) -> Policy:
         if request not in self._policies:
             assert self.source
-            per_round, per_draft = self._backend.round_costs[self.source]
-            self._policies[request] = Policy(per_draft, per_round=per_round, needs_match=self.source == "ngram")
+            costs = (_LAUNCH_COSTS if self._has_launches else self._backend.round_costs)[self.source]
+            self._policies[request] = Policy(*costs, needs_match=self.source == "ngram")
         return self._policies[request]
 
     def wanted(self, request: Request) -> int:
-        """The drafts of a round for this request, if it ran alone. This needs no lock."""
-        most = min(MOST_DRAFTS, request.limit - len(request.tokens) - 1)
-        count = self.policy(request).drafts(request.tokens, most) if self._runs_rounds else 0
+        """The drafts of a round of the host's for this request, if it ran alone."""
+        count = self._asked(request, MOST_DRAFTS) if self._runs_rounds and not self._has_launches else 0
         return 0 if count and self._is_auto and not self._backend.verifies_exactly() else count  # after `tune`
+
+    def wanted_in_launch(self, request: Request) -> int:
+        """The same for a round within the megakernel. This needs no lock."""
+        most = _MOST_MTP_DRAFTS if self.source == "mtp" else MOST_DRAFTS
+        return self._asked(request, most) if self._has_launches else 0
 
     def record(self, request: Request, drafted: int, accepted: int) -> None:
         """Of one round. The request's own counts must be final before it ends, so they are the caller's to keep."""
@@ -144,6 +158,9 @@ class Speculator:
                 self._verify(row, drafts, spares[: len(drafts)])
         finally:
             backend.states.give_back(spares)
+
+    def _asked(self, request: Request, most: int) -> int:
+        return self.policy(request).drafts(request.tokens, min(most, request.limit - len(request.tokens) - 1))
 
     def _drafts(self, row: Running, count: int) -> list[int] | None:
         """An MTP head that has missed the last token gets a round without drafts, to catch up."""

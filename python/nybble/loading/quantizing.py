@@ -28,7 +28,7 @@ def quantizing(
         warnings.warn(
             f"{len(unfit)} of {len(chosen) + len(unfit)} matrices stay as they are stored, since {format} cannot hold "
             f"their K: {unfit[0].name} has {unfit[0].shape[-1]}",
-            stacklevel=8,
+            stacklevel=9,
         )
 
     def source(tensor: Tensor) -> Value:

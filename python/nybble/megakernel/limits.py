@@ -4,8 +4,10 @@ from nybble.layers import Architecture, Attention, DeltaNet, Experts, Layer, Lin
 from nybble.loading.matrices import Matrices
 from nybble.megakernel.options import lacking
 from nybble.megakernel.records import kernel, round_up
+from nybble.runtime.driver import Device
 
 _MIN_SLOTS = 2  # a tile of keys and one of values
+LEAST_SLOTS_OF_ROWS = 4  # a token and its drafts may lie in two tiles
 _KNOWN = (Architecture, Layer, Norm, Attention, DeltaNet, Mlp, Experts)
 
 
@@ -48,18 +50,36 @@ def check_matrices(matrices: Matrices) -> None:
             raise DeclinedError(f"tensor {first.parts[0].name} {fault}, which experts cannot in the megakernel")
 
 
-def input_bytes(architecture: Architecture, matrices: Matrices | None = None) -> int:
+def check_tier(device: Device) -> None:
+    if not device.kernels.has_bf16:
+        raise DeclinedError("before Ampere, the megakernel runs one token at a time")
+
+
+def check_rows(architecture: Architecture, shared_memory: int, with_mtp: bool) -> None:
+    """Declines what the layers alone rule out for even two tokens in a step."""
+    if find(Experts, architecture):
+        raise DeclinedError("the megakernel runs a mixture of experts one token at a time")
+    widest = max(linear.parts[0].shape[-1] for linear in find(Linear, architecture))
+    slots = ring_slots(input_bytes(architecture, tokens=2), shared_memory)
+    if widest > kernel.BATCH_CHUNKS // kernel.MMA_TOKENS * kernel.CHUNK_COLUMNS or slots < LEAST_SLOTS_OF_ROWS:
+        raise too_wide(2 * widest)
+    if with_mtp and architecture.hidden_size % kernel.TILE_ROWS:
+        raise DeclinedError("the megakernel needs a multiple of 8 for the hidden size of an MTP head")
+
+
+def input_bytes(architecture: Architecture, matrices: Matrices | None = None, tokens: int = 1) -> int:
     """The shared memory for the widest input of any GEMV, padded so that the ring after it is aligned."""
     widths = [round_up(linear.parts[0].shape[-1], kernel.CHUNK_COLUMNS) for linear in find(Linear, architecture)]
     widths += [
         mlp.router.top_k * round_up(mlp.down.shape[-1], kernel.CHUNK_COLUMNS) for mlp in find(Experts, architecture)
     ]
-    if architecture.layers[0].post_mlp_norm:  # two terms in float32 wait beside the input
-        widths.append(5 * round_up(architecture.hidden_size, kernel.CHUNK_COLUMNS))
     for storage in (matrix.storage for run in (matrices or {}).values() for matrix in run):
         # With an order of columns, the input is held twice.
         widths.append(round_up(storage.columns, kernel.CHUNK_COLUMNS) * (2 if storage.order else 1))
-    end = round_up(kernel.CONTROL_BYTES + max(2 * max(widths), kernel.QUERY_BYTES), kernel.RING_ALIGNMENT)
+    columns = tokens * max(widths)
+    if architecture.layers[0].post_mlp_norm:  # two terms in float32 wait beside the input
+        columns = max(columns, (tokens + 4) * round_up(architecture.hidden_size, kernel.CHUNK_COLUMNS))
+    end = round_up(kernel.CONTROL_BYTES + max(2 * columns, kernel.QUERY_BYTES), kernel.RING_ALIGNMENT)
     return int(end - kernel.CONTROL_BYTES)
 
 

@@ -16,12 +16,12 @@ HOST_FLAGS = np.dtype(kernel.HostFlags)
 LAUNCH = np.dtype(kernel.Launch)
 
 Fields = Mapping[str, Any]
-"""Values for some fields of a record. Those of a nested struct are a dict in turn."""
+"""Values for some fields of a record. Those of a nested struct are a dict in turn, and those of an array a list."""
 
 
-def fill(record: Any, fields: Fields, convert: Callable[[Any], Any] = lambda value: value) -> None:
-    for name, value in fields.items():
-        if isinstance(value, dict):
+def fill(record: Any, fields: Fields | list[Any], convert: Callable[[Any], Any] = lambda value: value) -> None:
+    for name, value in enumerate(fields) if isinstance(fields, list) else fields.items():
+        if isinstance(value, dict | list):
             fill(record[name], value, convert)
         else:
             record[name] = convert(value)

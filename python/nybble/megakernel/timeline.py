@@ -39,7 +39,8 @@ class Timeline:
 
         # The embedding waits for nothing. Attention's splits have no input until the sequence reaches them.
         begun, fed, done = np.moveaxis(clocks, 2, 0)
-        fed[:, 1] = begun[:, 1]
+        embeds = megakernel.phases["kind"] == Kind.EMBED
+        fed[:, embeds] = begun[:, embeds]
         takes_part = (fed > 0) & (done > 0)
         # A GEMV's epilogue has warps of its own, and so runs into the next phase. That time counts as the GEMV's.
         moments = np.maximum.accumulate(clocks.reshape(len(clocks), -1), axis=1).reshape(clocks.shape)

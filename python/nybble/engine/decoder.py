@@ -1,0 +1,125 @@
+"""The megakernel in the engine's terms: segments and pools rather than addresses."""
+
+from collections.abc import Generator, Sequence
+
+from nybble.engine.batching import Drawn, Segment
+from nybble.engine.drafters import DeviceMtpDrafter
+from nybble.engine.pools import DevicePool
+from nybble.engine.requests import Request
+from nybble.layers import Sampling
+from nybble.layers.batch import PAGE_TOKENS
+from nybble.layers.parameters import TILE_ROWS
+from nybble.megakernel.launch import Megakernel
+from nybble.megakernel.plan import Drafter, Rows
+from nybble.megakernel.records import kernel
+from nybble.megakernel.rows import Drafts, Report, Row, RowStepper
+from nybble.megakernel.sequences import Place
+from nybble.megakernel.stepper import Stepper
+from nybble.runtime.arrays import DeviceArray
+from nybble.runtime.driver import Device
+
+_DRAFTERS = {None: Drafter.NONE, "ngram": Drafter.NGRAM, "mtp": Drafter.MTP}
+_MOST_IDLE_BYTES = 256 << 20  # of reading, which is about the least that the megakernel gains over a graph
+
+
+class Decoder:
+    """Its buffers serve one launch after another.
+
+    Attributes:
+        logits: Row ``i`` follows the last token that the last launch appended to its sequence ``i``. After the step's
+            tokens come the rows of the MTP head's passes.
+    """
+
+    most_steps = 1024  # this bounds only the pages that are taken in advance, since the host can end a launch
+
+    def __init__(
+        self, megakernel: Megakernel, pages: int, page_bytes: int, states: DevicePool, mtp: DeviceMtpDrafter | None
+    ) -> None:
+        gpu, vocab_size = megakernel.gpu, megakernel.plan.vocab_size
+        self.logits = logits_buffer(gpu, (3 if mtp else 1) * kernel.MAX_TOKENS, vocab_size, "decoding")
+        self._megakernel, self._page_bytes, self._states, self._mtp = megakernel, page_bytes, states, mtp
+        stream = {"residual": mtp.hidden.address} if mtp else {}  # so that drafts can begin after any lone token
+        self._one = Stepper(megakernel, self.most_steps, pages, {"logits": self.logits.address, **stream}, "decoding")
+        self.several = RowStepper(gpu, vocab_size, self.most_steps, self.logits.address)
+
+    def takes(self, tokens: int, drafter: str | None = None) -> bool:
+        """So many in a step: of as many sequences, or with a drafter of one."""
+        return tokens == 1 or self._megakernel.for_rows(Rows(tokens, _DRAFTERS[drafter])) is not None
+
+    def suits(self, lengths: Sequence[int]) -> bool:
+        """Whether it is the faster path for a step of these sequences. Each gets as many blocks for its attention."""
+        idle_bytes = (len(lengths) * max(lengths) - sum(lengths)) * self._page_bytes // PAGE_TOKENS
+        return idle_bytes <= _MOST_IDLE_BYTES and self.takes(len(lengths))
+
+    def step(self, segments: list[Segment], drawn: list[Drawn]) -> DeviceArray:
+        """`Backend.forward` for one token of each segment, which leaves the sampling to the caller."""
+        places = [(segment.start, place_of(segment, self._states)) for segment in segments]
+        tokens = [segment.tokens[0] for segment in segments]
+        if len(segments) == 1:
+            self._one.enqueue_step(drawn[0].tokens if drawn else tokens[0], *places[0])
+        else:
+            self.several.enqueue_step(self._planned(len(segments)), tokens, drawn, places)
+        return self.logits
+
+    def decode(
+        self, tokens: list[int], segment: Segment, length: int, sampling: Sampling, stops: frozenset[int]
+    ) -> Generator[int, None, None]:
+        """The segment's caches hold all `tokens` but the last. Run that, then draw and append more, up to `length`.
+
+        It runs ahead of the reader: after an early ``close``, `tokens` may hold more than was yielded.
+        """
+        last = tokens.pop()
+        self._one.attach(tokens, place_of(segment, self._states))
+        try:
+            self._one.feed([last], None)
+            if length > len(tokens):
+                yield from self._one.decode(length - len(tokens), sampling, stops)
+        finally:
+            self.check()  # also after an early close, since a failed step leaves nonsense in the caches and the logits
+
+    def decode_together(
+        self, requests: list[Request], segments: list[Segment], steps: int
+    ) -> Generator[Report, None, None]:
+        """As `RowStepper.decode`."""
+        rows = [self._row(*pair) for pair in zip(requests, segments, strict=True)]
+        return self.several.decode(self._planned(len(rows)), rows, steps)
+
+    def decode_with_drafts(
+        self, request: Request, segment: Segment, steps: int, spares: Sequence[int], mtp_pages: list[int] | None
+    ) -> Generator[Report, None, None]:
+        """With as many drafts in a round as there are `spares`, which are slots of state. By default of n-grams."""
+        drafts = Drafts([self._states.address_of(slot) for slot in spares])
+        if self._mtp and mtp_pages:
+            drafts = drafts._replace(mtp_length=self._mtp.length, hidden=self._mtp.hidden.address)
+        megakernel = self._planned(1 + len(spares), "mtp" if mtp_pages else "ngram")
+        return self.several.decode(megakernel, [self._row(request, segment, mtp_pages)], steps, drafts)
+
+    def check(self) -> None:
+        """Raises, once, if a launch that has ended failed."""
+        self.several.check()
+        if self._one.status:
+            try:
+                self._one.raise_for_status()
+            finally:
+                self._one.reset()
+
+    def _planned(self, tokens: int, drafter: str | None = None) -> Megakernel:
+        megakernel = self._megakernel.for_rows(Rows(tokens, _DRAFTERS[drafter]))
+        assert megakernel
+        return megakernel
+
+    def _row(self, request: Request, segment: Segment, mtp_pages: list[int] | None = None) -> Row:
+        options = request.options
+        return Row(request.tokens, place_of(segment, self._states, mtp_pages), options.sampling, options.stop_tokens)
+
+
+def place_of(segment: Segment, states: DevicePool, mtp_pages: list[int] | None = None) -> Place:
+    tables = segment.pages, segment.window_pages, mtp_pages
+    return Place(tables, states.address_of(segment.state_slot), segment.rotary_offset > 0)
+
+
+def logits_buffer(gpu: Device, rows: int, vocab_size: int, purpose: str) -> DeviceArray:
+    """``[rows, V]``, with room after each row for the rest of the megakernel's last tile."""
+    stride = -(-vocab_size // TILE_ROWS) * TILE_ROWS
+    memory = gpu.allocate(4 * rows * stride, purpose)
+    return DeviceArray(memory.address, (rows, stride), "float32", gpu.index, memory)[:, :vocab_size]
