@@ -245,11 +245,11 @@ def test_from_graphs(device, name, monkeypatch):
 def test_in_the_megakernel(device, name, monkeypatch):
     """Under emulation, graphs read the middle of the tokens."""
     monkeypatch.setattr(engine, "_SHORT_PROMPT", 8 if emulated(device) else 110)
-    case, rows = case_of(name), []
+    case = case_of(name)
     for blocks in [3] if emulated(device) else [1, 7, None]:
-        context = case.model(blocks=blocks).context(120)
+        context, rows = case.model(blocks=blocks).context(120), []
         for end in [104, 110] if "original_max_position_embeddings" in case.config else [4, 104, 110]:
-            rows[len(context) :] = context.prefill(case.tokens[len(context) : end], all_logits=True)
+            rows.extend(context.prefill(case.tokens[len(context) : end], all_logits=True))
         case.check(np.stack(rows))
 
 

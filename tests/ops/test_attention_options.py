@@ -54,7 +54,8 @@ def test_a_window_far_into_a_long_context(anywhere, queries):
 @each_batch
 @pytest.mark.parametrize("window", [20, 1000])
 def test_sinks(anywhere, batch, window):
-    sinks = scattered(np.float32([-np.inf, -2, 0.5, 3, 6, 9]))
+    """A lone key of head 4 has so low a score that beside a larger sink its result would be subnormal in float16."""
+    sinks = scattered(np.float32([-np.inf, -2, 3, 6, 0.5, 9]))
     check(anywhere, batch, heads=(2, 3), sinks=sinks, window=window)
 
 
