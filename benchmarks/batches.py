@@ -56,7 +56,8 @@ def decode_rates(generate: Generate, runs: int) -> dict[int, float]:
         return time.perf_counter() - began
 
     def rate(batch: int) -> float:
-        seconds(batch, 2 + batch // 4)  # to warm up: long enough for all requests to be running at once
+        for tokens in (2 + batch // 4, 1):  # to warm up, first long enough for all requests to be running at once
+            seconds(batch, tokens)
         long, short = (statistics.median(seconds(batch, tokens) for _ in range(runs)) for tokens in (TOKENS + 1, 1))
         return batch * TOKENS / (long - short)
 

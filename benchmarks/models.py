@@ -17,8 +17,8 @@ from tests.support.weights import random_stored
 
 import nybble
 from nybble.engine import speed
-from nybble.layers import Tensor
-from nybble.loading.precision import quantized_tensors
+from nybble.layers import Tensor, find
+from nybble.loading.precision import quantized_mtp_tensors, quantized_tensors
 from nybble.models import describe
 from nybble.runtime import driver, meters
 
@@ -59,19 +59,22 @@ def format_of(tensor: Tensor, head: Tensor, format: str) -> str:
     return "Q6_K" if wider or tensor == head else "Q4_K"
 
 
-def random_model(config: dict[str, Any], format: str, **options: Any) -> tuple[nybble.Model, int]:
-    """The model, and the bytes that it reads for a token."""
-    architecture = describe(config)
-    formats = {t: format_of(t, architecture.head, format) for t in quantized_tensors(architecture, "nvfp4")[0]}
-    arrays = {t.name: random_value(t.shape, formats.get(t, "bf16")) for t in architecture.tensors()}
+def random_model(
+    config: dict[str, Any], format: str, speculate: str | None = None, **options: Any
+) -> tuple[nybble.Model, int]:
+    """The model, and the bytes that it reads for a token. Random weights soon repeat themselves, so drafts are off."""
+    architecture, mtp = describe(config), describe(config, ["mtp.fc.weight"]).mtp if speculate == "auto" else None
+    low = quantized_tensors(architecture, "nvfp4")[0] + quantized_mtp_tensors(mtp, "nvfp4", None)
+    formats = {t: format_of(t, architecture.head, format) for t in low}
+    arrays = {t.name: random_value(t.shape, formats.get(t, "bf16")) for t in architecture.tensors() + find(Tensor, mtp)}
     low_bit = {name: value.nbytes for name, value in arrays.items() if isinstance(value, nybble.Weight)}
-    model = nybble.Model.from_arrays(config, arrays, **options)
+    model = nybble.Model.from_arrays(config, arrays, speculate=speculate, **options)
     return model, speed.bytes_per_token(architecture, PROMPT + TOKENS // 2, low_bit)
 
 
 def prefill_rate(context: nybble.Context, length: int, runs: int) -> float:
     """The median, after one run to warm up. The context is left with the prompt."""
-    tokens, seconds = np.random.default_rng(0).integers(49_000, size=length).tolist(), []
+    tokens, seconds = np.random.default_rng(0).integers(32_000, size=length).tolist(), []
     for _ in range(runs + 1):
         context.reset()
         began = time.perf_counter()

@@ -3,7 +3,7 @@
 Run from the repository's root: python -m benchmarks.soak
 
 The model has one layer of each kind with the shapes of Qwen3.5-0.8B, in NVFP4 and on every multiprocessor. So a token
-has every kind of hand-off, and a million take minutes.
+has every kind of hand-off, and a million take minutes. A context, batches of 4 and 7, and both drafters take turns.
 """
 
 import argparse
@@ -13,10 +13,14 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from unittest import mock
 
 from benchmarks.models import random_model
 from tests.support.shapes import QWEN3_5_0_8B
 
+import nybble
+from nybble.engine.speculation import Policy
 from nybble.runtime import driver
 
 ROUND = 1000
@@ -43,26 +47,39 @@ def busy_neighbor() -> Iterator[None]:
             process.kill()
 
 
+def in_context(context: nybble.Context, seed: int) -> object:
+    context.reset()
+    context.prefill(range(1, 40))
+    return context.decode(ROUND, stop_tokens=(), temperature=seed, top_p=0.95, seed=seed), context.step(0).tobytes()
+
+
+def in_requests(model: nybble.Model, requests: int, drafts: int, seed: int) -> object:
+    options = {"max_tokens": ROUND // requests + 1, "temperature": 3 * seed, "top_p": 0.95, "seed": seed}
+    with mock.patch.object(Policy, "drafts", return_value=drafts):
+        replies = model.generate_batch([range(1, 40 + i) for i in range(requests)], stop_tokens=(), **options)
+    if any(reply.error or bool(reply.drafted) != bool(drafts) for reply in replies):
+        raise SystemExit(f"a reply failed, or made no drafts: {replies[0].error}")
+    return [reply.tokens for reply in replies]
+
+
 def soak(tokens: int) -> tuple[int, int]:
     """The bytes by which the memory in use grew after the first rounds: on the GPU, and on the host."""
-    config = QWEN3_5_0_8B | LAYERS
-    model, gpu = random_model(config, "nvfp4")[0], driver.Device.get(0)
-    context = model.context(ROUND + 50)
-
-    def run(seed: int) -> tuple[list[int], bytes]:
-        context.reset()
-        context.prefill(range(1, 40))
-        sampled = context.decode(ROUND, stop_tokens=(), temperature=float(seed), top_p=0.95, seed=seed)
-        return sampled, context.step(0).tobytes()
+    plain, ngram, mtp = (random_model(QWEN3_5_0_8B | LAYERS, "nvfp4", each)[0] for each in (None, "ngram", "auto"))
+    gpu, ways = driver.Device.get(0), [partial(in_context, plain.context(ROUND + 50))]
+    if gpu.kernels.has_bf16:
+        ways += [partial(in_requests, *each) for each in ((plain, 4, 0), (plain, 7, 0), (ngram, 1, 5), (mtp, 1, 3))]
+    runs = [partial(way, seed) for way in ways for seed in (0, 1)]  # greedy and sampled
 
     def in_use() -> tuple[int, int]:
+        for model in (plain, ngram, mtp):
+            model._engine.settle()  # its pools shrink a moment after the last reply
         return -gpu.memory()[0], 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
-    expected = [run(0), run(1)]  # greedy and sampled, with the GPU to itself
+    expected = [run() for run in runs]  # with the GPU to itself
     with busy_neighbor():
         before = in_use()
         for i in range(-(-tokens // ROUND)):
-            if (result := run(i % 2)) != expected[i % 2] or len(result[0]) != ROUND:
+            if runs[i % len(runs)]() != expected[i % len(runs)]:
                 raise SystemExit(f"round {i} gave other tokens or logits")
         after = in_use()
     return after[0] - before[0], after[1] - before[1]
