@@ -3,7 +3,7 @@
 from collections.abc import Generator, Sequence
 
 from nybble.engine.batching import Drawn, Segment
-from nybble.engine.drafters import DeviceMtpDrafter
+from nybble.engine.gpu_drafter import DeviceMtpDrafter
 from nybble.engine.pools import DevicePool
 from nybble.engine.requests import Request
 from nybble.layers import Sampling

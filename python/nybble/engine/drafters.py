@@ -4,21 +4,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from nybble.engine.allocator import Allocator
 from nybble.engine.batching import BatchShape, Segment, rotary_offset
-from nybble.engine.graphs import Forward, Graphs, activation_dtype
-from nybble.engine.pools import DevicePool, HostPool, Pool
+from nybble.engine.pools import HostPool, Pool
 from nybble.engine.requests import Request
 from nybble.frameworks import Array
 from nybble.layers import Architecture, Batch, Cache, draft_vocabulary, find
 from nybble.layers.batch import PAGE_TOKENS
 from nybble.layers.parameters import TILE_ROWS
-from nybble.runtime.arrays import DeviceArray
-from nybble.runtime.driver import Device
+
+if TYPE_CHECKING:
+    from nybble.engine.graphs import Forward
 
 MOST_DRAFTS = 7
 LONGEST_MATCH = 16
@@ -48,7 +48,7 @@ def ngram_drafts(tokens: Sequence[int], count: int) -> list[int]:
     return [tokens[end + i % (len(tokens) - end)] for i in range(count if length else 0)]
 
 
-_Run = Callable[[Segment], tuple[Array, ...]]
+Run = Callable[[Segment], tuple[Array, ...]]
 
 
 class MtpDrafter(ABC):
@@ -148,7 +148,7 @@ class MtpDrafter(ABC):
         return Segment(tokens, self.length + ahead, pages, -1, rotary_offset=offset)
 
     @abstractmethod
-    def _runner(self, forward: Forward) -> _Run:
+    def _runner(self, forward: "Forward") -> Run:
         """The results of a run are valid until the next, or the model's."""
 
     @abstractmethod
@@ -161,10 +161,13 @@ class MtpDrafter(ABC):
 
 class HostMtpDrafter(MtpDrafter):
     def __init__(self, model: Architecture, memory: Allocator, chunk_tokens: int) -> None:
-        pool, hidden = HostPool(find(Cache, model.mtp), lambda: None), np.zeros(_shape(model, chunk_tokens), np.float32)
-        super().__init__(model, memory, pool, hidden, _no_logits(model))
+        pool, hidden = (
+            HostPool(find(Cache, model.mtp), lambda: None),
+            np.zeros(hidden_shape(model, chunk_tokens), np.float32),
+        )
+        super().__init__(model, memory, pool, hidden, no_logits(model))
 
-    def _runner(self, forward: Forward) -> _Run:
+    def _runner(self, forward: "Forward") -> Run:
         caches = self.pool.arrays
 
         def run(segment: Segment) -> tuple[Array, ...]:
@@ -180,47 +183,9 @@ class HostMtpDrafter(MtpDrafter):
         rows[...] = 0
 
 
-class DeviceMtpDrafter(MtpDrafter):
-    pool: DevicePool
-
-    def __init__(
-        self, model: Architecture, memory: Allocator, chunk_tokens: int, graphs: Graphs, device: Device
-    ) -> None:
-        """Its own graphs share the arena of the model's `graphs`."""
-        self._graphs, self._device = graphs, device
-
-        def persistent(shape: tuple[int, int]) -> DeviceArray:
-            buffer = device.allocate(4 * shape[0] * shape[1], "drafting")
-            return DeviceArray(buffer.address, shape, "float32", device.index, buffer)
-
-        hidden, logits = persistent(_shape(model, chunk_tokens)), persistent((1, model.vocab_size))
-        self._zero(hidden)
-        device.upload(logits.address, _no_logits(model))
-        pool = DevicePool(find(Cache, model.mtp), activation_dtype(device), device)
-        super().__init__(model, memory, pool, hidden, logits)
-
-    def _runner(self, forward: Forward) -> _Run:
-        graphs = self._graphs.beside(forward, self.pool.arrays)
-
-        def run(segment: Segment) -> tuple[Array, ...]:
-            return graphs.run([segment], all_logits=False)
-
-        return run
-
-    def _copy(self, target: Array, source: Array) -> None:
-        if rows := len(source):
-            self._device.copy_rows(
-                target.address, target.strides[0], source.address, source.nbytes // rows, rows, from_host=False
-            )
-
-    def _zero(self, rows: Array) -> None:
-        self._device.zero(rows.address, rows.nbytes)
-
-
-def _shape(model: Architecture, chunk_tokens: int) -> tuple[int, int]:
-    """Of `hidden`."""
+def hidden_shape(model: Architecture, chunk_tokens: int) -> tuple[int, int]:
     return chunk_tokens + 1, -(-model.hidden_size // TILE_ROWS) * TILE_ROWS
 
 
-def _no_logits(model: Architecture) -> Array:
+def no_logits(model: Architecture) -> Array:
     return np.full((1, model.vocab_size), -np.inf, np.float32)

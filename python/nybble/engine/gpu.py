@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from nybble.engine.allocator import Allocator
 from nybble.engine.batching import Drawn, Segment, rotary_offset
 from nybble.engine.decoder import Decoder, logits_buffer, place_of
-from nybble.engine.drafters import DeviceMtpDrafter
+from nybble.engine.gpu_drafter import DeviceMtpDrafter
 from nybble.engine.graphs import Graphs, activation_dtype, chunk_tokens, verifies_exactly
 from nybble.engine.pools import DevicePool, Window, caches_by_pool
 from nybble.engine.sequence import Backend, Sequence, draw
