@@ -20,7 +20,7 @@ def parameters(architecture: Architecture) -> int:
 def cached_values(architecture: Architecture, *, sliding: bool) -> int:
     """The number of elements that each token adds to the KV caches with a window, or to those without."""
     caches = (cache for cache in set(find(Cache, architecture)) if cache.kind == "paged")
-    return sum(prod(cache.shape) for cache in caches if bool(cache.window) == sliding)
+    return sum(prod(cache.shape) // cache.ratio for cache in caches if bool(cache.window) == sliding)
 
 
 def check_host_memory(architecture: Architecture, extra: int = 0) -> None:

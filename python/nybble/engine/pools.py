@@ -53,7 +53,7 @@ class Pool(ABC):
     """Hands out the lowest free entries, so that the pool can give back its end."""
 
     arrays: dict[Cache, Array]
-    """``[entries, *shape]`` of a state, and ``[entries, PAGE_TOKENS, *shape]`` of a paged cache."""
+    """``[entries, *entry_shape]`` of each cache."""
     entry_bytes: int
     limit: int  # the most entries that the device could hold
 
@@ -142,18 +142,14 @@ def caches_by_pool(architecture: Architecture) -> list[list[Cache]]:
     return [[cache for cache in caches if (cache.kind, bool(cache.window)) == kind] for kind in kinds]
 
 
-def _entry_shape(cache: Cache) -> tuple[int, ...]:
-    return (PAGE_TOKENS, *cache.shape) if cache.kind == "paged" else cache.shape
-
-
 class HostPool(Pool):
     """A float32 array for each cache, which is replaced by one twice as large when it is full."""
 
     def __init__(self, caches: Iterable[Cache], on_move: Callable[[], object]) -> None:
         super().__init__()
         self._on_move = on_move
-        self.arrays = {cache: np.zeros((0, *_entry_shape(cache)), np.float32) for cache in caches}
-        self.entry_bytes = sum(4 * prod(_entry_shape(cache)) for cache in self.arrays)
+        self.arrays = {cache: np.zeros((0, *cache.entry_shape), np.float32) for cache in caches}
+        self.entry_bytes = sum(4 * prod(cache.entry_shape) for cache in self.arrays)
         self.limit = (2**31 - 1) // PAGE_TOKENS  # cache slots are numbered in 32 bits
         self._memory: dict[Cache, mmap.mmap] = {}
 
@@ -196,23 +192,22 @@ class DevicePool(Pool):
         super().__init__()
         self._device, self._region = device, Region(device)
         caches, itemsize = list(caches), dtype_named(dtype).itemsize
-        sizes = (-(-prod(_entry_shape(cache)) // _STATE_ALIGNMENT) * _STATE_ALIGNMENT for cache in caches)
+        sizes = (-(-prod(cache.entry_shape) // _STATE_ALIGNMENT) * _STATE_ALIGNMENT for cache in caches)
         *starts, size = accumulate(sizes, initial=0)
         self.starts = dict(zip(caches, starts, strict=True))  # within an entry, in elements
         self.address, self.entry_bytes = self._region.address, size * itemsize
 
         # Kernels number a pool's rows in 32 bits.
-        rows = sum(prod(_entry_shape(cache)[:-1]) for cache in caches if cache.kind == "paged")
+        rows = sum(prod(cache.entry_shape[:-1]) for cache in caches if cache.kind == "paged")
         self.limit = min((self._region.limit - _MARGIN) // max(self.entry_bytes, 1), (2**30 - 1) // max(rows, 1))
         entries = DeviceArray(self.address, (self.limit, size), dtype, device.index, self._region)
         self.arrays = {}
         for cache, start in self.starts.items():
-            own = entries[:, start : start + prod(_entry_shape(cache))]
-            if cache.kind == "paged":
-                heads, dim = cache.shape
-                self.arrays[cache] = own.reshape(self.limit, heads, PAGE_TOKENS, dim).swapaxes(1, 2)
+            own = entries[:, start : start + prod(cache.entry_shape)]
+            if cache.kind == "paged" and len(cache.shape) == 2:
+                self.arrays[cache] = own.reshape(self.limit, cache.shape[0], -1, cache.shape[1]).swapaxes(1, 2)
             else:
-                self.arrays[cache] = own.reshape(self.limit, *cache.shape)
+                self.arrays[cache] = own.reshape(self.limit, *cache.entry_shape)
 
     def address_of(self, entry: int) -> int:
         return self.address + entry * self.entry_bytes

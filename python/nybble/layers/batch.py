@@ -13,12 +13,19 @@ PAGE_TOKENS = 64
 class Cache:
     """Something that a layer remembers of each sequence. The engine keeps it in a pool.
 
-    A "paged" cache has `shape` for each token, in the dtype of the activations. A "state" has it once, in float32.
+    A "paged" cache has `shape` for each `ratio` tokens, in the dtype of the activations. That row lies in the page of
+    the last of them, since a page is shared once its own tokens are known. A "state" has `shape` once, in float32.
     """
 
     kind: Literal["paged", "state"]
     shape: tuple[int, ...]
     window: int | None = None  # only so many last tokens are needed, so it has a pool whose old pages are freed
+    ratio: int = 1
+
+    @property
+    def entry_shape(self) -> tuple[int, ...]:
+        """Of a page, or of one sequence's state."""
+        return (-(-PAGE_TOKENS // self.ratio), *self.shape) if self.kind == "paged" else self.shape
 
 
 class Pages(NamedTuple):
@@ -45,7 +52,7 @@ class Batch:
     checkpoints: Array | None  # [N, 2]: a token of each, and a slot that also gets the recurrent state after it
     pages: Pages
     window_pages: Pages
-    caches: Mapping[Cache, Array]  # [pages, PAGE_TOKENS, *shape] or [slots, *shape]
+    caches: Mapping[Cache, Array]  # [pages or slots, *entry_shape]
     dtype: str  # of activations: what the tensor cores take, or float32 on the CPU
     wide_dtype: str  # of those that may outgrow float16, which on a GPU are bfloat16
     layer_inputs: Array | None = None  # [T, layers, width], which a model with embeddings for each layer adds

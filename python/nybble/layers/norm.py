@@ -7,6 +7,7 @@ import numpy as np
 from nybble.frameworks import Array
 from nybble.layers.parameters import Tensor, Vector
 from nybble.ops.norms import rms_norm, sandwich_norm
+from nybble.runtime.arrays import DeviceArray
 
 
 @dataclass
@@ -57,3 +58,9 @@ class Residual:
         if branch is None:
             return rms_norm(self.stream, norm.scales.array, eps=eps, out_dtype=self._dtype)
         return rms_norm(branch, norm.scales.array, eps=eps, residual=self.stream, out_dtype=self._dtype)[0]
+
+
+def repeated(x: Array, streams: int) -> Array:
+    """``[T, hidden]`` as a view of ``[T, streams, hidden]``, which is how several residual streams start."""
+    shape = len(x), streams, x.shape[1]
+    return x[:, None].broadcast_to(shape) if isinstance(x, DeviceArray) else np.broadcast_to(x[:, None], shape)

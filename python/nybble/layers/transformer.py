@@ -3,12 +3,10 @@
 from collections.abc import Container
 from dataclasses import dataclass, is_dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from nybble.frameworks import Array
-from nybble.layers.attention import Attention
-from nybble.layers.batch import Batch
-from nybble.layers.delta_net import DeltaNet
+from nybble.layers.batch import Batch, Cache
 from nybble.layers.mlp import Experts, Mlp
 from nybble.layers.norm import Norm, Residual
 from nybble.layers.parameters import Linear, Tensor, Vector
@@ -22,12 +20,18 @@ if TYPE_CHECKING:
 _Part = TypeVar("_Part")
 
 
+class Mixer(Protocol):
+    """The part of a layer in which tokens meet, such as attention."""
+
+    def __call__(self, x: Array, batch: Batch) -> Array: ...
+
+
 @dataclass
 class Layer:
     """A mixer and an MLP, each with a norm of its input, of its output, or of both."""
 
     mixer_norm: Norm | None
-    mixer: Attention | DeltaNet
+    mixer: Mixer
     mlp_norm: Norm | None
     mlp: Mlp | Experts
     post_mixer_norm: Norm | None = None
@@ -53,6 +57,7 @@ class Architecture:
     logit_cap: float | None = None
     unused: tuple[str, ...] = ()  # the beginnings of the names of tensors that a checkpoint may hold for other purposes
     mtp: "Mtp | None" = None  # it only drafts, so it is none of the model's `parts`
+    streams: int = 1  # with more, a subclass has a `residual` of its own
 
     def __post_init__(self) -> None:
         self.embed_tokens = Linear(self.embedding)
@@ -64,12 +69,16 @@ class Architecture:
 
     def forward(self, batch: Batch) -> tuple[Array, Array]:
         """Those logits, and every token's residual stream before the final norm."""
-        residual = Residual(self.embedded(batch, "float32"), self.branch_scale, batch.dtype, batch.wide_dtype)
+        residual = self.residual(batch)
         for layer in self.layers:
             layer(residual, batch)
         x = gather_rows(residual.normalized(self.final_norm), batch.outputs, scale=self.logit_scale)
         logits = self.lm_head(x, "float32")
         return soft_cap(logits, self.logit_cap) if self.logit_cap else logits, residual.stream
+
+    def residual(self, batch: Batch) -> Residual:
+        """Before the first layer."""
+        return Residual(self.embedded(batch, "float32"), self.branch_scale, batch.dtype, batch.wide_dtype)
 
     def embedded(self, batch: Batch, dtype: str) -> Array:
         scale = self.embedding_scale / self.branch_scale
@@ -91,7 +100,7 @@ class Architecture:
     @property
     def window(self) -> int | None:
         """The longest of any layer."""
-        return max((mixer.window for mixer in find(Attention, self) if mixer.window), default=None)
+        return max((cache.window for cache in find(Cache, self) if cache.window), default=None)
 
     @cached_property
     def short_length(self) -> int:

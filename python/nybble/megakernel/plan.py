@@ -235,6 +235,7 @@ class Plan:
             if isinstance(mixer, Attention):
                 mixed, bias = self._attention(mixer, normed, _WINDOW_POOL if mixer.window else pool), mixer.out_bias
             else:
+                assert isinstance(mixer, DeltaNet)
                 mixed, bias = self._delta_net(mixer, normed), None
             if layer.post_mixer_norm and layer.post_mlp_norm and isinstance(mlp, Mlp):
                 branch = self._publish(mixer.out_proj, mixed, "mixer output", bias=bias)

@@ -28,6 +28,8 @@ def obstacle(architecture: Architecture) -> str | None:
     caches = [cache for layer in architecture.layers for cache in set(find(Cache, layer))]
     if len(set(caches)) < len(caches) or len(architecture.tables) > 1:
         return "nybble cannot calibrate layers that share keys and values or have embeddings of their own"
+    if architecture.streams > 1:
+        return "nybble cannot calibrate a model with several residual streams"
     return None
 
 
@@ -38,9 +40,9 @@ class Sequences:
         ends = list(accumulate((-(-length // PAGE_TOKENS) for length in lengths), initial=0))
         self._pages = [list(range(*span)) for span in pairwise(ends)]
         self._lengths = [0] * len(lengths)
-        entries = {"paged": (ends[-1], PAGE_TOKENS), "state": (len(lengths),)}
+        entries = {"paged": ends[-1], "state": len(lengths)}
         self.caches = {
-            cache: np.zeros((*entries[cache.kind], *cache.shape), np.float32)
+            cache: np.zeros((entries[cache.kind], *cache.entry_shape), np.float32)
             for layer in layers
             for cache in find(Cache, layer)
         }

@@ -35,7 +35,7 @@ def usual_tokens(architecture: Architecture) -> int:
 def cache_bytes(architecture: Architecture, tokens: int) -> int:
     """The most that the caches of all layers take while `written` runs."""
     entries = {"paged": min(tokens + _SEQUENCES * PAGE_TOKENS, _SEQUENCES * _LONGEST), "state": _SEQUENCES}
-    return sum(4 * entries[cache.kind] * prod(cache.shape) for cache in find(Cache, architecture))
+    return sum(4 * entries[cache.kind] * prod(cache.shape) // cache.ratio for cache in find(Cache, architecture))
 
 
 def from_documents(

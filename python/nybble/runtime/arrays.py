@@ -16,7 +16,7 @@ Index = int | slice | EllipsisType | None
 class DeviceArray:
     """An array on a GPU, for callers who have no framework to hold one. It exports itself through DLPack.
 
-    Indexing with integers and slices, `reshape` and `swapaxes` give views, as in NumPy. None of them copies.
+    Indexing with integers and slices, `reshape`, `swapaxes` and `broadcast_to` give views, as in NumPy.
     """
 
     def __init__(
@@ -91,6 +91,15 @@ class DeviceArray:
         shape, strides = list(self.shape), list(self.strides)
         for values in (shape, strides):
             values[first], values[second] = values[second], values[first]
+        return self._with(self.address, shape, strides)
+
+    def broadcast_to(self, shape: Sequence[int]) -> "DeviceArray":
+        """Repeats axes of size 1."""
+        if len(shape) != len(self.shape) or any(
+            old not in (1, new) for old, new in zip(self.shape, shape, strict=True)
+        ):
+            raise ValueError(f"cannot broadcast an array of shape {list(self.shape)} to {list(shape)}")
+        strides = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
         return self._with(self.address, shape, strides)
 
     def reshape(self, *sizes: int) -> "DeviceArray":
