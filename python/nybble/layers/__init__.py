@@ -11,6 +11,7 @@ from nybble.layers.mlp import Experts, Mlp, Router
 from nybble.layers.mtp import Mtp, draft_vocabulary
 from nybble.layers.norm import Norm
 from nybble.layers.parameters import EACH, Linear, Tensor, Vector
+from nybble.layers.ranks import Ranks
 from nybble.layers.rotary import Rotary
 from nybble.layers.transformer import Architecture, Layer, find
 
@@ -27,6 +28,7 @@ __all__ = [
     "Mlp",
     "Mtp",
     "Norm",
+    "Ranks",
     "Rotary",
     "Router",
     "Sampling",

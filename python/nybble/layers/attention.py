@@ -1,15 +1,37 @@
 """Causal grouped-query attention with rotary positions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
+
+import numpy as np
 
 from nybble.frameworks import Array
 from nybble.layers.batch import Batch, Cache
 from nybble.layers.norm import Norm
 from nybble.layers.parameters import Linear, Tensor, Vector
+from nybble.layers.ranks import Ranks, cut_sections
 from nybble.layers.rotary import Rotary
 from nybble.ops.gather import gather_rows
 from nybble.ops.paged import paged_attention, qk_norm_rope_cache
+
+
+@dataclass
+class SpreadNorms:
+    """The norms of queries and of keys, where they span the heads of all ranks."""
+
+    query: Norm
+    key: Norm
+    ranks: Ranks
+
+    def __post_init__(self) -> None:
+        def repeated(norm: Norm, times: int = self.ranks.size) -> Vector:
+            return Vector(lambda read: np.tile(norm.scales.make(read), times))
+
+        self.weights = repeated(self.query), repeated(self.key)
+
+    def __call__(self, q: Array, k: Array) -> Array:
+        return self.ranks.exchange.norm((q, k), [weight.array for weight in self.weights], self.query.eps)
 
 
 @dataclass
@@ -30,6 +52,7 @@ class Attention:
     output_bias: Tensor | None = None
     sinks: Tensor | None = None
     soft_cap: float | None = None
+    spread_norms: SpreadNorms | None = None  # of a rank's share, in place of norms that span heads
 
     def __post_init__(self) -> None:
         queries, keys = self.heads * self.head_dim * (2 if self.gated else 1), self.kv_heads * self.head_dim
@@ -43,10 +66,39 @@ class Attention:
         q, k, v, gate = self.project(x, batch)
         return self.attend(self.rotate(q, k, v, batch), batch, gate)
 
+    def shard(self, ranks: Ranks) -> Self | None:
+        """By heads. Norms that span them need equal shares, in which each KV head counts equally often."""
+        is_even = not (self.heads % ranks.size or (self.kv_heads % ranks.size and ranks.size % self.kv_heads))
+        if not (shares := ranks.heads(self.heads, self.kv_heads)) or (self.norms_span_heads and not is_even):
+            return None
+        heads, kv_heads = shares
+        sections = list(zip((heads, kv_heads, kv_heads), self.in_proj.widths, strict=False))
+        own = replace(
+            self,
+            qkv=cut_sections(self.qkv, sections),
+            qkv_biases=cut_sections(self.qkv_biases, sections),
+            output=heads.of(self.output, 1),
+            output_bias=ranks.once(self.output_bias),
+            sinks=heads.of(self.sinks),
+            heads=heads.size,
+            kv_heads=kv_heads.size,
+        )
+        if self.norms_span_heads and self.query_norm and self.key_norm:
+            query = replace(self.query_norm, weight=heads.of(self.query_norm.weight))
+            key = replace(self.key_norm, weight=kv_heads.of(self.key_norm.weight))
+            own = replace(own, query_norm=None, key_norm=None, spread_norms=SpreadNorms(query, key, ranks))
+        own.keys, own.values = (
+            ranks.caches.setdefault(cache, replace(cache, shape=(own.kv_heads, self.head_dim)))
+            for cache in (self.keys, self.values)
+        )
+        return own
+
     def project(self, x: Array, batch: Batch) -> tuple[Array, Array, Array, Array | None]:
         """Queries, keys, values and the gate, by head."""
         q, k, v = self.in_proj.split(self.in_proj(x, batch.dtype, self.in_bias))
-        if self.norms_span_heads and self.query_norm and self.key_norm:
+        if self.spread_norms:
+            q, k = self.spread_norms(q, k)
+        elif self.norms_span_heads and self.query_norm and self.key_norm:
             q, k = self.query_norm(q), self.key_norm(k)
         q, k, v = q.reshape(len(x), self.heads, -1), *(each.reshape(len(x), self.kv_heads, -1) for each in (k, v))
         q, gate = (q[..., : self.head_dim], q[..., self.head_dim :]) if self.gated else (q, None)

@@ -1,7 +1,8 @@
 """Gated DeltaNet, the linear attention of Qwen3.5."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from nybble.frameworks import Array
 from nybble.layers.batch import Batch, Cache
 from nybble.layers.norm import Norm
 from nybble.layers.parameters import Linear, Tensor, Vector
+from nybble.layers.ranks import Ranks, cut_sections
 from nybble.ops.conv import causal_conv
 from nybble.ops.recurrent import delta_rule
 
@@ -63,6 +65,23 @@ class DeltaNet:
         del qkv, q, k, v  # the largest arrays of a prefill, whose memory the next ones can have
         y = self.norm(y, gate=z.reshape(*y.shape))
         return self.out_proj(y.reshape(tokens, -1), batch.wide_dtype)
+
+    def shard(self, ranks: Ranks) -> Self | None:
+        if not (shares := ranks.heads(self.value_heads, self.key_heads, tiled=self.tiled)):
+            return None
+        values, keys = shares
+        k, v = (keys, self.key_heads * self.key_dim), (values, self.value_heads * self.value_dim)
+        return replace(
+            self,
+            qkvz=cut_sections(self.qkvz, [k, k, v, v]),
+            ba=cut_sections(self.ba, [(values, self.value_heads)] * 2),
+            conv=cut_sections([self.conv], [k, k, v])[0],
+            a_log=values.of(self.a_log),
+            dt_bias=values.of(self.dt_bias),
+            output=values.of(self.output, 1),
+            key_heads=keys.size,
+            value_heads=values.size,
+        )
 
     def _convolved(self, x: Array, batch: Batch) -> Array:
         conv = partial(causal_conv, weight=self.taps.array, state=batch.caches[self.conv_state], activation="silu")

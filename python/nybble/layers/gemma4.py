@@ -1,6 +1,7 @@
 """What Gemma 4 adds to a transformer: shared keys and values, embeddings for each layer, and experts beside the MLP."""
 
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 from nybble.frameworks import Array
 from nybble.layers.attention import Attention
@@ -8,6 +9,7 @@ from nybble.layers.batch import Batch, Cache
 from nybble.layers.mlp import Experts
 from nybble.layers.norm import Norm, Residual
 from nybble.layers.parameters import Linear, Tensor, Vector
+from nybble.layers.ranks import Ranks
 from nybble.layers.transformer import Architecture, Layer
 from nybble.ops.activations import geglu
 from nybble.ops.gather import gather_rows
@@ -34,6 +36,11 @@ class Gemma4Attention(Attention):
             return self.attend(self.rotate(q, q[:, : self.kv_heads], q[:, : self.kv_heads], batch, stores=False), batch)
         assert self.key_norm
         return self.attend(self.rotate(q, kv[0], rms_norm(kv[-1], eps=self.key_norm.eps), batch), batch)
+
+    def shard(self, ranks: Ranks) -> Self | None:
+        if (own := super().shard(ranks)) and own.shared:
+            own.shared = own.keys, own.values
+        return own
 
 
 @dataclass

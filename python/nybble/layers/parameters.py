@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,14 @@ EACH = ".*."
 TILE_ROWS = 8  # a Weight's rows lie in tiles of so many
 
 
+class Cut(NamedTuple):
+    """Runs along an axis of a tensor. Without any, it is zeros of that tensor's shape."""
+
+    whole: "Tensor"
+    axis: int
+    runs: tuple[range, ...]
+
+
 @dataclass(frozen=True)
 class Tensor:
     """A tensor that the checkpoint must hold. Matrices are ``[outputs, inputs]`` once they have been read."""
@@ -28,6 +36,16 @@ class Tensor:
     shape: tuple[int, ...]
     transposed: bool = False  # as an array of floats, but not as a Weight, it is stored with its inputs first
     runs: tuple[int, ...] = ()  # its stored rows repeat in runs of these lengths; reading puts each kind together
+    source: Cut | None = None  # of a rank's share, whose own name the checkpoint does not have
+
+    def cut(self, axis: int, runs: tuple[range, ...]) -> "Tensor":
+        """These ascending runs of an axis, joined."""
+        axis, size = axis % len(self.shape), sum(map(len, runs))
+        if size == self.shape[axis]:
+            return self
+        index = ", ".join([":"] * axis + ["+".join(f"{run.start}:{run.stop}" for run in runs)])
+        shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
+        return Tensor(f"{self.name}[{index}]", shape, source=Cut(self, axis, runs))
 
     def stored_rows(self) -> NDArray[np.intp]:
         """With `runs`, where each row is stored."""
