@@ -2,7 +2,7 @@
 
 Run from the repository's root: python -m benchmarks.paged
 
-benchmarks/compiled.py says how the figures are taken. For `paged_attention`, TB/s counts only the cache.
+benchmarks/compiled.py says how the figures are taken. For attention, TB/s counts only the cache.
 """
 
 from functools import partial
@@ -97,6 +97,24 @@ def attention(requests: int, length: int, heads: int, kv_heads: int, dim: int, q
     return Row(nybble.paged_attention, formula if queries == 1 else None, inputs, size_of(caches))
 
 
+def mla(requests: int, length: int, heads: int, *, fp8: bool = False, queries: int = 1) -> Row:
+    """DeepSeek-V3's latents in 16 bits, or DeepSeek-V4's in FP8, in pages of 64."""
+    table = shuffled(requests * length // 64).int().view(requests, -1)
+    dim, options = (LATENT, {"page_size": 64, "rotary_dim": TURNING}) if fp8 else (LATENT + TURNING, {})
+    cache = normal(table.numel(), 64, dim)
+    if fp8:
+        kv, (positions, rotary, *_) = cache.view(-1, dim), places(requests * length, TURNING)
+        cache = cache.new_zeros((table.numel(), 64 * (TOKEN_BYTES + SCALE_BYTES)), dtype=torch.uint8)
+        nybble.mla_cache_insert(kv[:, None], kv, positions, rotary, positions, cache, page_size=64)
+    ours = partial(nybble.mla_attention, scale=0.07, value_dim=LATENT, **options)
+    return Row(
+        ours,
+        None,
+        (normal(requests * queries, heads, dim), cache, table, table.new_full((requests,), length)),
+        cache.nbytes,
+    )
+
+
 def named(heads: int, kv_heads: int, dim: int, _: int) -> str:
     return f"{heads} / {kv_heads} heads of {dim}"
 
@@ -120,6 +138,11 @@ LARGE = [
     *attentions(64, 4096),
     *attentions(1, 131072, 5),
     *attentions(64, 4096, 5),
+    ("mla_attention, 16 heads, 64 x 4096", partial(mla, 64, 4096, 16)),
+    ("mla_attention, 16 heads, FP8, 64 x 4096", partial(mla, 64, 4096, 16, fp8=True)),
+    ("mla_attention, 16 heads, 1 x 131072", partial(mla, 1, 131072, 16)),
+    ("mla_attention, 128 heads, 64 x 4096", partial(mla, 64, 4096, 128)),
+    ("mla_attention, 128 heads, a prompt of 4096", partial(mla, 1, 4096, 128, queries=4096)),
     *inserts(LONG),
     (f"mla_cache_insert, 8 heads, T = {LONG}", partial(latents, LONG, 8)),
 ]

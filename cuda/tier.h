@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/attention.h"
+#include "attention/listed.h"
 #include "attention/paged.h"
 #include "collectives/collectives.h"
 #include "hyper/hyper.h"
@@ -68,7 +69,8 @@ struct Stream {
   X(all_reduce_norm, AllReduceNormParams)   \
   X(sharded_rms_norm, ShardedNormParams)    \
   X(all_gather, AllGatherParams)            \
-  X(all_argmax, AllArgmaxParams)
+  X(all_argmax, AllArgmaxParams)            \
+  X(listed_attention, ListedParams)
 
 struct Tier {
   const char* name;

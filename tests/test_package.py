@@ -28,6 +28,7 @@ def test_public_names():
     ops = {"linear", "attention", "delta_rule", "causal_conv", "gather_rows"}
     ops |= {"moe", "Activations", "route", "moe_sort", "grouped_linear", "moe_combine", "sigmoid_gate"}
     ops |= {"rms_norm", "swiglu", "quantize_activations", "qk_norm_rope_cache", "paged_attention", "mla_cache_insert"}
+    ops |= {"mla_attention", "sparse_attention"}
     ops |= {"sandwich_norm", "geglu", "soft_cap"}
     ops |= {"hyper_mix", "mhc", "topk", "head_topk", "indexed_logits", "sample", "DraftVocabulary"}
     ops |= {"ngram_ids", "NgramTable", "NgramServer", "pinned_array", "device_view", "Communicator"}

@@ -22,6 +22,7 @@ PRODUCTS = {
     "decode_kernel": False,
     "direct_kernel": False,
     "paged_kernel": False,
+    "listed_kernel": False,  # the first by name is the narrow form
     "delta_prepare_kernel": False,
     "delta_scan_kernel": False,
 }

@@ -17,6 +17,7 @@ from nybble.ops.draft import DraftVocabulary
 from nybble.ops.gather import gather_rows
 from nybble.ops.hyper import hyper_mix, mhc
 from nybble.ops.linear import linear
+from nybble.ops.listed import mla_attention, sparse_attention
 from nybble.ops.moe import grouped_linear, moe
 from nybble.ops.norms import rms_norm, sandwich_norm
 from nybble.ops.paged import mla_cache_insert, paged_attention, qk_norm_rope_cache
@@ -56,6 +57,7 @@ __all__ = [
     "linear",
     "load",
     "mhc",
+    "mla_attention",
     "mla_cache_insert",
     "moe",
     "moe_combine",
@@ -73,6 +75,7 @@ __all__ = [
     "sandwich_norm",
     "sigmoid_gate",
     "soft_cap",
+    "sparse_attention",
     "swiglu",
     "topk",
     "tune",

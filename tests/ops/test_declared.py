@@ -16,6 +16,7 @@ from nybble.ops.recurrent import delta_rule_arguments
 from nybble.ops.routing import route_arguments
 from support import (
     cases_hyper,
+    cases_listed,
     cases_ngram,
     cases_paged,
     cases_pools,
@@ -147,7 +148,7 @@ CASES = {
         *(packed_linear, route, moe_sort, moe_combine, sigmoid_gate, grouped_linear, moe),
     )
 }
-for family in (cases_rows, cases_paged, cases_pools, cases_hyper, cases_sampling, draws, cases_ngram):
+for family in (cases_rows, cases_paged, cases_listed, cases_pools, cases_hyper, cases_sampling, draws, cases_ngram):
     CASES |= family.CASES
 
 

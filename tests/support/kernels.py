@@ -21,6 +21,8 @@ PRODUCTS = {
     "moe",
     "attention",
     "paged_attention",
+    "mla_attention",
+    "sparse_attention",
     "delta_rule",
     "head_topk",
     "hyper_mix",

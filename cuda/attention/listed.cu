@@ -1,0 +1,424 @@
+// A block has some query heads of one token, and one split of that token's list of keys. It gathers the keys, a tile at
+// a time, into two stages of shared memory. A second kernel joins the splits of the tokens that needed several.
+//
+// The sums of 512 values would not fit a warp's registers, so the warps divide the columns. In the narrow form, four
+// warps each score a quarter of the keys' columns for 16 heads, and add up their parts in shared memory. In the wide
+// form, two warpgroups each score 64 heads in full.
+#include "attention/listed.h"
+
+#include "attention/softmax.cuh"
+#include "ptx/convert.cuh"
+#include "ptx/copy.cuh"
+#include "rows/vec8.cuh"
+#include "runtime.cuh"
+
+namespace nybble::NYBBLE_TIER {
+namespace {
+
+struct ListedLaunch : ListedParams {
+  int split_count, filling_count, head_tiles;
+
+  NYBBLE_DEVICE float* partial(int64_t row, int split) const {
+    return partials + (row * split_count + split) * (value_dim + kPartialExtra);
+  }
+
+  // Eight outputs. As in paged_attention, they are rounded before the gate.
+  NYBBLE_DEVICE void store(int row, int column, Vec8 sums) const {
+    if (gate.data)
+      sums = sums.rounded_to(y.dtype) * Row(gate, row, value_dim)[column].map([](float g) { return sigmoid(g); });
+    sums.store(y, row, column);
+  }
+};
+
+template <class Number, bool kIsWide>
+struct ListedConfig {
+  using T = Number;
+  static constexpr bool kWide = kIsWide;
+  static constexpr int kWarps = kWide ? 8 : 4, kHeads = kWide ? 64 : 16,
+                       kKeys = kWide              ? 64
+                               : Arch::kAsyncCopy ? 32
+                                                  : 16;
+  static constexpr int kBands = 1, kDim = kMaxMlaValueDim / (kWide ? 2 : 4);  // of a warp's sums
+  static constexpr int kQueryBytes = kHeads * kMaxMlaDim * 2, kKeyBytes = kKeys * kMaxMlaDim * 2;
+  static constexpr int kScoreBytes = kWide ? 0 : kWarps * kHeads * kKeys * 4;
+  static constexpr int kBytes = kQueryBytes + 2 * kKeyBytes + kScoreBytes + 2 * kWarps * 4;
+};
+
+// Eight E4M3 codes times a power of two. Under the type's own exponent, a code is off by a constant factor.
+template <class T>
+NYBBLE_DEVICE Words<4> dequantized_latents(Words<2> codes, float scale) {
+  constexpr int kShift = T::kExponentBits - E4M3::kExponentBits;
+  constexpr uint32_t kRebias = ((2 * T::kBias - E4M3::kBias) << T::kMantissaBits) * 0x10001;
+  const uint32_t scales = T::pack(scale, scale);
+  Words<4> pairs;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t high = ptx::permute_bytes(codes.at[i / 2], 0, i % 2 ? 0x3424 : 0x1404);
+    pairs.at[i] = T::mul(T::mul((high & 0x80008000) | (high & 0x7f007f00) >> kShift, kRebias), scales);
+  }
+  return pairs;
+}
+
+template <class C>
+class ListedSplit {
+  using T = typename C::T;
+  using Scores = typename flash::Softmax<C>::Scores;
+  using Queries = SharedMatrix<kMaxMlaDim, C::kHeads>;
+  using Keys = SharedMatrix<kMaxMlaDim, C::kKeys>;
+  static constexpr int kPanels = kMaxMlaDim / 64;
+  static constexpr int kWarpKeys = C::kKeys / C::kWarps, kLaneKeys = kWarpKeys / 4;  // eight lanes copy a key
+
+ public:
+  // Heads that share keys run together, and the last tokens, which see the most, start first.
+  NYBBLE_DEVICE explicit ListedSplit(const ListedLaunch& p) : p_(p), lane_(threadIdx.x % 32), warp_(own_warp()) {
+    const int of_token = blockIdx.x % (p.head_tiles * p.kv_heads), rest = blockIdx.x / (p.head_tiles * p.kv_heads);
+    const int within_group = of_token % p.head_tiles * C::kHeads;
+    token_ = p.tokens - 1 - rest % p.tokens, split_ = rest / p.tokens, kv_head_ = of_token / p.head_tiles;
+    first_head_ = kv_head_ * p.group + within_group, heads_ = least(p.group - within_group, C::kHeads);
+  }
+
+  NYBBLE_DEVICE void run() {
+    const int count = count_keys();
+    const int wanted =
+        greatest(ceil_div(count, p_.split_count), least(ceil_div(count, p_.filling_count), p_.kLongSplit));
+    const int each = greatest(round_up(wanted, C::kKeys), 64), used = greatest(ceil_div(count, each), 1);
+    if (split_ >= used) return;
+    if (p_.options.sinks.data && split_ == 0) {
+      auto sink = [&](int row) { return p_.options.sinks(0, first_head_ + least(own_row() + row, heads_ - 1)); };
+      softmax_.start_from(sink, p_.scale);
+    }
+    end_ = least(split_ * each + each, count);
+    if (count) attend(split_ * each);
+    write(used);
+  }
+
+ private:
+  NYBBLE_DEVICE Queries queries() const { return {ptx::dynamic_shared_memory(), lane_}; }
+  NYBBLE_DEVICE Keys staged(int stage, int first_column = 0) const {
+    return {queries().data + C::kQueryBytes + stage * C::kKeyBytes + first_column * C::kKeys * 2, lane_};
+  }
+  NYBBLE_DEVICE float4* score_parts() const { return reinterpret_cast<float4*>(staged(2).data); }
+  NYBBLE_DEVICE uint32_t* found(int stage) const {  // for each warp, a bit for each of its keys that exists
+    return reinterpret_cast<uint32_t*>(staged(2).data + C::kScoreBytes) + stage * C::kWarps;
+  }
+
+  NYBBLE_DEVICE int own_row() const { return C::kWide ? warp_ % 4 * 16 : 0; }
+  NYBBLE_DEVICE int own_column(int tile) const {
+    return C::kWide ? warp_ / 4 * C::kDim + 16 * tile : 64 * tile + (warp_ & 3) * 16;
+  }
+
+  // The paged part is padded to whole tiles, and the slots end with the last one in range.
+  NYBBLE_DEVICE int count_keys() {
+    if (p_.is_paged) {
+      const int each = p_.requests.tokens;
+      const Span span = p_.requests.is_ragged() ? Tiling<1>{p_.requests, 1, 0}.locate(token_)
+                                                : p_.requests.span(token_ / each, token_ % each);
+      const int later = __shfl_sync(kAllLanes, span.count - 1 - span.tile, 0);
+      if (later < 0) return 0;
+      request_ = span.sequence;
+      const int visible = greatest(p_.lengths.clamped(request_) - later, 0);
+      oldest_ = p_.options.oldest(visible), paged_ = __shfl_sync(kAllLanes, visible - oldest_, 0);
+    }
+    if (!p_.slots.columns) return paged_;
+    float slots = 0;
+#pragma unroll 4
+    for (int i = threadIdx.x; i < p_.slots.columns; i += 32 * C::kWarps)
+      slots = p_.slots(token_, i) < 0 ? slots : i + 1;
+    slots = across_block(slots, [](float x) { return warp_max(x); });
+    __syncthreads();
+    return round_up(paged_, C::kKeys) + int(slots);
+  }
+
+  NYBBLE_DEVICE const ListedCache& cache_of(int first) const { return first < paged_ ? p_.paged : p_.slotted; }
+
+  // A tile before it is copied, so that nothing waits for the indices.
+  NYBBLE_DEVICE void look_up(int first) {
+#pragma unroll
+    for (int i = 0; i < kLaneKeys; ++i) {
+      const int key = first + warp_ * kWarpKeys + 4 * i + lane_ / 8;
+      if (first < paged_) {
+        const int index = (oldest_ + key) / p_.paged.by_page;
+        pages_[i] = key < paged_ && key < end_ ? p_.page_table(request_, index) : -1;
+        rows_[i] = oldest_ + key - index * p_.paged.page_size;
+      } else {
+        const int slot = key < end_ ? p_.slots(token_, key - round_up(paged_, C::kKeys)) : -1;
+        pages_[i] = slot < 0 ? -1 : int(slot / p_.slotted.by_page), rows_[i] = slot - pages_[i] * p_.slotted.page_size;
+      }
+    }
+  }
+
+  // Zeros follow the row up to a multiple of 64, and stand for a row that does not exist.
+  NYBBLE_DEVICE void copy_row(uint16_t* to, const uint8_t* from, int columns, bool exists) const {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const int column = 64 * panel + lane_ % 8 * 8;
+      if (64 * panel < columns)
+        ptx::copy_piece(to + panel * 64 * C::kKeys, from + 2 * column, exists && column < columns);
+    }
+  }
+
+  NYBBLE_DEVICE void dequantize_row(uint16_t* to, const ListedCache& cache, int page, int row) const {
+    const uint8_t *from = cache.keys(page, row, 0), *scales = cache.keys(page, 0, 0) + cache.scales_at;
+    constexpr int kAtOnce = C::kWide ? 3 : kPanels;
+#pragma unroll 1
+    for (int first = 0; first < kPanels && 64 * first < cache.fp8_columns; first += kAtOnce) {
+      Words<2> codes[kAtOnce] = {};
+      uint8_t exponents[kAtOnce] = {};
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (page < 0 || 64 * (first + i) >= cache.fp8_columns) continue;
+        codes[i] = *reinterpret_cast<const Words<2>*>(from + 64 * (first + i) + lane_ % 8 * 8);
+        exponents[i] = scales[row * cache.scale_bytes + first + i];
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i)
+        if (64 * (first + i) < cache.fp8_columns)
+          *reinterpret_cast<Words<4>*>(to + (first + i) * 64 * C::kKeys) =
+              dequantized_latents<T>(codes[i], E8M0::value(exponents[i]));
+    }
+    // Those that turn have 16 bits, but a page is aligned to only 8 bytes.
+#pragma unroll 1
+    for (int panel = cache.fp8_columns; panel < p_.dim; panel += 64) {
+      const int column = panel + lane_ % 8 * 8;
+      const auto* halves = reinterpret_cast<const Words<2>*>(from + 2 * column - cache.fp8_columns);
+      const bool exists = page >= 0 && column < p_.dim;
+      const Words<2> low = exists ? halves[0] : Words<2>{}, high = exists ? halves[1] : Words<2>{};
+      *reinterpret_cast<Words<4>*>(to + panel * C::kKeys) = {low.at[0], low.at[1], high.at[0], high.at[1]};
+    }
+  }
+
+  NYBBLE_DEVICE void request(int first, int stage) {
+    const ListedCache& cache = cache_of(first);
+    uint32_t bits = 0;
+#pragma unroll
+    for (int i = 0; i < kLaneKeys; ++i) {
+      const int page = pages_[i], row = rows_[i];
+      uint16_t* to = staged(stage).at(warp_ * kWarpKeys + 4 * i + lane_ / 8, lane_ % 8 * 8);
+      if (cache.scale_bytes) {
+        dequantize_row(to, cache, page, row);
+      } else {
+        copy_row(to, cache.keys(page, row, kv_head_), p_.dim, page >= 0);
+      }
+      if (!C::kWide && p_.has_values)
+        copy_row(to + kMaxAttentionDim * C::kKeys, cache.values(page, row, kv_head_), p_.value_dim, page >= 0);
+      bits |= ((__ballot_sync(kAllLanes, page >= 0) & 0x01010101) * 0x01020408 >> 24) << 4 * i;
+    }
+    if (lane_ == 0) found(stage)[warp_] = bits;
+    ptx::commit_pieces();
+    look_up(first + C::kKeys);
+    if (const ListedCache& next = cache_of(first + C::kKeys); next.scale_bytes) prefetch_fp8(next);
+  }
+
+  // These pass through registers, so their loads are waited for.
+  NYBBLE_DEVICE void prefetch_fp8(const ListedCache& cache) const {
+#pragma unroll
+    for (int i = 0; i < kLaneKeys; ++i) {
+      const int at = least<int>(lane_ % 8 * 128, cache.keys.token_stride - 1);
+      const uint8_t* scales = cache.keys(pages_[i], 0, 0) + cache.scales_at + rows_[i] * cache.scale_bytes;
+      if (pages_[i] >= 0) ptx::prefetch_to_l2(lane_ % 8 < 7 ? cache.keys(pages_[i], rows_[i], 0) + at : scales);
+    }
+  }
+
+  NYBBLE_DEVICE void request_queries() const {
+#pragma unroll 1
+    for (int row = threadIdx.x / 8; row < C::kHeads; row += 4 * C::kWarps) {
+      const uint16_t *q = p_.q(0, token_, first_head_ + row), *rope = p_.q_rope(0, token_, first_head_ + row);
+#pragma unroll 1
+      for (int column = lane_ % 8 * 8; column < round_up(p_.dim, 64); column += 64) {
+        const uint16_t* from = column < p_.q_dim ? q + column : rope + (column - p_.q_dim);
+        ptx::copy_piece(queries().at(row, column), from, row < heads_ && column < p_.dim);
+      }
+    }
+  }
+
+  NYBBLE_DEVICE void score_wide(Scores& scores, const Keys& keys) const {
+    auto& sums = reinterpret_cast<float (&)[C::kKeys / 8][4]>(scores);
+    ptx::pin(sums);
+#pragma unroll 1
+    for (int panel = 0; panel < p_.dim; panel += 64) {
+      const uint64_t a = queries().along_rows(0, panel), b = keys.along_rows(0, panel);
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int step = 0; step < 4; ++step) ptx::wgmma_shared<T::kType>(sums, a + 2 * step, b + 2 * step, true);
+      ptx::wgmma_commit();
+    }
+    ptx::wgmma_wait<0>(), ptx::pin(sums);
+  }
+
+  NYBBLE_DEVICE void score_narrow(Scores& scores, const Keys& keys) const {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      if (64 * panel >= p_.dim) break;
+      Operand q, k;
+      queries().load_a(q, 0, own_column(panel));
+#pragma unroll
+      for (int tile = 0; tile < C::kKeys / 16; ++tile)
+        keys.load_b(k, 16 * tile, own_column(panel)), multiply_tile<T>(scores[0][tile], q, k);
+    }
+    constexpr int kQuads = C::kKeys / 8;
+    auto part = [&](int warp, int quad) -> float4& { return score_parts()[(warp * kQuads + quad) * 32 + lane_]; };
+#pragma unroll
+    for (int quad = 0; quad < kQuads; ++quad) {
+      const float* own = scores[0][quad / 2][quad % 2];
+      part(warp_, quad) = {own[0], own[1], own[2], own[3]};
+    }
+    __syncthreads();
+#pragma unroll
+    for (int quad = 0; quad < kQuads; ++quad) {
+      float4 sum = part(0, quad);
+#pragma unroll
+      for (int warp = 1; warp < C::kWarps; ++warp) {
+        const float4 other = part(warp, quad);
+        sum = {sum.x + other.x, sum.y + other.y, sum.z + other.z, sum.w + other.w};
+      }
+      float (&whole)[4] = scores[0][quad / 2][quad % 2];
+      whole[0] = sum.x, whole[1] = sum.y, whole[2] = sum.z, whole[3] = sum.w;
+    }
+  }
+
+  NYBBLE_DEVICE void gather_narrow(const Scores& weights, const Keys& values) {
+    Operand w[C::kKeys / 16], v;
+#pragma unroll
+    for (int tile = 0; tile < C::kKeys / 16; ++tile) round_tile<T>(w[tile], weights[0][tile]);
+#pragma unroll
+    for (int panel = 0; panel < C::kDim / 16; ++panel) {
+      if (64 * panel >= p_.value_dim) break;
+#pragma unroll
+      for (int tile = 0; tile < C::kKeys / 16; ++tile)
+        values.load_b_transposed(v, 16 * tile, own_column(panel)), multiply_tile<T>(softmax_.out[0][panel], w[tile], v);
+    }
+  }
+
+  NYBBLE_DEVICE void attend(int begin) {
+    look_up(begin), request_queries();
+#pragma unroll 1
+    for (int first = begin - C::kKeys, stage = 1; first < end_; first += C::kKeys, stage ^= 1) {
+      if (first >= begin) {
+        ptx::wait_for_pieces<0>();
+        if constexpr (C::kWide) ptx::fence_shared_for_copies();  // wgmma reads through the other proxy
+        __syncthreads();
+      }
+      if (first + C::kKeys < end_) request(first + C::kKeys, stage ^ 1);
+      if (first < begin) continue;
+      Scores scores = {};
+      if constexpr (C::kWide) {
+        score_wide(scores, staged(stage));
+      } else {
+        score_narrow(scores, staged(stage));
+      }
+      softmax_.mask(scores, [&](int) {
+        return [&](int column) {
+          const int key = column + lane_ % 4 * 2;
+          return found(stage)[kWarpKeys == 8 ? column / 8 : key / kWarpKeys] >> key % kWarpKeys & 1;
+        };
+      });
+      softmax_.weigh(scores, p_.scale);
+      if constexpr (C::kWide) {
+        softmax_.gather_together(scores, staged(stage, own_column(0)));
+      } else {
+        gather_narrow(scores, staged(stage, p_.has_values ? kMaxAttentionDim : 0));
+      }
+    }
+  }
+
+  // A token's only split has its results. They pass through the queries' place, so that each lane stores 16 bytes.
+  NYBBLE_DEVICE void write(int used) const {
+    const int first_row = token_ * p_.kv_heads * p_.group + first_head_;
+    if (C::kWide) __syncthreads();  // the other warpgroup may still be scoring
+#pragma unroll
+    for (int lower = 0; lower < 2; ++lower) {
+      const int head = own_row() + 8 * lower + lane_ / 4;
+      const float total = warp_sum(softmax_.totals[0][lower], 4), factor = total == 0 ? 0.0f : 1 / total;
+      if (head >= heads_) continue;
+      float* partial = p_.partial(first_row + head, split_);
+      if (p_.split_count > 1 && own_column(0) + lane_ % 4 == 0)
+        *reinterpret_cast<float4*>(partial + p_.value_dim) = {softmax_.peaks[0][lower], total, float(used), 0};
+#pragma unroll
+      for (int j = 0; j < C::kDim / 8; ++j) {
+        const int column = own_column(j / 2) + j % 2 * 8;
+        const float* sums = softmax_.out[0][j / 2][j % 2] + 2 * lower;
+        if (used == 1) {
+          reinterpret_cast<uint32_t*>(queries().at(head, column))[lane_ % 4] =
+              T::pack(sums[0] * factor, sums[1] * factor);
+        } else if (column < p_.value_dim) {
+          reinterpret_cast<float2*>(partial + column)[lane_ % 4] = {sums[0], sums[1]};
+        }
+      }
+    }
+    if (used > 1) return;
+    __syncthreads();
+#pragma unroll 1
+    for (int head = warp_; head < heads_; head += C::kWarps) {
+#pragma unroll 1
+      for (int column = 8 * lane_; column < p_.value_dim; column += 256)
+        p_.store(first_row + head, column, Vec8::of<T>(queries().at(head, column)));
+    }
+  }
+
+  const ListedLaunch& p_;
+  int lane_, warp_, token_, split_, kv_head_, first_head_, heads_;
+  int request_ = 0, oldest_ = 0, paged_ = 0;  // the token sees so many keys of its request, from the oldest on
+  int end_;                                   // of this split, in the list
+  int pages_[kLaneKeys], rows_[kLaneKeys];    // of the lane's keys in the next tile; a page of -1 is none
+  flash::Softmax<C> softmax_;
+};
+
+template <class C>
+__global__ void __launch_bounds__(32 * C::kWarps, C::kWide ? 1 : 2)
+    listed_kernel(const __grid_constant__ ListedLaunch p) {
+  ptx::follow_previous_kernel();
+  ListedSplit<C>(p).run();
+}
+
+constexpr int kListJoiners = ListedParams::kMostSplits;
+static_assert(8 * kListJoiners >= kMaxMlaValueDim);
+
+// A block has one row. Each thread weighs one split, and then sums eight columns of all.
+__global__ void __launch_bounds__(kListJoiners) listed_join_kernel(const __grid_constant__ ListedLaunch p) {
+  ptx::follow_previous_kernel();
+  const int row = blockIdx.x, column = 8 * threadIdx.x, used = p.partial(row, 0)[p.value_dim + 2];
+  if (used == 1) return;
+  float2 own = {-INFINITY, 0};
+  if (threadIdx.x < used) own = *reinterpret_cast<const float2*>(p.partial(row, threadIdx.x) + p.value_dim);
+  const float peak = across_block(own.x, [](float x) { return warp_max(x); }, -INFINITY);
+  auto* weights = reinterpret_cast<float2*>(ptx::dynamic_shared_memory() + 128);
+  const float weight = own.y == 0 ? 0.0f : fast_exp((own.x - peak) * p.scale);
+  weights[threadIdx.x] = {weight, weight * own.y};
+  __syncthreads();
+  if (column >= p.value_dim) return;
+  Vec8 sum = {};
+  float total = 0;
+#pragma unroll 8
+  for (int split = 0; split < used; ++split)
+    sum = sum.plus(Vec8::of(p.partial(row, split) + column), weights[split].x), total += weights[split].y;
+  p.store(row, column, sum * (total == 0 ? 0.0f : 1 / total));
+}
+
+template <class C>
+void launch_listed(const ListedParams& params, Stream stream) {
+  const ListedLaunch p = {params, params.splits(), params.filling_splits(), ceil_div(params.group, C::kHeads)};
+  const int64_t heads = int64_t{p.tokens} * p.kv_heads;
+  const Grid splits = {.blocks = heads * p.head_tiles * p.split_count,
+                       .threads = 32 * C::kWarps,
+                       .shared_bytes = C::kBytes,
+                       .overlaps = Arch::kClusters};
+  launch_kernel<listed_kernel<C>>("listed_attention", p, splits, stream);
+  const Grid rows = {.blocks = heads * p.group,
+                     .threads = kListJoiners,
+                     .shared_bytes = 128 + 8 * kListJoiners,
+                     .overlaps = Arch::kClusters};
+  if (p.split_count > 1) launch_kernel<listed_join_kernel>("listed_attention", p, rows, stream);
+}
+
+}  // namespace
+
+void listed_attention(const ListedParams& p, Stream stream) {
+  visit_operands(p.is_paged ? "mla_attention" : "sparse_attention", p.y.dtype, [&]<class T>(T) {
+    if constexpr (Arch::kWgmma) {
+      if (p.is_wide()) return launch_listed<ListedConfig<T, true>>(p, stream);
+    }
+    launch_listed<ListedConfig<T, false>>(p, stream);
+  });
+}
+
+}  // namespace nybble::NYBBLE_TIER
