@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from nybble import Weight
 from support.errors import refused
 from support.exports import assert_values, plain, stored_bytes
-from support.weights import FORMATS, k_multiple, random_stored, random_weight
+from support.weights import FORMATS, GGUF_FORMATS, k_multiple, random_stored, random_weight
 
 few = settings(max_examples=5, derandomize=True, deadline=None, database=None)
 ORDERED = [name for name in FORMATS if "act-order" in name]
@@ -79,9 +79,37 @@ def test_columns_without_groups_are_cut_anywhere(name):
     assert_values(Weight.from_export(weight.slice(1, 3, 140).export()), values[:, 3:140])
 
 
-@pytest.mark.parametrize(
-    ("name", "step"), [("nvfp4", 16), ("mxfp4", 32), ("awq", 128), ("fp8-block", 128), ("Q4_K", 256), ("NVFP4", 64)]
-)
+@pytest.mark.parametrize("name", GGUF_FORMATS)
+def test_gguf_columns_are_cut_inside_blocks(name):
+    weight, values = random_weight(name, 9, 768)
+    for start, stop in [(0, 128), (128, 384), (0, 203), (192, 768), (77, 78), (259, 601)]:
+        part, own = weight.slice(1, start, stop), values[:, start:stop]
+        assert_values(part, own)
+        assert_values(pickle.loads(pickle.dumps(part)), own)
+        assert_values(part.slice(1, own.shape[1] // 3, own.shape[1]), own[:, own.shape[1] // 3 :])
+        assert_values(Weight.concat([part, part.slice(0, 2, 5)]), own[[*range(9), 2, 3, 4]])
+        assert_values(Weight.from_export(Weight.concat([part, part], axis=-3).export()), np.stack([own, own]))
+
+
+def test_cuts_at_other_places_of_a_block_are_not_joined():
+    weight, _ = random_weight("Q4_K", 8, 512)
+    for axis in (-2, -3):
+        with refused("one order of columns"):
+            Weight.concat([weight.slice(1, 8, 72), weight.slice(1, 16, 80)], axis)
+        with refused("cut inside its blocks"):
+            Weight.concat([weight.slice(1, 0, 256), weight.slice(1, 128, 384)], axis)
+    with refused("ascending"):
+        Weight.from_export(weight.slice(1, 8, 10).export() | {"columns": np.int32([9, 8])})
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_rank_takes_any_runs_of_columns(name):
+    weight, values = random_weight(name, 5, 768)
+    for columns in (np.r_[20:140, 400:520], np.r_[128:256, 512:640], np.r_[3:10]):
+        assert_values(weight._take(1, columns), values[:, columns])
+
+
+@pytest.mark.parametrize(("name", "step"), [("nvfp4", 16), ("mxfp4", 32), ("awq", 128), ("fp8-block", 128)])
 def test_a_group_is_not_cut(name, step):
     weight, _ = random_weight(name, 8, 512)
     for columns in [(step // 2, 512), (0, step // 2)]:

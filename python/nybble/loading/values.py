@@ -126,7 +126,7 @@ def checked(tensor: Tensor, value: Value, gpu: int | None) -> Value:
         return np.asarray(checked(Tensor(tensor.name, (*stack, columns, rows)), value, None)).mT
     if tensor.runs:
         value = checked(Tensor(tensor.name, tensor.shape), value, None)
-        return value._gather(tensor.stored_rows()) if isinstance(value, Weight) else value[tensor.stored_rows()]
+        return value._take(0, tensor.stored_rows()) if isinstance(value, Weight) else value[tensor.stored_rows()]
     name = f"tensor {tensor.name}"
     if isinstance(value, Weight):
         data = value._arrays[0]

@@ -47,7 +47,7 @@ class DraftVocabulary:
         ids = _sorted_ids(base_ids, self._first_id, rows)
         mask = np.zeros(rows, np.uint8)
         mask[ids - self._first_id] = 1
-        self._head, self._base = head, head._gather(ids - self._first_id)
+        self._head, self._base = head, head._take(0, ids - self._first_id)
         self._base_ids, self._mask, self.tail = (frameworks.like(a, head._arrays[0]) for a in (ids, mask, empty))
 
     @property

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from nybble._checks import integer
-from nybble.weights.fields import Fields, Host, Kind, ceil_div
+from nybble.weights.fields import Fields, Host, Kind
+from nybble.weights.gguf_types import block_types
 from nybble.weights.packing import Meta, check_arrays
 
 
@@ -18,32 +19,49 @@ def sliced(fields: Fields, axis: int, start: int, stop: int) -> Fields:
     size = fields.shape[axis]
     start = integer("start", start, 0, size - 1)
     stop = integer("stop", stop, start + 1, size)
-    shape = (*fields.shape[:axis], stop - start, *fields.shape[axis + 1 :])
-    if axis < rank - 1:
-        index = (*[slice(None)] * axis, slice(start, stop))
-        codes, records, multipliers = (array[index] for array in (fields.codes, fields.records, fields.multipliers))
-        return Fields(fields.kind, shape, codes, records, multipliers, fields.g_idx)
-
     # With a g_idx, or with one scale for the row, every column keeps its scale wherever the cut falls.
-    kind, g_idx = fields.kind, fields.g_idx
-    group = kind.group if g_idx is None else 0
-    step = lcm(kind.packing, group or 1)
-    if start % step or (stop % step and stop != size):
+    kind = fields.kind
+    step = lcm(kind.packing, kind.group if kind.group and fields.g_idx is None else 1)
+    if axis == rank - 1 and kind.format not in block_types() and (start % step or (stop % step and stop != size)):
         raise ValueError(f"columns {start} to {stop} cut a group of this {kind.format} weight; use multiples of {step}")
-    width = size // fields.codes.shape[-1]
-    return replace(
-        fields,
-        shape=shape,
-        codes=fields.codes[..., start // width : stop // width],
-        records=fields.records[..., start // group : ceil_div(stop, group), :] if group else fields.records,
-        g_idx=None if g_idx is None else g_idx[start:stop],
-    )
+    return taken(fields, axis, np.arange(start, stop))
 
 
-def gathered(fields: Fields, rows: Host) -> Fields:
-    """These rows of a matrix, in this order."""
-    codes, records, multipliers = (array[rows] for array in (fields.codes, fields.records, fields.multipliers))
-    return Fields(fields.kind, (len(rows), fields.shape[1]), codes, records, multipliers, fields.g_idx)
+def taken(fields: Fields, axis: int, indices: Host) -> Fields:
+    """These entries of an axis. Columns must ascend, and may cut groups, which only GGUF's export can then hold."""
+    shape = (*fields.shape[:axis], len(indices), *fields.shape[axis + 1 :])
+    if axis < len(shape) - 1:
+        codes, records, multipliers = (
+            _take(x, indices, axis) for x in (fields.codes, fields.records, fields.multipliers)
+        )
+        return replace(fields, shape=shape, codes=codes, records=records, multipliers=multipliers)
+    if fields.kind.format in block_types():
+        return _of_blocks(fields, shape, indices)
+    groups = fields.g_idx
+    if groups is None and fields.kind.group:  # packing drops them again if the cuts fall between groups
+        groups = np.arange(fields.shape[-1], dtype=np.int32) // fields.kind.group
+    codes = _take(fields.codes, indices, axis)
+    return replace(fields, shape=shape, codes=codes, g_idx=None if groups is None else groups[indices])
+
+
+def _of_blocks(fields: Fields, shape: tuple[int, ...], columns: Host) -> Fields:
+    """A code may stand for several columns, and a record has scales by position, so groups stay whole."""
+    kind, places = fields.kind, columns if fields.used is None else fields.used[columns]
+    groups, group_of_each = np.unique(places // kind.group, return_inverse=True)
+    codes = _take(fields.codes.reshape(*fields.records.shape[:-1], -1), groups, len(shape) - 1)
+    records = _take(fields.records, groups, len(shape) - 1)
+    kept = replace(fields, shape=shape, codes=codes.reshape(*shape[:-1], -1), records=records)
+    if not kind.is_cut and len(np.unique(places // kind.packing)) * kind.packing == len(places):
+        return kept
+    used = (group_of_each * kind.group + places % kind.group).astype(np.int32)
+    return replace(kept, kind=kind._replace(packing=1, is_cut=True), used=used)
+
+
+def _take(array: Host, indices: Host, axis: int) -> Host:
+    """A view, if they are one run."""
+    if (np.diff(indices) == 1).all():
+        return array[(*[slice(None)] * axis, slice(indices[0], indices[-1] + 1))]
+    return array.take(indices, axis)
 
 
 def joined(parts: Sequence[Fields], axis: int) -> Fields:
@@ -53,7 +71,7 @@ def joined(parts: Sequence[Fields], axis: int) -> Fields:
         raise ValueError("axis is that of the columns, but weights join along their rows (-2) or as a stack (-3)")
     return replace(
         first,
-        shape=_joined_shape([(part.kind, part.shape, part.g_idx) for part in parts], axis),
+        shape=_joined_shape([(part.kind, part.shape, part.placement) for part in parts], axis),
         codes=np.concatenate([part.codes for part in parts], axis),
         records=np.concatenate([part.records for part in parts], axis),
         multipliers=np.concatenate([part.multipliers for part in parts], axis),
@@ -88,4 +106,5 @@ def _joined_shape(parts: Sequence[tuple[Kind, tuple[int, ...], Any]], axis: int)
 def describe(kind: Kind) -> str:
     options = [f"groups of {kind.group}" if kind.group else "", kind.scale_dtype and f"{kind.scale_dtype} scales"]
     options += [f"{32 // kind.packing} bits, version {kind.version}"] if kind.format == "gptq" else []
+    options += ["cut inside its blocks"] if kind.is_cut else []
     return f"{kind.format} ({', '.join(filter(None, options))})" if any(options) else kind.format

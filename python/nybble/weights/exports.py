@@ -2,12 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
+
 from nybble._checks import show
-from nybble.weights import dense, fp8, gguf, integers, minifloats
-from nybble.weights.arguments import choice, either
+from nybble.frameworks import Array
+from nybble.weights import cutting, dense, fp8, gguf, integers, minifloats
+from nybble.weights.arguments import choice, either, on_host
 from nybble.weights.fields import Export, Fields
 from nybble.weights.gguf_types import block_types
 
@@ -26,8 +30,29 @@ def _formats() -> dict[str, tuple[Callable[..., Fields], Callable[[Fields], Expo
         "awq": (integers.read_awq, integers.write_awq),
         "gptq": (integers.read_gptq, integers.write_gptq),
         **dict.fromkeys(("int4", "int8"), (integers.read_packed, integers.write_packed)),
-        **{name: (partial(gguf.read, type=name), gguf.write) for name in block_types()},
+        **{name: (partial(_read_blocks, type=name), _write_blocks) for name in block_types()},
     }
+
+
+def _write_blocks(fields: Fields) -> Export:
+    """Of a cut weight, each group fills a block with copies of itself, and "columns" says which of those count."""
+    if fields.used is None:
+        return gguf.write(fields)
+    block, group, groups = block_types()[fields.kind.format].columns, fields.kind.group, fields.records.shape[:-1]
+    codes = fields.codes.reshape(*groups, -1).repeat(block // group, axis=-2).reshape(*groups[:-1], -1)
+    records, shape = fields.records.repeat(block // group, axis=-2), (*groups[:-1], groups[-1] * block)
+    export = gguf.write(replace(fields, shape=shape, codes=codes, records=records))
+    return export | {"columns": fields.used // group * block + fields.used % group}
+
+
+def _read_blocks(blocks: Array, type: object, scale: object = None, columns: Array | None = None) -> Fields:
+    fields = gguf.read(blocks, type, scale)
+    if columns is None:
+        return fields
+    places = on_host("columns", columns, ("int32",))
+    if places.ndim != 1 or not places.size or (np.diff([-1, *places, fields.shape[-1]]) <= 0).any():
+        raise ValueError(f"columns is {show(places)}, but must list some of {fields.shape[-1]} in ascending order")
+    return cutting.taken(fields, len(fields.shape) - 1, places)
 
 
 def write(fields: Fields, scale_layout: str) -> Export:

@@ -19,6 +19,7 @@ class Kind(NamedTuple):
     packing: int = 1  # the format stores columns in runs of this many
     scale_dtype: str = ""  # where the format has a choice
     version: int = 0  # likewise
+    is_cut: bool = False  # inside GGUF blocks, of which it has kept the groups that it uses
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,11 @@ class Fields:
     records: Host  # uint8 [..., N, groups, bytes]: a group's part of a struct of cuda/formats/scales.h
     multipliers: Host  # float32 [..., N]
     g_idx: Host | None = None  # int32 [K]: each column's group, where the groups are not runs of columns
+    used: Host | None = None  # int32 [K], if the kind is cut: each column's place in the whole groups of `codes`
+
+    @property
+    def placement(self) -> Host | None:
+        return self.used if self.kind.is_cut else self.g_idx
 
 
 def ceil_div(a: int, b: int) -> int:

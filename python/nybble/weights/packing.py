@@ -10,7 +10,7 @@ import numpy as np
 from nybble import _core
 from nybble.dispatch import call
 from nybble.weights import marks
-from nybble.weights.fields import Fields, Host, Kind, ceil_div, group_count, padded
+from nybble.weights.fields import Fields, Host, Kind, ceil_div, group_count, padded, round_up
 
 # Bytes of a record, in the layouts where that is not all that a block has.
 _RECORD_BYTES = {
@@ -26,7 +26,7 @@ _WIDE_BYTES = np.argsort(np.arange(20) % 5 == 4, kind="stable")
 
 
 class Meta(NamedTuple):
-    """All of a Weight but its arrays, which are data and factors and then, if `ordered`, order and g_idx."""
+    """All of a Weight but its arrays, which are data and factors and then, if `ordered`, order and placement."""
 
     kind: Kind
     shape: tuple[int, ...]
@@ -58,15 +58,19 @@ def choose_layout(kind: Kind, g_idx: Host | None = None) -> int:
 def pack(fields: Fields) -> tuple[Meta, tuple[Host, ...]]:
     fields = _with_plain_groups(fields)
     g_idx, codes = fields.g_idx, fields.codes
-    meta = Meta(fields.kind, fields.shape, choose_layout(fields.kind, g_idx), g_idx is not None)
+    has_gaps = fields.used is not None and fields.used[-1] >= len(fields.used)
+    meta = Meta(fields.kind, fields.shape, choose_layout(fields.kind, g_idx), g_idx is not None or bool(has_gaps))
     layout = layouts()[meta.layout]
-    groups = _group_of_each_slot(meta, g_idx)
+    groups = _group_of_each_slot(meta, g_idx, codes.shape[-1] * layout.code_width)
     slots = _slots_per_block(layout)
     blocks = ceil_div(len(groups), slots)
     extras: tuple[Host, ...] = ()
     if g_idx is not None:
         order = _order(g_idx, layout.columns // slots, blocks * layout.columns)
         codes, extras = codes.take(order, axis=-1) * (order >= 0), (order, g_idx)
+    elif fields.used is not None and has_gaps:  # the other columns stay where their scales are, and meet zeros
+        extras = np.full(blocks * layout.columns, -1, np.int32), fields.used
+        extras[0][fields.used] = np.arange(len(fields.used))
     codes = padded(codes, blocks * layout.columns // layout.code_width)
     scales = padded(fields.records.take(groups, axis=-2), blocks * slots, axis=-2)
     scales = padded(scales.reshape(*meta.shape[:-1], blocks, -1), layout.scale_bytes)
@@ -88,7 +92,10 @@ def unpack(meta: Meta, arrays: Sequence[Host]) -> Fields:
     codes, scales = call("unpack", list(arrays[:3]), list(meta.integers))
     check_arrays(meta, arrays)
     rows, columns = meta.shape[-2:]
-    g_idx = arrays[3] if meta.ordered else None
+    g_idx, used = arrays[3] if meta.ordered else None, None
+    if meta.kind.is_cut:
+        g_idx, used = None, np.arange(columns, dtype=np.int32) if g_idx is None else g_idx
+        columns = round_up(int(used[-1]) + 1, meta.kind.group)
     if g_idx is None:
         codes = codes[..., : columns // layout.code_width]
     else:
@@ -98,8 +105,9 @@ def unpack(meta: Meta, arrays: Sequence[Host]) -> Fields:
         scales = scales[..., np.argsort(_WIDE_BYTES)]
     records = scales.reshape(*meta.shape[:-1], scales.shape[-2] * slots, layout.scale_bytes // slots)
     records = records[..., : _RECORD_BYTES.get(layout.name)]
-    _, first_slots = np.unique(_group_of_each_slot(meta, g_idx), return_index=True)
-    return Fields(meta.kind, meta.shape, codes, records.take(first_slots, axis=-2), arrays[1][..., :rows, 0], g_idx)
+    _, first_slots = np.unique(_group_of_each_slot(meta, g_idx, columns), return_index=True)
+    records = records.take(first_slots, axis=-2)
+    return Fields(meta.kind, meta.shape, codes, records, arrays[1][..., :rows, 0], g_idx, used)
 
 
 def _slots_per_block(layout: _core.Layout) -> int:
@@ -107,8 +115,8 @@ def _slots_per_block(layout: _core.Layout) -> int:
     return layout.scale_bytes // _RECORD_BYTES[layout.name] if layout.name in _RECORD_BYTES else 1
 
 
-def _group_of_each_slot(meta: Meta, g_idx: Host | None) -> Host:
-    layout, columns = layouts()[meta.layout], meta.shape[-1]
+def _group_of_each_slot(meta: Meta, g_idx: Host | None, columns: int) -> Host:
+    layout = layouts()[meta.layout]
     width = layout.columns // _slots_per_block(layout)
     if g_idx is None:
         return np.arange(0, columns, width) // (meta.kind.group or columns)

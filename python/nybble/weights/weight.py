@@ -74,8 +74,8 @@ class Weight:
     def _fields(self) -> Fields:
         return unpack(self._meta, self._on_host())
 
-    def _gather(self, rows: Host) -> "Weight":
-        return self._from_fields(cutting.gathered(self._fields(), rows), self._arrays[0])
+    def _take(self, axis: int, indices: Host) -> "Weight":
+        return self._from_fields(cutting.taken(self._fields(), axis, indices), self._arrays[0])
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -120,7 +120,7 @@ class Weight:
         }
 
     def slice(self, axis: int, start: int, stop: int) -> "Weight":
-        """An exact copy of ``start:stop`` along an axis. Rows can be cut anywhere, and columns between groups."""
+        """An exact copy of ``start:stop`` along an axis. Only outside GGUF must columns be cut between groups."""
         return self._from_fields(cutting.sliced(self._fields(), axis, start, stop), self._arrays[0])
 
     @classmethod
