@@ -1,12 +1,14 @@
 """The gated MLP, and mixtures of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
 from nybble.frameworks import Array
 from nybble.layers.batch import Batch
 from nybble.layers.parameters import Linear, Tensor, Vector
+from nybble.layers.ranks import Ranks
 from nybble.ops.moe import moe
 from nybble.ops.routing import route, sigmoid_gate
 
@@ -25,6 +27,12 @@ class Mlp:
     def __call__(self, x: Array, batch: Batch) -> Array:
         hidden = self.in_proj(x, batch.wide_dtype)[:, : self.down.shape[1]]  # without the padding to a tile
         return self.out_proj(hidden, batch.wide_dtype)
+
+    def shard(self, ranks: Ranks) -> Self | None:
+        if not (own := ranks.neurons(self.down.shape[1])):
+            return None
+        gate_up = tuple(own.of(part, repeats=2 // len(self.gate_up)) for part in self.gate_up)
+        return replace(self, gate_up=gate_up, down=own.of(self.down, 1))
 
 
 @dataclass
@@ -93,3 +101,17 @@ class Experts:
             out_dtype=batch.wide_dtype,
         )
         return sigmoid_gate(self.shared(x, batch), logits[1], addend=y) if self.shared and self.shared_gate else y
+
+    def shard(self, ranks: Ranks) -> Self | None:
+        """Every rank routes, and has some neurons of each expert. So all have the same work, whichever are chosen."""
+        own, shared = ranks.neurons(self.down.shape[2]), self.shared and self.shared.shard(ranks)
+        if not own or (self.shared and not shared):
+            return None
+        repeats = 1 if self.order == "interleaved" else 2 // len(self.gate_up)
+        return replace(
+            self,
+            gate_up=tuple(own.of(part, 1, repeats=repeats) for part in self.gate_up),
+            down=own.of(self.down, 2),
+            biases=(*(own.of(bias, 1) for bias in self.biases[:-1]), *map(ranks.once, self.biases[-1:])),
+            shared=shared,
+        )
