@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/attention.h"
+#include "attention/compress.h"
 #include "attention/listed.h"
 #include "attention/paged.h"
 #include "collectives/collectives.h"
@@ -9,6 +10,8 @@
 #include "linear/linear.h"
 #include "moe/moe.h"
 #include "recurrent/recurrent.h"
+#include "routing.h"
+#include "rows/layer_norm.h"
 #include "sampling/sampling.h"
 #include "weights/quantize.h"
 
@@ -39,7 +42,7 @@ struct Stream {
   X(causal_conv, ConvParams)                \
   X(delta_rule, DeltaRuleParams)            \
   X(delta_steps, DeltaStepsParams)          \
-  X(route, RouteParams)                     \
+  X(route, RoutingParams)                   \
   X(moe_sort, SortParams)                   \
   X(moe_combine, CombineParams)             \
   X(add_to_experts, AddendParams)           \
@@ -70,7 +73,9 @@ struct Stream {
   X(sharded_rms_norm, ShardedNormParams)    \
   X(all_gather, AllGatherParams)            \
   X(all_argmax, AllArgmaxParams)            \
-  X(listed_attention, ListedParams)
+  X(listed_attention, ListedParams)         \
+  X(compress_kv, CompressParams)            \
+  X(layer_norm, LayerNormParams)
 
 struct Tier {
   const char* name;

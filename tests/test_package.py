@@ -30,6 +30,7 @@ def test_public_names():
     ops |= {"rms_norm", "swiglu", "quantize_activations", "qk_norm_rope_cache", "paged_attention", "mla_cache_insert"}
     ops |= {"mla_attention", "sparse_attention"}
     ops |= {"sandwich_norm", "geglu", "soft_cap"}
+    ops |= {"compress_kv", "layer_norm"}
     ops |= {"hyper_mix", "mhc", "topk", "head_topk", "indexed_logits", "sample", "DraftVocabulary"}
     ops |= {"ngram_ids", "NgramTable", "NgramServer", "pinned_array", "device_view", "Communicator"}
     assert set(nybble.__all__) == {*engine, *weights, *ops, "tune", "device_info", "DeviceInfo", "__version__"}

@@ -143,9 +143,10 @@ struct MixStreams : OverStreams {
 };
 
 // (residual, weight, base, scale, norm weight, and if any y, post and comb; has y, iterations, eps, rms eps, norm eps,
-// post scale) -> x, post, comb, residual
+// post scale, the dtype of x) -> x, post, comb, residual
 struct Mhc : OverStreams {
   MhcParams p = {};
+  Dtype x_dtype;
 
   explicit Mhc(Arguments a) : OverStreams("mhc", a) {
     p.residual = rows("residual", residual), p.tokens = tokens, p.streams = streams, p.columns = columns;
@@ -160,10 +161,11 @@ struct Mhc : OverStreams {
       p.comb = matrix("comb", a.array(), "[tokens, streams, streams]", {tokens, streams, streams});
     }
     p.iterations = a.integer(), p.eps = a.real(), p.rms_eps = a.real(), p.norm_eps = a.real(), p.post_scale = a.real();
+    x_dtype = a.choice(Dtype::kFloat32);
   }
 
   std::vector<Result> plan() const {
-    return {block_input(),
+    return {{Element::of(x_dtype), {tokens, columns}, /*strided_rows=*/true},
             {kFloat32, {tokens, streams}},
             {kFloat32, {tokens, streams, streams}},
             new_residual(),

@@ -4,10 +4,11 @@
 namespace nybble {
 namespace {
 
-// (logits, bias and scales if any; top_k, sigmoid, renormalize, has each of those two, groups, top groups) -> ids,
-// weights
+// (logits, then if any bias, scales, and the table with the tokens; top_k, scoring, renormalize, has bias, has scales,
+//  groups, top groups, has a table) -> ids, weights
 struct Route : Checks {
-  RouteParams p = {};
+  enum class Scoring { kSoftmax, kSigmoid, kSqrtSoftplus };
+  RoutingParams p = {};
 
   explicit Route(Arguments a) : Checks("route") {
     const View& logits = a.array();
@@ -16,7 +17,9 @@ struct Route : Checks {
     p.logits = floats("logits", logits), p.tokens = logits.shape[0], p.experts = logits.shape[1];
     if (top_k < 1 || top_k > p.experts)
       fail("top_k is ", top_k, ", but must be from 1 to ", p.experts, ", the experts");
-    p.top_k = top_k, p.sigmoid = a.integer(), p.renormalize = a.integer();
+    const Scoring scoring = a.choice(Scoring::kSqrtSoftplus);
+    p.sigmoid = scoring == Scoring::kSigmoid, p.sqrt_softplus = scoring == Scoring::kSqrtSoftplus;
+    p.top_k = top_k, p.renormalize = a.integer();
     if (a.integer()) p.bias = vector("bias", a.array(), "[experts]", p.experts);
     if (a.integer()) p.scales = vector("scales", a.array(), "[experts]", p.experts);
     const int64_t groups = a.integer(), top_groups = a.integer();
@@ -25,6 +28,12 @@ struct Route : Checks {
     if (top_groups < 1 || top_groups > groups || top_groups * (p.experts / groups) < top_k)
       fail("top_groups is ", top_groups, ", but must be at most ", groups, ", and hold ", top_k, " experts");
     p.groups = groups, p.top_groups = top_groups;
+    if (const View* table = a.optional()) {
+      shape("table", *table, "[vocabulary, top_k]", {-1, top_k});
+      p.table = indices("table", *table, p.experts);
+      p.hashed = index_list("tokens", a.array(), "[tokens]", p.tokens, table->shape[0]);
+      if (!table->shape[0]) fail("table has shape ", table->shape, ", but must not be empty");
+    }
   }
 
   std::vector<Result> plan() const { return {{kInt32, {p.tokens, p.top_k}}, {kFloat32, {p.tokens, p.top_k}}}; }

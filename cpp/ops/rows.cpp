@@ -30,6 +30,27 @@ struct Norm : Checks {
   }
 };
 
+// (x, weight and bias if any; eps, has each of those two, out dtype) -> y
+struct LayerNorm : Checks {
+  const View& x;
+  LayerNormParams p = {};
+  Dtype y_dtype;
+
+  explicit LayerNorm(Arguments a) : Checks("layer_norm"), x(a.array()) {
+    p.x = rows("x", x), p.columns = x.shape.back(), p.rows = count_rows(x), p.eps = a.real();
+    if (a.integer()) p.weight = vector("weight", a.array(), "[columns]", p.columns);
+    if (a.integer()) p.bias = vector("bias", a.array(), "[columns]", p.columns);
+    y_dtype = a.choice(Dtype::kFloat32);
+  }
+
+  std::vector<Result> plan() const { return {{Element::of(y_dtype), x.shape, /*strided_rows=*/true}}; }
+
+  void run(std::span<const View> results, Target target) {
+    p.y = destination_of(results[0]);
+    if (x.size()) tier(target).layer_norm(p, target.stream);
+  }
+};
+
 // (if any x, its weight, the scale and y's weight, then the residual; eps, offset, has each of those four, out dtype)
 // -> y
 struct Sandwich : Checks {
@@ -209,13 +230,10 @@ struct Quantize : Source {
   }
 };
 
-const Declaration declarations[] = {declare<Norm<false>>("rms_norm", 1),
-                                    declare<Norm<true>>("add_rms_norm", 1, 1),
-                                    declare<Sandwich>("sandwich_norm", 1, 1),
-                                    declare<SoftCap>("soft_cap", 1),
-                                    declare<Swiglu>("swiglu", 1),
-                                    declare<Geglu>("geglu", 1),
-                                    declare<Quantize>("quantize_activations", 3)};
+const Declaration declarations[] = {declare<Norm<false>>("rms_norm", 1), declare<Norm<true>>("add_rms_norm", 1, 1),
+                                    declare<LayerNorm>("layer_norm", 1), declare<Sandwich>("sandwich_norm", 1, 1),
+                                    declare<SoftCap>("soft_cap", 1),     declare<Swiglu>("swiglu", 1),
+                                    declare<Geglu>("geglu", 1),          declare<Quantize>("quantize_activations", 3)};
 
 }  // namespace
 }  // namespace nybble

@@ -28,18 +28,22 @@ NYBBLE_DEVICE uint32_t best_groups(const RouteParams& p, int lane, auto score) {
   return __ballot_sync(kAllLanes, lane < p.groups && better < p.top_groups);
 }
 
-// A warp for each token. Lane j ends up with choice j. Groups and scales need kGeneral.
+// A warp for each token. Lane j ends up with choice j. Groups, scales, a table and square roots need kGeneral.
 template <bool kGeneral>
-__global__ void __launch_bounds__(kRouteWarps * 32, 1) route_kernel(const __grid_constant__ RouteParams p) {
+__global__ void __launch_bounds__(kRouteWarps * 32, 1) route_kernel(const __grid_constant__ RoutingParams p) {
   ptx::follow_previous_kernel();
   const int token = blockIdx.x * kRouteWarps + own_warp(), lane = threadIdx.x % 32;
   if (token >= p.tokens) return;
   float peak = -INFINITY, total = 0;
-  for (int e = lane; e < p.experts && !p.sigmoid; e += 32) peak = fmaxf(peak, p.logits(token, e));
+  const bool is_root = kGeneral && p.sqrt_softplus, is_softmax = !p.sigmoid && !is_root;
+  for (int e = lane; e < p.experts && is_softmax; e += 32) peak = fmaxf(peak, p.logits(token, e));
   peak = warp_max(peak);
-  auto raw = [&](int e) { return p.sigmoid ? sigmoid(p.logits(token, e)) : fast_exp(p.logits(token, e) - peak); };
-  for (int e = lane; e < p.experts && !p.sigmoid; e += 32) total += raw(e);
-  const float inverse = p.sigmoid ? 1.0f : 1 / warp_sum(total);
+  auto raw = [&](int e) {
+    const float logit = p.logits(token, e);
+    return is_root ? sqrtf(softplus(logit)) : p.sigmoid ? sigmoid(logit) : fast_exp(logit - peak);
+  };
+  for (int e = lane; e < p.experts && is_softmax; e += 32) total += raw(e);
+  const float inverse = is_softmax ? 1 / warp_sum(total) : 1.0f;
   auto score = [&](int e) { return raw(e) * inverse + (p.bias.data ? p.bias(0, e) : 0.0f); };
   const uint32_t eligible = kGeneral ? best_groups(p, lane, score) : 1;
   auto rank = [&](int e) -> uint64_t {
@@ -54,7 +58,9 @@ __global__ void __launch_bounds__(kRouteWarps * 32, 1) route_kernel(const __grid
 #pragma unroll
   for (int i = 0; i < kKept; ++i) kept[i] = i * 32 + lane < p.experts ? rank(i * 32 + lane) : 0;
   int chosen = 0;
-  for (int j = 0; j < p.top_k; ++j) {
+  const bool is_hashed = kGeneral && p.table.data;
+  if (is_hashed && lane < p.top_k) chosen = p.hashed(0, token) < 0 ? -1 : p.table(p.hashed(0, token), lane);
+  for (int j = 0; j < p.top_k && !is_hashed; ++j) {
     uint64_t best = 0;
     auto consider = [&](uint64_t other) { best = other < last && other > best ? other : best; };
 #pragma unroll
@@ -63,10 +69,11 @@ __global__ void __launch_bounds__(kRouteWarps * 32, 1) route_kernel(const __grid
     last = warp_max_key(best);
     if (lane == j) chosen = ~uint32_t(last);
   }
-  const float weight = lane < p.top_k ? raw(chosen) * inverse : 0.0f, sum = warp_sum(weight);
+  const bool is_known = !kGeneral || chosen >= 0;
+  const float weight = lane < p.top_k && is_known ? raw(chosen) * inverse : 0.0f, sum = warp_sum(weight);
   if (lane >= p.top_k) return;
   p.ids[int64_t{token} * p.top_k + lane] = chosen;
-  const float scale = kGeneral && p.scales.data ? p.scales(0, chosen) : 1.0f;
+  const float scale = kGeneral && p.scales.data && is_known ? p.scales(0, chosen) : 1.0f;
   p.weights[int64_t{token} * p.top_k + lane] = (!p.renormalize ? weight : sum == 0 ? 0.0f : weight / sum) * scale;
 }
 
@@ -195,10 +202,11 @@ __global__ void __launch_bounds__(kSumThreads) sigmoid_gate_kernel(const __grid_
 
 }  // namespace
 
-void route(const RouteParams& p, Stream stream) {
+void route(const RoutingParams& p, Stream stream) {
   const Grid grid = {
       .blocks = ceil_div(p.tokens, kRouteWarps), .threads = kRouteWarps * 32, .overlaps = Arch::kClusters};
-  if (p.groups > 1 || p.scales.data) return launch_kernel<route_kernel<true>>("route", p, grid, stream);
+  if (p.groups > 1 || p.scales.data || p.table.data || p.sqrt_softplus)
+    return launch_kernel<route_kernel<true>>("route", p, grid, stream);
   launch_kernel<route_kernel<false>>("route", p, grid, stream);
 }
 

@@ -11,6 +11,7 @@ from nybble.frameworks.pinned import device_view, pinned_array
 from nybble.ngram import NgramServer, NgramTable, ngram_ids
 from nybble.ops.activations import Activations, geglu, quantize_activations, soft_cap, swiglu
 from nybble.ops.attention import attention
+from nybble.ops.compression import compress_kv
 from nybble.ops.conv import causal_conv
 from nybble.ops.device_info import DeviceInfo, device_info
 from nybble.ops.draft import DraftVocabulary
@@ -19,7 +20,7 @@ from nybble.ops.hyper import hyper_mix, mhc
 from nybble.ops.linear import linear
 from nybble.ops.listed import mla_attention, sparse_attention
 from nybble.ops.moe import grouped_linear, moe
-from nybble.ops.norms import rms_norm, sandwich_norm
+from nybble.ops.norms import layer_norm, rms_norm, sandwich_norm
 from nybble.ops.paged import mla_cache_insert, paged_attention, qk_norm_rope_cache
 from nybble.ops.recurrent import delta_rule
 from nybble.ops.routing import moe_combine, moe_sort, route, sigmoid_gate
@@ -44,6 +45,7 @@ __all__ = [
     "__version__",
     "attention",
     "causal_conv",
+    "compress_kv",
     "delta_rule",
     "dequantize",
     "device_info",
@@ -54,6 +56,7 @@ __all__ = [
     "head_topk",
     "hyper_mix",
     "indexed_logits",
+    "layer_norm",
     "linear",
     "load",
     "mhc",

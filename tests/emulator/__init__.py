@@ -58,7 +58,7 @@ _stream = _Stream()
 
 # These tiers have tests only of what is particular to them, so they compile no more. The others have every family.
 _FAMILIES = {
-    70: ["linear", "megakernel", "moe", "rows", "sequences", "serving", "weights"],
+    70: ["compression", "linear", "megakernel", "moe", "rows", "sequences", "serving", "weights"],
     75: ["sampling"],
     120: ["linear", "moe", "rows"],
 }

@@ -22,6 +22,7 @@ from support import (
     cases_pools,
     cases_rows,
     cases_sampling,
+    compression,
     draws,
     experts,
     sequences,
@@ -150,6 +151,7 @@ CASES = {
 }
 for family in (cases_rows, cases_paged, cases_listed, cases_pools, cases_hyper, cases_sampling, draws, cases_ngram):
     CASES |= family.CASES
+CASES |= compression.CASES
 
 
 def check(framework, name, run):

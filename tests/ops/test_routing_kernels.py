@@ -10,7 +10,7 @@ from support.frameworks import BF16, normal
 from support.kernels import check_rows, on_real_tiers, run_kernels
 
 TOLERANCES = {BF16: 5e-3, F16: 1e-3, F32: 1e-5}
-SCORINGS = pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+SCORINGS = pytest.mark.parametrize("scoring", ["softmax", "sigmoid", "sqrt_softplus"])
 
 
 def route(device, logits, top_k, **options):
@@ -62,6 +62,15 @@ def test_ties_go_to_the_lower_id(tier, scoring):
 def test_logits_are_ranked_where_their_scores_saturate(tier, scoring):
     logits = np.float32([[100, 300, 200, -np.inf, 0], [-300, 1, -200, -np.inf, -np.inf], [1e30, -1e30, 2e30, 0, 1]])
     check_route(tier, logits, 5, scoring=scoring)
+
+
+def test_a_table_chooses_the_experts(anywhere):
+    logits, tokens = 3 * normal(5, 40, dtype=F32), np.int32([2, -1, 0, 3, 1])
+    table, scales = np.int64([[39, 0, 7], [5, 5, 6], [1, 40, -2]]), 1 + np.arange(40, dtype=F32)
+    ids, weights = route(anywhere, logits, 3, scoring="sqrt_softplus", table=table, tokens=tokens, scales=scales)
+    assert ids.tolist() == [[1, -1, -1], [-1] * 3, [39, 0, 7], [-1] * 3, [5, 5, 6]]
+    scores = np.sqrt(np.log1p(np.exp(np.take_along_axis(logits.astype(float), ids, 1)))) * (ids >= 0)
+    np.testing.assert_allclose(weights, scores / (scores.sum(1, keepdims=True) + 1e-20) * (1 + ids), rtol=2e-5)
 
 
 def test_nan_ranks_lowest(tier):

@@ -137,6 +137,7 @@ def expected_route(
     logits = logits.astype(float)
     softmax = np.exp(logits - logits.max(1, keepdims=True))
     scores = softmax / softmax.sum(1, keepdims=True) if scoring == "softmax" else np.exp(-np.logaddexp(0, -logits))
+    scores = np.sqrt(np.logaddexp(0, logits)) if scoring == "sqrt_softplus" else scores
     keys, ids = logits if bias is None else scores + bias.astype(float), []
     for row, worth in zip(keys.tolist(), (scores if bias is None else keys).tolist(), strict=True):
         runs = sorted(np.split(np.arange(len(row)), groups), key=lambda run: -sum(sorted(worth[e] for e in run)[-2:]))

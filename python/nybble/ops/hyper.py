@@ -11,7 +11,7 @@ from nybble._checks import integer, number, show
 from nybble.collectives import Communicator
 from nybble.dispatch import call
 from nybble.dispatch.declared import TRAITS, Shape, Traits
-from nybble.dispatch.options import checked, float_bits, float_from, given
+from nybble.dispatch.options import DTYPES, checked, dtype_code, float_bits, float_from, given
 from nybble.frameworks import Array
 from nybble.frameworks.numpy import dtype_name
 from nybble.reference import hyper as reference
@@ -83,6 +83,7 @@ def mhc(
     rms_eps: float = 1e-6,
     norm_eps: float = 1e-6,
     post_scale: float = 2.0,
+    out_dtype: Any = None,
     out: Array | None = None,
     stream: Any = None,
 ) -> tuple[Array, Array, Array, Array]:
@@ -102,7 +103,7 @@ def mhc(
         iterations: Of Sinkhorn's normalization, from 1 to 1000.
         sinkhorn_eps: Added to ``pre``, and in Sinkhorn's normalization to the softmax and to each sum.
         rms_eps, norm_eps: Added to the mean square of all streams, and to that of their mixture.
-        out, stream: As for `linear`. ``out`` receives ``x``.
+        out_dtype, out, stream: As for `linear`. The first two are those of ``x``.
     """
     arrays, integers = mhc_arguments(
         *(residual, weight, base, scale, norm_weight),
@@ -114,6 +115,8 @@ def mhc(
         rms_eps=rms_eps,
         norm_eps=norm_eps,
         post_scale=post_scale,
+        out_dtype=out_dtype,
+        out=out,
     )
     x, post, comb, updated = call("mhc", arrays, integers, out=out, stream=stream)
     return x, post, comb, residual if y is None else updated
@@ -165,6 +168,8 @@ def mhc_arguments(
     rms_eps: object = 1e-6,
     norm_eps: object = 1e-6,
     post_scale: object = 2.0,
+    out_dtype: Any = None,
+    out: Array | None = None,
 ) -> tuple[list[Array], tuple[int, ...]]:
     """The arrays and integers of the native op."""
     arrays = checked("mhc", residual=residual, weight=weight, base=base, scale=scale, norm_weight=norm_weight)
@@ -172,6 +177,7 @@ def mhc_arguments(
         0 if y is None else 1,
         integer("mhc: iterations", iterations, 1, _MOST_ITERATIONS),
         *_bits("mhc", sinkhorn_eps=sinkhorn_eps, rms_eps=rms_eps, norm_eps=norm_eps, post_scale=post_scale),
+        dtype_code("mhc", out_dtype, out, residual),
     )
 
 
@@ -221,7 +227,7 @@ def _hyper_gates(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[N
 
 def _mhc(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any], ...]:
     residual, weight, base, scale, norm_weight, *block = (array.astype(np.float32) for array in arrays)
-    eps, rms_eps, norm_eps, post_scale = map(float_from, integers[2:])
+    eps, rms_eps, norm_eps, post_scale = map(float_from, integers[2:-1])
     if block:
         residual = reference.recombine(residual, *block)
     results = reference.mhc(
@@ -249,7 +255,8 @@ def _hyper_gates_sizes(shapes: list[Shape], integers: Sequence[int]) -> list[tup
 def _mhc_sizes(shapes: list[Shape], integers: Sequence[int]) -> list[tuple[Shape, str | None]]:
     residual = shapes[0]
     post, comb = residual[:2], (*residual[:2], *residual[1:2])
-    return [(residual[::2], None), (post, "float32"), (comb, "float32"), (residual if integers[0] else (0,), None)]
+    x = residual[::2], DTYPES[integers[-1]]
+    return [x, (post, "float32"), (comb, "float32"), (residual if integers[0] else (0,), None)]
 
 
 TRAITS["hyper_mix"] = Traits(sizes=_hyper_mix_sizes, reference=_hyper_mix)

@@ -88,6 +88,29 @@ def rms_norm_arguments(
     return "rms_norm" if residual is None else "add_rms_norm", arrays, options
 
 
+def layer_norm(
+    x: Array,
+    weight: Array | None = None,
+    bias: Array | None = None,
+    *,
+    eps: float = 1e-5,
+    out_dtype: Any = None,
+    out: Array | None = None,
+    stream: Any = None,
+) -> Array:
+    """Compute ``(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`` in float32, with the shape of ``x``.
+
+    Args:
+        x: ``[..., D]`` in bfloat16, float16 or float32.
+        weight, bias: ``[D]``, of any of those dtypes.
+        out_dtype, out, stream: As for `linear`.
+    """
+    op = "layer_norm"
+    arrays = checked(op, x=x) + given(op, weight=weight, bias=bias)
+    present = 0 if weight is None else 1, 0 if bias is None else 1
+    return call(op, arrays, (eps_bits(op, eps), *present, dtype_code(op, out_dtype, out, x)), out=out, stream=stream)[0]
+
+
 def sandwich_norm(
     x: Array | None,
     residual: Array,
@@ -149,6 +172,15 @@ def _rms_norm(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDAr
     return (y * (silu, sigmoid)[activation - 1](others[-1]) if activation else y,)
 
 
+def _layer_norm(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any]]:
+    eps, has_weight, has_bias, _ = integers
+    x, *others = [array.astype(np.float32, copy=False) for array in arrays]
+    if not x.size:
+        return (x,)
+    y = reference.rms_norm(x - x.mean(axis=-1, keepdims=True), others[0] if has_weight else None, eps=float_from(eps))
+    return (y + others[-1] if has_bias else y,)
+
+
 def _add_rms_norm(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any], NDArray[Any]]:
     x, *others, residual = arrays
     np.add(residual, x, out=residual, dtype=np.float32, casting="unsafe")
@@ -176,5 +208,6 @@ def _sandwich_sizes(shapes: list[Shape], integers: Sequence[int]) -> list[tuple[
 
 
 TRAITS["rms_norm"] = Traits(sizes=_sizes, reference=_rms_norm)
+TRAITS["layer_norm"] = Traits(sizes=_sizes, reference=_layer_norm)
 TRAITS["add_rms_norm"] = Traits(sizes=_sizes, reference=_add_rms_norm)
 TRAITS["sandwich_norm"] = Traits(sizes=_sandwich_sizes, reference=_sandwich_norm)

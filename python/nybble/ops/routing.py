@@ -15,6 +15,7 @@ from nybble.frameworks import Array
 from nybble.reference import moe as reference
 
 _MOST_EXPERTS = 2**20
+_SCORINGS = ("softmax", "sigmoid", "sqrt_softplus")
 
 
 def route(
@@ -27,6 +28,8 @@ def route(
     scales: Array | None = None,
     groups: int = 1,
     top_groups: int = 1,
+    table: Array | None = None,
+    tokens: Array | None = None,
 ) -> tuple[Array, Array]:
     """Choose each token's experts, and return ``(ids, weights)``: int32 and float32 ``[M, top_k]``.
 
@@ -35,14 +38,17 @@ def route(
     Args:
         logits: ``[M, E]`` in bfloat16, float16 or float32.
         top_k: From 1 to E, and on a GPU at most 32.
-        scoring: "softmax" over all experts, or "sigmoid". The weights are the chosen experts' scores.
+        scoring: "softmax" over all experts, "sigmoid" or "sqrt_softplus". The weights are the chosen experts' scores.
         renormalize: Divide the weights by their sum, unless it is zero.
         bias: ``[E]``. Experts are then ranked by ``score + bias``. The weights do not include it.
         scales: ``[E]``, which multiply the experts' final weights.
         groups, top_groups: The experts form so many equal runs, on a GPU at most 32, and only those of the best
             ``top_groups`` can be chosen. A group is ranked by the sum of its best two ``score + bias``.
+        table, tokens: Hash routing, with int32 or int64 ``[V, top_k]`` and ``[M]``. The ids are ``table[tokens]``,
+            whatever their scores. A token or an id out of range gives the id -1 and the weight 0.
     """
     options = {"bias": bias, "scales": scales, "groups": groups, "top_groups": top_groups}
+    options = {**options, "table": table, "tokens": tokens}
     ids, weights = call("route", *route_arguments(logits, top_k, scoring=scoring, renormalize=renormalize, **options))
     return ids, weights
 
@@ -57,15 +63,22 @@ def route_arguments(
     scales: Array | None = None,
     groups: object = 1,
     top_groups: object = 1,
+    table: Array | None = None,
+    tokens: Array | None = None,
 ) -> tuple[list[Array], tuple[int, ...]]:
     """The arrays and integers of the native op."""
-    return checked("route", logits=logits) + given("route", bias=bias, scales=scales), (
+    if (table is None) != (tokens is None):
+        raise ValueError("route: table and tokens must be given together")
+    if table is not None and (bias is not None or groups != 1):
+        raise ValueError("route: a table chooses the experts, so it takes neither a bias nor groups")
+    return checked("route", logits=logits) + given("route", bias=bias, scales=scales, table=table, tokens=tokens), (
         integer("route: top_k", top_k, 1, _MOST_EXPERTS),
-        choice("route: scoring", scoring, ("softmax", "sigmoid")),
+        choice("route: scoring", scoring, _SCORINGS),
         flag("route: renormalize", renormalize),
         *(0 if bias is None else 1, 0 if scales is None else 1),
         integer("route: groups", groups, 1, _MOST_EXPERTS),
         integer("route: top_groups", top_groups, 1, _MOST_EXPERTS),
+        0 if table is None else 1,
     )
 
 
@@ -132,11 +145,15 @@ def sigmoid_gate(
 
 
 def _route(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any], ...]:
-    top_k, sigmoid, renormalize, *present, groups, top_groups = integers
+    top_k, scoring, renormalize, *present, groups, top_groups, has_table = integers
     rest = (array.astype(np.float32) for array in arrays)
     logits, (bias, scales) = next(rest), (next(rest) if has else None for has in present)
-    options: dict[str, Any] = {"bias": bias, "scales": scales, "groups": groups, "top_groups": top_groups}
-    return reference.route(logits, top_k, sigmoid=bool(sigmoid), renormalize=bool(renormalize), **options)
+    scores = reference.expert_scores(logits, _SCORINGS[scoring])
+    if has_table:
+        ids = reference.hashed_experts(arrays[-2], arrays[-1], logits.shape[1])
+    else:
+        ids = reference.best_experts(logits, scores, top_k, bias, groups, top_groups)
+    return ids, reference.expert_weights(scores, ids, bool(renormalize), scales)
 
 
 def _moe_sort(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any], ...]:

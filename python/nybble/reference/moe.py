@@ -23,34 +23,38 @@ class Stack:
     matrix: Callable[[int], Floats]
 
 
-def route(
-    logits: Floats,
-    top_k: int,
-    *,
-    sigmoid: bool = False,
-    renormalize: bool = True,
-    bias: Floats | None = None,
-    scales: Floats | None = None,
-    groups: int = 1,
-    top_groups: int = 1,
-) -> tuple[NDArray[np.int32], Floats]:
-    """The best `top_k` experts of each row, best first, and their scores. `bias` changes the choice alone."""
-    if sigmoid:
-        scores = activations.sigmoid(logits)
-    else:
-        scores = np.exp(logits - np.fmax.reduce(logits, axis=-1, keepdims=True))
-        scores /= scores.sum(axis=-1, keepdims=True)
+def expert_scores(logits: Floats, scoring: str) -> Floats:
+    if scoring != "softmax":
+        return activations.sigmoid(logits) if scoring == "sigmoid" else np.sqrt(activations.softplus(logits))
+    scores = np.exp(logits - np.fmax.reduce(logits, axis=-1, keepdims=True))
+    scores /= scores.sum(axis=-1, keepdims=True)
+    return scores
+
+
+def best_experts(
+    logits: Floats, scores: Floats, top_k: int, bias: Floats | None = None, groups: int = 1, top_groups: int = 1
+) -> Indices:
+    """Of each row, best first. Without a bias the logits rank them, since scores saturate."""
     keys = logits if bias is None else scores + bias
     ids = np.argsort(-keys, axis=-1, kind="stable")  # NaN sorts last
     if groups > 1:
         eligible = _in_best_groups(scores if bias is None else keys, groups, top_groups)
         ids = np.take_along_axis(ids, np.argsort(~np.take_along_axis(eligible, ids, -1), kind="stable"), -1)
-    ids = ids[..., :top_k]
-    weights = np.take_along_axis(scores, ids, axis=-1)
+    return ids[..., :top_k]
+
+
+def hashed_experts(table: Indices, tokens: Indices, experts: int) -> Indices:
+    """What is out of range gives -1."""
+    ids = table.take(tokens, axis=0, mode="clip")
+    return np.where(((tokens >= 0) & (tokens < len(table)))[:, None] & (ids >= 0) & (ids < experts), ids, -1)
+
+
+def expert_weights(scores: Floats, ids: Indices, renormalize: bool, scales: Floats | None = None) -> Floats:
+    weights = np.where(ids < 0, 0, np.take_along_axis(scores, ids, axis=-1))
     if renormalize:
         total = weights.sum(axis=-1, keepdims=True)
         weights = np.divide(weights, total, out=np.zeros_like(weights), where=total != 0)
-    return ids.astype(np.int32), weights if scales is None else weights * scales[ids]
+    return weights if scales is None else weights * scales[ids]
 
 
 def _in_best_groups(scores: Floats, groups: int, top_groups: int) -> NDArray[np.bool_]:
