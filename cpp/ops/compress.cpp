@@ -70,7 +70,7 @@ class Compress : public Checks {
   void read_slots(const View& slots, int count) {
     p_.snapshots = slots.shape.size() == 2 && slots.shape[1];
     shape("slots", slots, "[sequences] or [sequences, tokens]", p_.snapshots ? Shape{count, -1} : Shape{count});
-    p_.state.slots = indices("slots", p_.snapshots ? slots : with_axis(slots, 1), p_.state.size);
+    p_.state.slots = indices("slots", slots, p_.state.size);
   }
 
   CompressParams p_ = {};

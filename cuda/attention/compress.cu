@@ -32,7 +32,9 @@ class Column {
         end_(p.lengths.clamped(span.sequence)),
         start_(end_ - span.count),
         first_row_(p.sequences.is_ragged() ? span.first : span.sequence * span.count),
-        slot_(start_ < 0 ? -1 : p.state.slot(span.sequence)) {}
+        slot_(start_ < 0    ? -1
+              : p.snapshots ? p.state.slots(span.sequence, 0)
+                            : p.state.slot(span.sequence)) {}
 
   NYBBLE_DEVICE void run() {
     const int first = start_ + span_.tile * kTile, last = least(first + kTile, end_);
