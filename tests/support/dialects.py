@@ -2,10 +2,12 @@
 
 import functools
 import json
+from pathlib import Path
 from typing import NamedTuple
 
 from tokenizers import AddedToken
 
+import nybble.text
 from nybble.text import Text
 from nybble.text.replies import CallArguments, CallStart, Content, Reasoning
 from support.tokenizer_folders import tokenizer_of, with_markers
@@ -25,6 +27,12 @@ _MISTRAL = (
     "[/TOOL_RESULTS]{% elif m.tool_calls %}CALLING</s>{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
 )
 _FINAL = "<|channel|>final<|message|>"
+
+
+def barred(text):
+    """With DeepSeek's wide bars."""
+    return text.replace("|", "\uff5c")
+
 
 TEMPLATES = {
     # It leaves it to the model to open its reasoning, and takes no null content.
@@ -117,6 +125,8 @@ TEMPLATES = {
     + "{{ v if v is string else v | tojson }}</parameter>\n{% endfor %}</invoke>\n{% endfor %}"
     + "{{ '</minimax:tool_call>' if m.tool_calls }}[e~[\n{% endfor %}]~b]ai\n"
     + "{{ '<think>\n' if enable_thinking is not false }}",
+    # DeepSeek-V4's is nybble's own.
+    "dsml": Path(nybble.text.__file__).with_name("deepseek_v4.jinja").read_text(encoding="utf-8"),
 }
 _OF_MISTRAL = "[INST] [/INST] [TOOL_CALLS] [CALL_ID] [ARGS] [TOOL_RESULTS] [/TOOL_RESULTS] [THINK] [/THINK]"
 # The special tokens that a family has beyond those of all.
@@ -129,14 +139,24 @@ MARKERS = {
     "harmony": "<|start|> <|channel|> <|constrain|> <|message|> <|end|> <|call|> <|return|>",
     "glm": "[gMASK] <|system|> <|user|> <|assistant|> <|observation|> <arg_key> </arg_key> <arg_value> </arg_value>",
     "minimax": "]~b] [e~[ <minimax:tool_call> </minimax:tool_call>",
+    "dsml": barred("<|begin▁of▁sentence|> <|end▁of▁sentence|> <|User|> <|Assistant|> |DSML|"),
 }
-THINKERS = ("mistral", "gemma", "olmo", "harmony", "glm", "minimax")  # each in its own way, which `thought` knows
+THINKERS = (
+    "mistral",
+    "gemma",
+    "olmo",
+    "harmony",
+    "glm",
+    "minimax",
+    "dsml",
+)  # each in its own way, which `thought` knows
 _AROUND_CALLS = {
     "mistral": ("", "</s>"),
     "mistral-list": ("", "</s>"),
     "gemma": ("<|turn>assistant\n", "<|turn>model"),
     "glm": ("[gMASK]<|assistant|>\n", "<|assistant|>"),
     "minimax": ("]~b]assistant\n", "[e~["),
+    "dsml": (barred("<|begin▁of▁sentence|><|Assistant|><think></think>\n\n"), barred("<|end▁of▁sentence|>")),
 }
 QUESTION = [{"role": "user", "content": "Why?"}]
 
@@ -198,6 +218,7 @@ def thought(family, text):
         "gemma": "<|channel>thought\n{}\n<channel|>",
         "olmo": "{}\n</think>\n\n",
         "minimax": "{}\n</think>\n\n",
+        "dsml": "{}</think>",
         "harmony": "<|channel|>analysis<|message|>{}<|end|><|start|>assistant",
         "glm": "\n<think>{}</think>\n",
     }

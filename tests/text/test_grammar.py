@@ -19,6 +19,7 @@ from support.dialects import (
     TEMPLATES,
     THINKERS,
     answered,
+    barred,
     object_of,
     prompt_of,
     read,
@@ -57,6 +58,7 @@ SCRAPS = [
 ]
 OPENINGS = {"gemma": ["<|channel>thought"], "harmony": ["final", "commentary to=functions.", "<|start|>assistant"]}
 OPENINGS |= {"minimax": ["</parameter>", "</invoke>", "<invoke name="]}
+OPENINGS |= {"dsml": [barred(f"<{tag}>") for tag in ("|DSML|tool_calls", "/|DSML|parameter", "/|DSML|invoke")]}
 
 
 class Run:
@@ -301,7 +303,7 @@ def test_gemmas_notation_follows_the_schema(schema, good, bad):
     assert [value for value, reply in replies.items() if allows(text, grammar, reply)] == good
 
 
-@pytest.mark.parametrize("family", ["gemma", "olmo", "glm", "minimax"])
+@pytest.mark.parametrize("family", ["gemma", "olmo", "glm", "minimax", "dsml"])
 def test_calls_that_are_no_json_work_with_schemas_at_the_limits(family):
     text, schema = text_of(family), wide(999) | {"$defs": chain(1400)["$defs"]}
     schema["properties"]["o"] = {"$ref": "#/$defs/d0"}

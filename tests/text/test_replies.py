@@ -15,6 +15,7 @@ from support.dialects import (
     THINKERS,
     Reply,
     answered,
+    barred,
     object_of,
     prompt_of,
     read,
@@ -49,6 +50,15 @@ MORE_SCRAPS = {
     "mistral": ["f"],
     "glm": ["f", "<arg_key>s</arg_key>", "<arg_key>o</arg_key><arg_value>"],
     "minimax": ['<invoke name="f">', '<parameter name="s">', '<parameter name="o">', "</invoke>"],
+    "dsml": [
+        barred(f"<{tag}>")
+        for tag in (
+            "|DSML|tool_calls",
+            '|DSML|invoke name="f"',
+            "/|DSML|parameter",
+            '|DSML|parameter name="s" string="false"',
+        )
+    ],
 }
 # Where nothing is escaped, no value can hold these.
 AMBIGUOUS = {
@@ -56,6 +66,7 @@ AMBIGUOUS = {
     "gemma": ('<|"|>',),
     "glm": ("</arg_value>",),
     "minimax": ("</parameter>",),
+    "dsml": (barred("</|DSML|parameter>"),),
 }
 
 

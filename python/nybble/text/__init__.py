@@ -5,6 +5,7 @@ import threading
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from itertools import takewhile
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from nybble._checks import one_line, show, valid_text
@@ -186,6 +187,8 @@ def _find_templates(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> dict
     if "default" in templates:
         return templates
     entry = settings.get("chat_template") or checkpoint.json("chat_template.json").get("chat_template")
+    if not entry and checkpoint.json("config.json").get("model_type") == "deepseek_v4":
+        entry = Path(__file__).with_name("deepseek_v4.jinja").read_text(encoding="utf-8")
     return _templates(entry) | templates
 
 

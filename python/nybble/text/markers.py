@@ -23,7 +23,7 @@ from nybble.text.turns import HARMONY, ends_of_turn, is_harmony
 
 # The markers of reasoning and of tool calls. A model writes these within its turn, and templates look for them there.
 _WITHIN_A_TURN = re.compile(
-    r'think|thought|reason|call|python_tag|tool.?sep|arg_?(s|key|value)|code|<\|channel>|<channel\|>|<\|"\|>',
+    r'think|thought|reason|call|python_tag|tool.?sep|arg_?(s|key|value)|code|dsml|<\|channel>|<channel\|>|<\|"\|>',
     re.IGNORECASE,
 )
 # SmolLM3's template obeys "/think" and cuts it out, wherever it stands. Within a path or a word it is no switch.

@@ -1,5 +1,6 @@
 """Splits a reply's text, as it streams, into reasoning, content and tool calls."""
 
+from nybble.text.replies.dsml import Dsml
 from nybble.text.replies.events import CallArguments, CallStart, Content, Event, Reasoning
 from nybble.text.replies.format import Format
 from nybble.text.replies.gemma import Gemma
@@ -16,7 +17,20 @@ from nybble.text.replies.qwen_xml import QwenXml
 __all__ = ["CallArguments", "CallStart", "Content", "Event", "Parser", "Reasoning", "find_format"]
 
 # The order counts: Hermes has the tags of those before it, and so has MistralList.
-_FORMATS = (QwenXml(), Granite(), Hermes(), Llama(), Glm(), MiniMax(), Gemma(), Olmo(), Phi(), Mistral(), MistralList())
+_FORMATS = (
+    QwenXml(),
+    Granite(),
+    Hermes(),
+    Llama(),
+    Glm(),
+    MiniMax(),
+    Dsml(),
+    Gemma(),
+    Olmo(),
+    Phi(),
+    Mistral(),
+    MistralList(),
+)
 
 
 def find_format(template: str) -> Format | None:

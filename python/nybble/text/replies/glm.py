@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from nybble.text.grammar import Rules, literal
 from nybble.text.replies.format import Format
-from nybble.text.replies.parameters import KEY
+from nybble.text.replies.parameters import KEY, Parameter
 from nybble.text.replies.raw_values import closed_values_rule, read_closed_values
 from nybble.text.replies.scanner import Scanner, Steps
 from nybble.text.replies.writer import Writer
@@ -39,10 +39,11 @@ class Glm(Format):
         return {_OPEN: f"{call} ({_BREAK} {literal(_OPEN)} {call})*" if parallel else call}
 
 
-def _key(scanner: Scanner) -> Steps[str]:
+def _key(scanner: Scanner, tool: Tool) -> Steps[Parameter | None]:
     """Reads up to the value."""
     key = yield from scanner.whole_run(KEY)
-    return key if (yield from scanner.take(_END_KEY)) and (yield from scanner.token(_VALUE)) else ""
+    is_closed = (yield from scanner.take(_END_KEY)) and (yield from scanner.token(_VALUE))
+    return Parameter(tool, key) if key and is_closed else None
 
 
 def _parameters_rule(rules: Rules, tool: Tool) -> str:

@@ -11,46 +11,49 @@ from collections.abc import Mapping, Sequence
 
 from nybble.text.grammar import Rules, literal
 from nybble.text.replies.format import Format
-from nybble.text.replies.parameters import KEY
+from nybble.text.replies.parameters import KEY, Parameter
 from nybble.text.replies.raw_values import closed_values_rule, read_closed_values
 from nybble.text.replies.scanner import Scanner, Steps
 from nybble.text.replies.writer import Writer
 from nybble.text.tools import NAME, Tool
 
-_OPEN, _CLOSE = "<minimax:tool_call>", "</minimax:tool_call>"
-_INVOKE, _END_INVOKE = '<invoke name="', "</invoke>"
-_PARAMETER, _END_PARAMETER = '<parameter name="', "</parameter>"
 _END_NAME, _BREAK = '">', r'"\n"'
 
 
 class MiniMax(Format):
-    signs = (_OPEN, _INVOKE, _PARAMETER)
-    openers = (_OPEN,)
+    block, invoke, parameter = "minimax:tool_call", "invoke", "parameter"  # the names of the tags
+
+    def __init__(self) -> None:
+        self._open, self._close = f"<{self.block}>", f"</{self.block}>"
+        self._invoke, self._end_invoke = f'<{self.invoke} name="', f"</{self.invoke}>"
+        self._parameter, self._end_parameter = f'<{self.parameter} name="', f"</{self.parameter}>"
+        self.signs, self.openers = (self._open, self._invoke, self._parameter), (self._open,)
 
     def read(self, scanner: Scanner, writer: Writer, tools: Mapping[str, Tool]) -> Steps[None]:
-        yield from scanner.take(_OPEN)
-        while (yield from scanner.token(_INVOKE)) and (name := (yield from scanner.whole_run(NAME))):
-            if not (
-                tag := (yield from scanner.take(_END_NAME)) and (yield from scanner.token(_PARAMETER, _END_INVOKE))
-            ):
+        yield from scanner.take(self._open)
+        while (yield from scanner.token(self._invoke)) and (name := (yield from scanner.whole_run(NAME))):
+            tag = (yield from scanner.take(_END_NAME)) and (yield from scanner.token(self._parameter, self._end_invoke))
+            if not tag:
                 return
             writer.start_call(name)
-            tool, tags = tools.get(name, Tool(name, {}, strict=False)), (_PARAMETER, _END_PARAMETER, _END_INVOKE)
-            if not (yield from read_closed_values(scanner, writer, tool, tag, tags, _key)):
+            tool = tools.get(name, Tool(name, {}, strict=False))
+            tags = self._parameter, self._end_parameter, self._end_invoke
+            if not (yield from read_closed_values(scanner, writer, tool, tag, tags, self._key)):
                 return
-            if (yield from scanner.token(_CLOSE)):
+            if (yield from scanner.token(self._close)):
                 scanner.release()
                 return
 
     def after_openers(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> Mapping[str, str]:
-        def rest(tool: Tool) -> str:
-            values = closed_values_rule(rules, tool, _PARAMETER, literal(_END_NAME), _END_PARAMETER, _BREAK)
-            return f"{literal(tool.name + _END_NAME)} {_BREAK} {values}"
+        rests = " | ".join(
+            f"{literal(tool.name + _END_NAME)} {_BREAK} {self._values_rule(rules, tool)}" for tool in tools
+        )
+        call = rules.rule(f"{literal(self._invoke)} ({rests}) {literal(self._end_invoke)} {_BREAK}")
+        return {self._open: f"{_BREAK} {call}{'+' * parallel} {literal(self._close)}"}
 
-        call = rules.rule(f"{literal(_INVOKE)} ({' | '.join(map(rest, tools))}) {literal(_END_INVOKE)} {_BREAK}")
-        return {_OPEN: f"{_BREAK} {call}{'+' * parallel} {literal(_CLOSE)}"}
+    def _key(self, scanner: Scanner, tool: Tool) -> Steps[Parameter | None]:
+        key = yield from scanner.whole_run(KEY)
+        return Parameter(tool, key[:-1]) if key[1:].endswith('"') and (yield from scanner.take(">")) else None
 
-
-def _key(scanner: Scanner) -> Steps[str]:
-    key = yield from scanner.whole_run(KEY)
-    return key[:-1] if key.endswith('"') and (yield from scanner.take(">")) else ""
+    def _values_rule(self, rules: Rules, tool: Tool) -> str:
+        return closed_values_rule(rules, tool, self._parameter, literal(_END_NAME), self._end_parameter, _BREAK)

@@ -35,7 +35,7 @@ class Parameter:
     """The schema may be invalid, since only a strict tool's is checked."""
 
     def __init__(self, tool: Tool, key: str) -> None:
-        self._root, self._key = tool.parameters, key
+        self._root, self.key = tool.parameters, key
         parts = list(_parts(properties(tool).get(key, {}), self._root))
         leaves = [part for part in parts if _types(part) or not any(k in part for k in ("$ref", *_BRANCHES))]
         self._types = {name for leaf in leaves for name in _types(leaf) or _TYPES.values()}
@@ -67,7 +67,7 @@ class Parameter:
         return source if self.is_json or (kind != "string" and kind in self._types) else literal(text)
 
     def schema(self) -> dict[str, Any]:
-        return rooted(self._root["properties"][self._key], self._root)
+        return rooted(self._root["properties"][self.key], self._root)
 
 
 def rooted(part: Any, root: Mapping[str, Any]) -> dict[str, Any]:

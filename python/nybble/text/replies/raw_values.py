@@ -12,7 +12,7 @@ from nybble.text.tools import Tool
 
 _IN_STRING = re.compile(r'[^"\\\n]*')
 
-ReadKey = Callable[[Scanner], Steps[str]]
+ReadKey = Callable[[Scanner, Tool], Steps[Parameter | None]]
 ReadValue = Callable[[Callable[[str], object], bool], Steps[tuple[str, str]]]
 """Takes where to write a value's text, and whether that is JSON. Gives the tag after it, if any, and the next key."""
 
@@ -39,10 +39,10 @@ def read_closed_values(
     """
     (start, end, close), separator = tags, ""
     writer.arguments("{")
-    while tag == start and (key := (yield from read_key(scanner))):
-        writer.arguments(f"{separator}{literal(key)}: ")
+    while tag == start and (parameter := (yield from read_key(scanner, tool))):
+        writer.arguments(f"{separator}{literal(parameter.key)}: ")
         read = partial(_closed_value, scanner, end, (start, close))
-        tag, _ = yield from write_value(writer, Parameter(tool, key), read)
+        tag, _ = yield from write_value(writer, parameter, read)
         separator = ", "
     scanner.release()
     if tag == close:

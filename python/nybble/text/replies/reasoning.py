@@ -81,11 +81,12 @@ class Tags:
 
 THINK = Tags("<think>", "</think>", "\n</think>\n\n")
 _GLM = Tags("<think>", "</think>", "</think>", leading_breaks=True)
+_DEEPSEEK_V4 = Tags("<think>", "</think>", "</think>")
 _MISTRAL = Tags("[THINK]", "[/THINK]", "[/THINK]")
 _GEMMA = Tags("<|channel>thought", "<channel|>", "\n<channel|>")
 
 
 def find_tags(templates: str) -> Tags | None:
     """Those that the chat templates mention. OLMo 3's only opens the reasoning."""
-    known = (_GLM if "[gMASK]" in templates else THINK, _MISTRAL, _GEMMA)
+    known = (_GLM if "[gMASK]" in templates else _DEEPSEEK_V4 if "DSML" in templates else THINK, _MISTRAL, _GEMMA)
     return next((tags for tags in known if tags.open in templates or tags.close in templates), None)
