@@ -6,6 +6,7 @@
 #include "attention/listed.h"
 #include "attention/paged.h"
 #include "collectives/collectives.h"
+#include "heads/head_linear.h"
 #include "hyper/hyper.h"
 #include "linear/linear.h"
 #include "moe/moe.h"
@@ -75,7 +76,8 @@ struct Stream {
   X(all_argmax, AllArgmaxParams)            \
   X(listed_attention, ListedParams)         \
   X(compress_kv, CompressParams)            \
-  X(layer_norm, LayerNormParams)
+  X(layer_norm, LayerNormParams)            \
+  X(head_linear, HeadLinearParams)
 
 struct Tier {
   const char* name;

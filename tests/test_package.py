@@ -26,6 +26,7 @@ def test_public_names():
     engine = {"load", "Model", "Context", "Reply", "Logprob", "Stream"}
     weights = {"Weight", "quantize", "dequantize", "open_checkpoint"}
     ops = {"linear", "attention", "delta_rule", "causal_conv", "gather_rows"}
+    ops |= {"head_linear"}
     ops |= {"moe", "Activations", "route", "moe_sort", "grouped_linear", "moe_combine", "sigmoid_gate"}
     ops |= {"rms_norm", "swiglu", "quantize_activations", "qk_norm_rope_cache", "paged_attention", "mla_cache_insert"}
     ops |= {"mla_attention", "sparse_attention"}

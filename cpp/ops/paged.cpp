@@ -161,32 +161,60 @@ struct Paged : OverHeads {
   }
 };
 
-// (q, kv, positions, rotary, slots, cache; page size, heads, eps) -> q
+// (q, kv, positions, rotary, slots, kv's weight if any, cache;
+//  page size or 0, heads or 0, has eps, eps, has the weight, kv's eps, rotary scale) -> q
 struct Latent : OverHeads {
   LatentParams p = {};
 
   explicit Latent(Arguments a) : OverHeads("mla_cache_insert", a) {
-    const View &kv = a.array(), &positions = a.array(), &table = a.array(), &slots = a.array(), &cache = a.array();
-    if (q.element == kFloat32) fail<TypeError>("q is float32, but the cache holds 16-bit values; cast it first");
+    const View &kv = a.array(), &positions = a.array(), &table = a.array(), &slots = a.array();
     const int64_t page_size = a.integer(), padded = a.integer();
-    p.q = rows("q", q), p.kv = like_q("kv", kv, "[tokens, dim]", {tokens, dim}), p.eps = a.real();
-    shape("rotary", table, "[positions, rotated dimensions]", {-1, -1});
-    p.table = floats("rotary", table), p.rotated = table.shape[1], p.dim = dim;
-    if (p.rotated % 8 || p.rotated > dim || (dim - p.rotated) % 64 || dim > kMaxLatentDim)
-      fail("a head has ", dim, " dimensions and rotary ", p.rotated, ", but needs at most ", kMaxLatentDim,
-           ": a multiple of 64, and a multiple of 8 that turn");
+    p.q = rows("q", q), p.kv = like_q("kv", kv, "[tokens, dim]", {tokens, -1});
+    p.query_dim = dim, p.dim = kv.shape[1], p.norms_queries = a.integer(), p.eps = a.real();
+    if (const View* weight = a.optional()) {
+      p.weight = vector("kv_weight", *weight, "a vector", -1), p.normed = weight->shape[0];
+      if (!p.normed || p.normed % 8 || p.normed > p.dim)
+        fail("kv_weight has shape ", weight->shape, ", but needs a multiple of 8, from 8 to kv's ", p.dim);
+    }
+    p.kv_eps = a.real(), p.rotary_scale = a.real();
+    p.has_frequencies = table.shape.size() == 1;
+    if (!p.has_frequencies) shape("rotary", table, "[positions, rotated dimensions] or [frequencies]", {-1, -1});
+    p.table = floats("rotary", table);
+    const int64_t rotated = p.has_frequencies ? 2 * table.shape[0] : table.shape[1];
+    for (const int size : {p.query_dim, p.dim})
+      if ((rotated | size) % 8 || rotated > size || size > kMaxLatentDim)
+        fail("a head has ", size, " dimensions and rotary ", rotated, ", but needs at most ", kMaxLatentDim,
+             ": a multiple of 8, as are those that turn");
     if (padded && (padded < heads || padded * tokens >= 1 << 30))
       fail("heads is ", padded, ", but must be at least q's ", heads);
-    if (cache.element != kUint8) fail<TypeError>("cache is ", cache.element.name(), ", but must be uint8");
-    shape("cache", cache, "[pages, bytes]", {-1, -1});
-    if (const int64_t each = p.data_bytes() + p.scale_bytes(); page_size < 1 || page_size > cache.shape[1] / each)
-      fail("page_size is ", page_size, ", but a token takes ", each, " bytes and cache has shape ", cache.shape);
-    if (cache.size() && cache.strides[1] != 1)
+    p.tokens = tokens, p.heads = heads, p.padded_heads = padded ? padded : heads, p.rotated = rotated;
+    const View& cache = a.array();
+    (p.is_fp8 = cache.element == kUint8) ? read_fp8(cache, page_size) : read_unquantized(cache, page_size);
+    if (cache.size() && cache.strides.back() != 1)
       fail("cache has strides ", cache.strides, ", but its rows must be contiguous");
-    p.positions = index_list("positions", positions, "[tokens]", tokens, table.shape[0]);
-    p.slots = slots_of(slots, cache.shape[0] * page_size);
-    p.tokens = tokens, p.heads = heads, p.padded_heads = padded ? padded : heads, p.page_size = page_size;
-    p.cache = cache.as<uint8_t>(), p.page_stride = cache.strides[0];
+    p.cache = cache.as<uint8_t>();
+    p.positions =
+        index_list("positions", positions, "[tokens]", tokens, p.has_frequencies ? INT32_MAX : table.shape[0]);
+    p.slots = slots_of(slots, cache.shape[0] * p.page_size);
+  }
+
+  void read_fp8(const View& cache, int64_t page_size) {
+    if (q.element == kFloat32) fail<TypeError>("q is float32, but an FP8 cache holds 16-bit values; cast it first");
+    if ((p.dim - p.rotated) % 64)
+      fail("a head has ", p.dim, " dimensions and rotary ", p.rotated, ", but FP8 needs a multiple of 64 that stay");
+    shape("cache", cache, "[pages, bytes]", {-1, -1});
+    if (!page_size) fail("page_size is None, but a uint8 cache needs it");
+    if (const int64_t each = greatest(p.data_bytes() + p.scale_bytes(), 1); page_size > cache.shape[1] / each)
+      fail("page_size is ", page_size, ", but a token takes ", each, " bytes and cache has shape ", cache.shape);
+    p.page_size = page_size, p.page_stride = cache.strides[0], p.row_stride = p.data_bytes();
+  }
+
+  void read_unquantized(const View& cache, int64_t page_size) {
+    if (cache.element != q.element)
+      fail<TypeError>("cache is ", cache.element.name(), ", but must be uint8, or ", q.element.name(), " like q");
+    shape("cache", cache, "[pages, page size, dim]", {-1, page_size ? page_size : -1, p.dim});
+    if (!cache.shape[1]) fail("cache has shape ", cache.shape, ", but its pages must not be empty");
+    p.page_size = cache.shape[1], p.page_stride = 2 * cache.strides[0], p.row_stride = 2 * cache.strides[1];
   }
 
   std::vector<Result> plan() const { return {{q.element, {tokens, p.padded_heads, dim}, /*strided_rows=*/true}}; }

@@ -212,19 +212,24 @@ __global__ void __launch_bounds__(kGeneralWarps * 32, kLeastBlocks)
 // Here adjacent pairs turn, among the last dimensions.
 class PairRotation {
  public:
-  NYBBLE_DEVICE PairRotation(const LatentParams& p, int position, int column) {
-    const int first = (column - p.dim + p.rotated) / 2;
-    if (!(turns_ = first >= 0 && column < p.dim && position >= 0)) return;
+  NYBBLE_DEVICE PairRotation(const LatentParams& p, int position, int column, int dim) {
+    const int first = (column - dim + p.rotated) / 2;
+    if (!(turns_ = first >= 0 && column < dim && position >= 0)) return;
     auto load = [&](auto value) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) cosine_[i] = value(first + i), sine_[i] = value(p.rotated / 2 + first + i);
     };
-    if (p.table.dtype != Dtype::kFloat32) {
+    if (p.has_frequencies) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) rotation_at(p.table(0, first + i) * kTurnsPerRadian, position, sine_[i], cosine_[i]);
+    } else if (p.table.dtype != Dtype::kFloat32) {
       load([&](int i) { return p.table(position, i); });
     } else {  // with no branch between the loads
       const float* row = static_cast<const float*>(p.table.data) + p.table.offset(position);
       load([&](int i) { return row[i * p.table.column_stride]; });
     }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) cosine_[i] *= p.rotary_scale, sine_[i] *= p.rotary_scale;
   }
 
   NYBBLE_DEVICE Vec8 operator()(Vec8 x) const {
@@ -241,30 +246,54 @@ class PairRotation {
   float cosine_[4], sine_[4];
 };
 
+// A token's latent on its way to the cache, after its norm if it has one.
+class NormedLatent {
+ public:
+  NYBBLE_DEVICE NormedLatent(const LatentParams& p, int token, int lane) : p_(p), kv_(p.kv, token, p.dim) {
+    if (!p.normed) return;
+    float squares = 0;
+#pragma unroll 2
+    for (int column = lane * 8; column < p.normed; column += 32 * 8) squares += kv_[column].squares();
+    scale_ = rsqrtf(warp_sum(squares) / p.normed + p.kv_eps);
+  }
+
+  NYBBLE_DEVICE Vec8 operator[](int column) const {
+    const Vec8 x = kv_[column];
+    return column < p_.normed ? (x * scale_ * Row(p_.weight, 0, p_.normed)[column]).rounded_to(p_.y.dtype) : x;
+  }
+
+ private:
+  const LatentParams& p_;
+  Row<> kv_;
+  float scale_;
+};
+
 NYBBLE_DEVICE void cache_latent(const LatentParams& p, int token, int position, int lane) {
-  const int slot = position >= 0 && token < p.slots.columns ? p.slots(0, token) : -1, plain = p.dim - p.rotated;
+  const int slot = position >= 0 && token < p.slots.columns ? p.slots(0, token) : -1;
   if (slot < 0) return;
-  uint8_t *page = p.cache + slot / p.page_size * p.page_stride, *data = page + slot % p.page_size * p.data_bytes();
+  const int coded = p.is_fp8 ? p.dim - p.rotated : 0;
+  uint8_t *page = p.cache + slot / p.page_size * p.page_stride, *data = page + slot % p.page_size * p.row_stride;
   uint8_t* scales = page + p.page_size * p.data_bytes() + slot % p.page_size * p.scale_bytes();
-  const Row kv(p.kv, token, p.dim);
+  const NormedLatent kv(p, token, lane);
   auto put = [](uint8_t* to, Words<2> words) {
     if (reinterpret_cast<uintptr_t>(to) % 8 == 0) return void(*reinterpret_cast<Words<2>*>(to) = words);
 #pragma unroll
     for (int i = 0; i < 8; ++i) to[i] = words.at[i / 4] >> i % 4 * 8;
   };
+#pragma unroll 1
   for (int column = lane * 8; column - lane * 8 < p.dim; column += 32 * 8) {
     const Vec8 x = kv[column];
-    const uint32_t exponent = exponent_above(ptx::max_or_nan(x.peak(8), 1e-4f) / kLargestE4M3);
-    if (column < plain) {
+    const uint32_t exponent = p.is_fp8 ? exponent_above(ptx::max_or_nan(x.peak(8), 1e-4f) / kLargestE4M3) : 0;
+    if (column < coded) {
       put(data + column, e4m3_codes(x * E8M0::value(254 - exponent)));
       if (column % 64 == 0) scales[column / 64] = exponent;
     } else if (column < p.dim) {
-      const Words<4> pairs = PairRotation(p, position, column)(x).pairs(p.y.dtype);
-      put(data + 2 * column - plain, {pairs.at[0], pairs.at[1]}),
-          put(data + 2 * column - plain + 8, {pairs.at[2], pairs.at[3]});
+      const Words<4> pairs = PairRotation(p, position, column, p.dim)(x).pairs(p.y.dtype);
+      put(data + 2 * column - coded, {pairs.at[0], pairs.at[1]}),
+          put(data + 2 * column - coded + 8, {pairs.at[2], pairs.at[3]});
     }
   }
-  if (lane >= plain / 64 && lane < p.scale_bytes()) scales[lane] = 0;
+  if (p.is_fp8 && lane >= coded / 64 && lane < p.scale_bytes()) scales[lane] = 0;
 }
 
 constexpr int kLatentWarps = 4, kLatentLoads = 8;
@@ -283,7 +312,7 @@ __global__ void __launch_bounds__(kLatentWarps * 32, kLeastBlocks)
 #pragma unroll
   for (int i = 0; i < kHeads; ++i) {
     const int head = unit * kHeads + i;
-    const Row<kPairs> q(p.q, token * p.heads + head, head < p.heads ? p.dim : 0);
+    const Row<kPairs> q(p.q, token * p.heads + head, head < p.heads ? p.query_dim : 0);
 #pragma unroll
     for (int j = 0; j < kPieces; ++j) pairs[i][j] = q.pairs((32 * j + lane) * 8);
   }
@@ -296,12 +325,12 @@ __global__ void __launch_bounds__(kLatentWarps * 32, kLeastBlocks)
     float squares = 0;
 #pragma unroll
     for (int j = 0; j < kPieces; ++j) squares += Vec8::of<T>(pairs[i][j]).squares();
-    scales[i] = rsqrtf(warp_sum(squares) / p.dim + p.eps);
+    scales[i] = p.norms_queries ? rsqrtf(warp_sum(squares) / p.query_dim + p.eps) : 1.0f;
   }
 #pragma unroll
   for (int j = 0; j < kPieces; ++j) {
     const int column = (32 * j + lane) * 8;
-    const PairRotation rotate(p, position, column);
+    const PairRotation rotate(p, position, column, p.query_dim);
 #pragma unroll
     for (int i = 0; i < kHeads; ++i) {
       const int head = unit * kHeads + i;
@@ -310,7 +339,7 @@ __global__ void __launch_bounds__(kLatentWarps * 32, kLeastBlocks)
                              : Words<4>{};
       auto* to =
           reinterpret_cast<uint16_t*>(static_cast<uint8_t*>(p.y.data) + (token * p.padded_heads + head) * p.y.stride);
-      if (head < p.padded_heads) store_pairs(to + column, p.dim - column, y);
+      if (head < p.padded_heads) store_pairs(to + column, p.query_dim - column, y);
     }
   }
 }
@@ -357,7 +386,7 @@ void rotate_and_cache(const RotaryParams& p, Stream stream) {
 
 void cache_latents(const LatentParams& p, Stream stream) {
   visit_half(p.y.dtype, [&]<class T>(T) {
-    if (p.dim <= 512 && p.q.has_pairs(p.dim)) return launch_latents<T, 2, true>(p, stream);
+    if (p.query_dim <= 512 && p.q.has_pairs(p.query_dim)) return launch_latents<T, 2, true>(p, stream);
     launch_latents<T, kMaxLatentDim / 256, false>(p, stream);
   });
 }

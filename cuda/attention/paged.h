@@ -26,12 +26,16 @@ struct RotaryParams {
 };
 
 struct LatentParams {
-  Strided q, kv, table;
+  Strided q, kv;
+  Strided table;   // as in RotaryParams
+  Strided weight;  // of the norm of a latent's first `normed` values; it may be null
   Indices positions, slots;
-  int tokens, heads, padded_heads, dim, rotated, page_size;
-  float eps;
+  int tokens, heads, padded_heads, query_dim, dim, rotated, normed, page_size;
+  bool has_frequencies, norms_queries;
+  bool is_fp8;  // or else the cache has rows of the dtype of `y`
+  float eps, kv_eps, rotary_scale;
   uint8_t* cache;
-  int64_t page_stride;
+  int64_t page_stride, row_stride;  // in bytes
   Destination y;
 
   NYBBLE_HOST_DEVICE int data_bytes() const { return dim + rotated; }

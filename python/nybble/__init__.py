@@ -16,6 +16,7 @@ from nybble.ops.conv import causal_conv
 from nybble.ops.device_info import DeviceInfo, device_info
 from nybble.ops.draft import DraftVocabulary
 from nybble.ops.gather import gather_rows
+from nybble.ops.heads import head_linear
 from nybble.ops.hyper import hyper_mix, mhc
 from nybble.ops.linear import linear
 from nybble.ops.listed import mla_attention, sparse_attention
@@ -53,6 +54,7 @@ __all__ = [
     "gather_rows",
     "geglu",
     "grouped_linear",
+    "head_linear",
     "head_topk",
     "hyper_mix",
     "indexed_logits",

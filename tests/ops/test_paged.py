@@ -177,7 +177,11 @@ def test_bad_latents():
     good = paged.latent_inputs(3)
     q, kv, cache = good["q"], good["kv"], good["cache"]
     values = [
-        ({"kv": kv[:, 64:]}, r"kv has shape \[3, 448\]"),
+        ({"kv": kv[1:]}, r"kv has shape \[2, 512\]"),
+        ({"q": q[..., :32]}, "a head has 32 dimensions and rotary 64"),
+        ({"kv_weight": kv[0, :12]}, r"kv_weight has shape \[12\]"),
+        ({"cache": q[..., 8:], "page_size": None}, r"cache has shape \[3, 2, 504\]"),
+        ({"page_size": None}, "page_size is None"),
         ({"rotary": paged.rotary_table(5, 32)}, "64"),
         ({"slots": np.arange(4)}, "slots"),
         ({"cache": cache[:, :-8]}, "cache"),
@@ -190,7 +194,6 @@ def test_bad_latents():
         ({"kv": kv.astype(F16)}, "kv is float16"),
         ({"q": q.astype(F32), "kv": kv.astype(F32)}, "q is float32"),
         ({"cache": cache.view(np.int8)}, "cache is int8"),
-        ({"page_size": None}, "page_size is None"),
     ]
     check_refusals(nybble.mla_cache_insert, good, values, types)
 

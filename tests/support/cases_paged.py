@@ -34,4 +34,9 @@ def mla_cache_insert():
     return Case(*latent_arguments(**inputs), values(q, tokens.values()), meaning, 5e-3)
 
 
-CASES = {case.__name__: case for case in (qk_norm_rope_cache, paged_attention, mla_cache_insert)}
+def head_linear():
+    x, w = normal(5, 3, 32), normal(3, 24, 32, seed=1)
+    return Case([x, w], (), np.einsum("thk,hnk->thn", x.astype(float), w.astype(float)), tolerance=5e-3)
+
+
+CASES = {case.__name__: case for case in (qk_norm_rope_cache, paged_attention, mla_cache_insert, head_linear)}

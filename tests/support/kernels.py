@@ -18,6 +18,7 @@ from support.tiers import REAL
 PRODUCTS = {
     "linear",
     "grouped_linear",
+    "head_linear",
     "moe",
     "attention",
     "paged_attention",

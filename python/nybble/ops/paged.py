@@ -179,32 +179,36 @@ def mla_cache_insert(
     slots: Array,
     cache: Array,
     *,
-    page_size: int,
+    page_size: int | None = None,
     heads: int | None = None,
-    eps: float = 1e-6,
+    eps: float | None = 1e-6,
+    kv_weight: Array | None = None,
+    kv_eps: float = 1e-6,
+    rotary_scale: float = 1.0,
     out: Array | None = None,
     stream: Any = None,
 ) -> tuple[Array, Array]:
-    """Normalize and rotate queries, store rotated latents mostly as FP8, and return ``(q, cache)``.
+    """Normalize and rotate queries and latents, store the latents, and return ``(q, cache)``.
 
-    Adjacent pairs of the last R dimensions turn. The first ``n = dim - R`` are stored as E4M3, with a power of two for
-    each 64.
+    Adjacent pairs of the last R dimensions turn, of both. All sizes are multiples of 8, and at most 1024.
 
     Args:
-        q: ``[T, H, dim]`` in bfloat16 or float16. ``dim`` is at most 1024, n a multiple of 64, and R one of 8.
+        q: ``[T, H, d]`` in bfloat16 or float16, or on the CPU and without FP8 also float32.
         kv: ``[T, dim]``, of the same dtype.
-        positions, rotary, slots: As for `qk_norm_rope_cache`, with a table.
-        cache: uint8 ``[pages, bytes]`` with contiguous rows, updated in place except in JAX. A page holds each token's
-            n codes and R 16-bit values, and then each token's E8M0 scales, padded with zeros to a multiple of 8.
-        page_size: The tokens of a page.
-        heads: Pads the result with heads of zeros, to ``[T, heads, dim]``.
-        eps: Of the queries' `rms_norm`, which has no weight.
+        positions, rotary, slots, rotary_scale: As for `qk_norm_rope_cache`. Negative frequencies turn back.
+        cache: ``[pages, B, dim]`` of the dtype of ``q``, or for FP8 uint8 ``[pages, bytes]``. Its last axis is
+            contiguous, and it is updated in place except in JAX. FP8 stores the first ``n = dim - R`` values as E4M3,
+            with a power of two for each 64. A page holds each token's n codes and R 16-bit values, and then each
+            token's E8M0 scales, padded with zeros to a multiple of 8.
+        page_size: The tokens of a page, which FP8 needs.
+        heads: Pads the result with heads of zeros, to ``[T, heads, d]``.
+        eps: Of the queries' `rms_norm`, which has no weight. None leaves it out.
+        kv_weight, kv_eps: As many of a latent's first values as the weight has go through `rms_norm`, before they turn.
         out, stream: As for `linear`. ``out`` takes the new queries.
     """
-    arrays, integers = latent_arguments(
-        q, kv, positions, rotary, slots, cache, page_size=page_size, heads=heads, eps=eps
-    )
-    q, cache = call("mla_cache_insert", arrays, integers, out=out, stream=stream)
+    options: dict[str, Any] = {"page_size": page_size, "heads": heads, "eps": eps, "rotary_scale": rotary_scale}
+    native = latent_arguments(q, kv, positions, rotary, slots, cache, kv_weight=kv_weight, kv_eps=kv_eps, **options)
+    q, cache = call("mla_cache_insert", *native, out=out, stream=stream)
     return q, cache
 
 
@@ -216,20 +220,30 @@ def latent_arguments(
     slots: Array,
     cache: Array,
     *,
-    page_size: object,
+    page_size: object = None,
     heads: object = None,
     eps: object = 1e-6,
+    kv_weight: Array | None = None,
+    kv_eps: object = 1e-6,
+    rotary_scale: object = 1.0,
 ) -> tuple[list[Array], tuple[int, ...]]:
     """The arrays and integers of the native op."""
     op = "mla_cache_insert"
-    if adapter_of(q, f"{op}: q").dtype_name(q) == "float32":
+    arrays, weight = (
+        checked(op, q=q, kv=kv, positions=positions, rotary=rotary, slots=slots),
+        given(op, kv_weight=kv_weight),
+    )
+    if adapter_of(q, op).dtype_name(q) == "float32" and adapter_of(cache, f"{op}: cache").dtype_name(cache) == "uint8":
         raise TypeError(
             f"{op}: q is float32, but must be bfloat16 or float16, since the cache holds values of its dtype"
         )
-    return checked(op, q=q, kv=kv, positions=positions, rotary=rotary, slots=slots, cache=cache), (
-        integer(f"{op}: page_size", page_size, 1, _LARGEST_PAGE),
+    return arrays + weight + checked(op, cache=cache), (
+        0 if page_size is None else integer(f"{op}: page_size", page_size, 1, _LARGEST_PAGE),
         _OWN_HEADS if heads is None else integer(f"{op}: heads", heads, 1, _MOST_HEADS),
-        eps_bits(op, eps),
+        *((0, 0) if eps is None else (1, eps_bits(op, eps))),
+        len(weight),
+        float_bits(number(f"{op}: kv_eps", kv_eps, 0, _LARGEST_FACTOR)),
+        float_bits(number(f"{op}: rotary_scale", rotary_scale, 0, _LARGEST_FACTOR)),
     )
 
 
@@ -270,13 +284,24 @@ def _paged_attention(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tup
 
 
 def _latent_insert(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any], NDArray[Any]]:
-    (q, kv, positions, rotary, slots, cache), (page_size, heads, eps) = arrays, integers
+    q, kv, positions, rotary, slots, *weights, cache = arrays
+    page_size, heads, norms_queries, eps, _, kv_eps, rotary_scale = integers
     angles, known = reference.look_up(rotary, positions)
+    angles *= np.float32(float_from(rotary_scale))
+    x, latents = q.astype(np.float32), kv.astype(np.float32)
     y = np.zeros((len(q), heads or q.shape[1], q.shape[2]), np.float32)
-    y[known, : q.shape[1]] = reference.turn_pairs(rms_norm(q.astype(np.float32), eps=float_from(eps)), angles)[known]
-    latents = reference.turn_pairs(kv.astype(np.float32)[:, None], angles)[: len(slots), 0].astype(kv.dtype)
+    y[known, : q.shape[1]] = reference.turn_pairs(rms_norm(x, eps=float_from(eps)) if norms_queries else x, angles)[
+        known
+    ]
+    for weight in weights:
+        normed = latents[:, : len(weight)]
+        normed[:] = rounded(rms_norm(normed, weight.astype(np.float32), eps=float_from(kv_eps)), dtype_name(kv))
+    latents = reference.turn_pairs(latents[:, None], angles)[: len(slots), 0].astype(kv.dtype)
     slots = np.where(known[: len(slots)], slots, -1)
-    reference.store_latents(cache, page_size, slots, latents, rotary.shape[1])
+    if cache.dtype == np.uint8:
+        reference.store_latents(cache, page_size, slots, latents, angles.shape[-1])
+    else:
+        reference.store([cache], slots, [latents])
     return y, cache
 
 
