@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import nybble
 
 CALLS = 4
-DELTA_HEADS, DELTA_DIM = 16, 128
+DELTA_HEADS, KDA_HEADS, DELTA_DIM = 16, 32, 128
 # Query heads, key heads and head size of Llama-3.2-1B, Qwen3-0.6B and Qwen3.5-0.8B.
 ATTENTION_SHAPES = [(32, 8, 64), (16, 8, 128), (8, 2, 256)]
 TORCH_BACKENDS = {"torch, flash": SDPBackend.FLASH_ATTENTION, "torch, cuDNN": SDPBackend.CUDNN_ATTENTION}
@@ -63,29 +63,33 @@ def report_attention(tokens: int, heads: int, kv_heads: int, dim: int) -> None:
                 report(label, of_torch)
 
 
-def report_delta_rule(tokens: int, with_fla: bool) -> None:
-    q, k, v = (normal(1, tokens, DELTA_HEADS, DELTA_DIM) for _ in range(3))
-    rates = torch.logspace(-3, 0, DELTA_HEADS, device="cuda")  # heads remember from one token to a thousand
-    log_decay = -rates * F.softplus(normal(1, tokens, DELTA_HEADS, dtype=torch.float32))
-    inputs = q, k, v, log_decay, normal(1, tokens, DELTA_HEADS).sigmoid()
-    initial = normal(1, DELTA_HEADS, DELTA_DIM, DELTA_DIM, dtype=torch.float32) / 4
-
-    print(
-        f"\nGated delta rule, {tokens} tokens, {DELTA_HEADS} heads of {DELTA_DIM}, normalized, from a state to a state"
+def report_delta_rule(tokens: int, with_fla: bool, kda: bool) -> None:
+    heads, channels = (KDA_HEADS, [DELTA_DIM]) if kda else (DELTA_HEADS, [])
+    q, k, v = (normal(1, tokens, heads, DELTA_DIM) for _ in range(3))
+    rates = torch.logspace(-3, 0, heads, device="cuda")  # heads remember from one token to a thousand
+    log_decay = -(rates[:, None] if kda else rates) * F.softplus(
+        normal(1, tokens, heads, *channels, dtype=torch.float32)
     )
+    inputs = q, k, v, log_decay, normal(1, tokens, heads).sigmoid()
+    initial = normal(1, heads, DELTA_DIM, DELTA_DIM, dtype=torch.float32) / 4
+    rule = partial(nybble.delta_rule, *inputs, normalize=True, chunked=True)
+
+    name = "KDA" if kda else "Gated delta rule"
+    print(f"\n{name}, {tokens} tokens, {heads} heads of {DELTA_DIM}, normalized, from a state to a state")
     print(f"{'':<16} {'us':>9} {'/ nybble':>9} {'difference in y':>16} {'in state':>9}")
-    y, state = nybble.delta_rule(*inputs, initial.clone(), normalize=True)
-    ours = microseconds(partial(nybble.delta_rule, *inputs, initial.clone(), normalize=True))
+    y, state = rule(initial.clone())
+    ours = microseconds(partial(rule, initial.clone()))
     print(f"{'nybble':<16} {ours:>9.1f}", flush=True)
     if not with_fla:
         return
 
     import fla
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+    from fla.ops.kda import chunk_kda
 
     # Its own layout of the state, [key, value].
     theirs = partial(
-        chunk_gated_delta_rule,
+        chunk_kda if kda else chunk_gated_delta_rule,
         *inputs,
         initial_state=initial.mT.contiguous(),
         output_final_state=True,
@@ -108,7 +112,8 @@ def main() -> None:
     print(f"{info.name}, tier {info.tier}, torch {torch.__version__}")
     for shape in ATTENTION_SHAPES:
         report_attention(options.tokens, *shape)
-    report_delta_rule(options.tokens, not options.no_fla)
+    for kda in False, True:
+        report_delta_rule(options.tokens, not options.no_fla, kda)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 // The delta rule in chunks.
 //
 // (q, k, v, log decay, beta, then if any offsets, slots, checkpoints, a_log and dt_bias, then the state; scale,
-//  normalize, tiled heads, has each of those four) -> y
+//  normalize, tiled heads, has each of those four, lower bound) -> y
 #include "ops/pools.h"
 #include "ops/sequences.h"
 
@@ -27,16 +27,23 @@ class DeltaRule : public Checks {
 
     const Shape keys = with_batch(k, batched_).shape, values = with_batch(v, batched_).shape;
     if (values[2] % keys[2]) fail("v has ", values[2], " heads, but needs a multiple of k's ", keys[2]);
-    for (const Named* array : {&log_decay, &beta})
-      array->check_shape({v.shape.begin(), v.shape.end() - 1}, "a number for each token and head of v");
+    const Shape each = {v.shape.begin(), v.shape.end() - 1};
+    Shape channels = v.shape;
+    channels.back() = keys[3], p_.by_channel = log_decay.shape.size() == v.shape.size();
+    beta.check_shape(each, "a number for each token and head of v");
+    log_decay.check_shape(p_.by_channel ? channels : each,
+                          "a number for each token and head of v, or each key channel");
+    p_.channel_stride = log_decay.strides.back();
 
     p_.key_heads = keys[2], p_.key_dim = keys[3], p_.value_heads = values[2], p_.value_dim = values[3];
     p_.scale = scale_from(a.integer(), p_.key_dim), p_.normalize = a.integer(), p_.tiled_heads = a.integer();
     const View *offsets = a.optional(), *slots = a.optional(), *checkpoints = a.optional(), *a_log = a.optional();
     if (a_log) {
       p_.a_log = vector("a_log", *a_log, "[heads]", p_.value_heads);
-      p_.dt_bias = vector("dt_bias", a.array(), "[heads] in chunks", p_.value_heads);
+      p_.dt_bias = p_.by_channel ? read_dt_bias(*this, a.array(), p_.value_heads, p_.key_dim)
+                                 : vector("dt_bias", a.array(), "[heads] in chunks", p_.value_heads);
     }
+    p_.lower_bound = a.real();
     const bool is_pooled = offsets || slots || checkpoints || a_log;
     p_.state = read_pool(*this, "state", a.array(), "[slots, heads, value, key]",
                          {is_pooled ? -1 : values[0], values[2], values[3], keys[3]});
@@ -57,7 +64,7 @@ class DeltaRule : public Checks {
 
   std::vector<Result> plan() const {
     const int64_t chunks = y_is_empty() ? 0 : p_.chunks().tiles(division_->is_ragged);
-    return {y_, {kUint8, {staged_bytes_ + chunks * p_.value_heads * kDeltaChunkBytes}}};
+    return {y_, {kUint8, {staged_bytes_ + chunks * p_.value_heads * p_.chunk_bytes()}}};
   }
 
   void run(std::span<const View> results, Target target) {

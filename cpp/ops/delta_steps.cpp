@@ -19,7 +19,10 @@ struct Steps : Checks {
     read_tokens(q, k, v, log_decay, beta);
     p.scale = scale_from(a.integer(), p.key_dim), p.normalize = a.integer();
     const View *offsets = a.optional(), *slots = a.optional(), *accepted = a.optional(), *checkpoints = a.optional();
-    if (const View* a_log = a.optional()) read_gates(*a_log, a.array());
+    if (const View* a_log = a.optional()) {
+      p.a_log = vector("a_log", *a_log, "[heads]", p.value_heads);
+      p.dt_bias = read_dt_bias(*this, a.array(), p.value_heads, p.key_dim);
+    }
     p.lower_bound = a.real(), p.tiled_heads = a.integer();
 
     const StatePool state =
@@ -58,17 +61,6 @@ struct Steps : Checks {
     p.q = rows("q", q), p.k = rows("k", k), p.v = rows("v", v), p.beta = rows("beta", with_axis(beta, 2));
     p.log_decay = rows("log_decay", by_channel ? log_decay : with_axis(log_decay, 2));
     if (!by_channel) p.log_decay.column_stride = 0;
-  }
-
-  void read_gates(const View& a_log, const View& bias) {
-    const int64_t heads = p.value_heads, all = heads * p.key_dim;
-    const bool is_flat = bias.shape.size() == 1;
-    p.a_log = vector("a_log", a_log, "[heads]", heads);
-    shape("dt_bias", bias, "[heads], [heads, key] or [heads * key]",
-          !is_flat ? Shape{heads, p.key_dim} : Shape{bias.size() == all ? all : heads});
-    p.dt_bias = floats("dt_bias", bias);
-    if (is_flat)
-      p.dt_bias.row_stride = bias.strides[0] * (bias.size() / heads), p.dt_bias.column_stride *= bias.size() != heads;
   }
 
   void read_sequences(const View* offsets, const View* slots) {

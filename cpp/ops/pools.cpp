@@ -19,6 +19,15 @@ Indices read_checkpoints(const Checks& checks, const View* checkpoints, int sequ
   return checks.indices("checkpoints", *checkpoints, slots);
 }
 
+Strided read_dt_bias(const Checks& checks, const View& bias, int64_t heads, int64_t key_dim) {
+  const bool is_flat = bias.shape.size() == 1;
+  checks.shape("dt_bias", bias, "[heads], [heads, key] or [heads * key]",
+               !is_flat ? Shape{heads, key_dim} : Shape{bias.size() == heads * key_dim ? heads * key_dim : heads});
+  Strided rows = checks.floats("dt_bias", bias);
+  if (is_flat) rows.row_stride = bias.strides[0] * (bias.size() / heads), rows.column_stride *= bias.size() != heads;
+  return rows;
+}
+
 Division::Division(const Checks& checks, std::optional<int64_t> batch, int64_t tokens, const View* offsets,
                    const View* slots, int64_t otherwise)
     : sequences{.tokens = int(tokens)}, is_ragged(offsets), is_batched_(batch) {

@@ -11,6 +11,9 @@ StatePool read_pool(const Checks& checks, const char* name, const View& view, co
 // [sequences, 2], if it is there.
 Indices read_checkpoints(const Checks& checks, const View* checkpoints, int sequences, int slots);
 
+// As [heads, key], whichever of its shapes it has.
+Strided read_dt_bias(const Checks& checks, const View& bias, int64_t heads, int64_t key_dim);
+
 // How a call's tokens are divided among sequences.
 class Division {
  public:

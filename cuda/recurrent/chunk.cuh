@@ -74,9 +74,9 @@ struct Head {
     return {span.first + first, least((later < 0 ? checkpoint.tokens : span.count) - first, kDeltaChunk)};
   }
 
-  NYBBLE_DEVICE Prepared* prepared(int index) const {
-    return reinterpret_cast<Prepared*>(p.scratch) + int64_t{p.chunks().number(span, index)} * p.value_heads +
-           value_head;
+  template <class Kind = Prepared>
+  NYBBLE_DEVICE Kind* prepared(int index) const {
+    return reinterpret_cast<Kind*>(p.scratch) + int64_t{p.chunks().number(span, index)} * p.value_heads + value_head;
   }
 
   // The chunk's keys, and after them its queries.

@@ -81,7 +81,7 @@ NYBBLE_DEVICE void overlap_tile(PrepareMemory& memory, Prepared& prepared, int d
 }
 
 // A thread finds one column by substitution. It is in fp32, since with similar keys the terms nearly cancel.
-NYBBLE_DEVICE void invert(const PrepareMemory& memory, const SharedMatrix<kDeltaChunk>& inverse, int column) {
+NYBBLE_DEVICE void invert(const auto& memory, const SharedMatrix<kDeltaChunk>& inverse, int column) {
   const float beta = memory.beta[column];
   float x[kDeltaChunk];
 #pragma unroll
@@ -101,10 +101,28 @@ NYBBLE_DEVICE void invert(const PrepareMemory& memory, const SharedMatrix<kDelta
   for (int i = 0; i < kDeltaChunk; ++i) *inverse.at(i, column) = Native::pack(x[i], 0.0f);
 }
 
+NYBBLE_DEVICE void store_triangle(Triangle& triangle, const SharedMatrix<kDeltaChunk>& matrix, int warp) {
+#pragma unroll 1
+  for (int across = 0; across <= warp; ++across) {
+    Words<4> tile;
+    matrix.load_a(tile.at, 16 * warp, 16 * across);
+    triangle(warp, across, matrix.lane) = tile;
+  }
+}
+
 // Zeros for one token's result, from two threads.
 NYBBLE_DEVICE void clear_result(const DeltaRuleParams& p, int sequence, int token, int value_head) {
   for (int row = threadIdx.x / kDeltaChunk * 2; row < p.value_dim; row += 4)
     store_pair(p.y(sequence, token, value_head) + row, p.value_dim - row, 0);
+}
+
+// Padding, and the tokens of a sequence without a slot, which the scan never visits.
+NYBBLE_DEVICE void clear_skipped(const Head& head, Chunk chunk, int tile) {
+  const DeltaRuleParams& p = head.p;
+  const int token = threadIdx.x % kDeltaChunk;
+  if (p.sequences.is_padding(tile * kDeltaChunk + token))
+    clear_result(p, 0, tile * kDeltaChunk + token, head.value_head);
+  if (head.slot < 0 && token < chunk.count) clear_result(p, head.span.sequence, chunk.first + token, head.value_head);
 }
 
 }  // namespace nybble::delta
@@ -120,9 +138,7 @@ __global__ void __launch_bounds__(delta::kWarpThreads, Arch::kAsyncCopy ? 4 : 1)
   ptx::follow_previous_kernel();
   const Head head(p, p.chunks().locate(tile), blockIdx.x % p.value_heads);
   const Chunk chunk = head.chunk(head.span.tile);
-  if (p.sequences.is_padding(tile * kDeltaChunk + token))
-    clear_result(p, 0, tile * kDeltaChunk + token, head.value_head);
-  if (head.slot < 0 && token < chunk.count) clear_result(p, head.span.sequence, chunk.first + token, head.value_head);
+  clear_skipped(head, chunk, tile);
   if (head.slot < 0 || chunk.count <= 0) return;
   Prepared& prepared = *head.prepared(head.span.tile);
 
@@ -150,13 +166,7 @@ __global__ void __launch_bounds__(delta::kWarpThreads, Arch::kAsyncCopy ? 4 : 1)
     invert(memory, inverse, token);
   }
   __syncthreads();
-
-#pragma unroll 1
-  for (int across = 0; across <= warp; ++across) {
-    Words<4> tile;
-    inverse.load_a(tile.at, 16 * warp, 16 * across);
-    prepared.writes(warp, across, lane) = tile;
-  }
+  store_triangle(prepared.writes, inverse, warp);
 }
 
 }  // namespace nybble::NYBBLE_TIER

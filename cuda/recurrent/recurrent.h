@@ -53,8 +53,9 @@ struct ConvParams {
 };
 
 constexpr int kMaxDeltaKeyDim = 128;
-constexpr int kDeltaChunk = 64;                                // tokens
-constexpr int kDeltaChunkBytes = 20 * 512 + kDeltaChunk * 16;  // of scratch, for each value head
+constexpr int kDeltaChunk = 64;                                                   // tokens
+constexpr int kDeltaChunkBytes = 20 * 512 + kDeltaChunk * 16;                     // of scratch, for each value head
+constexpr int kKdaChunkBytes = 21 * 512 + 3 * kDeltaChunk * kMaxDeltaKeyDim * 2;  // with a decay for each channel
 
 // For each token: S = exp(log_decay) S;  S += beta (v - S k) k^T;  y = scale * S q.
 //
@@ -77,7 +78,13 @@ struct DeltaRuleParams {
   bool tiled_heads;  // value head j uses key head j % key_heads, instead of j / (value_heads / key_heads)
   bool normalize;    // q and k are first divided by sqrt(sum of squares + 1e-6)
   float scale;
-  uint8_t* scratch;  // kDeltaChunkBytes for each chunk and value head, aligned to 16 bytes
+  uint8_t* scratch;  // chunk_bytes() for each chunk and value head, aligned to 16 bytes
+  // KDA: log_decay has a row for each head, as dt_bias then has, and the bound is as in DeltaStepsParams.
+  bool by_channel;
+  int64_t channel_stride;
+  float lower_bound;
+
+  int chunk_bytes() const { return by_channel ? kKdaChunkBytes : kDeltaChunkBytes; }
 
   // A checkpoint ends a chunk early.
   NYBBLE_HOST_DEVICE Tiling<kDeltaChunk> chunks() const { return {sequences, 1, 1 + has_checkpoints}; }

@@ -73,12 +73,38 @@ def test_dtypes_of_raw_gates(tier, dtype):
     check(tier, call.having(a_log=call.options["a_log"].astype(F16), dt_bias=call.options["dt_bias"].astype(BF16)))
 
 
+@pytest.mark.parametrize("kind", ["steep", "resets", "none"])
+def test_kda_with_any_decay(tier, kind):
+    """exp(-G) overflows within two tokens of the first. The last also has equal keys, whose terms nearly cancel."""
+    call, rng = (
+        random_call(80, 1, 32, 16, group=1, chunked=True, channels=True, normalize=True),
+        np.random.default_rng(0),
+    )
+    q, k, _, log_decay, _ = call.inputs
+    if kind == "steep":
+        log_decay[..., ::2] = -rng.uniform(0, 100, (80, 1, 16))
+    elif kind == "resets":
+        log_decay[rng.random(log_decay.shape) < 0.05] = -np.inf
+    else:
+        log_decay[:], k[:], q[:] = -1e-4, k[0], k[0]
+    check(tier, call)
+
+
+def test_kda_with_any_strides_and_a_batch_axis(tier):
+    call = random_call(10, 2, 16, 16, group=1, chunked=True, channels=True, raw=(16,))
+    y, state = run(tier, replace(call, inputs=[x.reshape(2, 5, *x.shape[1:]) for x in call.inputs]))
+    assert bits(run(tier, call.converted(scattered))) == bits(call.check([y.reshape(10, 1, 16), state]))
+
+
 @on_real_tiers
-def test_at_the_size_of_a_model(tier):
+@pytest.mark.parametrize("gates", [{"raw": ()}, {"raw": (128,), "channels": True}], ids=["gdn", "kda"])
+def test_at_the_size_of_a_model(tier, gates):
     indices = {
         "offsets": [0, 1, 331, 332, 520],
         "slots": [5, 0, 3, 1],
         "checkpoints": [[-1, 0], [255, 2], [0, 6], [99, 4]],
     }
-    call = random_call(528, 7, 128, 128, key_heads=2, chunked=True, raw=(), normalize=True, tiled_heads=True, **indices)
+    call = random_call(
+        528, 7, 128, 128, key_heads=2, chunked=True, normalize=True, tiled_heads=True, **gates, **indices
+    )
     assert bits(check(tier, call)) == bits(run(tier, call))

@@ -210,8 +210,8 @@ def test_bad_inputs():
     call = random_call(4, 2, channels=True)
     with refused("merge the batch into the tokens"):
         nybble.delta_rule(*(x.reshape(2, 2, *x.shape[1:]) for x in call.inputs), call.state)
-    with refused("chunked is True, but a decay for each channel needs"):
-        nybble.delta_rule(*call.inputs, call.state, chunked=True)
+    with refused("chunked is True, but lower_bound needs"):
+        run(random_call(4, 2, raw=(), lower_bound=-5, chunked=True))
     with refused("offsets need arrays without a batch axis"):
         run(replace(call, inputs=[x[None] for x in random_call(4, 2).inputs]).having(offsets=[0, 4], chunked=True))
     with refused("each slot must be contiguous and apart from the others"):

@@ -276,6 +276,10 @@ CHUNKED_SCENARIOS = {
     "raw-gates": lambda: _chunks(70, 2, group=3, raw=(), normalize=True, slots=[1]),
     "raw-gates-saturate": lambda: _saturated_gates(chunked=True),
     "tiled-heads": lambda: _chunks(9, 1, key_heads=2, group=3, tiled_heads=True, raw=()),
+    "kda": lambda: _chunks(150, 2, 44, 37, channels=True, slots=[1], checkpoints=[[69, 0]], scale=0.3),
+    "kda-ragged": lambda: _chunks(30, 3, channels=True, offsets=[2, 3, 3, 20, 25], slots=[2, 0, 1, -1], dtype=F16),
+    "kda-raw-gates": lambda: _chunks(20, 1, 128, channels=True, raw=(128,), normalize=True, group=2),
+    "kda-with-a-bound": lambda: _chunks(20, 1, channels=True, raw=(), lower_bound=-5, key_heads=2),
 }
 
 

@@ -52,22 +52,23 @@ def steps_arguments(
             f"{_OP}: q has shape {list(shape)}, but these options need [tokens, heads, key]; merge the batch into the "
             "tokens, which needs no offsets"
         )
-    check_gates(a_log, dt_bias)
-    if lower_bound is not None and a_log is None:
-        raise ValueError(f"{_OP}: lower_bound is given, but needs a_log and dt_bias")
     integers = (
         *(dtype_code(_OP, out_dtype, out, v), scale_bits(_OP, scale), flag(f"{_OP}: normalize", normalize)),
         *(0 if array is None else 1 for array in (offsets, slots, accepted, checkpoints, a_log)),
-        0 if lower_bound is None else float_bits(number(f"{_OP}: lower_bound", lower_bound, *_LOWER_BOUNDS)),
+        bound_bits(lower_bound, a_log, dt_bias),
         flag(f"{_OP}: tiled_heads", tiled_heads),
     )
     return "delta_steps" if drafts is None else "delta_replay", arrays, integers
 
 
-def check_gates(a_log: Array | None, dt_bias: Array | None) -> None:
+def bound_bits(lower_bound: object, a_log: Array | None, dt_bias: Array | None) -> int:
+    """Also checks that the arguments of raw gates come together."""
     if (a_log is None) != (dt_bias is None):
         missing = "a_log" if a_log is None else "dt_bias"
         raise ValueError(f"{_OP}: {missing} is None, but a_log and dt_bias must be given together")
+    if lower_bound is not None and a_log is None:
+        raise ValueError(f"{_OP}: lower_bound is given, but needs a_log and dt_bias")
+    return 0 if lower_bound is None else float_bits(number(f"{_OP}: lower_bound", lower_bound, *_LOWER_BOUNDS))
 
 
 def run_on_host(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any], ...]:

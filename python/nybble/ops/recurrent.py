@@ -10,7 +10,7 @@ from nybble.dispatch import call
 from nybble.dispatch.declared import TRAITS, Traits
 from nybble.dispatch.options import checked, flag, given
 from nybble.frameworks import Array
-from nybble.ops.delta_steps import check_gates, run_on_host, steps_arguments
+from nybble.ops.delta_steps import bound_bits, run_on_host, steps_arguments
 from nybble.ops.sequences import new_states, scale_bits
 
 _OP = "delta_rule"
@@ -60,7 +60,7 @@ def delta_rule(
         tiled_heads: Head ``h`` uses key head ``h % key_heads`` instead, as in GGUF files.
         chunked: Chooses the kernel. By default a decay for each channel, or any keyword from ``offsets`` to
             ``out_dtype``, means token by token. Chunks take ``offsets``, ``[N]`` slots, ``checkpoints`` and
-            ``[heads]`` gates.
+            raw gates, but ``lower_bound`` and a ``dt_bias`` for each channel only with a decay for each.
         offsets: ``[N + 1]``, never decreasing: where each sequence starts. By default all have equally many. Tokens
             of no sequence give zeros.
         slots: ``[N]``, the slot of each sequence; by default sequence ``i`` has slot ``i``. Or ``[N, n]``, which
@@ -82,12 +82,19 @@ def delta_rule(
     if state is None:
         pooled = {"slots": slots, "accepted": accepted, "drafts": drafts, "checkpoints": checkpoints}
         state = new_states(_OP, q, shape[:-3], (*shape[-2:], *frameworks.shape(k)[-1:]), stream, offsets, **pooled)
-    shared = {"offsets": offsets, "slots": slots, "checkpoints": checkpoints, "a_log": a_log, "dt_bias": dt_bias}
-    stepwise = {"accepted": accepted, "drafts": drafts, "lower_bound": lower_bound, "out_dtype": out_dtype}
+    shared: dict[str, Any] = {
+        "offsets": offsets,
+        "slots": slots,
+        "checkpoints": checkpoints,
+        "a_log": a_log,
+        "dt_bias": dt_bias,
+    }
+    stepwise = {"accepted": accepted, "drafts": drafts, "out_dtype": out_dtype}
+    by_channel = len(frameworks.shape(log_decay)) == len(shape)
+    (shared if by_channel else stepwise)["lower_bound"] = lower_bound
     needs_steps = [name for name, option in stepwise.items() if option is not None]
-    needs_steps += ["a decay for each channel"] if len(frameworks.shape(log_decay)) == len(shape) else []
     if chunked is None:
-        chunked = not needs_steps and all(option is None for option in shared.values())
+        chunked = not by_channel and not needs_steps and all(option is None for option in shared.values())
     options = {"scale": scale, "normalize": normalize, "tiled_heads": tiled_heads, **shared}
     if not flag(f"{_OP}: chunked", chunked):
         native = steps_arguments(q, k, v, log_decay, beta, state, out=out, **options, **stepwise)
@@ -113,20 +120,20 @@ def delta_rule_arguments(
     checkpoints: Array | None = None,
     a_log: Array | None = None,
     dt_bias: Array | None = None,
+    lower_bound: object = None,
 ) -> tuple[list[Array], tuple[int, ...]]:
     """The arrays of the chunked op that come before its state, and its integers."""
-    check_gates(a_log, dt_bias)
     arrays = checked(_OP, q=q, k=k, v=v, log_decay=log_decay, beta=beta)
     arrays += given(_OP, offsets=offsets, slots=slots, checkpoints=checkpoints, a_log=a_log, dt_bias=dt_bias)
     flags = flag(f"{_OP}: normalize", normalize), flag(f"{_OP}: tiled_heads", tiled_heads)
     present = (0 if array is None else 1 for array in (offsets, slots, checkpoints, a_log))
-    return arrays, (scale_bits(_OP, scale), *flags, *present)
+    return arrays, (scale_bits(_OP, scale), *flags, *present, bound_bits(lower_bound, a_log, dt_bias))
 
 
 def _reference(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any], ...]:
     """Chunks change only the rounding, so the host goes token by token."""
-    scale, normalize, tiled_heads, offsets, slots, checkpoints, is_raw = integers
-    return run_on_host(arrays, (0, scale, normalize, offsets, slots, 0, checkpoints, is_raw, 0, tiled_heads))
+    scale, normalize, tiled_heads, offsets, slots, checkpoints, is_raw, lower_bound = integers
+    return run_on_host(arrays, (0, scale, normalize, offsets, slots, 0, checkpoints, is_raw, lower_bound, tiled_heads))
 
 
 TRAITS[_OP] = Traits(like=2, reference=_reference)

@@ -1,0 +1,240 @@
+// What kda.cuh needs of one chunk of one head, whatever the state. A warp has 16 tokens, and goes across the channels.
+//
+// A matmul needs exp(G_i - G_j) as a factor of i times a factor of j, and exp(G_i) exp(-G_j) would overflow. So it is
+// cut at a token between the two, which leaves both factors at most 1. The pairs from opposite halves of an aligned
+// run of tokens all share its middle, so there is one matmul for each length of run: 2, 4, 8 and 16, and then whole
+// tiles. The factors are products of decays, so no sum cancels, and a decay of 0 is like any other.
+#pragma once
+
+#include "recurrent/kda.cuh"
+#include "recurrent/prepare.cuh"
+
+namespace nybble::kda {
+
+struct PrepareMemory {
+  alignas(16) float lower[kDeltaChunk][kDeltaChunk + 4];  // as in delta::PrepareMemory
+  float beta[kDeltaChunk];
+  uint8_t inverse[kDeltaChunk * kDeltaChunk * 2];
+  uint8_t transposing[kTiles][16 * 16 * 2];
+  // For a step and the next: each tile's keys, decayed to its end, and the decay over all of it.
+  Words<4> earlier_keys[2][kTiles][32];
+  float4 totals[2][kTiles][4];
+};
+
+// The dot products of a tile's keys, and of its queries, with the keys of a tile.
+struct Overlaps {
+  Sums keys, queries;
+
+  NYBBLE_DEVICE void add(const Tile& k, const Tile& q, const Words<4>& others) {
+    const Operand b = {others.at[0], others.at[2], others.at[1], others.at[3]};
+    multiply_tile<Native>(keys, k.pairs<Native>().at, b), multiply_tile<Native>(queries, q.pairs<Native>().at, b);
+  }
+};
+
+// The decay within an aligned run of tokens: from its start up to and including each token, after each, and in all.
+struct Run {
+  Tile before, after, total;
+};
+
+class Preparer {
+ public:
+  NYBBLE_DEVICE Preparer(const Head& head, Chunk chunk, PrepareMemory& memory, int warp, int lane)
+      : p_(head.p),
+        head_(head),
+        chunk_(chunk),
+        memory_(memory),
+        prepared_(*head.prepared<Prepared>(head.span.tile)),
+        warp_(warp),
+        lane_(lane) {}
+
+  NYBBLE_DEVICE void run() {
+    prefetch_decays();
+    const float key_scales[] = {inverse_length(p_.k, 0), inverse_length(p_.k, 1)};
+    const float query_scales[] = {inverse_length(p_.q, 0), inverse_length(p_.q, 1)};
+    if (threadIdx.x < kDeltaChunk) memory_.beta[threadIdx.x] = beta(threadIdx.x);
+    const float rate = p_.a_log.data ? fast_exp(p_.a_log(0, head_.value_head)) : 0.0f;
+#pragma unroll 1
+    for (int step = 0; step < kSteps; step += 2) {
+      const int first = 16 * step + lane_ % 4 * 8;
+      const Words<4> k[] = {load(p_.k, 0, first), load(p_.k, 1, first)};
+      const Words<4> q[] = {load(p_.q, 0, first), load(p_.q, 1, first)};
+      Vec8 decays[2];
+      load_decays(decays, first, rate);
+#pragma unroll
+      for (int second = 0; second < 2; ++second)
+        advance(step + second, second, scaled(k, key_scales, second), scaled(q, query_scales, second),
+                tile_of(decays, second));
+    }
+    store(own_, warp_);
+#pragma unroll
+    for (int back = 1; back < kTiles; ++back)
+      if (back <= warp_) store(earlier_[back - 1], warp_ - back);
+    __syncthreads();
+    const SharedMatrix<kDeltaChunk> inverse = {memory_.inverse, lane_};
+    if (threadIdx.x < kDeltaChunk) delta::invert(memory_, inverse, threadIdx.x);
+    __syncthreads();
+    delta::store_triangle(prepared_.writes, inverse, warp_);
+  }
+
+ private:
+  NYBBLE_DEVICE int token(int row) const { return 16 * warp_ + row_in_tile(lane_, row); }
+
+  NYBBLE_DEVICE Words<4> load(const Heads<const uint16_t>& array, int row, int first) const {
+    return load_channels(array, head_.span.sequence, chunk_, token(row), head_.key_head, first, p_.key_dim);
+  }
+
+  NYBBLE_DEVICE static Tile scaled(const Words<4> (&rows)[2], const float (&scales)[2], int second) {
+    return tile_of({Vec8::of<Native>(rows[0]) * scales[0], Vec8::of<Native>(rows[1]) * scales[1]}, second);
+  }
+
+  NYBBLE_DEVICE float inverse_length(const Heads<const uint16_t>& array, int row) const {
+    float squares = 0;
+#pragma unroll
+    for (int first = 0; first < kMaxDeltaKeyDim; first += 32)
+      squares += Vec8::of<Native>(load(array, row, first + lane_ % 4 * 8)).squares();
+    squares = warp_sum(squares, 4);
+    return p_.normalize ? rsqrtf(squares + 1e-6f) : 1.0f;
+  }
+
+  NYBBLE_DEVICE float beta(int token) const {
+    if (token >= chunk_.count) return 0;
+    const int64_t at = p_.beta.offset(head_.span.sequence, chunk_.first + token, head_.value_head);
+    const float value = load_float(p_.beta.data, p_.beta_dtype, at);
+    return p_.a_log.data ? sigmoid(value) : value;
+  }
+
+  // A token's row. Those past the end read the last one's.
+  NYBBLE_DEVICE Strided log_decays(int row) const {
+    const int own = chunk_.first + least(token(row), chunk_.count - 1);
+    const int64_t at = p_.log_decay.offset(head_.span.sequence, own, head_.value_head) * size_of(p_.log_decay_dtype);
+    return {static_cast<const uint8_t*>(p_.log_decay.data) + at, p_.log_decay_dtype, 0, p_.channel_stride};
+  }
+
+  NYBBLE_DEVICE void prefetch_decays() const {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) Row(log_decays(row), 0, p_.key_dim).prefetch(lane_ % 4 * 32);
+  }
+
+  NYBBLE_DEVICE void load_decays(Vec8 (&decays)[2], int first, float rate) const {
+#pragma unroll
+    for (int row = 0; row < 2; ++row) decays[row] = Row(log_decays(row), 0, p_.key_dim)[first];
+    if (p_.a_log.data) {
+      const Vec8 bias = Row(p_.dt_bias, head_.value_head, p_.key_dim)[first];
+#pragma unroll
+      for (Vec8& g : decays)
+        g = p_.lower_bound ? g.plus(bias).map([&](float x) { return p_.lower_bound * sigmoid(rate * x); })
+                           : g.plus(bias).map([&](float x) { return -rate * softplus(x); });
+    }
+#pragma unroll
+    for (int row = 0; row < 2; ++row)
+      decays[row] = decays[row].map([&](float g) { return token(row) < chunk_.count ? fast_exp(g) : 1.0f; });
+  }
+
+  // Adds the pairs that lie in opposite halves of a run of 2 * kHalf tokens, and joins the halves.
+  template <int kHalf>
+  NYBBLE_DEVICE void join(Run& run, const Tile& k, const Tile& q) {
+    Tile to_middle, other;
+#pragma unroll
+    for (int n = 0; n < 8; ++n)
+      other.at[n] = kHalf == 8 ? run.total.at[n ^ 2] : __shfl_xor_sync(kAllLanes, run.total.at[n], 4 * kHalf);
+#pragma unroll
+    for (int n = 0; n < 8; ++n) {
+      const bool is_later = kHalf == 8 ? n & 2 : lane_ & 4 * kHalf;
+      to_middle.at[n] = is_later ? run.before.at[n] : run.after.at[n];
+      if (is_later) run.before.at[n] *= other.at[n];
+      if (!is_later) run.after.at[n] *= other.at[n];
+    }
+    run.total = run.total * other;
+    add_own<kHalf>(k * to_middle, q * to_middle);
+  }
+
+  // With a kHalf of 0, each token with itself.
+  template <int kHalf>
+  NYBBLE_DEVICE void add_own(const Tile& k, const Tile& q) {
+    Overlaps all = {};
+    all.add(k, q, k.pairs<Native>());
+#pragma unroll
+    for (int n = 0; n < 8; ++n) {
+      const int i = lane_ / 4, j = lane_ % 4 * 2 + n % 2, down = n / 2 % 2, across = n / 4;  // within 8 x 8, and which
+      const bool is_here = kHalf == 0 ? i == j : i > j && (i ^ j) >= kHalf && (i ^ j) < 2 * kHalf;
+      if (!(kHalf == 8 ? down > across : down == across && is_here)) continue;
+      if (kHalf) own_.keys[n / 4][n % 4] += all.keys[n / 4][n % 4];
+      own_.queries[n / 4][n % 4] += all.queries[n / 4][n % 4];
+    }
+  }
+
+  // Sixteen channels.
+  NYBBLE_DEVICE void advance(int step, int buffer, const Tile& k, const Tile& q, const Tile& decay) {
+    Run run = {decay, decay.map([](float) { return 1.0f; }), decay};
+    add_own<0>(k, q);
+    join<1>(run, k, q), join<2>(run, k, q), join<4>(run, k, q), join<8>(run, k, q);
+    Tile keys = k * run.before, queries = q * run.before, written = k * run.after, kept = run.total;
+    memory_.earlier_keys[buffer][warp_][lane_] = written.pairs<Native>();
+    if (lane_ < 4) memory_.totals[buffer][warp_][lane_] = {kept.at[0], kept.at[1], kept.at[4], kept.at[5]};
+    __syncthreads();
+
+#pragma unroll
+    for (int back = 1; back < kTiles; ++back) {
+      const int other = (warp_ - back) & (kTiles - 1);
+      const Tile total = tile_of(memory_.totals[buffer][other][lane_ % 4]);
+      if (back <= warp_) {
+        earlier_[back - 1].add(keys, queries, memory_.earlier_keys[buffer][other][lane_]);
+        keys = keys * total, queries = queries * total;
+      } else {
+        written = written * total;
+      }
+      kept = kept * total;
+    }
+    prepared_.keys[warp_][step][lane_] = keys.pairs<Native>();
+    prepared_.queries[warp_][step][lane_] = queries.pairs<Native>();
+    prepared_.written[step][warp_][lane_] = transposed(written);
+    if (threadIdx.x < 4) prepared_.kept[step][lane_] = {kept.at[0], kept.at[1], kept.at[4], kept.at[5]};
+  }
+
+  NYBBLE_DEVICE Words<4> transposed(const Tile& tile) const {
+    const SharedMatrix<16> matrix = {memory_.transposing[warp_], lane_};
+    Words<4> b;
+    matrix.store({{tile.at[0], tile.at[1], tile.at[2], tile.at[3]}, {tile.at[4], tile.at[5], tile.at[6], tile.at[7]}},
+                 0, 0);
+    __syncwarp();
+    matrix.load_b_transposed(b.at, 0, 0);
+    return b;
+  }
+
+  // One tile of A into shared memory, and of P into `prepared`.
+  NYBBLE_DEVICE void store(const Overlaps& overlaps, int across) const {
+#pragma unroll
+    for (int n = 0; n < 8; ++n) {
+      const int i = token(n / 2), j = 16 * across + column_in_tile(lane_, n / 2) + n % 2;
+      memory_.lower[j][i] = overlaps.keys[n / 4][n % 4] * memory_.beta[i];
+    }
+    prepared_.reads(warp_, across, lane_) = tile_of(overlaps.queries).pairs<Native>();
+  }
+
+  const DeltaRuleParams& p_;
+  const Head& head_;
+  Chunk chunk_;
+  PrepareMemory& memory_;
+  Prepared& prepared_;
+  int warp_, lane_;
+  Overlaps own_ = {}, earlier_[kTiles - 1] = {};  // the nearest first
+};
+
+}  // namespace nybble::kda
+
+namespace nybble::NYBBLE_TIER {
+
+__global__ void __launch_bounds__(kda::kWarpThreads, Arch::kAsyncCopy ? 3 : 1)
+    kda_prepare_kernel(const __grid_constant__ DeltaRuleParams p) {
+  using namespace kda;
+  const int tile = blockIdx.x / p.value_heads;
+  ptx::follow_previous_kernel();
+  const Head head(p, p.chunks().locate(tile), blockIdx.x % p.value_heads);
+  const Chunk chunk = head.chunk(head.span.tile);
+  delta::clear_skipped(head, chunk, tile);
+  if (head.slot < 0 || chunk.count <= 0) return;
+  Preparer(head, chunk, *reinterpret_cast<PrepareMemory*>(ptx::dynamic_shared_memory()), own_warp(), threadIdx.x % 32)
+      .run();
+}
+
+}  // namespace nybble::NYBBLE_TIER
