@@ -301,7 +301,7 @@ constexpr int kLatentWarps = 4, kLatentLoads = 8;
 // A warp has the token's latent, or some of its heads, for which it reads the angles once. A lane has up to kPieces
 // eights of each.
 template <class T, int kPieces, bool kPairs>
-__global__ void __launch_bounds__(kLatentWarps * 32, kLeastBlocks)
+__global__ void __launch_bounds__(kLatentWarps * 32, Arch::kWgmma ? 5 : 1)
     latent_kernel(const __grid_constant__ LatentParams p) {
   constexpr int kHeads = kLatentLoads / kPieces;
   ptx::follow_previous_kernel();

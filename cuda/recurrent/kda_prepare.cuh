@@ -14,6 +14,7 @@ namespace nybble::kda {
 struct PrepareMemory {
   alignas(16) float lower[kDeltaChunk][kDeltaChunk + 4];  // as in delta::PrepareMemory
   float beta[kDeltaChunk];
+  float scales[2][kDeltaChunk];  // of keys and of queries
   uint8_t inverse[kDeltaChunk * kDeltaChunk * 2];
   uint8_t transposing[kTiles][16 * 16 * 2];
   // For a step and the next: each tile's keys, decayed to its end, and the decay over all of it.
@@ -31,9 +32,11 @@ struct Overlaps {
   }
 };
 
-// The decay within an aligned run of tokens: from its start up to and including each token, after each, and in all.
-struct Run {
-  Tile before, after, total;
+// A tile whose tokens lie in aligned runs of some length.
+struct Runs {
+  Tile keys, queries;  // times the decay from the run's start up to and including the token
+  Tile written;        // the keys, times the decay after the token
+  Tile kept;           // the decay over the whole run
 };
 
 class Preparer {
@@ -49,20 +52,24 @@ class Preparer {
 
   NYBBLE_DEVICE void run() {
     prefetch_decays();
-    const float key_scales[] = {inverse_length(p_.k, 0), inverse_length(p_.k, 1)};
-    const float query_scales[] = {inverse_length(p_.q, 0), inverse_length(p_.q, 1)};
+    const float scales[] = {inverse_length(p_.k, 0), inverse_length(p_.k, 1), inverse_length(p_.q, 0),
+                            inverse_length(p_.q, 1)};
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      if (lane_ % 4 == 0) memory_.scales[i / 2][token(i % 2)] = scales[i];
+    __syncwarp();
     if (threadIdx.x < kDeltaChunk) memory_.beta[threadIdx.x] = beta(threadIdx.x);
-    const float rate = p_.a_log.data ? fast_exp(p_.a_log(0, head_.value_head)) : 0.0f;
 #pragma unroll 1
     for (int step = 0; step < kSteps; step += 2) {
+      lane_ = ptx::own_thread() % 32;  // or a dozen addresses would hold registers throughout
       const int first = 16 * step + lane_ % 4 * 8;
       const Words<4> k[] = {load(p_.k, 0, first), load(p_.k, 1, first)};
       const Words<4> q[] = {load(p_.q, 0, first), load(p_.q, 1, first)};
       Vec8 decays[2];
-      load_decays(decays, first, rate);
+      load_decays(decays, first);
 #pragma unroll
       for (int second = 0; second < 2; ++second)
-        advance(step + second, second, scaled(k, key_scales, second), scaled(q, query_scales, second),
+        advance(step + second, second, scaled(k, memory_.scales[0], second), scaled(q, memory_.scales[1], second),
                 tile_of(decays, second));
     }
     store(own_, warp_);
@@ -83,8 +90,9 @@ class Preparer {
     return load_channels(array, head_.span.sequence, chunk_, token(row), head_.key_head, first, p_.key_dim);
   }
 
-  NYBBLE_DEVICE static Tile scaled(const Words<4> (&rows)[2], const float (&scales)[2], int second) {
-    return tile_of({Vec8::of<Native>(rows[0]) * scales[0], Vec8::of<Native>(rows[1]) * scales[1]}, second);
+  NYBBLE_DEVICE Tile scaled(const Words<4> (&rows)[2], const float* scales, int second) const {
+    return tile_of({Vec8::of<Native>(rows[0]) * scales[token(0)], Vec8::of<Native>(rows[1]) * scales[token(1)]},
+                   second);
   }
 
   NYBBLE_DEVICE float inverse_length(const Heads<const uint16_t>& array, int row) const {
@@ -115,10 +123,11 @@ class Preparer {
     for (int row = 0; row < 2; ++row) Row(log_decays(row), 0, p_.key_dim).prefetch(lane_ % 4 * 32);
   }
 
-  NYBBLE_DEVICE void load_decays(Vec8 (&decays)[2], int first, float rate) const {
+  NYBBLE_DEVICE void load_decays(Vec8 (&decays)[2], int first) const {
 #pragma unroll
     for (int row = 0; row < 2; ++row) decays[row] = Row(log_decays(row), 0, p_.key_dim)[first];
     if (p_.a_log.data) {
+      const float rate = fast_exp(p_.a_log(0, head_.value_head));
       const Vec8 bias = Row(p_.dt_bias, head_.value_head, p_.key_dim)[first];
 #pragma unroll
       for (Vec8& g : decays)
@@ -130,29 +139,26 @@ class Preparer {
       decays[row] = decays[row].map([&](float g) { return token(row) < chunk_.count ? fast_exp(g) : 1.0f; });
   }
 
-  // Adds the pairs that lie in opposite halves of a run of 2 * kHalf tokens, and joins the halves.
+  // Adds the pairs that lie in two neighboring runs of kHalf tokens, and joins those.
   template <int kHalf>
-  NYBBLE_DEVICE void join(Run& run, const Tile& k, const Tile& q) {
-    Tile to_middle, other;
-#pragma unroll
-    for (int n = 0; n < 8; ++n)
-      other.at[n] = kHalf == 8 ? run.total.at[n ^ 2] : __shfl_xor_sync(kAllLanes, run.total.at[n], 4 * kHalf);
+  NYBBLE_DEVICE void join(Runs& runs) {
+    add_own<kHalf>(runs.keys, runs.queries, runs.written);
+    const Tile kept = runs.kept;
 #pragma unroll
     for (int n = 0; n < 8; ++n) {
+      const float other = kHalf == 8 ? kept.at[n ^ 2] : __shfl_xor_sync(kAllLanes, kept.at[n], 4 * kHalf);
       const bool is_later = kHalf == 8 ? n & 2 : lane_ & 4 * kHalf;
-      to_middle.at[n] = is_later ? run.before.at[n] : run.after.at[n];
-      if (is_later) run.before.at[n] *= other.at[n];
-      if (!is_later) run.after.at[n] *= other.at[n];
+      if (is_later) runs.keys.at[n] *= other, runs.queries.at[n] *= other;
+      if (!is_later) runs.written.at[n] *= other;
+      runs.kept.at[n] *= other;
     }
-    run.total = run.total * other;
-    add_own<kHalf>(k * to_middle, q * to_middle);
   }
 
   // With a kHalf of 0, each token with itself.
   template <int kHalf>
-  NYBBLE_DEVICE void add_own(const Tile& k, const Tile& q) {
+  NYBBLE_DEVICE void add_own(const Tile& keys, const Tile& queries, const Tile& written) {
     Overlaps all = {};
-    all.add(k, q, k.pairs<Native>());
+    all.add(keys, queries, written.pairs<Native>());
 #pragma unroll
     for (int n = 0; n < 8; ++n) {
       const int i = lane_ / 4, j = lane_ % 4 * 2 + n % 2, down = n / 2 % 2, across = n / 4;  // within 8 x 8, and which
@@ -165,10 +171,10 @@ class Preparer {
 
   // Sixteen channels.
   NYBBLE_DEVICE void advance(int step, int buffer, const Tile& k, const Tile& q, const Tile& decay) {
-    Run run = {decay, decay.map([](float) { return 1.0f; }), decay};
-    add_own<0>(k, q);
-    join<1>(run, k, q), join<2>(run, k, q), join<4>(run, k, q), join<8>(run, k, q);
-    Tile keys = k * run.before, queries = q * run.before, written = k * run.after, kept = run.total;
+    add_own<0>(k, q, k);
+    Runs runs = {k * decay, q * decay, k, decay};
+    join<1>(runs), join<2>(runs), join<4>(runs), join<8>(runs);
+    auto& [keys, queries, written, kept] = runs;
     memory_.earlier_keys[buffer][warp_][lane_] = written.pairs<Native>();
     if (lane_ < 4) memory_.totals[buffer][warp_][lane_] = {kept.at[0], kept.at[1], kept.at[4], kept.at[5]};
     __syncthreads();
@@ -224,7 +230,7 @@ class Preparer {
 
 namespace nybble::NYBBLE_TIER {
 
-__global__ void __launch_bounds__(kda::kWarpThreads, Arch::kAsyncCopy ? 3 : 1)
+__global__ void __launch_bounds__(kda::kWarpThreads, Arch::kVersion == 90 ? 3 : 1)
     kda_prepare_kernel(const __grid_constant__ DeltaRuleParams p) {
   using namespace kda;
   const int tile = blockIdx.x / p.value_heads;

@@ -22,7 +22,7 @@ class Scanner {
 
   NYBBLE_DEVICE void run() {
     const int chunks = head_.chunks();
-    load_keys(*head_.prepared<Prepared>(0));
+    if constexpr (!Arch::kVolta) load_keys(*head_.prepared<Prepared>(0));
     each_of_state(head_.slot, [](float& own, const float* stored) { own = *stored; });
 #pragma unroll 1
     for (int index = 0; index < chunks; ++index) {
@@ -94,8 +94,10 @@ class Scanner {
     for (int row = 0; row < 2; ++row)
       v[row] =
           load_channels(p_.v, head_.span.sequence, chunk, token(row), head_.value_head, own_values(), p_.value_dim);
-    load_row(triangle, prepared.writes);
+    if constexpr (!Arch::kVolta) load_row(triangle, prepared.writes);
+    if constexpr (Arch::kVolta) load_keys(prepared);  // its MMAs leave no registers for loading ahead
     recall(v, y);
+    if constexpr (Arch::kVolta) load_row(triangle, prepared.writes);
 
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -112,13 +114,12 @@ class Scanner {
     }
 
     load_row(triangle, prepared.reads);
-    if constexpr (!Arch::kVolta) load_keys(next);  // whose MMAs leave no registers for this
+    if constexpr (!Arch::kVolta) load_keys(next);
     __syncthreads();
     update(written, kept);
 #pragma unroll
     for (int half = 0; half < 2; ++half) multiply_row(y[half], triangle, memory_.writes[half]);
     write(chunk, y);
-    if constexpr (Arch::kVolta) load_keys(next);
   }
 
   // R, and the old state's part of Y.

@@ -27,6 +27,8 @@ from support.models import arrays_of, oracle_logits, random_model, random_tokens
 FROM_GRAPHS = {
     **dict.fromkeys(["gemma4-small", "gemma4-experts", "gemma4_unified"], "no phases for"),
     **dict.fromkeys(["olmo2", "olmo3"], "without a norm before them"),
+    **dict.fromkeys(["deepseek_v3", "glm4_moe_lite"], "no phases for LatentAttention"),
+    "kimi_linear": "no phases for Kda",
     "gpt_oss": "attention sinks",
     "minimax_m2": "norms across heads",
     "glm4_moe": "routing but by a plain softmax",

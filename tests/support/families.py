@@ -35,6 +35,10 @@ _GEMMA4 = {
     "hidden_size_per_layer_input": 0,
 }
 
+_LATENTS = {"kv_lora_rank": 40, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 24}
+_LATENTS |= {"heads": (3, 3, 8), "moe_intermediate_size": 24}
+_KDA = {"head_dim": 16, "num_heads": 3, "short_conv_kernel_size": 4, "kda_layers": [1, 2], "full_attn_layers": [3]}
+
 # fmt: off
 FAMILIES = {
     "qwen2": _family("qwen2", hidden=96, tie_word_embeddings=True, rope_theta=1e6, sliding_window=20),
@@ -68,6 +72,12 @@ FAMILIES = {
     "glm4_moe": _family("glm4_moe", layers=3, heads=(6, 2, 32), attention_bias=True, use_qk_norm=True,
                         n_routed_experts=12, n_group=4, topk_group=2, num_experts_per_tok=3, moe_intermediate_size=24,
                         routed_scaling_factor=2.5, num_nextn_predict_layers=0),
+    "deepseek_v3": _family("deepseek_v3", **_LATENTS, q_lora_rank=44, n_routed_experts=12, n_group=4, topk_group=2,
+                           num_experts_per_tok=3, first_k_dense_replace=1, num_nextn_predict_layers=0,
+                           rope_scaling=YARN | {"mscale": 1.5, "mscale_all_dim": 0.7}),
+    "glm4_moe_lite": _family("glm4_moe_lite", **_LATENTS, q_lora_rank=32, n_routed_experts=6, rms_norm_eps=1e-2),
+    "kimi_linear": _family("kimi_linear", layers=3, **_LATENTS, num_experts=4, num_experts_per_token=2,
+                           linear_attn_config=_KDA),
     "minimax_m2": _family("minimax_m2", rotary_dim=8, num_local_experts=7, num_experts_per_tok=3, intermediate_size=24),
     "llama-biases-linear": TINY["llama"] | {"attention_bias": True, "rope_scaling": {"type": "linear", "factor": 3.0}},
     "qwen3-yarn": TINY["qwen3"] | {"rope_scaling": YARN | {"beta_fast": 4, "beta_slow": 0.5}},

@@ -123,7 +123,7 @@ def random_model(config, seed=0, device="cpu"):
 def _scaled(name, noise, model_type):
     """Scales at which each part moves the logits, while rounding errors do not grow from layer to layer."""
     if name.endswith("A_log"):  # from heads that remember for hundreds of tokens to heads that forget in one or two
-        return torch.linspace(-5, 0.5, len(noise), device=noise.device) + 0.2 * noise
+        return torch.linspace(-5, 0.5, noise.numel(), device=noise.device).view_as(noise) + 0.2 * noise
     if name.endswith("dt_bias"):
         return 0.5 * noise
     if re.search(r"norm(_\d)?\.weight$|scale$|layer_scalar$", name):

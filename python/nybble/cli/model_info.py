@@ -4,7 +4,7 @@ from nybble._checks import one_line
 from nybble.cli.terminal import write
 from nybble.engine import memory
 from nybble.engine.summary import Summary, decline_reason, obstacle_on_every_gpu, obstacles, summarize
-from nybble.layers import Architecture, Attention, Experts, find
+from nybble.layers import Architecture, DeltaNet, Experts, Kda, find
 
 
 def model_info(source: str) -> None:
@@ -46,8 +46,9 @@ def _needs(architecture: Architecture, weights: int, itemsize: int) -> str:
 def _layers(architecture: Architecture) -> str:
     layers = architecture.layers
     text = f"{len(layers)} layers of width {architecture.hidden_size:,}"
-    if recurrent := sum(not isinstance(layer.mixer, Attention) for layer in layers):
-        text += f", {recurrent} of them DeltaNet"
+    for kind, name in (DeltaNet, "DeltaNet"), (Kda, "KDA"):
+        if recurrent := len(find(kind, architecture)):
+            text += f", {recurrent} of them {name}"
     if mlp := next(iter(find(Experts, architecture)), None):
         text += f", {mlp.router.top_k} of {mlp.down.shape[0]} experts for each token"
     return text

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from nybble.dispatch import choices
 from nybble.engine.batching import BatchShape, Drawn, Segment
 from nybble.frameworks import Array
-from nybble.layers import Architecture, Batch, Cache, DeltaNet, Experts, Linear, find
+from nybble.layers import Architecture, Batch, Cache, DeltaNet, Experts, Kda, LatentAttention, Linear, find
 from nybble.runtime.arena import Arena, Launch
 from nybble.runtime.arrays import DeviceArray
 from nybble.runtime.driver import Device, Graph
@@ -94,10 +94,13 @@ class Graphs:
 def verifies_exactly(architecture: Architecture) -> bool:
     """Whether a token has the same bits in a step with drafts as in one without.
 
-    `moe` divides its sums by the number of tokens, and so may a tuned `linear`. DeltaNet has kernels for one token.
+    `moe` divides its sums by the number of tokens, as `mla_attention` does and a tuned `linear` may. The delta rule has
+    kernels for one token.
     """
     is_tuned = any(tokens <= _FEW_TOKENS for tokens, *_ in list(choices.TUNED))
-    return not is_tuned and not any(isinstance(part, Experts | DeltaNet) for part in architecture.parts)
+    return not is_tuned and not any(
+        isinstance(part, Experts | DeltaNet | Kda | LatentAttention) for part in architecture.parts
+    )
 
 
 def activation_dtype(device: Device) -> str:

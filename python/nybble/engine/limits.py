@@ -1,6 +1,6 @@
 """The sizes that the ops take on a GPU, checked before any weight is read and named as a config does."""
 
-from nybble.layers import Architecture, Attention, DeltaNet, Experts, find
+from nybble.layers import Architecture, Attention, DeltaNet, Experts, Kda, LatentAttention, find
 
 
 def check_gpu_limits(architecture: Architecture) -> None:
@@ -12,6 +12,12 @@ def check_gpu_limits(architecture: Architecture) -> None:
     for mixer in find(DeltaNet, architecture):
         _need("linear_key_head_dim", mixer.key_dim, 128)
         _need("linear_conv_kernel_dim", mixer.conv.shape[2], 4)
+    for latent in find(LatentAttention, architecture):
+        _need("kv_lora_rank", latent.rank, 512)
+        _need("kv_lora_rank + qk_rope_head_dim", latent.down.shape[0], 576)
+    for kda in find(Kda, architecture):
+        _need("linear_head_dim", kda.head_dim, 128)
+        _need("linear_conv_kernel_dim", kda.convs[0].shape[2], 4)
 
 
 def _need(name: str, size: int, most: int, multiple: int = 1) -> None:

@@ -7,7 +7,7 @@ from math import prod
 from typing import Any
 
 from nybble.engine.context import Context
-from nybble.layers import Architecture, Attention, Experts, find
+from nybble.layers import Architecture, Attention, Experts, LatentAttention, find
 
 
 def bytes_per_token(architecture: Architecture, position: int, low_bit_bytes: Mapping[str, int] | None = None) -> int:
@@ -21,6 +21,7 @@ def bytes_per_token(architecture: Architecture, position: int, low_bit_bytes: Ma
         sizes |= {stack: sizes[stack] * mlp.router.top_k // stack.shape[0] for stack in (*mlp.gate_up, mlp.down)}
     mixers = find(Attention, architecture)
     cached = sum(2 * each.kv_heads * each.head_dim * min(position, each.window or position) for each in mixers)
+    cached += position * sum(each.down.shape[0] for each in find(LatentAttention, architecture))
     return sum(sizes.values()) + 2 * cached
 
 

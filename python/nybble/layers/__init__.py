@@ -7,10 +7,12 @@ arrays, and is captured in CUDA graphs. The megakernel's planner reads the same 
 from nybble.layers.attention import Attention
 from nybble.layers.batch import Batch, Cache, Sampling
 from nybble.layers.delta_net import DeltaNet
+from nybble.layers.kda import Kda
+from nybble.layers.latent import LatentAttention
 from nybble.layers.mlp import Experts, Mlp, Router
 from nybble.layers.mtp import Mtp, draft_vocabulary
 from nybble.layers.norm import Norm
-from nybble.layers.parameters import EACH, Linear, Tensor, Vector
+from nybble.layers.parameters import EACH, HeadLinear, Linear, Tensor, Vector
 from nybble.layers.ranks import Ranks
 from nybble.layers.rotary import Rotary
 from nybble.layers.transformer import Architecture, Layer, find
@@ -23,6 +25,9 @@ __all__ = [
     "Cache",
     "DeltaNet",
     "Experts",
+    "HeadLinear",
+    "Kda",
+    "LatentAttention",
     "Layer",
     "Linear",
     "Mlp",

@@ -47,7 +47,7 @@ class DeltaNet:
     def __call__(self, x: Array, batch: Batch) -> Array:
         tokens, keys = len(x), self.key_heads * self.key_dim
         qkv, z, b, a = self.in_proj.split(self.in_proj(x))
-        qkv = self._convolved(qkv, batch)
+        qkv = convolved(qkv, self.taps, self.conv_state, batch)
         q, k = (qkv[:, start : start + keys].reshape(tokens, self.key_heads, -1) for start in (0, keys))
         v = qkv[:, 2 * keys :].reshape(tokens, self.value_heads, -1)
 
@@ -83,10 +83,11 @@ class DeltaNet:
             value_heads=values.size,
         )
 
-    def _convolved(self, x: Array, batch: Batch) -> Array:
-        conv = partial(causal_conv, weight=self.taps.array, state=batch.caches[self.conv_state], activation="silu")
-        if batch.snapshots is None:
-            return conv(x, offsets=batch.offsets, slots=batch.state_slots, checkpoints=batch.checkpoints)[0]
-        for t in range(len(x)):  # the op keeps one state of a sequence, so each slot reads the tokens up to its own
-            y, _ = conv(x[: t + 1], slots=batch.snapshots[0, t : t + 1])
-        return y
+
+def convolved(x: Array, taps: Vector, state: Cache, batch: Batch) -> Array:
+    conv = partial(causal_conv, weight=taps.array, state=batch.caches[state], activation="silu")
+    if batch.snapshots is None:
+        return conv(x, offsets=batch.offsets, slots=batch.state_slots, checkpoints=batch.checkpoints)[0]
+    for t in range(len(x)):  # the op keeps one state of a sequence, so each slot reads the tokens up to its own
+        y, _ = conv(x[: t + 1], slots=batch.snapshots[0, t : t + 1])
+    return y

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble.frameworks import Array
+from nybble.ops.heads import head_linear
 from nybble.ops.linear import linear
 from nybble.weights import Weight
 
@@ -77,6 +78,16 @@ class Vector:
     @classmethod
     def of(cls, tensor: Tensor) -> "Vector":
         return cls(lambda read: read(tensor))
+
+
+class HeadLinear(Vector):
+    """A matrix for each head, ``[heads, outputs, inputs]``. Whatever its tensors' format, it has the activations'."""
+
+    def __init__(self, make: Callable[[Read], NDArray[np.float32]]) -> None:
+        super().__init__(lambda read: np.ascontiguousarray(make(read)))
+
+    def __call__(self, x: Array) -> Array:
+        return head_linear(x, self.array)
 
 
 class Linear:

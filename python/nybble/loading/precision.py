@@ -1,7 +1,7 @@
 """Which of a model's tensors are quantized, and which stay as they are stored."""
 
 from nybble._checks import show
-from nybble.layers import Architecture, DeltaNet, Experts, Layer, Linear, Mtp, Tensor, find
+from nybble.layers import Architecture, DeltaNet, Experts, Kda, Layer, Linear, Mtp, Tensor, find
 from nybble.weights.arguments import choice
 from nybble.weights.quantizers import _KINDS
 
@@ -44,10 +44,11 @@ def quantized_mtp_tensors(mtp: Mtp | None, format: str, keep: str | None) -> lis
 
 
 def _projections(layer: Layer | Mtp) -> list[Tensor]:
-    """Without DeltaNet's decay and beta, which have one row a head and whose errors the state would accumulate.
+    """Without the gates of DeltaNet and KDA, which have few rows and whose errors the state would accumulate.
 
     And without the router and the shared expert's gate, which are small and decide what a token meets.
     """
     kept = {tensor for mixer in find(DeltaNet, layer) for tensor in mixer.ba}
+    kept |= {tensor for mixer in find(Kda, layer) for tensor in (*mixer.gates_down, mixer.beta)}
     kept |= {tensor for mlp in find(Experts, layer) for tensor in mlp.routing.parts}
     return [tensor for linear in find(Linear, layer) for tensor in linear.parts if tensor not in kept]

@@ -11,13 +11,14 @@ import numpy as np
 from nybble import frameworks
 from nybble.dispatch import call
 from nybble.frameworks import Array, dlpack
-from nybble.layers import Architecture, Linear, Tensor, Vector, find
+from nybble.layers import Architecture, HeadLinear, Linear, Tensor, Vector, find
 from nybble.layers.parameters import TILE_ROWS
 from nybble.loading.matrices import BF16, Matrices, Matrix, Storage, split
 from nybble.loading.values import Advance, Value, read_floats
 from nybble.runtime.arena import Arena
 from nybble.runtime.arrays import DeviceArray
 from nybble.runtime.driver import Device
+from nybble.runtime.dtypes import dtype_named
 from nybble.weights import Weight, dequantize, marks
 from nybble.weights.fields import Kind
 from nybble.weights.packing import Meta, layouts
@@ -65,8 +66,7 @@ class Uploader:
         return placed
 
     def vectors(self, vectors: Iterable[Vector]) -> None:
-        read = partial(read_floats, self._arrays)
-        arrays = {vector: vector.make(read) for vector in dict.fromkeys(vectors)}
+        arrays = {vector: self._made(vector) for vector in dict.fromkeys(vectors)}
         places = self._allocate([array.nbytes for array in arrays.values()])
         for (vector, array), place in zip(arrays.items(), places, strict=True):
             self._device.upload(place.address, array)
@@ -76,8 +76,14 @@ class Uploader:
     def overwrite_vectors(self, vectors: Iterable[Vector]) -> None:
         for vector in dict.fromkeys(vectors):
             with suppress(KeyError):  # it is of an MTP head that the update leaves as it is
-                self._device.upload(vector.array.address, vector.make(partial(read_floats, self._arrays)))
+                self._device.upload(vector.array.address, self._made(vector))
         self._device.synchronize()
+
+    def _made(self, vector: Vector) -> Array:
+        array = vector.make(partial(read_floats, self._arrays))
+        if isinstance(vector, HeadLinear):
+            return array.astype(dtype_named("bfloat16" if self._device.kernels.has_bf16 else "float16"))
+        return array
 
     def _allocate(self, sizes: list[int]) -> list[DeviceArray]:
         starts = list(accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0))

@@ -14,7 +14,7 @@ from nybble.checkpoint.tensors import Tensors
 from nybble.frameworks import Array
 from nybble.layers import EACH, Architecture, Tensor, find
 from nybble.models.decoder import EMBEDDING, head_beside
-from nybble.weights import Weight, dense
+from nybble.weights import Weight, dense, dequantize
 from nybble.weights.arguments import FLOATS, check_has_values
 
 Value = Array | Weight
@@ -56,7 +56,10 @@ class Values(Tensors[Value]):
 
 
 def read_floats(arrays: Mapping[str, Value], tensor: Tensor) -> NDArray[np.float32]:
-    return frameworks.to_numpy(arrays[tensor.name]).astype(np.float32)
+    value = arrays[tensor.name]
+    return frameworks.to_numpy(dequantize(value.to(np.empty(0))) if isinstance(value, Weight) else value).astype(
+        np.float32
+    )
 
 
 def stored_tensors(architecture: Architecture) -> list[Tensor]:

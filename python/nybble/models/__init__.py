@@ -7,11 +7,13 @@ from typing import Any
 from nybble._checks import show
 from nybble.layers import Architecture
 from nybble.models import (  # noqa: F401 - each registers itself
+    deepseek_v3,
     gemma,
     gemma4,
     glm4_moe,
     gpt_oss,
     granite,
+    kimi_linear,
     llama,
     minimax_m2,
     mistral,

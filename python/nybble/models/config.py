@@ -52,6 +52,12 @@ class Config:
     def size(self, key: str, default: int | None = None, *, limit: int = 1 << 20) -> int:
         return integer(f"{self.name}.{key}", self.get(key, default), 1, limit)
 
+    def vectors(self, key: str, default: int | None = None) -> int:
+        """A head's size, which kernels take in pieces of 8."""
+        if (size := self.size(key, default, limit=4096)) % 8:
+            raise ValueError(f"{self.name}.{key} is {size}, but must be a multiple of 8")
+        return size
+
     def positive(self, key: str, default: float | None = None, *, low: float = 0, limit: float = 1e30) -> float:
         """Here a null is refused. No tensor's shape would reveal that the default was the wrong guess."""
         value = self.get(key) if key in self else None if key in self.declared else self.get(key, default)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from nybble._checks import show
 from nybble.checkpoint.gguf import Gguf
 from nybble.checkpoint.tensors import Tensors, naming
-from nybble.layers import Attention, DeltaNet, Experts, Norm, Tensor, find
+from nybble.layers import Attention, DeltaNet, Experts, Kda, Norm, Tensor, find
 from nybble.models import describe
 from nybble.models.decoder import MTP_PREFIX
 from nybble.models.gguf_keys import DIVISORS, GgufKeys
@@ -152,6 +152,8 @@ class GgufModel(Tensors[Any]):
             yield from self._attention(mixer, mixer.qkv_biases)
         for delta_net in find(DeltaNet, part):
             yield from self._delta_net(delta_net)
+        for kda in find(Kda, part):
+            yield from self._kda(kda)
         for gate in filter(None, (mlp.shared_gate for mlp in find(Experts, part))):
             name = self._name(gate.name)
             if name in self._file and len(self._file.shape(name)) == 1:  # writers differ on whether a row is a matrix
@@ -187,12 +189,24 @@ class GgufModel(Tensors[Any]):
         if (bare := self._name(mixer.dt_bias.name).removesuffix(".bias")) in self._file:  # as Ollama writes it
             yield self._as_is(mixer.dt_bias, name=bare)
 
+    def _kda(self, mixer: Kda) -> Iterator[_Pair]:
+        """Writers differ in the axes of size 1."""
+        for tensor in (*mixer.convs, mixer.a_log):
+            shape = self._keys.shape(self._name(tensor.name))
+            fits = [size for size in shape if size > 1] == [size for size in tensor.shape if size > 1]
+            restore = partial(_reshaped, tensor.shape, _log_of_negated if tensor == mixer.a_log else np.asarray)
+            yield self._as_is(tensor, shape=shape if fits else tensor.shape, restore=restore)
+
     def _refuse_unused(self) -> None:
         """The blocks past the model's depth are those of the MTP head, which only guesses further tokens."""
         for name in sorted(self._file.keys() - {*DIVISORS, *(origin.name for origin in self._entries.values())}):
             block = re.match(r"blk\.(\d{1,9})\.", name)
             if not (_UNNEEDED.search(name) or (block and self._keys.depth <= int(block[1]) < self._keys.blocks)):
                 raise ValueError(f"{self._file.path} has a tensor {show(name)}, for which the model has no place")
+
+
+def _reshaped(shape: tuple[int, ...], restore: Callable[[_Floats], _Floats], values: _Floats) -> _Floats:
+    return restore(values).reshape(shape)
 
 
 @np.errstate(divide="ignore")  # a head that never forgets

@@ -58,7 +58,7 @@ class GgufKeys(Config):
 
     def completed(self, own: Settings) -> Settings:
         """With the usual settings, where the architecture has not given its `own`."""
-        self.choice("attention.value_length", self.head_dim)
+        self.refuse_unless("attention.value_length", self.head_dim)
         self.choice("attention.causal", True)
         usual: Settings = {
             "vocab_size": math.prod(self.shape(EMBEDDING)[:-1]),

@@ -1,8 +1,9 @@
 """GLM-4.5 to 4.7: experts with sigmoid scores beside a shared one, after a few dense layers. Half of a head turns."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
-from nybble.layers import Architecture, Experts, Mlp
+from nybble.layers import Architecture, Experts
 from nybble.models import experts
 from nybble.models.decoder import Decoder
 from nybble.models.gguf_keys import GgufKeys, Settings
@@ -14,11 +15,9 @@ _GGUF_MODULES = {
 }
 
 
-def _from_gguf(keys: GgufKeys) -> Settings:
+def experts_from_gguf(keys: GgufKeys) -> Settings:
     keys.choice("expert_gating_func", 2)  # sigmoid
     return keys.experts(renormalized=False) | {
-        "rope_parameters": keys.rope(partial=True),
-        "use_qk_norm": keys.has("attn_q_norm.weight"),
         "first_k_dense_replace": keys.count("leading_dense_block_count"),
         "n_shared_experts": keys.count("expert_shared_count"),
         "routed_scaling_factor": keys.get("expert_weights_scale", 0) or 1,
@@ -27,11 +26,26 @@ def _from_gguf(keys: GgufKeys) -> Settings:
     }
 
 
+def _from_gguf(keys: GgufKeys) -> Settings:
+    attention = {"rope_parameters": keys.rope(partial=True), "use_qk_norm": keys.has("attn_q_norm.weight")}
+    return experts_from_gguf(keys) | attention
+
+
 @register("glm4_moe", classes=("Glm4MoeForCausalLM",), gguf=GgufNames("glm4moe", _from_gguf, modules=_GGUF_MODULES))
 def describe(decoder: Decoder) -> Architecture:
     decoder = decoder.with_defaults(max_position_embeddings=131072, partial_rotary_factor=0.5, rms_norm_eps=1e-5)
     decoder = decoder.with_defaults(num_key_value_heads=8, num_experts_per_tok=8, norm_topk_prob=True)
     decoder = decoder.with_defaults(first_k_dense_replace=1, n_shared_experts=1, num_nextn_predict_layers=1)
+    config, sparse, rotary = decoder.config, mixture(decoder), decoder.rotary(partial=True)
+    normed, biased = config.flag("use_qk_norm"), "qkv" * config.flag("attention_bias")
+    mixers = (decoder.attention(i, rotary, normed=normed, biased=biased) for i, _ in enumerate(decoder.layer_types()))
+    dense = config.count("first_k_dense_replace")
+    model = decoder.assemble(mixers, lambda i: (decoder.mlp if i < dense else sparse)(f"layers.{i}.mlp"))
+    return without_predictors(decoder, model)
+
+
+def mixture(decoder: Decoder) -> Callable[[str], Experts]:
+    """From a block's name to its experts."""
     config, count = decoder.config, experts.count(decoder)
     config.choice("scoring_func", "sigmoid")
     groups, width = config.size("n_group", 1, limit=count), config.size("moe_intermediate_size")
@@ -42,10 +56,7 @@ def describe(decoder: Decoder) -> Architecture:
             f"which topk_group, {top_groups}, hold num_experts_per_tok"
         )
 
-    def mlp(layer: int) -> Mlp | Experts:
-        at = f"layers.{layer}.mlp"
-        if layer < config.count("first_k_dense_replace"):
-            return decoder.mlp(at)
+    def block(at: str) -> Experts:
         router = replace(
             experts.router(decoder, f"{at}.gate"),
             renormalize=config.flag("norm_topk_prob"),
@@ -58,11 +69,10 @@ def describe(decoder: Decoder) -> Architecture:
         routed = experts.describe(decoder, at, router, width)
         return replace(routed, shared=decoder.mlp(f"{at}.shared_experts", shared * width)) if shared else routed
 
-    rotary, normed, biased = (
-        decoder.rotary(partial=True),
-        config.flag("use_qk_norm"),
-        "qkv" * config.flag("attention_bias"),
-    )
-    mixers = (decoder.attention(i, rotary, normed=normed, biased=biased) for i, _ in enumerate(decoder.layer_types()))
-    predictors = range(decoder.depth, decoder.depth + config.count("num_nextn_predict_layers", 64))  # of the MTP head
-    return replace(decoder.assemble(mixers, mlp), unused=tuple(f"{decoder.prefix}layers.{i}." for i in predictors))
+    return block
+
+
+def without_predictors(decoder: Decoder, model: Architecture) -> Architecture:
+    """The layers after the last are an MTP head, which nybble does not run."""
+    predictors = range(decoder.depth, decoder.depth + decoder.config.count("num_nextn_predict_layers", 64))
+    return replace(model, unused=tuple(f"{decoder.prefix}layers.{i}." for i in predictors))
