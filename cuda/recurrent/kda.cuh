@@ -45,11 +45,12 @@ NYBBLE_DEVICE Tile tile_of(const Vec8 (&rows)[2], int second) {
 // The same four factors in both rows.
 NYBBLE_DEVICE Tile tile_of(const float4& x) { return {x.x, x.y, x.x, x.y, x.z, x.w, x.z, x.w}; }
 
-// Eight channels of a token's q, k or v, or zeros past the chunk or the row.
-NYBBLE_DEVICE Words<4> load_channels(const Heads<const uint16_t>& array, int sequence, Chunk chunk, int token, int head,
-                                     int first, int channels) {
+// Some channels of a token's q, k or v, or zeros past the chunk or the row.
+template <int kPairs>
+NYBBLE_DEVICE Words<kPairs> load_channels(const Heads<const uint16_t>& array, int sequence, Chunk chunk, int token,
+                                          int head, int first, int channels) {
   if (token >= chunk.count || first >= channels) return {};
-  return *reinterpret_cast<const Words<4>*>(array(sequence, chunk.first + token, head) + first);
+  return *reinterpret_cast<const Words<kPairs>*>(array(sequence, chunk.first + token, head) + first);
 }
 
 }  // namespace nybble::kda

@@ -12,10 +12,15 @@
 namespace nybble::kda {
 
 struct PrepareMemory {
-  alignas(16) float lower[kDeltaChunk][kDeltaChunk + 4];  // as in delta::PrepareMemory
+  union {
+    float4 decays[kSteps][2][kWarpThreads];  // each thread's own tiles, until the last step
+    struct {
+      alignas(16) float lower[kDeltaChunk][kDeltaChunk + 4];  // as in delta::PrepareMemory
+      uint8_t inverse[kDeltaChunk * kDeltaChunk * 2];
+    } solving;
+  };
   float beta[kDeltaChunk];
   float scales[2][kDeltaChunk];  // of keys and of queries
-  uint8_t inverse[kDeltaChunk * kDeltaChunk * 2];
   uint8_t transposing[kTiles][16 * 16 * 2];
   // For a step and the next: each tile's keys, decayed to its end, and the decay over all of it.
   Words<4> earlier_keys[2][kTiles][32];
@@ -60,25 +65,21 @@ class Preparer {
     __syncwarp();
     if (threadIdx.x < kDeltaChunk) memory_.beta[threadIdx.x] = beta(threadIdx.x);
 #pragma unroll 1
-    for (int step = 0; step < kSteps; step += 2) {
+    for (int step = 0; step < kSteps; step += 2) load_decays(step);
+#pragma unroll 1
+    for (int step = 0; step < kSteps; ++step) {
       lane_ = ptx::own_thread() % 32;  // or a dozen addresses would hold registers throughout
-      const int first = 16 * step + lane_ % 4 * 8;
-      const Words<4> k[] = {load(p_.k, 0, first), load(p_.k, 1, first)};
-      const Words<4> q[] = {load(p_.q, 0, first), load(p_.q, 1, first)};
-      Vec8 decays[2];
-      load_decays(decays, first);
-#pragma unroll
-      for (int second = 0; second < 2; ++second)
-        advance(step + second, second, scaled(k, memory_.scales[0], second), scaled(q, memory_.scales[1], second),
-                tile_of(decays, second));
+      const float4 decay[] = {memory_.decays[step][0][threadIdx.x], memory_.decays[step][1][threadIdx.x]};
+      advance(step, scaled(p_.k, memory_.scales[0], step), scaled(p_.q, memory_.scales[1], step),
+              {decay[0].x, decay[0].y, decay[0].z, decay[0].w, decay[1].x, decay[1].y, decay[1].z, decay[1].w});
     }
     store(own_, warp_);
 #pragma unroll
     for (int back = 1; back < kTiles; ++back)
       if (back <= warp_) store(earlier_[back - 1], warp_ - back);
     __syncthreads();
-    const SharedMatrix<kDeltaChunk> inverse = {memory_.inverse, lane_};
-    if (threadIdx.x < kDeltaChunk) delta::invert(memory_, inverse, threadIdx.x);
+    const SharedMatrix<kDeltaChunk> inverse = {memory_.solving.inverse, lane_};
+    if (threadIdx.x < kDeltaChunk) delta::invert(memory_.solving.lower, memory_.beta, inverse, threadIdx.x);
     __syncthreads();
     delta::store_triangle(prepared_.writes, inverse, warp_);
   }
@@ -86,20 +87,24 @@ class Preparer {
  private:
   NYBBLE_DEVICE int token(int row) const { return 16 * warp_ + row_in_tile(lane_, row); }
 
-  NYBBLE_DEVICE Words<4> load(const Heads<const uint16_t>& array, int row, int first) const {
-    return load_channels(array, head_.span.sequence, chunk_, token(row), head_.key_head, first, p_.key_dim);
+  template <int kPairs>
+  NYBBLE_DEVICE Words<kPairs> load(const Heads<const uint16_t>& array, int row, int first) const {
+    return load_channels<kPairs>(array, head_.span.sequence, chunk_, token(row), head_.key_head, first, p_.key_dim);
   }
 
-  NYBBLE_DEVICE Tile scaled(const Words<4> (&rows)[2], const float* scales, int second) const {
-    return tile_of({Vec8::of<Native>(rows[0]) * scales[token(0)], Vec8::of<Native>(rows[1]) * scales[token(1)]},
-                   second);
+  NYBBLE_DEVICE Tile scaled(const Heads<const uint16_t>& array, const float* scales, int step) const {
+    const int first = channel_at(16 * step + lane_ % 4 * 2);
+    const Words<2> upper = load<2>(array, 0, first), lower = load<2>(array, 1, first);
+    const float a = scales[token(0)], b = scales[token(1)];
+    return Tile::of<Native>(Words<4>{upper.at[0], lower.at[0], upper.at[1], lower.at[1]}) *
+           Tile{a, a, b, b, a, a, b, b};
   }
 
   NYBBLE_DEVICE float inverse_length(const Heads<const uint16_t>& array, int row) const {
     float squares = 0;
 #pragma unroll
     for (int first = 0; first < kMaxDeltaKeyDim; first += 32)
-      squares += Vec8::of<Native>(load(array, row, first + lane_ % 4 * 8)).squares();
+      squares += Vec8::of<Native>(load<4>(array, row, first + lane_ % 4 * 8)).squares();
     squares = warp_sum(squares, 4);
     return p_.normalize ? rsqrtf(squares + 1e-6f) : 1.0f;
   }
@@ -123,7 +128,10 @@ class Preparer {
     for (int row = 0; row < 2; ++row) Row(log_decays(row), 0, p_.key_dim).prefetch(lane_ % 4 * 32);
   }
 
-  NYBBLE_DEVICE void load_decays(Vec8 (&decays)[2], int first) const {
+  // Of this step and the next.
+  NYBBLE_DEVICE void load_decays(int step) const {
+    const int first = 16 * step + lane_ % 4 * 8;
+    Vec8 decays[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) decays[row] = Row(log_decays(row), 0, p_.key_dim)[first];
     if (p_.a_log.data) {
@@ -137,6 +145,11 @@ class Preparer {
 #pragma unroll
     for (int row = 0; row < 2; ++row)
       decays[row] = decays[row].map([&](float g) { return token(row) < chunk_.count ? fast_exp(g) : 1.0f; });
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float *upper = decays[0].at + 2 * i, *lower = decays[1].at + 2 * i;
+      memory_.decays[step + i / 2][i % 2][threadIdx.x] = {upper[0], upper[1], lower[0], lower[1]};
+    }
   }
 
   // Adds the pairs that lie in two neighboring runs of kHalf tokens, and joins those.
@@ -170,7 +183,8 @@ class Preparer {
   }
 
   // Sixteen channels.
-  NYBBLE_DEVICE void advance(int step, int buffer, const Tile& k, const Tile& q, const Tile& decay) {
+  NYBBLE_DEVICE void advance(int step, const Tile& k, const Tile& q, const Tile& decay) {
+    const int buffer = step % 2;
     add_own<0>(k, q, k);
     Runs runs = {k * decay, q * decay, k, decay};
     join<1>(runs), join<2>(runs), join<4>(runs), join<8>(runs);
@@ -212,7 +226,7 @@ class Preparer {
 #pragma unroll
     for (int n = 0; n < 8; ++n) {
       const int i = token(n / 2), j = 16 * across + column_in_tile(lane_, n / 2) + n % 2;
-      memory_.lower[j][i] = overlaps.keys[n / 4][n % 4] * memory_.beta[i];
+      memory_.solving.lower[j][i] = overlaps.keys[n / 4][n % 4] * memory_.beta[i];
     }
     prepared_.reads(warp_, across, lane_) = tile_of(overlaps.queries).pairs<Native>();
   }

@@ -9,6 +9,7 @@
 namespace nybble::kda {
 
 constexpr int kScanRows = 32, kChunksAhead = 2;
+constexpr bool kLoadsAhead = !Arch::kVolta;  // whose MMAs leave no registers for that
 
 struct ScanMemory {
   uint8_t state[kScanRows * kMaxDeltaKeyDim * 2];
@@ -22,7 +23,7 @@ class Scanner {
 
   NYBBLE_DEVICE void run() {
     const int chunks = head_.chunks();
-    if constexpr (!Arch::kVolta) load_keys(*head_.prepared<Prepared>(0));
+    if constexpr (kLoadsAhead) load_keys(*head_.prepared<Prepared>(0));
     each_of_state(head_.slot, [](float& own, const float* stored) { own = *stored; });
 #pragma unroll 1
     for (int index = 0; index < chunks; ++index) {
@@ -93,11 +94,9 @@ class Scanner {
 #pragma unroll
     for (int row = 0; row < 2; ++row)
       v[row] =
-          load_channels(p_.v, head_.span.sequence, chunk, token(row), head_.value_head, own_values(), p_.value_dim);
-    if constexpr (!Arch::kVolta) load_row(triangle, prepared.writes);
-    if constexpr (Arch::kVolta) load_keys(prepared);  // its MMAs leave no registers for loading ahead
-    recall(v, y);
-    if constexpr (Arch::kVolta) load_row(triangle, prepared.writes);
+          load_channels<4>(p_.v, head_.span.sequence, chunk, token(row), head_.value_head, own_values(), p_.value_dim);
+    load_row(triangle, prepared.writes);
+    recall(prepared, v, y);
 
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -114,7 +113,7 @@ class Scanner {
     }
 
     load_row(triangle, prepared.reads);
-    if constexpr (!Arch::kVolta) load_keys(next);
+    if constexpr (kLoadsAhead) load_keys(next);
     __syncthreads();
     update(written, kept);
 #pragma unroll
@@ -123,17 +122,22 @@ class Scanner {
   }
 
   // R, and the old state's part of Y.
-  NYBBLE_DEVICE void recall(const Words<4> (&v)[2], Sums (&y)[2]) const {
+  NYBBLE_DEVICE void recall(const Prepared& prepared, const Words<4> (&v)[2], Sums (&y)[2]) const {
     const delta::Keys state = {memory_.state, lane_};
 #pragma unroll
     for (int i = 0; i < 4; ++i) state.store(state_[i / 2][i % 2], 16 * (i / 2), 32 * warp_ + 16 * (i % 2));
     __syncthreads();
     Sums wrong[2] = {};
+#pragma unroll(kLoadsAhead ? kSteps : 1)
+    for (int step = 0; step < kSteps; ++step) {
+      const Words<4> k = kLoadsAhead ? keys_[step] : prepared.keys[warp_][step][lane_];
+      const Words<4> q = kLoadsAhead ? queries_[step] : prepared.queries[warp_][step][lane_];
 #pragma unroll
-    for (int i = 0; i < 2 * kSteps; ++i) {
-      Operand b;
-      state.load_b(b, 16 * (i % 2), 16 * (i / 2));
-      multiply_tile<Native>(wrong[i % 2], keys_[i / 2].at, b), multiply_tile<Native>(y[i % 2], queries_[i / 2].at, b);
+      for (int half = 0; half < 2; ++half) {
+        Operand b;
+        state.load_b(b, 16 * half, 16 * step);
+        multiply_tile<Native>(wrong[half], k.at, b), multiply_tile<Native>(y[half], q.at, b);
+      }
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

@@ -81,8 +81,9 @@ NYBBLE_DEVICE void overlap_tile(PrepareMemory& memory, Prepared& prepared, int d
 }
 
 // A thread finds one column by substitution. It is in fp32, since with similar keys the terms nearly cancel.
-NYBBLE_DEVICE void invert(const auto& memory, const SharedMatrix<kDeltaChunk>& inverse, int column) {
-  const float beta = memory.beta[column];
+NYBBLE_DEVICE void invert(const float (&lower)[kDeltaChunk][kDeltaChunk + 4], const float* betas,
+                          const SharedMatrix<kDeltaChunk>& inverse, int column) {
+  const float beta = betas[column];
   float x[kDeltaChunk];
 #pragma unroll
   for (int i = 0; i < kDeltaChunk; ++i) x[i] = i == column ? beta : 0.0f;
@@ -90,7 +91,7 @@ NYBBLE_DEVICE void invert(const auto& memory, const SharedMatrix<kDeltaChunk>& i
   for (int j = 0; j < kDeltaChunk; ++j) {
 #pragma unroll
     for (int i = (j + 1) / 4 * 4; i < kDeltaChunk; i += 4) {
-      const float4 a = *reinterpret_cast<const float4*>(&memory.lower[j][i]);
+      const float4 a = *reinterpret_cast<const float4*>(&lower[j][i]);
       if (i > j) x[i] -= a.x * x[j];
       if (i + 1 > j) x[i + 1] -= a.y * x[j];
       if (i + 2 > j) x[i + 2] -= a.z * x[j];
@@ -163,7 +164,7 @@ __global__ void __launch_bounds__(delta::kWarpThreads, Arch::kAsyncCopy ? 4 : 1)
     prepared.factors[token] = {fast_exp(running) * key, fast_exp(running) * memory.scales[1][token],
                                fast_exp(last - running) * key, fast_exp(last)};
   } else {
-    invert(memory, inverse, token);
+    invert(memory.lower, memory.beta, inverse, token);
   }
   __syncthreads();
   store_triangle(prepared.writes, inverse, warp);
