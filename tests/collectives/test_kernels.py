@@ -1,11 +1,10 @@
 """The kernels behind `Communicator`, with several ranks on one GPU, real or emulated."""
 
-import ctypes
-
 import pytest
 
 from support import tiers
 from support.collectives.launch import expect_to_pass
+from support.emulated_ranks import library_of
 
 MESSAGES = ["small_messages", "large_messages", "the_limit"]
 FAULTS = ["a_late_rank", "another_call", "closing_frees", "a_dead_rank"]
@@ -23,13 +22,6 @@ ON_A_GPU = {
     # Processes take turns on a GPU, so each call takes milliseconds.
     ("sm_90a", "processes", 2): ["no_peer_access", *MESSAGES, "graph_replay", "back_to_back", *FAULTS],
 }
-
-
-def library_of(address):
-    """The file that an address was loaded from."""
-    found = (ctypes.c_char_p * 4)()
-    assert ctypes.CDLL(None).dladdr(ctypes.c_void_p(address), found)
-    return found[0].decode()
 
 
 @pytest.mark.parametrize(("ranks", "scenario"), [(ranks, name) for ranks, names in EMULATED.items() for name in names])

@@ -2,10 +2,16 @@
 
 import json
 import mmap
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_HUGE_PAGE = 2 << 20  # touching one byte may map so many
 
 
 def is_present(path: Path) -> bool:
@@ -31,6 +37,24 @@ def map_weights(path: Path) -> bytes | mmap.mmap:
         if start.startswith(b"version https://git-lfs"):
             raise ValueError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`")
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if start else start  # nothing cannot be mapped
+
+
+def on_loan(view: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """A contiguous part of an array over a mapped file, whose pages leave the process's memory with its last view."""
+    file: Any = view.base
+    contents, start = file.base.obj, view.ctypes.data - file.ctypes.data
+    if not view.size:
+        return view
+    own = np.frombuffer(contents, np.uint8)  # which becomes the base of all views of the result
+    weakref.finalize(own, _let_go, contents, start, start + view.size).atexit = False
+    return own[start : start + view.size].reshape(view.shape)
+
+
+def _let_go(contents: mmap.mmap, start: int, end: int) -> None:
+    """The file stays in the kernel's cache, so a neighbor that is still in use loses nothing."""
+    start, end = start // _HUGE_PAGE * _HUGE_PAGE, -(-end // _HUGE_PAGE) * _HUGE_PAGE
+    with suppress(OSError):  # a process may have locked all its memory
+        contents.madvise(mmap.MADV_DONTNEED, start, end - start)
 
 
 def read_text(path: Path) -> str:

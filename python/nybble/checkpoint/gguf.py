@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble._checks import show
+from nybble.checkpoint.files import on_loan
 from nybble.checkpoint.gguf_header import Header, Record
 from nybble.checkpoint.tensors import Tensors, naming
 from nybble.runtime.dtypes import dtype_named
@@ -45,8 +46,9 @@ class Gguf(Tensors[Any]):
         return tuple(self._entries[name].shape)
 
     def read(self, name: str, rows: slice | NDArray[np.intp] | None = None) -> Any:
-        """A tensor, or these rows of a matrix. No block spans two rows, so they are picked before any is parsed."""
+        """A tensor, or these rows or experts. No block spans two rows, so they are picked before any is parsed."""
         record = self._entries[name]
+        record = record if record.data is None else record._replace(data=on_loan(record.data))
         with naming(name):
             scale = _value(self._scales[name]) if name in self._scales else None
             if rows is not None and len(record.shape) == 1 and record.type in _PLAIN:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -87,7 +88,20 @@ class QuantizedTensors(Tensors[Any]):
             for part in matrix.parts.values() if (matrix := self._entries[name]) else [name]:
                 self._tensors[part]
 
+    def length(self, name: str) -> int | None:
+        """A quantized tensor has pieces only if it is a stack, of which each part has every expert's own values."""
+        matrix = self._entries[name]
+        shapes = [self._tensors[part].shape for part in (matrix.parts.values() if matrix else [name])]
+        is_even = all(len(shape) >= (3 if matrix else 2) and shape[0] == shapes[0][0] for shape in shapes)
+        return shapes[0][0] if is_even else None
+
+    def piece(self, name: str, rows: slice) -> Any:
+        return self._read(name, rows)
+
     def __getitem__(self, name: str) -> Any:
+        return self._read(name, ...)
+
+    def _read(self, name: str, rows: slice | EllipsisType) -> Any:
         matrix, module = self._entries[name], name.removesuffix(".weight")
         if matrix is None:
             array = self._tensors[name]
@@ -96,8 +110,8 @@ class QuantizedTensors(Tensors[Any]):
                 raise ValueError(
                     f"tensor {name} is {array.dtype.name}, but has no scales that nybble knows how to read"
                 )
-            return array
-        parts = modules.Parts({role: self._tensors[part] for role, part in matrix.parts.items()})
+            return array[rows]
+        parts = modules.Parts({role: self._tensors[part][rows] for role, part in matrix.parts.items()})
         with naming(name):
             for extra in _UNSUPPORTED:
                 if f"{module}.{extra}" in self._tensors:

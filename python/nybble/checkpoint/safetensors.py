@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from nybble._checks import one_line, show
-from nybble.checkpoint.files import map_weights, read_json
+from nybble.checkpoint.files import map_weights, on_loan, read_json
 from nybble.checkpoint.tensors import Tensors
 
 _DTYPES: dict[str, DTypeLike] = {
@@ -44,7 +44,7 @@ class Safetensors(Tensors[NDArray[Any]]):
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         entry = self._entries[name]
-        dtype, shape, data = entry["dtype"], entry["shape"], self._data[slice(*entry["data_offsets"])]
+        dtype, shape, data = entry["dtype"], entry["shape"], on_loan(self._data[slice(*entry["data_offsets"])])
         if dtype in _PACKED_BITS:
             row_bytes, spare_bits = divmod(shape[-1] * _PACKED_BITS[dtype], 8)
             return data if spare_bits else data.reshape(*shape[:-1], row_bytes)

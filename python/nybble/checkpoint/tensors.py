@@ -21,6 +21,13 @@ class Tensors(Mapping[str, _Value]):
     def __len__(self) -> int:
         return len(self._entries)
 
+    def length(self, name: str) -> int | None:
+        """Of a tensor's first axis, if `piece` can read a run of that without the rest."""
+        return None
+
+    def piece(self, name: str, rows: slice) -> _Value:
+        raise NotImplementedError
+
 
 @contextmanager
 def naming(tensor: str) -> Iterator[None]:

@@ -19,6 +19,7 @@ def bench(
     quantize: options.Quantize = None,
     keep: options.Keep = None,
     device: options.Device = "auto",
+    tensor_parallel: options.TensorParallel = 1,
     blocks: options.Blocks = None,
     prompt_tokens: Annotated[int, Option(min=2, help="The length of the random prompt.")] = 520,
     tokens: Annotated[int, Option(min=1, help="Tokens to decode in each run.")] = 128,
@@ -35,7 +36,9 @@ def bench(
     arguments.sampling(1, sampling)  # refuses bad values before the download
     if trace and not (trace := trace.expanduser()).parent.is_dir():
         raise ValueError(f"--trace is {str(trace)!r}, but there is no such folder")
-    model = options.load_model(source, device=device, blocks=blocks, quantize=quantize, keep=keep)
+    model = options.load_model(
+        source, device=device, tensor_parallel=tensor_parallel, blocks=blocks, quantize=quantize, keep=keep
+    )
     architecture, on_gpu = model._architecture, model.device != "cpu"
     if trace and not on_gpu:
         raise ValueError("--trace records the megakernel, which needs a GPU; leave it out on the CPU")

@@ -27,6 +27,9 @@ Quantize = Annotated[
     str | None, Option(help="Round the weights while loading: to nvfp4, fp4, mxfp4, mxfp8, fp8, int4 or int8.")
 ]
 Keep = Annotated[str | None, Option(help="body or head, which --quantize then leaves as it is stored.")]
+TensorParallel = Annotated[
+    int, Option(min=1, help="Divide the model among so many GPUs, from that of --device on, or as in cuda:2,3.")
+]
 Blocks = Annotated[int | None, Option(help="Lower the megakernel's grid, which by default fits the GPU.")]
 CacheMemory = Annotated[
     int | None, Option(parser=_bytes, metavar="SIZE", help="The most memory for the caches, such as 8GB or 512MiB.")
@@ -55,5 +58,6 @@ def load_model(source: str, speculate: str = "none", **options: Any) -> nybble.M
     """`nybble.load`, which draws its own progress bars, and then a line that says where the model went."""
     start = time.perf_counter()
     model = nybble.load(source, speculate=None if speculate == "none" else speculate, **options)
-    note(f"Loaded {one_line(source)} on {model.device} in {time.perf_counter() - start:.1f} s")
+    place = model.device + (f", as rank 0 of {ranks}," if (ranks := model._backend.ranks) > 1 else "")
+    note(f"Loaded {one_line(source)} on {place} in {time.perf_counter() - start:.1f} s")
     return model

@@ -33,6 +33,7 @@ class Flags:
     quantize: options.Quantize = None
     keep: options.Keep = None
     device: options.Device = "auto"
+    tensor_parallel: options.TensorParallel = 1
     blocks: options.Blocks = None
     cache_memory: options.CacheMemory = None
     speculate: options.Speculate = "auto"
@@ -51,7 +52,8 @@ class Flags:
         self._alone = checked_settings(self.chosen, 1, self.seed)
 
     def load(self, prefix_cache: bool = False) -> nybble.Model:
-        placement = {name: getattr(self, name) for name in ("device", "blocks", "quantize", "keep", "cache_memory")}
+        names = "device", "tensor_parallel", "blocks", "quantize", "keep", "cache_memory"
+        placement = {name: getattr(self, name) for name in names}
         return options.load_model(self.model, self.speculate, prefix_cache=prefix_cache, **placement)
 
     def opening(self) -> list[dict[str, str]]:

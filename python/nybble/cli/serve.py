@@ -32,6 +32,7 @@ def serve(
     quantize: options.Quantize = None,
     keep: options.Keep = None,
     device: options.Device = "auto",
+    tensor_parallel: options.TensorParallel = 1,
     blocks: options.Blocks = None,
     cache_memory: options.CacheMemory = None,
     speculate: options.Speculate = "auto",
@@ -42,7 +43,8 @@ def serve(
     access = guards.Access(api_key or (), allow_host or (), allow_origin or ())
     with running.bound_socket(host, port, access) as listener:
         placement = {"device": device, "blocks": blocks, "quantize": quantize, "keep": keep}
-        loaded = options.load_model(model, speculate, prefix_cache=prefix_cache, cache_memory=cache_memory, **placement)
+        placement |= {"tensor_parallel": tensor_parallel, "cache_memory": cache_memory}
+        loaded = options.load_model(model, speculate, prefix_cache=prefix_cache, **placement)
         defaults = Defaults.read(model)
         serving = served.ServedModel(loaded, name or model, defaults, think)
         if unapplied := defaults.unapplied({}, serving.defaults, serving.context):

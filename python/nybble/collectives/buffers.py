@@ -19,6 +19,7 @@ from nybble.collectives.group import Group
 from nybble.runtime.driver import Buffer, Device
 
 MOST_RANKS = 8
+_HEALTH_AT = 4 * 32  # kHealthAt of cuda/collectives/peer_buffers.cuh, in bytes
 _GRACE = 2.0  # the seconds for which a rank that closes waits for its peers to let go
 
 _SALT = secrets.token_hex(8)  # containers repeat each other's process ids
@@ -75,6 +76,10 @@ class Buffers:
             raise RuntimeError("its driver exports no memory")
         self._mapped[peer] = ipc.attach(self._device, offer.handle)
         return self._mapped[peer]
+
+    def give_up(self) -> None:
+        """Ends every wait of this rank's kernels, now and later, as a timeout would."""
+        ipc.clear_word_now(self._device, self._own.address + _HEALTH_AT)
 
     def unmap(self) -> None:
         for address in self._mapped.values():

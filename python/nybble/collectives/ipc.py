@@ -26,6 +26,13 @@ def fill(device: Device, address: int, byte: int, nbytes: int) -> None:
     device.synchronize()
 
 
+def clear_word_now(device: Device, address: int) -> None:
+    """On a stream of its own, so it passes the kernels that are waiting."""
+    stream, zero = device._call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING), ctypes.c_uint32(0)
+    device._call(cu.cuMemcpyHtoDAsync, address, ctypes.addressof(zero), 4, stream)
+    device._call(cu.cuStreamDestroy, stream)
+
+
 def finish_work(device: Device) -> None:
     """Waits for all streams of this process."""
     device._call(cu.cuCtxSynchronize)

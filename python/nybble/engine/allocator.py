@@ -45,6 +45,11 @@ class Allocator:
         self._drafts: DraftCache | None = None
         self._drafting_thread = 0
 
+    def of_one_among(self, ranks: int, pools: Sequence[Pool]) -> "Allocator":
+        """One like this for other pools, beside which the device has those of further ranks."""
+        share = self._share
+        return Allocator(pools, self.window, self.limit, lambda held: share(ranks * held) / ranks)
+
     def add_draft_cache(self, pool: Pool) -> DraftCache:
         self.pools.append(pool)
         self._drafts = DraftCache(pool)

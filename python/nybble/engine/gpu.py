@@ -70,7 +70,7 @@ class GpuBackend(Backend):
             (self.pages, self.window_pages, self.states), window, cache_memory, partial(_share, device)
         )
         table_width = min(-(-architecture.max_positions // PAGE_TOKENS), self.pages.limit)
-        self.graphs = Graphs(architecture.forward, self.memory.arrays, table_width, device)
+        self.graphs = self._new_graphs(table_width)
         if architecture.mtp:
             self.drafter = DeviceMtpDrafter(architecture, self.memory, self.chunk_tokens, self.graphs, device)
         self._pinned: Buffer | None = None
@@ -81,7 +81,8 @@ class GpuBackend(Backend):
         starts = {cache: start for pool in (*of_pages, self.states) for cache, start in pool.starts.items()}
         pools = Pools(starts, [(pool.address, pool.limit) for pool in of_pages])
         try:
-            plan = Plan(architecture, blocks or device.multiprocessors, device.shared_memory, matrices, pools)
+            if not self.declined:
+                plan = Plan(architecture, blocks or device.multiprocessors, device.shared_memory, matrices, pools)
         except DeclinedError as reason:
             self.declined = str(reason)
         self._vectors = [
@@ -140,9 +141,13 @@ class GpuBackend(Backend):
             end.wait()
             if self.decoder:
                 self.decoder.check()
+            self.check_results()
             return copies
 
         return wait
+
+    def check_results(self) -> None:
+        """After a wait for the GPU: raise if another rank has failed to do its part."""
 
     def check_health(self) -> None:
         """A kernel's failure is sticky: every later call reports it."""
@@ -157,6 +162,9 @@ class GpuBackend(Backend):
         uploader.overwrite_vectors(self._vectors)
         if self.megakernel:
             self.megakernel.reload()
+
+    def _new_graphs(self, table_width: int) -> Graphs:
+        return Graphs(self.architecture.forward, self.memory.arrays, table_width, self.gpu)
 
     @cached_property
     def _sampling_arena(self) -> Arena:
@@ -196,11 +204,13 @@ class GpuSequence(Sequence):
             self._feed(tokens, None)
             logits.fill(0)  # its pages are mapped while the GPU still works
             self._gpu.download(logits, self._logits.address)
+            self._backend.check_results()
             return logits
         rows = np.empty((len(tokens), self._vocabulary), np.float32)
         count = self._backend.tokens_with_logits_in(_ALL_LOGITS_BYTES)
         for start in range(0, len(tokens), count):
             self._feed(tokens[start : start + count], rows[start : start + count])
+        self._backend.check_results()
         return rows
 
     def decode(self, n: int, sampling: Sampling, stop_tokens: frozenset[int]) -> Generator[int, None, None]:
@@ -274,6 +284,7 @@ class GpuSequence(Sequence):
             on_gpu = arena.empty(indices.shape, "int32")
             self._gpu.upload(on_gpu.address, indices)
             self._gpu.download(token, draw(self._logits, on_gpu, sampling).address)
+        self._backend.check_results()
         return int(token[0])
 
     def _step(self, token: int) -> None:

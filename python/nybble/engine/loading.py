@@ -6,7 +6,7 @@ from pathlib import Path
 from nybble.checkpoint import Checkpoint, Source, find_gguf
 from nybble.checkpoint.quantized import QuantizedTensors
 from nybble.checkpoint.schemes import Schemes
-from nybble.engine.devices import Placement
+from nybble.engine.devices import Placement, rank_devices
 from nybble.engine.model import Model
 from nybble.layers import Architecture
 from nybble.loading.values import Value, stored_tensors, with_stored_head
@@ -27,6 +27,7 @@ def load(
     prefix_cache: bool = False,
     cache_memory: int | None = None,
     speculate: str | None = "auto",
+    tensor_parallel: int = 1,
 ) -> Model:
     """Load a model with its tokenizer and chat template.
 
@@ -41,15 +42,34 @@ def load(
         cache_memory: The most bytes that the caches of all requests and contexts may take together.
         speculate: Where a request that runs alone gets drafts of its next tokens: "mtp" from the model's MTP head, or
             "ngram" from its own earlier tokens. "auto" takes the head if there is one, and None makes no drafts.
+        tensor_parallel: Divide every layer among so many ranks, each a process, of which this one is the first. They
+            take GPUs in turn from that of `device`, or as it lists them, such as "cuda:2,3".
     """
-    placement = Placement(device, blocks, quantize, keep, cache_memory, speculate)
+    devices = rank_devices(device, tensor_parallel, blocks, speculate)
+    placement = Placement(devices[0], blocks, quantize, keep, cache_memory, speculate)
     if path := find_gguf(source):
         contents, config = _open_gguf(path), None
     else:
         contents, config = _open_safetensors(checkpoint := Checkpoint(source), placement.check), checkpoint.config()
     architecture, tensors, text, stop_tokens = contents
-    backend = placement.backend(architecture, tensors)
+    if len(devices) > 1:
+        from nybble.engine.parallel import lead
+
+        backend = lead(placement, devices, path or checkpoint.folder, architecture, tensors)
+    else:
+        backend = placement.backend(architecture, tensors)
     return Model(backend, text, stop_tokens, placement, config, prefix_cache)
+
+
+def open_weights(files: Path) -> tuple[Architecture, Mapping[str, Value]]:
+    """For a further rank, which needs no tokenizer: a GGUF file or a folder that `load` has opened already."""
+    if files.is_dir():
+        return _open_safetensors(Checkpoint(files), with_text=False)[:2]
+    from nybble.checkpoint.gguf import Gguf
+    from nybble.models.gguf import GgufModel
+
+    tensors = GgufModel(Gguf(files))
+    return tensors.architecture, tensors
 
 
 def _open_gguf(path: Path) -> _Contents:
@@ -62,14 +82,16 @@ def _open_gguf(path: Path) -> _Contents:
     return tensors.architecture, tensors, *read_text(file, tensors.architecture.vocab_size)
 
 
-def _open_safetensors(checkpoint: Checkpoint, check: Callable[[Architecture], None] = lambda _: None) -> _Contents:
+def _open_safetensors(
+    checkpoint: Checkpoint, check: Callable[[Architecture], None] = lambda _: None, with_text: bool = True
+) -> _Contents:
     """A model that is unsupported, or that `check` raises for, is refused before its weights are downloaded."""
     config = checkpoint.config()
     architecture = describe(config)
     Schemes.of_folder(checkpoint.folder)
     check(architecture)
-    text = Text.find(checkpoint)
-    stop_tokens = find_stop_tokens(config, checkpoint, text, architecture.vocab_size)
+    text = Text.find(checkpoint) if with_text else None
+    stop_tokens = find_stop_tokens(config, checkpoint, text, architecture.vocab_size) if with_text else frozenset[int]()
     tensors = QuantizedTensors(checkpoint.tensors(), checkpoint.folder)
     tensors.check_claim()
     architecture = with_stored_head(describe(config, tensors), tensors)

@@ -92,11 +92,12 @@ class Model:
         return cls(backend, text, stop_tokens, placement, config, prefix_cache)
 
     def __repr__(self) -> str:
-        return f"<nybble.Model with {len(self._architecture.layers)} layers on {self.device}>"
+        others = f", as rank 0 of {self._backend.ranks}" if self._backend.ranks > 1 else ""
+        return f"<nybble.Model with {len(self._architecture.layers)} layers on {self.device}{others}>"
 
     @property
     def device(self) -> str:
-        """Where the weights are: "cpu" or "cuda:N"."""
+        """Where the weights are, or with several ranks the first one's: "cpu" or "cuda:N"."""
         return self._backend.device
 
     @property
@@ -197,6 +198,8 @@ class Model:
         Names, shapes and formats are checked before anything changes. If `arrays` have no MTP head, the old one stays.
         """
         _check_mapping(arrays)
+        if self._backend.ranks > 1:
+            raise ValueError("a model with tensor_parallel cannot be updated; load it again")
         if not (self._placement and self._config):
             raise ValueError("a model from a GGUF file cannot be updated, since the file rearranges its tensors")
         values = self._placement.new_values(self._architecture, self._config, arrays)

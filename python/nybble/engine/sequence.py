@@ -30,6 +30,7 @@ class Backend(ABC):
 
     architecture: Architecture
     device: str  # "cpu" or "cuda:N"
+    ranks = 1  # with more, this is rank 0, and `architecture` is its share
     blocks: int | None = None  # the megakernel's grid, if the model has one
     max_blocks: int | None = None
     pages: Pool

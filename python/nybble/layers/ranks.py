@@ -7,8 +7,9 @@ that does not itself define `shard` runs whole on every rank. `sharding` does th
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
+from nybble.collectives.exchanges import Exchange
 from nybble.frameworks import Array
 from nybble.layers.batch import Cache
 from nybble.layers.parameters import TILE_ROWS, Cut, Tensor
@@ -16,21 +17,6 @@ from nybble.layers.parameters import TILE_ROWS, Cut, Tensor
 _BLOCK_COLUMNS = 128  # a Weight is padded to blocks of so many, and hardly any group of scales is wider
 
 _Optional = TypeVar("_Optional", Tensor, Tensor | None)
-
-
-class Exchange(Protocol):
-    """The collectives that a forward may call, on ``[T, width]`` arrays of the same shape on all ranks."""
-
-    def sum(self, x: Array) -> Array: ...
-
-    def sum_and_norm(self, x: Array, residual: Array, weight: Array, eps: float) -> Array:
-        """``rms_norm(sum(x), weight, residual=residual)``."""
-
-    def gather(self, x: Array) -> Array:
-        """The columns of all ranks."""
-
-    def norm(self, xs: Sequence[Array], weights: Sequence[Array], eps: float) -> Sequence[Array]:
-        """This rank's columns of ``rms_norm(gather(x))`` for a pair. A weight is its own, once for each rank."""
 
 
 class Partial(NamedTuple):
@@ -79,8 +65,8 @@ class Ranks:
         caches: What has become of each cache of the layers so far, for a layer that reads another's.
     """
 
-    def __init__(self, rank: int, size: int, exchange: Exchange) -> None:
-        self.rank, self.size, self.exchange = rank, size, exchange
+    def __init__(self, exchange: Exchange) -> None:
+        self.rank, self.size, self.exchange = exchange.rank, exchange.size, exchange
         self.caches: dict[Cache, Cache] = {}
 
     def share(self, total: int) -> Share | None:

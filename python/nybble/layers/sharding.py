@@ -3,10 +3,11 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from nybble.collectives.exchanges import Exchange
 from nybble.frameworks import Array
 from nybble.layers.gemma4 import SideExperts
 from nybble.layers.parameters import Linear, Tensor, Vector
-from nybble.layers.ranks import Exchange, Ranks
+from nybble.layers.ranks import Ranks
 from nybble.layers.transformer import Architecture
 
 

@@ -6,23 +6,25 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from math import prod
+from typing import Any
 
 from nybble import frameworks
 from nybble.checkpoint.tensors import naming
 from nybble.layers import EACH, Architecture, Tensor
+from nybble.loading.pieces import Pieces, sample, whole
 from nybble.loading.precision import quantized_mtp_tensors, quantized_tensors
 from nybble.loading.values import Value
 from nybble.runtime.arrays import DeviceArray
 from nybble.weights import Weight, quantize
 
-Read = Callable[[Tensor], Value]
+Read = Callable[[Tensor], Value | Pieces]
 
 
 @contextmanager
 def quantizing(
-    architecture: Architecture, read: Read, format: str, keep: str | None, gpu: int | None
+    architecture: Architecture, read: Read, format: str, keep: str | None, gpu: int | None, runs_ahead: bool = True
 ) -> Iterator[Read]:
-    """Gives a `read` whose matrices are in `format`. A GPU quantizes each on demand, and the CPU runs ahead."""
+    """Gives a `read` whose matrices are in `format`. A GPU quantizes each on demand, and the CPU may run ahead."""
     chosen, unfit = quantized_tensors(architecture, format, keep)
     if unfit:
         warnings.warn(
@@ -31,24 +33,24 @@ def quantizing(
             stacklevel=9,
         )
 
-    def source(tensor: Tensor) -> Value:
+    def source(tensor: Tensor) -> Value | Pieces:
         value = read(tensor)
-        if isinstance(value, Weight) and value.format != format:
+        if isinstance(first := sample(value), Weight) and first.format != format:
             part = "head" if tensor == architecture.head else "body"
             raise ValueError(
-                f"tensor {tensor.name} is {value.format} already, and quantizing it to {format} would add a second "
+                f"tensor {tensor.name} is {first.format} already, and quantizing it to {format} would add a second "
                 f"error; leave out quantize, or set keep to {part!r}"
             )
         return value
 
     of_mtp = quantized_mtp_tensors(architecture.mtp, format, keep)
 
-    def on_demand(tensor: Tensor) -> Value:
+    def on_demand(tensor: Tensor) -> Value | Pieces:
         if tensor in of_mtp:  # in whatever low-bit format it has already, it is good enough for drafts
             return _quantized(tensor, read(tensor), format, gpu)
         return _quantized(tensor, source(tensor), format, gpu) if tensor in chosen else read(tensor)
 
-    if gpu is not None:
+    if gpu is not None or not runs_ahead:
         yield on_demand
         return
     pool = ThreadPoolExecutor(os.cpu_count())
@@ -61,9 +63,12 @@ def quantizing(
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _quantized(tensor: Tensor, matrix: Value, format: str, gpu: int | None) -> Weight:
-    if isinstance(matrix, Weight):
-        return matrix
+def _quantized(tensor: Tensor, value: Value | Pieces, format: str, gpu: int | None) -> Value | Pieces:
+    if isinstance(sample(value), Weight):
+        return value
+    if isinstance(value, Pieces) and len(tensor.shape) == 3:
+        return Pieces(tensor, lambda experts: _quantized(tensor, value.read(experts), format, gpu), value.step)
+    matrix: Any = whole(value)  # NVFP4 has one scale for all of it
     if gpu is not None and frameworks.cuda_device(matrix) is None:
         matrix = frameworks.like(matrix, DeviceArray.empty((1,), "uint8", gpu))
     with naming(tensor.name):

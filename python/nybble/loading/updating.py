@@ -1,29 +1,16 @@
 """New values for the tensors of a loaded model, from a mapping that may name and divide them in another way."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from nybble import frameworks
 from nybble.layers import Architecture, Linear, Tensor, find
+from nybble.loading.pieces import Form
 from nybble.loading.values import Value, check_mtp, check_names, gathered, with_stored_head
 from nybble.models import describe
 from nybble.weights import Weight
-
-
-class Form(NamedTuple):
-    """What a tensor's new value must share with the old, to take its place on a GPU."""
-
-    name: str = "an array of floats"
-    layout: object = None
-
-    @classmethod
-    def of(cls, value: Value) -> "Form":
-        if not isinstance(value, Weight):
-            return cls()
-        order = frameworks.to_numpy(value._arrays[2]).tobytes() if value._meta.ordered else b""
-        return cls(f"a Weight in {value.format}", (value._meta, frameworks.shape(value._arrays[0]), order))
 
 
 class NewValues:
@@ -51,8 +38,9 @@ class NewValues:
         self.tensors = list(self._sources)  # without those of an MTP head that stays as it is
         for tensor, form in forms.items():
             if tensor in self._sources and (new := Form.of(self(tensor))) != form:
-                how = f"{form.name} with other groups or another order" if new.name == form.name else form.name
-                raise ValueError(f"tensor {tensor.name} is {new.name}, but the model was loaded from {how}")
+                raise ValueError(
+                    f"tensor {tensor.name} is {new.name}, but the model was loaded from {form.beside(new)}"
+                )
 
     def __call__(self, tensor: Tensor) -> Value:
         sources, first_row = self._sources[tensor]

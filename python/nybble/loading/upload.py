@@ -14,6 +14,7 @@ from nybble.frameworks import Array, dlpack
 from nybble.layers import Architecture, HeadLinear, Linear, Tensor, Vector, find
 from nybble.layers.parameters import TILE_ROWS
 from nybble.loading.matrices import BF16, Matrices, Matrix, Storage, split
+from nybble.loading.pieces import Pieces, pieces_of, sample
 from nybble.loading.values import Advance, Value, read_floats
 from nybble.runtime.arena import Arena
 from nybble.runtime.arrays import DeviceArray
@@ -24,7 +25,7 @@ from nybble.weights.fields import Kind
 from nybble.weights.packing import Meta, layouts
 
 _ALIGNMENT = 256  # the gaps are zeros, so a vector load may run past the end of an array
-_STAGING_BYTES = 32 << 20
+_STAGING_BYTES, _VECTOR_BYTES = 32 << 20, 128 << 20
 _TILE_FACTOR_BYTES = 8 * TILE_ROWS
 _STACK_MARGIN = 8192  # the megakernel reads an expert's down projection in whole ring slots
 
@@ -66,7 +67,17 @@ class Uploader:
         return placed
 
     def vectors(self, vectors: Iterable[Vector]) -> None:
-        arrays = {vector: self._made(vector) for vector in dict.fromkeys(vectors)}
+        """Many share an allocation, but the host holds only some at a time: those for each head add up to gigabytes."""
+        arrays, size = dict[Vector, Array](), 0
+        for vector in dict.fromkeys(vectors):
+            if size > _VECTOR_BYTES:
+                self._place(arrays)
+                arrays, size = {}, 0
+            arrays[vector] = self._made(vector)
+            size += arrays[vector].nbytes
+        self._place(arrays)
+
+    def _place(self, arrays: Mapping[Vector, Array]) -> None:
         places = self._allocate([array.nbytes for array in arrays.values()])
         for (vector, array), place in zip(arrays.items(), places, strict=True):
             self._device.upload(place.address, array)
@@ -104,7 +115,7 @@ class Uploader:
                 matrix.data, matrix.factors = data.address, factors.address
                 matrix.order = order.address if matrix.storage.order else 0
                 self._fill(matrix, values)
-                linear.weights.append(_weight(linear, matrix, values[matrix.parts[0]], data, factors, order))
+                linear.weights.append(_weight(linear, matrix, sample(values[matrix.parts[0]]), data, factors, order))
         return placed
 
     def _refill(self, linears: list[Linear], values: dict[Tensor, Value], earlier: Matrices) -> Matrices:
@@ -118,13 +129,18 @@ class Uploader:
     def _fill(self, matrix: Matrix, values: dict[Tensor, Value]) -> None:
         gains = []
         for part, runs in zip(matrix.parts, _runs(matrix), strict=True):
-            if isinstance(value := values[part], Weight):
-                factors = frameworks.to_numpy(value._arrays[1])
-                self._copy(matrix, runs, value._arrays[0], factors)
-                gains.append(marks.least_gain(factors))
-                self._advance()
-            else:
-                self._round(matrix, runs, value)
+            is_whole = not isinstance(values[part], Pieces)
+            for start, value in pieces_of(values[part]):
+                own = runs if is_whole else _within(matrix, runs, range(start, start + value.shape[0]))
+                if isinstance(value, Weight):
+                    factors = frameworks.to_numpy(value._arrays[1])
+                    self._copy(matrix, own, value._arrays[0], factors)
+                    gains.append(marks.least_gain(factors))
+                    self._advance()
+                else:
+                    self._round(matrix, own, value)
+                if not is_whole:
+                    self._device.synchronize()  # before the piece gives up its memory
         matrix.gain = min(gains, default=1.0)
         if matrix.order:
             self._device.upload(matrix.order, np.frombuffer(matrix.storage.order, np.int32))
@@ -189,21 +205,21 @@ class Uploader:
 
 
 def _storage(tensor: Tensor, value: Value, has_bf16: bool) -> Storage:
-    if not isinstance(value, Weight):
+    if not isinstance(value := sample(value), Weight):
         return Storage.dense(tensor, has_bf16)
     order = frameworks.to_numpy(value._arrays[2]).tobytes() if value._meta.ordered else b""
     return Storage(value._meta.layout, frameworks.shape(value._arrays[0])[-2], order)
 
 
 def _weight(
-    linear: Linear, matrix: Matrix, sample: Value, data: DeviceArray, factors: DeviceArray, order: DeviceArray
+    linear: Linear, matrix: Matrix, first: Value, data: DeviceArray, factors: DeviceArray, order: DeviceArray
 ) -> Weight:
     """Where parts follow each other or are interleaved, their padding counts as rows."""
     storage, stack = matrix.storage, (matrix.experts,) if matrix.experts else ()
     is_padded = matrix.interleaved or (len(linear.parts) > 1 and not linear.gated)
     rows = matrix.tiles * TILE_ROWS if is_padded else matrix.parts[0].shape[-2]
     name = layouts()[storage.layout].name
-    kind = sample._meta.kind if isinstance(sample, Weight) else Kind(name, name)
+    kind = first._meta.kind if isinstance(first, Weight) else Kind(name, name)
     arrays = [
         _viewed(data, (*stack, matrix.tiles, storage.blocks, storage.block_bytes), "uint8"),
         _viewed(factors, (*stack, matrix.tiles * TILE_ROWS, 2), "float32"),
@@ -223,6 +239,18 @@ def _runs(matrix: Matrix) -> Iterator[list[_Run]]:
         rows, places = part.shape[-2] // halves, product(range(matrix.experts or 1), range(halves))
         yield [_Run(expert, half * rows, rows, expert * matrix.tiles + tile + half) for expert, half in places]
         tile += 1 if matrix.interleaved else part.padded_rows // TILE_ROWS
+
+
+def _within(matrix: Matrix, runs: list[_Run], piece: range) -> list[_Run]:
+    """What a piece has of the runs, with its own numbers for its experts or rows."""
+    if matrix.experts:
+        return [run._replace(expert=run.expert - piece.start) for run in runs if run.expert in piece]
+    own, step = [], 2 if matrix.interleaved else 1
+    for run in runs:
+        if rows := range(max(run.first_row, piece.start), min(run.first_row + run.rows, piece.stop)):
+            tile = run.tile + (rows.start - run.first_row) // TILE_ROWS * step
+            own.append(_Run(0, rows.start - piece.start, len(rows), tile))
+    return own
 
 
 def _sizes(matrix: Matrix) -> tuple[int, int, int]:

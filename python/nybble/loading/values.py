@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -11,14 +12,12 @@ from numpy.typing import NDArray
 
 from nybble import frameworks
 from nybble.checkpoint.tensors import Tensors
-from nybble.frameworks import Array
 from nybble.layers import EACH, Architecture, Tensor, find
+from nybble.loading.pieces import Pieces, pieces_of, sample, whole
+from nybble.loading.pieces import Value as Value
 from nybble.models.decoder import EMBEDDING, head_beside
 from nybble.weights import Weight, dense, dequantize
 from nybble.weights.arguments import FLOATS, check_has_values
-
-Value = Array | Weight
-"""An array of floats, or a matrix or a stack of them in a low-bit format."""
 
 Advance = Callable[[], object]
 """Called whenever some of a value has been loaded."""
@@ -30,23 +29,23 @@ _UNNEEDED = re.compile(
 )
 
 
-class Values(Tensors[Value]):
+class Values(Tensors[Value | Pieces]):
     """Holds only the value that was read last, so a large checkpoint never lies in memory whole."""
 
-    def __init__(self, tensors: Iterable[Tensor], read: Callable[[Tensor], Value]) -> None:
+    def __init__(self, tensors: Iterable[Tensor], read: Callable[[Tensor], Value | Pieces]) -> None:
         self._entries = {tensor.name: tensor for tensor in tensors}
         self._read = read
-        self._last: dict[str, Value] = {}
+        self._last: dict[str, Value | Pieces] = {}
         self._seen: set[Tensor] = set()
         self.low_bit_bytes: dict[str, int] = {}
 
-    def __getitem__(self, name: str) -> Value:
+    def __getitem__(self, name: str) -> Value | Pieces:
         if name not in self._last:
             self._last = {}
             self._last[name] = value = self._read(self._entries[name])
             self._seen.add(self._entries[name])
-            if isinstance(value, Weight):
-                self.low_bit_bytes[name] = value.nbytes
+            if isinstance(first := sample(value), Weight):
+                self.low_bit_bytes[name] = first.nbytes * self._entries[name].shape[0] // first.shape[0]
         return self._last[name]
 
     def share_read(self) -> float:
@@ -56,10 +55,9 @@ class Values(Tensors[Value]):
 
 
 def read_floats(arrays: Mapping[str, Value], tensor: Tensor) -> NDArray[np.float32]:
-    value = arrays[tensor.name]
-    return frameworks.to_numpy(dequantize(value.to(np.empty(0))) if isinstance(value, Weight) else value).astype(
-        np.float32
-    )
+    value = whole(arrays[tensor.name])
+    floats = dequantize(value.to(np.empty(0))) if isinstance(value, Weight) else value
+    return frameworks.to_numpy(floats).astype(np.float32)
 
 
 def stored_tensors(architecture: Architecture) -> list[Tensor]:
@@ -84,7 +82,8 @@ def check_mtp(architecture: Architecture, arrays: Mapping[str, Value], gpu: int 
         if part.name not in arrays:
             raise ValueError(f"tensor {part.name} of the MTP head is missing")
     for tensor in tensors:
-        gathered(tensor, arrays, gpu)
+        for _ in pieces_of(streamed(tensor, arrays, gpu)):
+            pass
 
 
 def check_names(architecture: Architecture, arrays: Mapping[str, Value]) -> None:
@@ -106,19 +105,42 @@ def check_names(architecture: Architecture, arrays: Mapping[str, Value]) -> None
             raise ValueError(f"there is a tensor {name}, but the config has no place for it")
 
 
+def streamed(tensor: Tensor, arrays: Mapping[str, Value], gpu: int | None) -> Value | Pieces:
+    """Like `gathered`, but on its way to a GPU a large tensor comes in pieces, if it can be read so."""
+    if gpu is None or len(tensor.shape) < 2 or tensor.shape[0] <= Pieces.step_for(tensor):
+        return gathered(tensor, arrays, gpu)
+    if EACH in tensor.name:
+        stored = tensor.stored()
+        return Pieces(tensor, lambda rows: _stacked(tensor, stored, rows, arrays), Pieces.step_for(tensor))
+    if isinstance(arrays, Tensors) and not tensor.runs and arrays.length(tensor.name) == tensor.shape[0]:
+
+        def read(rows: range) -> Value:
+            piece = arrays.piece(tensor.name, slice(rows.start, rows.stop))
+            return checked(replace(tensor, shape=(len(rows), *tensor.shape[1:])), piece, gpu)
+
+        with suppress(ValueError):  # the error should be about the whole tensor
+            sample(pieces := Pieces(tensor, read, Pieces.step_for(tensor)))
+            return pieces
+    return gathered(tensor, arrays, gpu)
+
+
 def gathered(tensor: Tensor, arrays: Mapping[str, Value], gpu: int | None) -> Value:
     """The checked value of `tensor`. Experts that are stored one by one become one stack, on the host."""
     if EACH not in tensor.name:
         return checked(tensor, arrays[tensor.name], gpu)
-    parts: list[Any] = [checked(part, arrays[part.name], None) for part in tensor.stored()]
+    return _stacked(tensor, tensor.stored(), range(tensor.shape[0]), arrays)
+
+
+def _stacked(tensor: Tensor, stored: list[Tensor], experts: range, arrays: Mapping[str, Value]) -> Value:
+    parts: list[Any] = [checked(stored[i], arrays[stored[i].name], None) for i in experts]
     formats = [part.format if isinstance(part, Weight) else part.dtype.name for part in parts]
     try:
         for i, format in enumerate(formats):
             if format != formats[0]:
-                raise ValueError(f"expert {i} is {format}, but expert 0 is {formats[0]}")
+                raise ValueError(f"weights[{i}] is {format}, but weights[0] is {formats[0]}")
         return Weight.concat(parts, axis=-3) if isinstance(parts[0], Weight) else np.stack(parts)
     except ValueError as error:
-        cause = re.sub(r"weights\[(\d+)\]", r"expert \1", str(error))
+        cause = re.sub(r"weights\[(\d+)\]", lambda match: f"expert {experts[int(match[1])]}", str(error))
         raise ValueError(f"the tensors {tensor.name} cannot be stacked: {cause}") from None
 
 

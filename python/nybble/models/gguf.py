@@ -112,6 +112,13 @@ class GgufModel(Tensors[Any]):
                 raise ValueError(f"it is {value.format}, but only matrices can be quantized")
             return origin.restore(value.astype(np.float32))
 
+    def length(self, name: str) -> int | None:
+        self._check(origin := self._entries[name])
+        return origin.shape[0] if origin.rows is None and origin.restore is None else None
+
+    def piece(self, name: str, rows: slice) -> Any:
+        return self._file.read(self._entries[name].name, rows)
+
     def _check(self, origin: _Origin) -> None:
         if (shape := self._keys.shape(origin.name)) != origin.shape:
             raise ValueError(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nybble._checks import integer
-from nybble.weights.fields import Fields, Host, Kind
+from nybble.weights.fields import Fields, Host, Kind, take
 from nybble.weights.gguf_types import block_types
 from nybble.weights.packing import Meta, check_arrays
 
@@ -32,7 +32,7 @@ def taken(fields: Fields, axis: int, indices: Host) -> Fields:
     shape = (*fields.shape[:axis], len(indices), *fields.shape[axis + 1 :])
     if axis < len(shape) - 1:
         codes, records, multipliers = (
-            _take(x, indices, axis) for x in (fields.codes, fields.records, fields.multipliers)
+            take(x, indices, axis) for x in (fields.codes, fields.records, fields.multipliers)
         )
         return replace(fields, shape=shape, codes=codes, records=records, multipliers=multipliers)
     if fields.kind.format in block_types():
@@ -40,7 +40,7 @@ def taken(fields: Fields, axis: int, indices: Host) -> Fields:
     groups = fields.g_idx
     if groups is None and fields.kind.group:  # packing drops them again if the cuts fall between groups
         groups = np.arange(fields.shape[-1], dtype=np.int32) // fields.kind.group
-    codes = _take(fields.codes, indices, axis)
+    codes = take(fields.codes, indices, axis)
     return replace(fields, shape=shape, codes=codes, g_idx=None if groups is None else groups[indices])
 
 
@@ -48,20 +48,13 @@ def _of_blocks(fields: Fields, shape: tuple[int, ...], columns: Host) -> Fields:
     """A code may stand for several columns, and a record has scales by position, so groups stay whole."""
     kind, places = fields.kind, columns if fields.used is None else fields.used[columns]
     groups, group_of_each = np.unique(places // kind.group, return_inverse=True)
-    codes = _take(fields.codes.reshape(*fields.records.shape[:-1], -1), groups, len(shape) - 1)
-    records = _take(fields.records, groups, len(shape) - 1)
+    codes = take(fields.codes.reshape(*fields.records.shape[:-1], -1), groups, len(shape) - 1)
+    records = take(fields.records, groups, len(shape) - 1)
     kept = replace(fields, shape=shape, codes=codes.reshape(*shape[:-1], -1), records=records)
     if not kind.is_cut and len(np.unique(places // kind.packing)) * kind.packing == len(places):
         return kept
     used = (group_of_each * kind.group + places % kind.group).astype(np.int32)
     return replace(kept, kind=kind._replace(packing=1, is_cut=True), used=used)
-
-
-def _take(array: Host, indices: Host, axis: int) -> Host:
-    """A view, if they are one run."""
-    if (np.diff(indices) == 1).all():
-        return array[(*[slice(None)] * axis, slice(indices[0], indices[-1] + 1))]
-    return array.take(indices, axis)
 
 
 def joined(parts: Sequence[Fields], axis: int) -> Fields:

@@ -56,6 +56,13 @@ def padded(array: Host, size: int, axis: int = -1) -> Host:
     return np.pad(array, widths) if size > array.shape[axis] else array
 
 
+def take(array: Host, indices: Host, axis: int) -> Host:
+    """As NumPy's, but a view if the indices are one run."""
+    if (np.diff(indices) == 1).all():
+        return array[(*[slice(None)] * axis, slice(indices[0], indices[-1] + 1))]
+    return array.take(indices, axis)
+
+
 def split_nibbles(pairs: Host) -> Host:
     """Two values for each byte of the last axis, the low nibble first."""
     wide = pairs.astype("<u2", order="C")

@@ -16,7 +16,7 @@ from nybble.frameworks.numpy import dtype_name as dtype_name
 from nybble.frameworks.numpy import to_numpy, view
 from nybble.runtime.dtypes import dtype_named
 
-Call = Callable[[], None]
+Call = Callable[[], object]
 _OBSERVER: ContextVar[Callable[[Call], object] | None] = ContextVar("observer", default=None)
 
 
@@ -53,10 +53,15 @@ def run(
         compute = partial(_fill, results + states, reference, arrays, integers)
     else:
         compute = partial(_run_natively, op, arrays, integers, results)
-    replay([compute])
-    if observer := _OBSERVER.get():
-        observer(compute)
+    perform(compute)
     return tuple(results[: op.outputs])
+
+
+def perform(call: Call) -> None:
+    """Run something that works on arrays in place, as an op."""
+    replay([call])
+    if observer := _OBSERVER.get():
+        observer(call)
 
 
 @contextmanager
