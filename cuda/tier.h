@@ -3,6 +3,7 @@
 
 #include "attention/attention.h"
 #include "attention/compress.h"
+#include "attention/indexer.h"
 #include "attention/listed.h"
 #include "attention/paged.h"
 #include "collectives/collectives.h"
@@ -77,7 +78,8 @@ struct Stream {
   X(listed_attention, ListedParams)         \
   X(compress_kv, CompressParams)            \
   X(layer_norm, LayerNormParams)            \
-  X(head_linear, HeadLinearParams)
+  X(head_linear, HeadLinearParams)          \
+  X(select_keys, SelectKeysParams)
 
 struct Tier {
   const char* name;

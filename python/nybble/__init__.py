@@ -18,6 +18,7 @@ from nybble.ops.draft import DraftVocabulary
 from nybble.ops.gather import gather_rows
 from nybble.ops.heads import head_linear
 from nybble.ops.hyper import hyper_mix, mhc
+from nybble.ops.indexer import select_keys
 from nybble.ops.linear import linear
 from nybble.ops.listed import mla_attention, sparse_attention
 from nybble.ops.moe import grouped_linear, moe
@@ -78,6 +79,7 @@ __all__ = [
     "route",
     "sample",
     "sandwich_norm",
+    "select_keys",
     "sigmoid_gate",
     "soft_cap",
     "sparse_attention",

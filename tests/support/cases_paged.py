@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from nybble.ops.indexer import select_arguments
 from nybble.ops.paged import attention_arguments, latent_arguments, rope_cache_arguments
-from support import paged
+from support import indexer, paged
 from support.cases import Case, joined
 from support.frameworks import BF16, normal
 
@@ -39,4 +40,11 @@ def head_linear():
     return Case([x, w], (), np.einsum("thk,hnk->thn", x.astype(float), w.astype(float)), tolerance=5e-3)
 
 
-CASES = {case.__name__: case for case in (qk_norm_rope_cache, paged_attention, mla_cache_insert, head_linear)}
+def select_keys():
+    inputs = indexer.select_inputs([70, 5, 41], [1, 5, 2], 3) | {"result": "tokens_and_tail"}
+    return Case(*select_arguments(**inputs), indexer.expected_slots(**inputs))
+
+
+CASES = {
+    case.__name__: case for case in (qk_norm_rope_cache, paged_attention, mla_cache_insert, head_linear, select_keys)
+}

@@ -26,6 +26,7 @@ PRODUCTS = {
     "sparse_attention",
     "delta_rule",
     "head_topk",
+    "select_keys",
     "hyper_mix",
     "hyper_gates",
 }
