@@ -6,6 +6,7 @@ import numpy as np
 
 from nybble.frameworks import Array
 from nybble.layers.parameters import Tensor, Vector
+from nybble.layers.ranks import Partial
 from nybble.ops.norms import rms_norm, sandwich_norm
 from nybble.runtime.arrays import DeviceArray
 
@@ -18,13 +19,15 @@ class Norm:
     eps: float
     offset: float = 0.0
     factor: float = 1.0
+    gate_activation: str = "silu"
 
     def __post_init__(self) -> None:
         weight, offset, factor = self.weight, np.float32(self.offset), np.float32(self.factor)
         self.scales = Vector(lambda read: (read(weight) + offset) * factor)
 
     def __call__(self, x: Array, gate: Array | None = None, out_dtype: str | None = None) -> Array:
-        return rms_norm(x, self.scales.array, eps=self.eps, gate=gate, out_dtype=out_dtype)
+        weight, activation = self.scales.array, self.gate_activation
+        return rms_norm(x, weight, eps=self.eps, gate=gate, gate_activation=activation, out_dtype=out_dtype)
 
 
 class Residual:
@@ -46,6 +49,10 @@ class Residual:
         """Without a norm it is the stream as it is, which may outgrow float16."""
         (branch, post_norm, factor), self._pending = self._pending or (None, None, None), None
         eps = next((each.eps for each in (norm, post_norm) if each), 0) / self._scale**2
+        if isinstance(branch, Partial):
+            if norm and not (post_norm or factor) and self._dtype == self._wide_dtype:
+                return branch.exchange.sum_and_norm(branch.term, self.stream, norm.scales.array, eps)
+            branch = branch.exchange.sum(branch.term)
         if norm is None or post_norm or factor:
             return sandwich_norm(
                 *(branch, self.stream),
