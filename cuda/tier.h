@@ -11,6 +11,7 @@
 #include "hyper/hyper.h"
 #include "linear/linear.h"
 #include "moe/moe.h"
+#include "ngram/ngram.h"
 #include "recurrent/recurrent.h"
 #include "routing.h"
 #include "rows/layer_norm.h"
@@ -79,7 +80,9 @@ struct Stream {
   X(compress_kv, CompressParams)            \
   X(layer_norm, LayerNormParams)            \
   X(head_linear, HeadLinearParams)          \
-  X(select_keys, SelectKeysParams)
+  X(select_keys, SelectKeysParams)          \
+  X(ngram_gate, NgramGateParams)            \
+  X(dilated_conv, DilatedConvParams)
 
 struct Tier {
   const char* name;

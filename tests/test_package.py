@@ -30,7 +30,7 @@ def test_public_names():
     ops |= {"moe", "Activations", "route", "moe_sort", "grouped_linear", "moe_combine", "sigmoid_gate"}
     ops |= {"rms_norm", "swiglu", "quantize_activations", "qk_norm_rope_cache", "paged_attention", "mla_cache_insert"}
     ops |= {"mla_attention", "sparse_attention"}
-    ops |= {"select_keys"}
+    ops |= {"select_keys", "ngram_gate"}
     ops |= {"sandwich_norm", "geglu", "soft_cap"}
     ops |= {"compress_kv", "layer_norm"}
     ops |= {"hyper_mix", "mhc", "topk", "head_topk", "indexed_logits", "sample", "DraftVocabulary"}

@@ -7,7 +7,7 @@
 namespace nybble::ngram {
 
 struct RowFormat {
-  enum Kind { kFp8, kIq4Nl, kBfloat16, kFloat16 };
+  enum Kind { kFp8, kIq4Nl, kBfloat16, kFloat16, kFloat32 };
 
   Kind kind;
   int64_t width;                 // values in a row; for IQ4_NL a multiple of 32

@@ -1,5 +1,5 @@
 // (x, weight, then if any offsets, slots, accepted and checkpoints, then the state and for replay the drafts;
-//  silu, has each of those four) -> y
+//  silu, has each of those four, dilation) -> y
 #include "ops/pools.h"
 #include "ops/sequences.h"
 
@@ -20,13 +20,19 @@ class CausalConv : public Checks {
     weight.float_dtype();
     if (weight.shape.size() != 2 || weight.shape[0] != p_.channels || !weight.shape[1])
       fail("weight has shape ", weight.shape, ", but needs [", p_.channels, ", taps], with at least one tap");
-    weight.check_size_on_gpu(weight.shape[1], kMaxConvTaps, " taps");
     p_.weight = floats("weight", weight), p_.taps = weight.shape[1];
 
     const View *offsets = a.optional(), *slots = a.optional(), *accepted = a.optional(), *checkpoints = a.optional();
+    p_.dilation = least<int64_t>(greatest<int64_t>(a.integer(), 1), 1 << 20);
+    const int64_t reach = (weight.shape[1] - 1) * p_.dilation;
+    if (p_.dilation == 1) weight.check_size_on_gpu(weight.shape[1], kMaxConvTaps, " taps");
+    if (x.on_gpu() && reach > kMaxConvReach)
+      fail("(taps - 1) * dilation is ", reach, ", but on a GPU it must be at most ", kMaxConvReach);
+    if (kReplays && p_.dilation > 1) fail("drafts do not go with a dilation");
     const bool is_pooled = offsets || slots || checkpoints || kReplays;
-    p_.state = read_pool(*this, "state", a.array(), "[slots, channels, taps - 1]",
-                         {is_pooled ? -1 : rows.shape[0], p_.channels, p_.taps - 1});
+    p_.state = read_pool(*this, "state", a.array(),
+                         p_.dilation > 1 ? "[slots, channels, (taps - 1) * dilation]" : "[slots, channels, taps - 1]",
+                         {is_pooled ? -1 : rows.shape[0], p_.channels, reach});
     division_.emplace(*this, batched_ ? std::optional(rows.shape[0]) : std::nullopt, rows.shape[1], offsets, slots,
                       p_.state.size);
     p_.sequences = division_->sequences;
@@ -47,7 +53,7 @@ class CausalConv : public Checks {
     if (!results[0].size() && !kReplays) return;
     p_.x = (*division_)(x_->provide(results[1].as<uint8_t>(), target));
     p_.y = (*division_)(heads_of<uint16_t>(as_one_head(results[0])));
-    kernels.causal_conv(p_, target.stream);
+    p_.dilation > 1 ? kernels.dilated_conv(p_, target.stream) : kernels.causal_conv(p_, target.stream);
   }
 
  private:
@@ -60,7 +66,7 @@ class CausalConv : public Checks {
       fail("drafts has shape ", drafts.shape, ", but must hold from 1 to ", kMaxDrafts, " tokens");
   }
 
-  ConvParams p_ = {};
+  DilatedConvParams p_ = {};
   bool batched_;
   std::optional<Division> division_;
   std::optional<Input> x_;

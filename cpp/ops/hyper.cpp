@@ -68,7 +68,7 @@ struct HyperMix : OverStreams {
     }
 
     std::vector<WeightArgument> weights;
-    do weights.emplace_back(a);
+    do weights.emplace_back(a, /*may_be_plain=*/true);
     while (a.has_more());
     const Shape &down = weights[0].shape, &up = weights.back().shape;
     if (weights.size() < 2 || weights.size() > 3 || up.size() != 2 || up[0] != width)

@@ -22,6 +22,7 @@ from nybble.ops.indexer import select_keys
 from nybble.ops.linear import linear
 from nybble.ops.listed import mla_attention, sparse_attention
 from nybble.ops.moe import grouped_linear, moe
+from nybble.ops.ngram_gate import ngram_gate
 from nybble.ops.norms import layer_norm, rms_norm, sandwich_norm
 from nybble.ops.paged import mla_cache_insert, paged_attention, qk_norm_rope_cache
 from nybble.ops.recurrent import delta_rule
@@ -68,6 +69,7 @@ __all__ = [
     "moe",
     "moe_combine",
     "moe_sort",
+    "ngram_gate",
     "ngram_ids",
     "open_checkpoint",
     "paged_attention",

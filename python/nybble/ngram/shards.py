@@ -14,8 +14,8 @@ from nybble._checks import integer, show
 from nybble.dispatch.options import choice
 
 # Values and bytes in a block, in the order of RowFormat::Kind.
-BLOCKS = {"fp8": (1, 1), "IQ4_NL": (32, 18), "bfloat16": (1, 2), "float16": (1, 2)}
-_STORED = {"float8_e4m3fn": "fp8", "BF16": "bfloat16", "F16": "float16"}
+BLOCKS = {"fp8": (1, 1), "IQ4_NL": (32, 18), "bfloat16": (1, 2), "float16": (1, 2), "float32": (1, 4)}
+_STORED = {"float8_e4m3fn": "fp8", "BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 
 
 class Shard(NamedTuple):

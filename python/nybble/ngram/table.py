@@ -24,7 +24,7 @@ class NgramTable:
     Args:
         files: Raw files of rows, in order. With `tensor`: safetensors or GGUF files, or their folder.
         tensor: The matrix's name, or that of its shards with a * for their numbers, which count from 0.
-        format: "fp8" (E4M3), "IQ4_NL", "bfloat16" or "float16".
+        format: "fp8" (E4M3), "IQ4_NL", "bfloat16", "float16" or "float32".
         width: The values in a row.
         rows: Those of all files together. Raw files need all three of these; a tensor is checked against any given.
         cache_rows: The capacity of the cache.

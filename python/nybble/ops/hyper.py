@@ -1,6 +1,6 @@
 """Hyper-connections: several residual streams around each block."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
@@ -14,6 +14,7 @@ from nybble.dispatch.declared import TRAITS, Shape, Traits
 from nybble.dispatch.options import DTYPES, checked, dtype_code, float_bits, float_from, given
 from nybble.frameworks import Array
 from nybble.frameworks.numpy import dtype_name
+from nybble.ops.operands import append_weight, read_weights
 from nybble.reference import hyper as reference
 from nybble.reference.rounding import rounded
 from nybble.weights import Weight
@@ -26,8 +27,8 @@ _OPTIONS, _PER_WEIGHT = 2, 4
 def hyper_mix(
     residual: Array,
     norm_weight: Array,
-    down: Weight | Sequence[Weight],
-    up: Weight,
+    down: Weight | Array | Sequence[Weight | Array],
+    up: Weight | Array,
     *,
     y: Array | None = None,
     logits: Array | None = None,
@@ -47,7 +48,7 @@ def hyper_mix(
         norm_weight: ``[n * D]``, or ``[D]`` for all streams.
         down: An ``[r, n * D]`` weight, one of ``[r + n, n * D]`` with the injection rows last, or a ``(down, inject)``
             pair.
-        up: An ``[n * D, r]`` weight.
+        up: An ``[n * D, r]`` weight. On the CPU, weights may also be float32 arrays.
         y, logits: The previous block's result ``[M, D]`` and its logits. Stream i then first gains
             ``2 * sigmoid(logits[i] / n) * y``, and the returned residual is a new array. Otherwise it is the argument.
         eps: Added to the mean square of each stream.
@@ -143,13 +144,7 @@ def hyper_mix_arguments(
     else:
         raise ValueError(f"hyper_mix: down has {len(down)} items, but must be one Weight or a (down, inject) pair")
     for name, w in weights.items():
-        if not isinstance(w, Weight):
-            raise TypeError(
-                f"hyper_mix: {name} is a {type(w).__name__}, but must be a Weight; make one with nybble.quantize or "
-                "Weight.from_dense"
-            )
-        arrays.extend(w._native)
-        integers += w._integers
+        integers = append_weight(f"hyper_mix: {name}", w, arrays, integers)
     return arrays, integers
 
 
@@ -197,12 +192,6 @@ def _injection_rows(integers: Sequence[int]) -> int:
     return sum(integers[_OPTIONS + 1 : -_PER_WEIGHT : _PER_WEIGHT]) - integers[2 - _PER_WEIGHT]
 
 
-def _matrices(arrays: Iterator[NDArray[Any]], integers: Sequence[int]) -> Iterator[NDArray[Any]]:
-    for at in range(0, len(integers), _PER_WEIGHT):
-        weight = integers[at : at + _PER_WEIGHT]
-        yield call("dequantize", list(islice(arrays, 2 + weight[-1])), (*weight, 0))[0]
-
-
 def _hyper_mix(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any], ...]:
     gates, logits, residual, normed = _hyper_gates(arrays, integers)
     return reference.mix_streams(normed, gates), logits, residual
@@ -216,7 +205,7 @@ def _hyper_gates(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[N
     eps, has_y = integers[:_OPTIONS]
     rest, dtype = iter(arrays), dtype_name(arrays[0])
     residual, norm_weight, *block = (array.astype(np.float32) for array in islice(rest, 2 + 2 * has_y))
-    *down, up = _matrices(rest, integers[_OPTIONS:])
+    *down, up = (weight.values() for weight in read_weights(rest, integers[_OPTIONS:]))
     if has_y:
         residual = rounded(reference.inject(residual, *block), dtype)
     gates, logits, normed = reference.hyper_gates(

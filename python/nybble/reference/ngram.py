@@ -7,6 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nybble.reference.activations import sigmoid
+from nybble.reference.norms import rms_norm
+from nybble.reference.types import Floats
+
 
 def ngram_ids(
     tokens: NDArray[Any],
@@ -30,3 +34,15 @@ def ngram_ids(
     ids = hashes.T.repeat(len(sizes) // context, axis=1) % np.array(sizes) + np.cumsum([0, *sizes[:-1]])
     ids[offsets[-1] :] = 0
     return np.asarray(ids, np.int32)
+
+
+def gated_values(streams: Floats, key: Floats, value: Floats, weights: Sequence[Floats], eps: float) -> tuple[Floats, Floats]:
+    """What each of the ``streams [M, n, D]`` gains, and the same after its norm. The weights are those of the keys, of
+    the streams and of that result."""
+
+    def norm(x: Floats, weight: Floats) -> Floats:
+        return rms_norm(x, weight.reshape(streams.shape[1:]), eps=eps, offset=1.0)
+
+    scores = (norm(key, weights[0]) * norm(streams, weights[1])).sum(axis=-1, keepdims=True) * streams.shape[-1] ** -0.5
+    gated = sigmoid(np.sign(scores) * np.sqrt(np.maximum(np.abs(scores), 1e-6))) * value[:, None]
+    return gated, norm(gated, weights[2])

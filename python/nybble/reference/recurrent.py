@@ -78,10 +78,10 @@ class Batch:
         return [self.checkpoints[i, 1]] if self.checkpoints is not None and self.checkpoints[i, 0] == t else []
 
 
-def causal_conv(x: Floats, weight: Floats, batch: Batch, pool: Floats, drafts: Floats | None = None) -> Floats:
+def causal_conv(x: Floats, weight: Floats, batch: Batch, pool: Floats, drafts: Floats | None = None, *, dilation: int = 1) -> Floats:
     """Convolve each channel of ``x [T, C]`` with ``weight [C, taps]``, whose last tap meets the current token.
 
-    A slot of `pool` holds the ``[C, taps - 1]`` inputs before a sequence's, oldest first. With ``drafts [slots, C, n]``
+    A slot of `pool` holds the earlier inputs that the taps reach, oldest first. With ``drafts [slots, C, n]``
     it takes only the accepted ones of those, and the new inputs are logged there.
     """
     y, past = np.zeros_like(x), pool.shape[2]
@@ -94,8 +94,8 @@ def causal_conv(x: Floats, weight: Floats, batch: Batch, pool: Floats, drafts: F
             before = np.concatenate([before, accepted])[len(accepted) :]
             drafts[slot, :, : len(own)] = own[: drafts.shape[2]].T
         inputs = np.concatenate([before, own])
-        for tap in range(past + 1):
-            y[span.start : span.stop] += inputs[tap : tap + len(own)] * weight[:, tap]
+        for tap in range(weight.shape[1]):
+            y[span.start : span.stop] += inputs[tap * dilation :][: len(own)] * weight[:, tap]
         for t in range(len(own) if batch.checkpoints is not None else 0):
             _store(pool, batch.checkpoint(i, t), inputs[t + 1 : t + 1 + past].T)
         pool[slot] = (inputs[len(own) :] if drafts is None else inputs[:past]).T
