@@ -41,7 +41,7 @@ struct Query {
 
   NYBBLE_DEVICE int token_slot(int position) const {
     const int page = page_at(position);
-    return page < 0 ? -1 : page * p.page_size + (position - position / p.by_page * p.page_size);
+    return page < 0 ? -1 : page * p.page_size + int(position - position / p.by_page * p.page_size);
   }
   NYBBLE_DEVICE int group_slot(int group) const {
     const int page = page_of(group);
@@ -123,7 +123,7 @@ NYBBLE_DEVICE void score_step(const HeadTile<C>* tiles, const Query& query, int 
 #pragma unroll
   for (int j = 0; j < 2 * C::kKeyTiles; ++j) {
     const float score = warp_sum(scores[j], 4);
-    if (lane % 4 == j && group(j) < query.groups) query.scores[group(j)] = pages[j] < 0 ? 0 : ordered_bits(score);
+    if (lane % 4 == 0 && group(j) < query.groups) query.scores[group(j)] = pages[j] < 0 ? 0 : ordered_bits(score);
   }
 }
 
@@ -205,7 +205,7 @@ NYBBLE_DEVICE void list_best(const Query& query, auto keep) {
   }
 }
 
-__global__ void __launch_bounds__(kMostSelectors) select_kernel(const __grid_constant__ Round p) {
+__global__ void __launch_bounds__(kMostSelectors, 1) select_kernel(const __grid_constant__ Round p) {
   ptx::follow_previous_kernel();
   const Query query(p, blockIdx.x);
   int32_t* slots = p.slots + int64_t{query.token} * p.columns;

@@ -58,7 +58,19 @@ _stream = _Stream()
 
 # These tiers have tests only of what is particular to them, so they compile no more. The others have every family.
 _FAMILIES = {
-    70: ["compression", "linear", "megakernel", "moe", "rows", "sequences", "serving", "weights"],
+    70: [
+        "compression",
+        "indexer",
+        "linear",
+        "listed",
+        "megakernel",
+        "moe",
+        "ngram",
+        "rows",
+        "sequences",
+        "serving",
+        "weights",
+    ],
     75: ["sampling"],
     120: ["linear", "moe", "rows"],
 }
@@ -141,7 +153,19 @@ class EmulatedDevice:
         _protect(memory.ctypes.data + size, mmap.PAGESIZE, 0)
         return Buffer(memory.ctypes.data + size - padded, nbytes, lambda: _stream.submit(len, memory))
 
-    allocate_pinned = allocate
+    allocate_pinned = allocate_shared = allocate
+
+    # Only launches call these three, so they are in the stream's thread already.
+
+    def clear_bytes(self, address, nbytes, stream):
+        ctypes.memset(address, 0, nbytes)
+
+    def copy_on(self, target, source, nbytes, stream):
+        ctypes.memmove(target, source, nbytes)
+
+    def await_nonzero(self, address, stream):
+        while not ctypes.c_int32.from_address(address).value:
+            os.sched_yield()
 
     def memory(self):
         return 1 << 32, 1 << 32

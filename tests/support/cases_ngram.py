@@ -1,6 +1,7 @@
 from nybble.ngram.ids import arguments
+from nybble.ops.ngram_gate import gate_arguments
 from support import ngram
-from support.cases import Case
+from support.cases import Case, joined
 
 
 def ngram_ids():
@@ -9,4 +10,9 @@ def ngram_ids():
     return Case(*call, oracle.ids(tokens, offsets, history), runs_on_gpu=False)
 
 
-CASES = {"ngram_ids": ngram_ids}
+def ngram_gate():
+    inputs = ngram.gate_inputs(3, 4, 40)
+    return Case(*gate_arguments(**inputs), joined(*ngram.expected_gate(**inputs)), joined, 5e-3)
+
+
+CASES = {"ngram_ids": ngram_ids, "ngram_gate": ngram_gate}

@@ -115,6 +115,8 @@ def random_model(config, seed=0, device="cpu"):
     model.eval().requires_grad_(False)
     generator = torch.Generator(device).manual_seed(seed)
     for name, weight in arrays_of(model).items():
+        if ".ple_embedding." in name and not weight.is_floating_point():  # the hash of n-grams
+            continue
         noise = torch.randn(weight.shape, generator=generator, device=device)
         weight.copy_(_scaled(name, noise, settings["model_type"]).bfloat16())
     return model
@@ -126,6 +128,8 @@ def _scaled(name, noise, model_type):
         return torch.linspace(-5, 0.5, noise.numel(), device=noise.device).view_as(noise) + 0.2 * noise
     if name.endswith("dt_bias"):
         return 0.5 * noise
+    if model_type.startswith("qwen4") and "norm" in name:
+        return 0.2 * noise + ("linear_attn" in name)
     if re.search(r"norm(_\d)?\.weight$|scale$|layer_scalar$", name):
         adds_one = model_type.startswith(("qwen3_5", "qwen3_next", "gemma2", "gemma3")) and "linear_attn" not in name
         is_unscaled = model_type.startswith("gemma4") and name.endswith("q_norm.weight")  # its scores have no scale

@@ -1,7 +1,9 @@
 """Hashes as transformers computes them, and tables whose values the gguf package and torch decode."""
 
 import functools
+import inspect
 from itertools import pairwise
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import gguf
@@ -9,9 +11,16 @@ import numpy as np
 import torch
 
 import nybble
+from support.frameworks import BF16, normal
 
 EOS, VOCABULARY, WIDTH = 7, 248320, 160
-FORMATS = {"fp8": torch.float8_e4m3fn, "IQ4_NL": None, "bfloat16": torch.bfloat16, "float16": torch.float16}
+FORMATS = {
+    "fp8": torch.float8_e4m3fn,
+    "IQ4_NL": None,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "float32": torch.float32,
+}
 
 
 class Oracle:
@@ -90,3 +99,29 @@ def store(folder, format="fp8", rows=2500, shard_rows=700, width=WIDTH):
     for i, path in enumerate(paths):
         raw[i * shard_rows :][:shard_rows].tofile(path)
     return Stored(paths, raw, values, format)
+
+
+def gate_inputs(tokens, streams, hidden, *, has_y=True, dtype=BF16):
+    shapes = {"residual": (tokens, streams, hidden), "key": (tokens, streams, hidden), "value": (tokens, hidden)}
+    shapes |= {"y": (tokens, hidden), "logits": (tokens, streams)} if has_y else {}
+    inputs = {name: normal(*shape, dtype=dtype, seed=i) for i, (name, shape) in enumerate(shapes.items())}
+    return inputs | {"weights": list(normal(3, streams * hidden, dtype=np.float32, seed=9) / 3)}
+
+
+def expected_gate(residual, key, value, weights, y=None, logits=None):
+    """By transformers' layer, with its projections and its convolution taken out."""
+    from transformers.models.qwen4_exp.modeling_qwen4_exp import Qwen4ExpTextPLELayer, Qwen4ExpTextRMSNorm
+
+    tokens, streams, hidden = residual.shape
+    residual, key, value = (torch.tensor(x.astype(np.float32)).reshape(1, tokens, -1) for x in (residual, key, value))
+    if y is not None:
+        shares = 2 * torch.tensor(logits.astype(np.float32) / streams).sigmoid()
+        residual = residual + (shares[..., None] * torch.tensor(y.astype(np.float32))[:, None]).flatten(1)
+    layer, normed = SimpleNamespace(hc_count=streams, hidden_size=hidden), []
+    for name, weight in zip(("key", "query", "conv"), weights, strict=True):
+        setattr(layer, f"norm_{name}", norm := Qwen4ExpTextRMSNorm(streams * hidden, hidden).requires_grad_(False))
+        norm.weight.copy_(torch.tensor(weight))
+    layer.ple_embedding, layer.key_proj, layer.value_proj = (lambda *_, x=x: x for x in (None, key, value))
+    layer._short_conv = lambda x, _: normed.append(x) or 0
+    gained = inspect.unwrap(Qwen4ExpTextPLELayer.forward)(layer, residual, None, None)
+    return [x.reshape(tokens, streams, hidden).numpy() for x in (normed[0], residual + gained)]

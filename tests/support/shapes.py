@@ -106,3 +106,27 @@ GEMMA_3_1B = _config("gemma3_text", 262144, 1152, 6912, 26, 4, 1, head_dim=256, 
 SMOLLM3_3B = _config("smollm3", 128256, 2048, 11008, 36, 16, 4, rope_theta=5e6, tie_word_embeddings=True)
 MISTRAL_7B = _config("mistral", 32768, 4096, 14336, 32, 32, 8, rope_theta=1e6, sliding_window=None)
 GPT_OSS_20B = _config("gpt_oss", 201088, 2880, 2880, 24, 64, 8, num_local_experts=32)
+
+QWEN3_8_FLASH_NEXT = {
+    **QWEN3_5_35B_A3B,
+    "model_type": "qwen4_exp_text",
+    "hidden_size": 2560,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 24,
+    "linear_num_value_heads": 48,
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "moe_intermediate_size": 640,
+    "shared_expert_intermediate_size": 640,
+    "output_gate_type": "sigmoid",
+    "hc_count": 4,
+    "hc_lowrank": 320,
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 128,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
+    "ple_layer_ids": [2],
+    "split_ngram_parts": 128,
+    "eos_token_id": 248044,
+}

@@ -72,6 +72,18 @@ class QuantizedTensors(Tensors[Any]):
             parts = present(prefix, {"scale_inv": "scale"})
         return (name, _Matrix(modules.read_scaled, parts | {"codes": name})) if parts else None
 
+    @property
+    def stored(self) -> Mapping[str, NDArray[Any]]:
+        """The tensors as the files have them."""
+        return self._tensors
+
+    def file_of(self, name: str) -> Path:
+        """Of one of those."""
+        from nybble.checkpoint.safetensors import Safetensors, ShardedSafetensors
+
+        assert isinstance(self._tensors, Safetensors | ShardedSafetensors)
+        return self._tensors.file_of(name)
+
     def is_quantized(self, name: str) -> bool:
         return self._entries[name] is not None
 

@@ -37,10 +37,14 @@ class Safetensors(Tensors[NDArray[Any]]):
     def __init__(self, path: Path) -> None:
         contents = map_weights(path)
         _validate(path)
+        self._path = path
         start = 8 + int.from_bytes(contents[:8], "little")
         self._entries = json.loads(contents[8:start])
         self._entries.pop("__metadata__", None)
         self._data = np.frombuffer(contents, np.uint8)[start:]
+
+    def file_of(self, name: str) -> Path:
+        return self._path
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         entry = self._entries[name]
@@ -74,6 +78,9 @@ class ShardedSafetensors(Tensors[NDArray[Any]]):
             if name not in self and name.rpartition(".")[0] in self._modules:
                 raise ValueError(f"{path} holds tensor {show(name)}, but {index.name} does not list it")
         return tensors
+
+    def file_of(self, name: str) -> Path:
+        return self._open(self._entries[name]).file_of(name)
 
     def names_in(self, shard: str) -> list[str]:
         return [name for name, file in self._entries.items() if file == shard]

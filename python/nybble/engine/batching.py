@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from nybble.frameworks import Array
 from nybble.layers import Batch, Cache
-from nybble.layers.batch import PAGE_TOKENS, Pages
+from nybble.layers.batch import MOST_HISTORY, PAGE_TOKENS, Pages
 
 
 class Segment(NamedTuple):
@@ -25,10 +25,15 @@ class Segment(NamedTuple):
     window_pages: list[int] | None = None  # like `pages`, in the pool of sliding windows; -1 for those left behind
     rotary_offset: int = 0  # added to the positions of a sequence that has outgrown LongRoPE's short length
     snapshots: Sequence[int] = ()  # of a lone segment with drafts: `Batch.snapshots`
+    history: Sequence[int] = ()  # up to MOST_HISTORY tokens before `start`
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+
+def history_of(tokens: Sequence[int], start: int) -> Sequence[int]:
+    return tokens[start - MOST_HISTORY if start > MOST_HISTORY else 0 : start]
 
 
 def rotary_offset(length: int, short_length: int) -> int:
@@ -54,14 +59,16 @@ class BatchShape(NamedTuple):
     has_window_pages: bool = False  # without those, all layers use the one page table
     has_snapshots: bool = False
     has_token_lengths: bool = False
+    history: tuple[int, ...] = ()  # the architecture's
 
     @classmethod
-    def of(cls, segments: Sequence[Segment], all_logits: bool) -> "BatchShape":
+    def of(cls, segments: Sequence[Segment], all_logits: bool, history: tuple[int, ...] = ()) -> "BatchShape":
         """Without any padding."""
-        tokens, starts, _, _, checkpoints, windows, _, snapshots = zip(*segments, strict=True)
+        tokens, starts, _, _, checkpoints, windows, _, snapshots, _ = zip(*segments, strict=True)
         counts = list(map(len, tokens))
         width = -(-max(map(add, starts, counts)) // PAGE_TOKENS)
-        return cls(sum(counts), len(segments), width, all_logits, any(checkpoints), any(windows), any(snapshots))
+        features = any(checkpoints), any(windows), any(snapshots), False
+        return cls(sum(counts), len(segments), width, all_logits, *features, history)
 
     @property
     def sizes(self) -> list[int]:
@@ -70,11 +77,22 @@ class BatchShape(NamedTuple):
         outputs, checkpoints = tokens if self.all_logits else count, 2 * count * self.has_checkpoints
         pages = [tokens, count * self.table_width] * (1 + self.has_window_pages)
         drafts = tokens * self.has_snapshots, tokens * self.has_token_lengths
-        return [tokens, tokens, outputs, count + 1, count, count, checkpoints, *drafts, *pages]
+        return [
+            tokens,
+            tokens,
+            outputs,
+            count + 1,
+            count,
+            count,
+            checkpoints,
+            *drafts,
+            count * len(self.history),
+            *pages,
+        ]
 
     def pack(self, segments: Sequence[Segment]) -> NDArray[np.int32]:
         """The indices of a step. They end with the last page that is in use, since a page table can be long."""
-        tokens, starts, tables, state_slots, checkpoints, windows, rotary_offsets, snapshots = zip(
+        tokens, starts, tables, state_slots, checkpoints, windows, rotary_offsets, snapshots, histories = zip(
             *segments, strict=True
         )
         counts = list(map(len, tokens))
@@ -93,8 +111,9 @@ class BatchShape(NamedTuple):
             [i for pair in checkpoints for i in pair or (-1, -1)] if self.has_checkpoints else [],
             snapshots[0],
             range(starts[0] + 1, lengths[0] + 1) if self.has_token_lengths else [],
+            [i for own in histories for i in (*self.history, *own)[len(own) :]] if self.history else [],
         ]
-        indices, paddings = array("i"), (-1, -1, -1, offsets[-1], 0, -1, -1, -1, 0)
+        indices, paddings = array("i"), (-1, -1, -1, offsets[-1], 0, -1, -1, -1, 0, 0)
         for column, size, padding in zip(columns, self.sizes, paddings, strict=False):
             indices += array("i", column) + array("i", [padding]) * (size - len(column))
         no_pages = array("i", [-1]) * self.table_width
@@ -112,7 +131,8 @@ class BatchShape(NamedTuple):
     def batch(self, indices: Array, caches: Mapping[Cache, Array], dtype: str, wide_dtype: str) -> Batch:
         """Views of `indices`, which has room for all that `pack` could give."""
         views = (indices[start:end] for start, end in pairwise(accumulate(self.sizes, initial=0)))
-        tokens, positions, outputs, offsets, lengths, state_slots, checkpoints, snapshots, ends = islice(views, 9)
+        tokens, positions, outputs, offsets, lengths, state_slots, checkpoints = islice(views, 7)
+        snapshots, ends, history = islice(views, 3)
         pools = [Pages(slots, next(views).reshape(self.sequences, self.table_width)) for slots in views]
         return Batch(
             *(tokens, positions, outputs, offsets, lengths, state_slots),
@@ -120,6 +140,7 @@ class BatchShape(NamedTuple):
             *(pools[0], pools[-1], caches, dtype, wide_dtype),
             snapshots=snapshots[None] if self.has_snapshots else None,
             token_lengths=ends if self.has_token_lengths else None,
+            history=history.reshape(self.sequences, -1) if self.history else None,
         )
 
 

@@ -17,6 +17,7 @@ from nybble.engine.memory import check_host_memory
 from nybble.engine.progress import progress
 from nybble.engine.sequence import Backend
 from nybble.layers import EACH, Architecture, Tensor, find
+from nybble.loading.ngram_tables import open_tables
 from nybble.loading.pieces import Form, Pieces, share_of
 from nybble.loading.precision import check_options, quantized_tensors
 from nybble.loading.quantizing import Read, quantizing
@@ -99,6 +100,7 @@ class Placement:
         self, whole: Architecture, arrays: Mapping[str, Value], own: Architecture, shows_progress: bool = True
     ) -> Iterator[tuple[Values, Advance]]:
         """The values for `own`, which is the whole model or a rank's share. Matrices are quantized before any cut."""
+        open_tables(own, arrays)
 
         def stored(tensor: Tensor) -> Value | Pieces:
             value = streamed(tensor, arrays, self._index)

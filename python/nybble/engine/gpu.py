@@ -18,6 +18,7 @@ from nybble.engine.pools import DevicePool, Window, caches_by_pool
 from nybble.engine.sequence import Backend, Sequence, draw
 from nybble.layers import Architecture, Sampling, Vector, find
 from nybble.layers.batch import PAGE_TOKENS
+from nybble.layers.ngram import NgramEmbedding
 from nybble.loading.upload import Uploader
 from nybble.loading.values import Advance, Value
 from nybble.megakernel.launch import Megakernel
@@ -71,6 +72,7 @@ class GpuBackend(Backend):
         )
         table_width = min(-(-architecture.max_positions // PAGE_TOKENS), self.pages.limit)
         self.graphs = self._new_graphs(table_width)
+        self._ngram_tables = find(NgramEmbedding, architecture)
         if architecture.mtp:
             self.drafter = DeviceMtpDrafter(architecture, self.memory, self.chunk_tokens, self.graphs, device)
         self._pinned: Buffer | None = None
@@ -147,7 +149,9 @@ class GpuBackend(Backend):
         return wait
 
     def check_results(self) -> None:
-        """After a wait for the GPU: raise if another rank has failed to do its part."""
+        """After a wait for the GPU: raise if rows of n-grams could not be read, or another rank has failed."""
+        for table in self._ngram_tables:
+            table.lookup.check()
 
     def check_health(self) -> None:
         """A kernel's failure is sticky: every later call reports it."""

@@ -8,7 +8,7 @@ from nybble.dispatch import choices
 from nybble.engine.batching import BatchShape, Drawn, Segment
 from nybble.frameworks import Array
 from nybble.layers import Architecture, Batch, Cache, DeltaNet, Experts, Kda, LatentAttention, Linear, find
-from nybble.runtime.arena import Arena, Launch
+from nybble.runtime.arena import Arena, Work
 from nybble.runtime.arrays import DeviceArray
 from nybble.runtime.driver import Device, Graph
 
@@ -40,9 +40,11 @@ class Graphs:
         table_width: int,
         device: Device,
         arena: Arena | None = None,
+        history: tuple[int, ...] = (),
     ) -> None:
         self.arena = arena or Arena(device, "the activations")
         self._forward, self._caches, self._table_width, self._device = forward, caches, table_width, device
+        self._history = history
         self._captured = OrderedDict[BatchShape, _Captured]()
 
     def beside(self, forward: Forward, caches: Mapping[Cache, Array]) -> "Graphs":
@@ -51,7 +53,7 @@ class Graphs:
 
     def run(self, segments: list[Segment], all_logits: bool, drawn: Iterable[Drawn] = ()) -> tuple[DeviceArray, ...]:
         """Enqueues a step. Its results last until the arena is next used, so the caller holds the device's lock."""
-        shape = self._padded(BatchShape.of(segments, all_logits))
+        shape = self._padded(BatchShape.of(segments, all_logits, self._history))
         if shape not in self._captured:
             self._captured[shape] = self._capture(shape)
             if len(self._captured) > _MOST_GRAPHS:
@@ -81,7 +83,7 @@ class Graphs:
         return shape._replace(tokens=tokens, sequences=sequences, table_width=min(width, self._table_width))
 
     def _capture(self, shape: BatchShape) -> _Captured:
-        device, launches = self._device, list[Launch]()
+        device, launches = self._device, list[Work]()
         memory = device.allocate(4 * sum(shape.sizes), "a step's indices")
         indices = DeviceArray(memory.address, (sum(shape.sizes),), "int32", device.index, memory)
         with self.arena.serving(launches.append):
@@ -95,9 +97,11 @@ def verifies_exactly(architecture: Architecture) -> bool:
     """Whether a token has the same bits in a step with drafts as in one without.
 
     `moe` divides its sums by the number of tokens, as `mla_attention` does and a tuned `linear` may. The delta rule has
-    kernels for one token.
+    kernels for one token, and the layers of models with several streams do not attend token by token.
     """
     is_tuned = any(tokens <= _FEW_TOKENS for tokens, *_ in list(choices.TUNED))
+    if architecture.streams > 1:
+        return False
     return not is_tuned and not any(
         isinstance(part, Experts | DeltaNet | Kda | LatentAttention) for part in architecture.parts
     )

@@ -1,6 +1,8 @@
 """The sizes that the ops take on a GPU, checked before any weight is read and named as a config does."""
 
 from nybble.layers import Architecture, Attention, DeltaNet, Experts, Kda, LatentAttention, find
+from nybble.layers.ngram import NgramLayer
+from nybble.layers.sparse_attention import SparseAttention
 
 
 def check_gpu_limits(architecture: Architecture) -> None:
@@ -9,6 +11,12 @@ def check_gpu_limits(architecture: Architecture) -> None:
         _need("n_group", mlp.router.groups, 32)
     for attention in find(Attention, architecture):
         _need("head_dim", attention.head_dim, 512, multiple=8)
+    for attention in find(SparseAttention, architecture):
+        _need("head_dim", attention.head_dim, 256, multiple=8)
+        _need("indexer_head_dim", attention.indexer.head_dim, 256, multiple=8)
+        _need("indexer_n_heads", attention.indexer.heads, 64)
+    for layer in find(NgramLayer, architecture):
+        _need("(ple_conv_kernel_size - 1) * ngram_size", layer.conv_state.shape[1], 32)
     for mixer in find(DeltaNet, architecture):
         _need("linear_key_head_dim", mixer.key_dim, 128)
         _need("linear_conv_kernel_dim", mixer.conv.shape[2], 4)

@@ -19,7 +19,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from nybble.engine.allocator import Allocator
-from nybble.engine.batching import Segment, rotary_offset
+from nybble.engine.batching import Segment, history_of, rotary_offset
 from nybble.engine.prefixes import Node
 from nybble.engine.requests import Request, wake
 from nybble.engine.sliding import SlidingPages
@@ -65,7 +65,8 @@ class Running:
 
     def segment(self, tokens: Sequence[int], checkpoint: tuple[int, int] | None = None) -> Segment:
         window = self.window.table if self.window else None
-        return Segment(tokens, self.length, self.pages, self.slot, checkpoint, window, self.rotary_offset)
+        history = history_of(self.request.tokens, self.length)
+        return Segment(tokens, self.length, self.pages, self.slot, checkpoint, window, self.rotary_offset, (), history)
 
 
 class Step(NamedTuple):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from nybble._checks import NonFiniteLogitsError
 from nybble.engine.allocator import Allocator
-from nybble.engine.batching import Drawn, Segment, rotary_offset
+from nybble.engine.batching import Drawn, Segment, history_of, rotary_offset
 from nybble.engine.pools import Pool
 from nybble.frameworks import Array
 from nybble.layers import Architecture, Sampling
@@ -162,8 +162,8 @@ class Sequence(ABC):
         """Append one token, and keep its logits."""
 
     def _segment(self, tokens: list[int]) -> Segment:
-        window = self._window_table or None
-        return Segment(tokens, len(self.tokens), self._pages, self._slot, None, window, self._rotary_offset or 0)
+        start, window, offset = len(self.tokens), self._window_table or None, self._rotary_offset or 0
+        return Segment(tokens, start, self._pages, self._slot, None, window, offset, (), history_of(self.tokens, start))
 
     def _refresh(self, length: int) -> None:
         """Read the tokens again, unless the caches suit a sequence that will have this length."""
@@ -175,7 +175,8 @@ class Sequence(ABC):
             backend.states.zero(self._slot)
             for start in range(0, len(self.tokens), backend.chunk_tokens):
                 segment = self._segment(self.tokens[start : start + backend.chunk_tokens])
-                backend.forward([segment._replace(start=start, rotary_offset=offset)], all_logits=False)
+                segment = segment._replace(start=start, rotary_offset=offset, history=history_of(self.tokens, start))
+                backend.forward([segment], all_logits=False)
         self._rotary_offset = offset
 
     def _reserve(self, length: int) -> None:

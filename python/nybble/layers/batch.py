@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from nybble.frameworks import Array
 
 PAGE_TOKENS = 64
+MOST_HISTORY = 7  # tokens before a step that a layer can look at
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +61,7 @@ class Batch:
     # start as copies of the first, which is the sequence's own.
     snapshots: Array | None = None
     token_lengths: Array | None = None  # [T]: with these, that sequence's length after each token, each attends alone
+    history: Array | None = None  # [N, n]: the tokens before each sequence's, or those of `Architecture.history`
 
     def pages_of(self, cache: Cache) -> Pages:
         return self.window_pages if cache.window else self.pages

@@ -84,8 +84,8 @@ class DeltaNet:
         )
 
 
-def convolved(x: Array, taps: Vector, state: Cache, batch: Batch) -> Array:
-    conv = partial(causal_conv, weight=taps.array, state=batch.caches[state], activation="silu")
+def convolved(x: Array, taps: Vector, state: Cache, batch: Batch, dilation: int = 1) -> Array:
+    conv = partial(causal_conv, weight=taps.array, state=batch.caches[state], activation="silu", dilation=dilation)
     if batch.snapshots is None:
         return conv(x, offsets=batch.offsets, slots=batch.state_slots, checkpoints=batch.checkpoints)[0]
     for t in range(len(x)):  # the op keeps one state of a sequence, so each slot reads the tokens up to its own

@@ -143,6 +143,14 @@ class Linear:
         ]
         return part
 
+    def unpadded(self) -> "Linear":
+        """For calling: without the padding after the last of several parts."""
+        part, (*first, last) = copy.copy(self), self.weights
+        if len(self.parts) > 1 and not self.gated:
+            count = last.shape[0] - self.parts[-1].padded_rows + self.parts[-1].shape[0]
+            part.weights = [*first, _rows(last, range(count)) if isinstance(last, Weight) else last[:count]]
+        return part
+
     def split(self, y: Array) -> list[Array]:
         """The columns of a result, for each of the `widths`."""
         return [y[:, start : start + width] for start, width in zip(self.starts, self.widths, strict=True)]

@@ -58,6 +58,7 @@ class Architecture:
     unused: tuple[str, ...] = ()  # the beginnings of the names of tensors that a checkpoint may hold for other purposes
     mtp: "Mtp | None" = None  # it only drafts, so it is none of the model's `parts`
     streams: int = 1  # with more, a subclass has a `residual` of its own
+    history: tuple[int, ...] = ()  # what counts as the tokens before a text, if layers need so many earlier ones
 
     def __post_init__(self) -> None:
         self.embed_tokens = Linear(self.embedding)

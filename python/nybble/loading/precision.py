@@ -2,6 +2,8 @@
 
 from nybble._checks import show
 from nybble.layers import Architecture, DeltaNet, Experts, Kda, Layer, Linear, Mtp, Tensor, find
+from nybble.layers.gated_streams import GatedMix
+from nybble.layers.sparse_attention import MeanIndexer
 from nybble.weights.arguments import choice
 from nybble.weights.quantizers import _KINDS
 
@@ -46,9 +48,12 @@ def quantized_mtp_tensors(mtp: Mtp | None, format: str, keep: str | None) -> lis
 def _projections(layer: Layer | Mtp) -> list[Tensor]:
     """Without the gates of DeltaNet and KDA, which have few rows and whose errors the state would accumulate.
 
-    And without the router and the shared expert's gate, which are small and decide what a token meets.
+    And without the router and the shared expert's gate, hyper-connections and indexers, which are small and decide what
+    a token meets.
     """
     kept = {tensor for mixer in find(DeltaNet, layer) for tensor in mixer.ba}
     kept |= {tensor for mixer in find(Kda, layer) for tensor in (*mixer.gates_down, mixer.beta)}
     kept |= {tensor for mlp in find(Experts, layer) for tensor in mlp.routing.parts}
+    kept |= {tensor for mix in find(GatedMix, layer) for tensor in find(Tensor, mix)}
+    kept |= {indexer.qk for indexer in find(MeanIndexer, layer)}
     return [tensor for linear in find(Linear, layer) for tensor in linear.parts if tensor not in kept]

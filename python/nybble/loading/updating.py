@@ -7,6 +7,7 @@ import numpy as np
 
 from nybble import frameworks
 from nybble.layers import Architecture, Linear, Tensor, find
+from nybble.layers.ngram import NgramEmbedding
 from nybble.loading.pieces import Form
 from nybble.loading.values import Value, check_mtp, check_names, gathered, with_stored_head
 from nybble.models import describe
@@ -24,6 +25,8 @@ class NewValues:
         arrays: Mapping[str, Value],
         gpu: int | None,
     ) -> None:
+        if find(NgramEmbedding, architecture):
+            raise ValueError("a model with an n-gram table cannot be updated, since that stays in its files; load anew")
         theirs = with_stored_head(describe(config, arrays), arrays)
         if architecture.head == architecture.embedding and theirs.head != theirs.embedding:
             raise ValueError(

@@ -23,6 +23,7 @@ from nybble.models import (  # noqa: F401 - each registers itself
     qwen3,
     qwen3_5,
     qwen3_next,
+    qwen4,
     smollm3,
 )
 from nybble.models.config import Config

@@ -100,12 +100,12 @@ class Config:
                 raise ValueError(f"{self.name}.{key} has {show(value)}, but nybble supports only {_listed(supported)}")
         return list(values)
 
-    def indices(self, key: str, count: int) -> list[int]:
+    def indices(self, key: str, count: int, first: int = 0) -> list[int]:
         """A list of numbers below `count`, by default empty."""
         values = self.get(key, [])
         if not isinstance(values, list | tuple):
             raise TypeError(f"{self.name}.{key} is {show(values)}, but must be a list of integers")
-        return [integer(f"{self.name}.{key}[{i}]", value, 0, count - 1) for i, value in enumerate(values)]
+        return [integer(f"{self.name}.{key}[{i}]", value, first, count - 1) for i, value in enumerate(values)]
 
     def refuse(self, feature: str, *keys: str) -> None:
         """Raise if any of `keys` switches on a feature, and nothing has read it."""

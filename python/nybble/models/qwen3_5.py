@@ -40,7 +40,7 @@ def describe(decoder: Decoder, sparse: bool = False, fused: bool = False) -> Arc
     config.choice("attn_output_gate", True)
     config.choice("output_gate_type", "silu", "swish")
     mixers = [
-        _attention(decoder, i) if kind == FULL else _delta_net(decoder, f"layers.{i}.linear_attn", fused)
+        _attention(decoder, i) if kind == FULL else delta_net(decoder, f"layers.{i}.linear_attn", fused)
         for i, kind in enumerate(decoder.layer_types(_LINEAR, interval=config.size("full_attention_interval", 4)))
     ]
     model = decoder.assemble(mixers, qwen3.mlps(decoder, shared=True) if sparse else None)
@@ -78,7 +78,7 @@ def _mtp(decoder: Decoder, sparse: bool) -> Mtp | None:
     )
 
 
-def _delta_net(decoder: Decoder, at: str, fused: bool) -> DeltaNet:
+def delta_net(decoder: Decoder, at: str, fused: bool) -> DeltaNet:
     config, hidden = decoder.config, decoder.hidden
     value_heads, key_heads = config.heads("linear_num_value_heads", "linear_num_key_heads")
     key_dim = config.size("linear_key_head_dim", 128, limit=4096)

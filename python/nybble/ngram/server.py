@@ -80,16 +80,16 @@ class NgramServer:
         self.request, self.draft = RequestBuffer(*arrays[1:4]), RequestBuffer(*arrays[4:7])
         self.request.history.fill(eos)
         self.draft.history.fill(eos)
-        self._gpu, self._address, self._reported = gpu, self.flags.ctypes.data, False
+        self.gpu, self._address, self._reported = gpu, self.flags.ctypes.data, False
         self._native = _core.NgramServer(table, native_hash, list(map(view, arrays)), arrays)
         weakref.finalize(self, self._native.stop)  # also at exit, while the driver still maps the memory
 
     def submit(self, *, stream: Any = None) -> None:
         """Ask for the rows of `request`, which must stay as it is until `wait` has passed."""
-        self._check_serving()
+        self.check()
         if stream is not None:
             gpu, handle = self._on(stream)
-            gpu.clear_byte(self._address + _READY, handle)
+            gpu.clear_bytes(self._address + _READY, 1, handle)
         elif self._native.is_ready():
             self._native.submit()
         else:
@@ -98,7 +98,7 @@ class NgramServer:
     def wait(self, *, stream: Any = None) -> None:
         """Wait for the answer, and raise if there will be none. A stream instead goes on once the server has ended."""
         if stream is not None:
-            self._check_serving()
+            self.check()
             gpu, handle = self._on(stream)
             gpu.await_nonzero(self._address, handle)
             return
@@ -106,16 +106,16 @@ class NgramServer:
             while not self._native.wait(0):
                 time.sleep(_NAP)  # which lets other threads and Ctrl-C through
         if not self._native.is_ready():
-            self._check_serving()
+            self.check()
 
     def prefetch(self, *, stream: Any = None) -> None:
         """Have the rows of `draft` brought into the cache while no request waits. A malformed draft is ignored."""
-        self._check_serving()
+        self.check()
         if stream is None:
             self._native.prefetch()
         else:
             gpu, handle = self._on(stream)
-            gpu.clear_byte(self._address + _DRAFT_TAKEN, handle)
+            gpu.clear_bytes(self._address + _DRAFT_TAKEN, 1, handle)
 
     def stats(self) -> Stats:
         return Stats(*self._native.stats())
@@ -123,7 +123,7 @@ class NgramServer:
     def close(self) -> None:
         """End the thread, and release whatever waits for it. Raises its fault, if no other call has."""
         if self._native.stop() and not self._reported:
-            self._check_serving()
+            self.check()
 
     def __enter__(self) -> Self:
         return self
@@ -135,7 +135,8 @@ class NgramServer:
     def __reduce__(self) -> NoReturn:
         raise TypeError("a server has a thread and cannot be pickled or copied; serve again")
 
-    def _check_serving(self) -> None:
+    def check(self) -> None:
+        """Raise if the thread has ended."""
         if not self._native.has_ended():
             return
         if (fault := self._native.fault()) is None:
@@ -144,11 +145,11 @@ class NgramServer:
         raise ValueError(f"the server has failed: {fault}")
 
     def _on(self, stream: Any) -> tuple["Device", int]:
-        if self._gpu is None:
+        if self.gpu is None:
             raise ValueError("got a stream, but the server's memory is not pinned; serve with device='cuda'")
         from nybble.frameworks.streams import handle_of
 
-        return self._gpu, handle_of(stream)
+        return self.gpu, handle_of(stream)
 
 
 def _carve(described: list[tuple[tuple[int, ...], str]], gpu: "Device | None") -> list[NDArray[Any]]:

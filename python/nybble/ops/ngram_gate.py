@@ -48,7 +48,14 @@ def ngram_gate(
 
 
 def gate_arguments(
-    residual: Array, key: Array, value: Array, weights: object, *, y: Array = None, logits: Array = None, eps: object = 1e-6
+    residual: Array,
+    key: Array,
+    value: Array,
+    weights: object,
+    *,
+    y: Array = None,
+    logits: Array = None,
+    eps: object = 1e-6,
 ) -> tuple[list[Array], tuple[int, ...]]:
     """The arrays and integers of the native op."""
     op = "ngram_gate"

@@ -36,7 +36,9 @@ def ngram_ids(
     return np.asarray(ids, np.int32)
 
 
-def gated_values(streams: Floats, key: Floats, value: Floats, weights: Sequence[Floats], eps: float) -> tuple[Floats, Floats]:
+def gated_values(
+    streams: Floats, key: Floats, value: Floats, weights: Sequence[Floats], eps: float
+) -> tuple[Floats, Floats]:
     """What each of the ``streams [M, n, D]`` gains, and the same after its norm. The weights are those of the keys, of
     the streams and of that result."""
 

@@ -78,7 +78,9 @@ class Batch:
         return [self.checkpoints[i, 1]] if self.checkpoints is not None and self.checkpoints[i, 0] == t else []
 
 
-def causal_conv(x: Floats, weight: Floats, batch: Batch, pool: Floats, drafts: Floats | None = None, *, dilation: int = 1) -> Floats:
+def causal_conv(
+    x: Floats, weight: Floats, batch: Batch, pool: Floats, drafts: Floats | None = None, *, dilation: int = 1
+) -> Floats:
     """Convolve each channel of ``x [T, C]`` with ``weight [C, taps]``, whose last tap meets the current token.
 
     A slot of `pool` holds the earlier inputs that the taps reach, oldest first. With ``drafts [slots, C, n]``

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from math import prod
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from nybble import _core
 from nybble.runtime.arrays import DeviceArray
@@ -17,6 +17,13 @@ if TYPE_CHECKING:
     from nybble.runtime.driver import Buffer, Device
 
 _ALIGNMENT = 512
+
+
+class Work(Protocol):
+    """Anything that a stream can run, and a graph capture."""
+
+    @property
+    def enqueue(self) -> Callable[[int], None]: ...
 
 
 class Launch(NamedTuple):
@@ -95,7 +102,7 @@ class Arena:
         return DeviceArray(self._region.address + start, shape, dtype, self._device.index, block)
 
     @contextmanager
-    def serving(self, launch: Callable[[Launch], object] | None = None) -> Iterator[None]:
+    def serving(self, launch: Callable[[Work], object] | None = None) -> Iterator[None]:
         """In this block, ops on arrays of no framework take their results from here and wait for nothing.
 
         They go to `launch`, which by default enqueues them on the device's stream.
@@ -109,7 +116,7 @@ class Arena:
 
 class Scope(NamedTuple):
     arena: Arena
-    launch: Callable[[Launch], object]
+    launch: Callable[[Work], object]
 
 
 SCOPE: ContextVar[Scope | None] = ContextVar("scope", default=None)

@@ -16,7 +16,7 @@ from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
 from nybble import _core
-from nybble.runtime.arena import Launch
+from nybble.runtime.arena import Work
 
 _NO_DRIVER, _NO_GPU = "no NVIDIA driver was found", "no GPU is visible"
 
@@ -311,8 +311,11 @@ class Device:
 
         return Buffer(address, nbytes, free)
 
-    def clear_byte(self, address: int, stream: int) -> None:
-        self._call(cu.cuMemsetD8Async, address, 0, 1, stream)
+    def clear_bytes(self, address: int, nbytes: int, stream: int) -> None:
+        self._call(cu.cuMemsetD8Async, address, 0, nbytes, stream)
+
+    def copy_on(self, target: int, source: int, nbytes: int, stream: int) -> None:
+        self._call(cu.cuMemcpyAsync, target, source, nbytes, stream)
 
     def await_nonzero(self, address: int, stream: int) -> None:
         """Hold a stream until the 32-bit word at `address` is positive."""
@@ -355,11 +358,11 @@ class Device:
         copy.srcPitch, copy.dstPitch, copy.WidthInBytes, copy.Height = width, pitch, width, rows
         self._call(cu.cuMemcpy2DAsync, copy, self.stream_handle)
 
-    def launch(self, launch: Launch) -> None:
+    def launch(self, launch: Work) -> None:
         with self.current():
             launch.enqueue(self.stream_handle)
 
-    def capture(self, launches: Sequence[Launch]) -> Graph:
+    def capture(self, launches: Sequence[Work]) -> Graph:
         """The capture has a stream of its own, so that it takes in nothing that another thread enqueues."""
         with self.lock, self.current(), _without_collections():
             _call(cu.cuStreamBeginCapture, self._capturing, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)

@@ -1,0 +1,61 @@
+"""Gated hyper-connections: several residual streams, of which a learned mix takes the place of each norm."""
+
+from dataclasses import dataclass
+
+from nybble.frameworks import Array
+from nybble.layers.batch import Batch
+from nybble.layers.norm import Norm, Residual, repeated
+from nybble.layers.parameters import Linear, Tensor, Vector
+from nybble.layers.transformer import Architecture
+from nybble.ops.hyper import hyper_mix
+from nybble.ops.norms import sandwich_norm
+
+
+@dataclass(kw_only=True)
+class GatedMix(Norm):
+    """The weight spans all streams, and `hyper_mix` itself adds one to it."""
+
+    down: Tensor  # of whole tiles of rows
+    up: Tensor
+    inject: Tensor | None  # how much of the block's result each stream takes; the last mix has no block
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.in_proj, self.out_proj = Linear(*filter(None, (self.down, self.inject))), Linear(self.up)
+
+    def mix(self, streams: Array, y: Array | None, logits: Array | None) -> tuple[Array, Array | None, Array]:
+        weights = self.in_proj.unpadded().weight, self.out_proj.weight
+        return hyper_mix(streams, self.scales.array, *weights, y=y, logits=logits, eps=self.eps)
+
+
+class GatedStreams(Residual):
+    """``[T, streams, hidden]`` in the dtype of the activations. The next op to read them adds the last branch."""
+
+    def __init__(self, embedded: Array, count: int, batch: Batch) -> None:
+        super().__init__(repeated(embedded, count), 1.0, batch.dtype, batch.wide_dtype)
+        self._y = self._logits = None
+
+    def add(self, branch: Array, norm: Norm | None = None, factor: Vector | None = None) -> None:
+        is_narrowed = branch.dtype != self.stream.dtype  # where the tensor cores take no bfloat16
+        self._y = sandwich_norm(None, branch, out_dtype=self._dtype)[0] if is_narrowed else branch
+
+    def take_branch(self) -> tuple[Array | None, Array | None]:
+        """The last block's result and its logits, for the op that adds them."""
+        pending, self._y, self._logits = (self._y, self._logits), None, None
+        return pending
+
+    def normalized(self, norm: Norm | None) -> Array:
+        assert isinstance(norm, GatedMix)
+        x, self._logits, self.stream = norm.mix(self.stream, *self.take_branch())
+        return x
+
+
+@dataclass
+class WithGatedStreams(Architecture):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        assert isinstance(self.final_norm, GatedMix)
+        self.final_down, self.final_up = self.final_norm.in_proj, self.final_norm.out_proj  # for loading to find
+
+    def residual(self, batch: Batch) -> Residual:
+        return GatedStreams(self.embedded(batch, batch.dtype), self.streams, batch)
