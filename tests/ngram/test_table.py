@@ -95,11 +95,11 @@ def test_shards_in_safetensors(tmp_path, format):
 def test_a_tensor_in_gguf(tmp_path, format, type):
     (raw, values), path = random_rows(format, 100), tmp_path / "model.gguf"
     writer = gguf.GGUFWriter(path, "test")
-    writer.add_tensor("other", np.ones((5, 3), np.float32))
+    writer.add_tensor("other", np.ones((5, 3), np.int32))
     writer.add_tensor("table.weight", raw, raw_dtype=gguf.GGMLQuantizationType[type])
     writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
     assert_array_equal(nybble.NgramTable(path, tensor="table.weight").gather(np.arange(100), dequantize=True), values)
-    with refused(r"tensor other is F32\[5, 3\]"):
+    with refused(r"tensor other is I32\[5, 3\]"):
         nybble.NgramTable(path, tensor="other")
     os.truncate(path, path.stat().st_size - 200)
     with refused("truncated"):
