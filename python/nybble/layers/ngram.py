@@ -6,10 +6,10 @@ from nybble.frameworks import Array
 from nybble.layers.batch import Batch, Cache
 from nybble.layers.delta_net import convolved
 from nybble.layers.gated_streams import GatedStreams, WithGatedStreams
+from nybble.layers.ngram_lookup import Lookup
 from nybble.layers.norm import Norm, Residual
 from nybble.layers.parameters import Linear, Tensor, Vector
 from nybble.layers.transformer import Layer, find
-from nybble.ngram.lookup import Lookup
 from nybble.ops.ngram_gate import ngram_gate
 from nybble.ops.norms import sandwich_norm
 

@@ -13,9 +13,9 @@ from nybble import frameworks
 from nybble.checkpoint.quantized import QuantizedTensors
 from nybble.layers import Architecture, find
 from nybble.layers.ngram import NgramEmbedding
+from nybble.layers.ngram_lookup import Lookup
 from nybble.loading.values import Value
 from nybble.ngram import NgramTable
-from nybble.ngram.lookup import Lookup
 
 _FORMATS = {"float8_e4m3fn": "fp8", "bfloat16": "bfloat16", "float16": "float16", "float32": "float32"}
 _HASH = ("layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets")

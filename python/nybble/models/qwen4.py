@@ -9,7 +9,7 @@ from typing import Any
 from nybble._checks import integer
 from nybble.layers import Architecture, DeltaNet, Layer, Norm
 from nybble.layers.batch import MOST_HISTORY, PAGE_TOKENS
-from nybble.layers.gated_streams import GatedMix
+from nybble.layers.gated_streams import GatedMix, WithGatedStreams
 from nybble.layers.ngram import NgramEmbedding, NgramLayer, WithNgrams
 from nybble.layers.parameters import TILE_ROWS
 from nybble.layers.sparse_attention import MeanIndexer, SparseAttention
@@ -60,15 +60,14 @@ def _model(decoder: Decoder, has_experts: bool) -> Architecture:
         for i in config.indices("ple_layer_ids", len(layers) + 1, first=1)
     }
     embeddings = [layer.embedding for layer in ngram_layers.values()]
-    return WithNgrams(
-        **_fields(decoder.stack(ngram_layers.get(i, layer) for i, layer in enumerate(layers)))
-        | {
-            "final_norm": _mix(decoder, "hyper_connection_mixer", injects=False),
-            "streams": _streams(config),
-            "history": (embeddings[0].eos,) * (embeddings[0].order - 1) if embeddings else (),
-            "unused": tuple(embedding.module for embedding in embeddings),
-        }
+    model = replace(
+        decoder.stack(ngram_layers.get(i, layer) for i, layer in enumerate(layers)),
+        final_norm=_mix(decoder, "hyper_connection_mixer", injects=False),
+        streams=_streams(config),
+        history=(embeddings[0].eos,) * (embeddings[0].order - 1) if embeddings else (),
+        unused=tuple(embedding.module for embedding in embeddings),
     )
+    return (WithNgrams if embeddings else WithGatedStreams)(**_fields(model))
 
 
 def _fields(part: Any) -> dict[str, Any]:
