@@ -62,13 +62,12 @@ class BatchShape(NamedTuple):
     history: tuple[int, ...] = ()  # the architecture's
 
     @classmethod
-    def of(cls, segments: Sequence[Segment], all_logits: bool, history: tuple[int, ...] = ()) -> "BatchShape":
+    def of(cls, segments: Sequence[Segment], all_logits: bool) -> "BatchShape":
         """Without any padding."""
         tokens, starts, _, _, checkpoints, windows, _, snapshots, _ = zip(*segments, strict=True)
         counts = list(map(len, tokens))
         width = -(-max(map(add, starts, counts)) // PAGE_TOKENS)
-        features = any(checkpoints), any(windows), any(snapshots), False
-        return cls(sum(counts), len(segments), width, all_logits, *features, history)
+        return cls(sum(counts), len(segments), width, all_logits, any(checkpoints), any(windows), any(snapshots))
 
     @property
     def sizes(self) -> list[int]:

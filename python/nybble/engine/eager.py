@@ -54,7 +54,7 @@ class CpuBackend(Backend):
         return CpuSequence(self, capacity)
 
     def forward(self, segments: list[Segment], all_logits: bool, drawn: Iterable[Drawn] = ()) -> Array:
-        shape = BatchShape.of(segments, all_logits, self.architecture.history)
+        shape = BatchShape.of(segments, all_logits)._replace(history=self.architecture.history)
         indices = np.resize(shape.pack(segments), sum(shape.sizes))
         for row, ids in drawn:
             indices[row : row + len(ids)] = ids

@@ -168,7 +168,7 @@ class GpuBackend(Backend):
             self.megakernel.reload()
 
     def _new_graphs(self, table_width: int) -> Graphs:
-        return Graphs(self.architecture.forward, self.memory.arrays, table_width, self.gpu)
+        return Graphs(self.architecture.forward, self.memory.arrays, table_width, self.gpu, self.architecture.history)
 
     @cached_property
     def _sampling_arena(self) -> Arena:

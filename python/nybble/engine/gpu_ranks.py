@@ -46,7 +46,8 @@ class GpuRank(GpuBackend):
         super().__init__(architecture, arrays, advance, device, None, cache_memory)
 
     def _new_graphs(self, table_width: int) -> _Graphs:
-        return _Graphs(partial(_forward, self.architecture, self.exchange), self.memory.arrays, table_width, self.gpu)
+        forward = partial(_forward, self.architecture, self.exchange)
+        return _Graphs(forward, self.memory.arrays, table_width, self.gpu, self.architecture.history)
 
 
 def _forward(model: Architecture, exchange: Exchange, batch: Batch) -> tuple[Array, Array]:
@@ -72,6 +73,7 @@ class GpuLeader(Leader, GpuRank):
         except RuntimeError as error:
             self.team.end(f"{str(error).partition(';')[0]}; load the model again")
         self.team.check()
+        super().check_results()
 
     def check_health(self) -> None:
         super().check_health()

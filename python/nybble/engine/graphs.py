@@ -39,8 +39,8 @@ class Graphs:
         caches: Mapping[Cache, Array],
         table_width: int,
         device: Device,
-        arena: Arena | None = None,
         history: tuple[int, ...] = (),
+        arena: Arena | None = None,
     ) -> None:
         self.arena = arena or Arena(device, "the activations")
         self._forward, self._caches, self._table_width, self._device = forward, caches, table_width, device
@@ -49,11 +49,11 @@ class Graphs:
 
     def beside(self, forward: Forward, caches: Mapping[Cache, Array]) -> "Graphs":
         """Those of another forward, in the same arena."""
-        return Graphs(forward, caches, self._table_width, self._device, self.arena)
+        return Graphs(forward, caches, self._table_width, self._device, arena=self.arena)
 
     def run(self, segments: list[Segment], all_logits: bool, drawn: Iterable[Drawn] = ()) -> tuple[DeviceArray, ...]:
         """Enqueues a step. Its results last until the arena is next used, so the caller holds the device's lock."""
-        shape = self._padded(BatchShape.of(segments, all_logits, self._history))
+        shape = self._padded(BatchShape.of(segments, all_logits))
         if shape not in self._captured:
             self._captured[shape] = self._capture(shape)
             if len(self._captured) > _MOST_GRAPHS:
@@ -67,6 +67,7 @@ class Graphs:
         return results
 
     def _padded(self, shape: BatchShape) -> BatchShape:
+        shape = shape._replace(history=self._history) if self._history else shape
         tokens, sequences = shape.tokens, shape.sequences
         if shape.has_snapshots:  # padding would choose other kernels than a step of one token has
             return shape._replace(table_width=self._table_width, has_token_lengths=True)
