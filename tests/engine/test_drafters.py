@@ -11,33 +11,8 @@ from nybble.engine.speed import bytes_per_token
 from nybble.layers import Linear, draft_vocabulary, find
 from support.gguf_models import write_gguf
 from support.models import TINY, arrays_of, random_model, random_tokens, relative_error
-from support.mtp import CONFIGS, WithHead, with_head
+from support.mtp import CONFIGS, DRAFTS, WithHead, draft_logits, started, with_head
 from support.quantizing import quantized, write_source
-from support.replies import SteppedEngine
-
-DRAFTS = [5, 7]
-
-
-def started(model, prompt, **options):
-    """An engine in which the request has its first token."""
-    engine = SteppedEngine(model._backend, None, model._engine._prefix_cache, "mtp")
-    engine.submit([request := engine.request(prompt, model._options(options))])
-    while not request.pieces:
-        engine.step()
-        engine._deliver()
-    return engine, request
-
-
-def draft_logits(model, request):
-    """Of three chained drafts, over the whole vocabulary."""
-    backend, rows = model._backend, []
-
-    def draw(logits, drafts):
-        rows.append(backend.fetch([logits])()[0][0].copy())
-        return [*DRAFTS, 0][len(drafts)]
-
-    backend.drafter.drafts(request, 3, draw)
-    return np.stack(rows)
 
 
 def drafted_ids(source):

@@ -73,7 +73,7 @@ def test_llama_2_puts_a_space_after_a_special_token_only_if_legacy(tmp_path, leg
     assert "".join(map(tokenizer.id_to_token, text.encode("</s>x"))) == f"</s>{after}"
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen4_exp"])
 def test_qwen3_5_splits_in_its_own_way_though_its_folders_declare_qwen2(tmp_path, model_type):
     write_tokenizer(tmp_path, tokenizer_of("byte-level"), tokenizer_class="Qwen2Tokenizer")
     write_json(tmp_path / "config.json", {"model_type": model_type})

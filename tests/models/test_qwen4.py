@@ -19,12 +19,14 @@ from nybble.engine.speculation import Policy
 from nybble.engine.summary import decline_reason, summarize
 from nybble.models import describe
 from support import shapes
-from support.accuracy import Case
+from support.accuracy import Case, in_bf16
 from support.checkpoints import write_model
 from support.errors import refused
 from support.models import arrays_of, oracle_logits, random_model, relative_error
+from support.mtp import DRAFTS, draft_logits, started
 from support.quantizing import exit_status, quantized
-from support.qwen4 import CONFIGS, case_of, oracle_of, tokens_with_eos
+from support.qwen4 import CONFIGS, case_of, expected_drafts, oracle_of, tokens_with_eos, write_with_head
+from support.ranks import logits_of, on_cpu_ranks
 from support.replies import check_reply
 
 NEXT = "qwen4_exp"
@@ -118,6 +120,38 @@ def test_rejected_drafts_leave_no_trace(monkeypatch, name):
     reply = loaded(name, speculate="ngram").generate(prompt, **options)
     check_reply(oracle_of(name), prompt, options, reply)
     assert reply.accepted == 28
+
+
+def test_the_mtp_head(tmp_path, where):
+    """Its drafts complete groups. On a GPU they stay within the budget, where rounding cannot change a choice."""
+    oracles = write_with_head(tmp_path, CONFIGS["qwen4_moe"] | {"num_experts": 2})
+    model, ours, exact, rounded = nybble.load(tmp_path, device=where, speculate="mtp"), [], [], []
+    for length in (2, 7, 14, 63) if where == "cpu" else (2, 7, 14):
+        _, request = started(model, tokens_with_eos(CONFIGS[NEXT], length, length))
+        ours += [draft_logits(model, request) for _ in range(2)]  # the first must leave no trace
+        exact += [expected_drafts(*oracles, request.tokens, DRAFTS)] * 2
+        rounded += [expected_drafts(*map(in_bf16, oracles), request.tokens, DRAFTS)] * 2
+    assert relative_error(ours, exact) < (1e-5 if where == "cpu" else 1.5 * relative_error(rounded, exact))
+
+
+def test_the_mtp_head_follows_chunks_and_rounds(tmp_path):
+    oracles = write_with_head(tmp_path, CONFIGS["qwen4_moe"])
+    model = nybble.load(tmp_path, device="cpu")
+    model._backend.chunk_tokens = 21
+    engine, request = started(model, tokens_with_eos(CONFIGS[NEXT], 50), stop_tokens=())
+    for _ in range(5):
+        engine.step()
+    assert request.drafted
+    assert relative_error(draft_logits(model, request), expected_drafts(*oracles, request.tokens, DRAFTS)) < 1e-5
+
+
+@each_model
+def test_on_several_ranks(tmp_path, name):
+    oracle_of(name).save_pretrained(tmp_path)
+    tokens = tokens_with_eos(CONFIGS[name], 44)
+    for ranks in 2, 4:
+        logits = on_cpu_ranks(tmp_path, ranks, lambda model: logits_of(model, tokens))[0]
+        assert max(map(relative_error, logits, oracle_logits(oracle_of(name), tokens))) < 1e-4
 
 
 def test_an_fp8_table_has_one_scale(tmp_path, saved):

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -13,8 +14,9 @@ import pytest
 import emulator
 import nybble
 from nybble.collectives import exchanges
-from support import emulated_ranks
+from support import emulated_ranks, qwen4
 from support.accuracy import Case
+from support.checkpoints import write_model
 from support.collectives.launch import finish
 from support.errors import refused
 from support.families import FAMILIES
@@ -64,6 +66,13 @@ def test_emulated_logits(tmp_path, emulated, kind, format, ranks):
     emulated()
     source, oracle = written(tmp_path, KINDS[kind], format)
     check(source, case_of(kind, oracle, 8), ranks)
+
+
+def test_ngrams(tmp_path, any_gpu):
+    """Every rank looks up the n-grams of tokens that only rank 0's GPU has drawn."""
+    case = qwen4.case_of("qwen4_exp", 68)
+    case = replace(case, tokens=case.tokens[:24], logits=case.logits[:24])
+    check_batch(check(write_model(tmp_path, case.config, case.arrays), case, 2), replace(case, tokens=case.tokens[:12]))
 
 
 def olmo(folder):

@@ -8,6 +8,7 @@ import torch
 
 from support.accuracy import in_bf16
 from support.models import MOE, TINY, arrays_of, random_model
+from support.replies import SteppedEngine
 
 CONFIGS = {
     "dense": TINY["qwen3_5-ratio3"],
@@ -57,3 +58,28 @@ class WithHead:
 @functools.cache
 def with_head(name, seed=0):
     return WithHead(CONFIGS[name], seed)
+
+
+DRAFTS = [5, 7]
+
+
+def started(model, prompt, **options):
+    """An engine in which the request has its first token."""
+    engine = SteppedEngine(model._backend, None, model._engine._prefix_cache, "mtp")
+    engine.submit([request := engine.request(prompt, model._options(options))])
+    while not request.pieces:
+        engine.step()
+        engine._deliver()
+    return engine, request
+
+
+def draft_logits(model, request):
+    """Of three chained drafts, over the whole vocabulary."""
+    backend, rows = model._backend, []
+
+    def draw(logits, drafts):
+        rows.append(backend.fetch([logits])()[0][0].copy())
+        return [*DRAFTS, 0][len(drafts)]
+
+    backend.drafter.drafts(request, 3, draw)
+    return np.stack(rows)

@@ -6,9 +6,12 @@ from unittest import mock
 
 import numpy as np
 import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from transformers.modeling_layers import MtpModel
 
 from support.accuracy import Case
-from support.models import oracle_logits, random_model
+from support.models import arrays_of, oracle_logits, random_model
 
 EOS = 5
 _COMMON = {
@@ -90,3 +93,41 @@ def case_of(name, length):
     config = CONFIGS[name] | ({"num_experts": 2} if "num_experts" in CONFIGS[name] else {})
     model = random_model(config)
     return Case.of(config, model, tokens_with_clear_choices(config, model, length))
+
+
+def write_with_head(folder, config):
+    """Saves a model with an MTP head, and returns both as transformers reads them from there."""
+    config = config | {"mtp_num_hidden_layers": 1}
+    model, hidden = random_model(config), config["hidden_size"]
+    one_layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "ple_layer_ids": []}
+    own = {
+        name: array
+        for name, array in arrays_of(random_model(config | one_layer, seed=1).model).items()
+        if "embed_tokens" not in name
+    }
+    generator = torch.Generator().manual_seed(0)
+    for part, width in ("embedding", hidden), ("hidden", config["hc_count"] * hidden):
+        own[f"fc_{part}.weight"] = torch.randn(hidden, hidden, generator=generator) * hidden**-0.5
+        own[f"pre_fc_norm_{part}.weight"] = 0.2 * torch.randn(width, generator=generator)
+    model.save_pretrained(folder)
+    own = {f"mtp.{name}": array.bfloat16().float() for name, array in own.items()}
+    save_file(load_file(folder / "model.safetensors") | own, folder / "model.safetensors", {"format": "pt"})
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
+    return model, MtpModel.from_pretrained(model)
+
+
+@torch.inference_mode()
+def expected_drafts(model, head, tokens, drafts):
+    """Logits after `tokens`, and after each draft. The head's input is the streams that enter the last mixer."""
+    ids, streams, rows = torch.tensor([[*tokens, *drafts]]), [], []
+    mixers = model.model.hyper_connection_mixer, head.layers[0].hyper_connection_mixer
+    hooks = [mixer.register_forward_pre_hook(lambda _, inputs: streams.append(inputs[0])) for mixer in mixers]
+    model(ids[:, : len(tokens) - 1], use_cache=False)
+    hidden = streams.pop()
+    for end in range(len(tokens), len(tokens) + len(drafts) + 1):
+        mixed = head.forward_layer(0, hidden, torch.arange(1, end)[None], None, input_ids=ids[:, 1:end])
+        hidden = torch.cat([hidden, streams.pop()[:, -1:]], dim=1)
+        rows.append(model.lm_head(mixed[0, -1]).float().numpy())
+    for hook in hooks:
+        hook.remove()
+    return np.stack(rows)

@@ -129,7 +129,7 @@ def write_random_folder(folder, kind, random):
     classes = [f"{name}Tokenizer{suffix}" for name in own * (not unigram) for suffix in ("", "Fast")]
     classes += ["PreTrainedTokenizerFast", "TokenizersBackend"]
     model_types = ["llama", "llama", "llama", "granite", "granitemoe", "olmo2"]
-    model_types += ["qwen3", "qwen3_moe", "qwen2", "qwen3_5_text"] * (kind == "byte-level")
+    model_types += ["qwen3", "qwen3_moe", "qwen2", "qwen3_5_text", "qwen4", "qwen4_moe_text"] * (kind == "byte-level")
     config = {"model_type": random.choice(model_types)}
     settings = some(
         **{key: [True, False] for key in ("legacy", "add_prefix_space", "add_bos_token", "add_eos_token")},

@@ -8,7 +8,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from nybble.dispatch import call
 from nybble.dispatch.adapters.numpy import perform
 from nybble.dispatch.options import DTYPES, eps_bits, offset_bits
 from nybble.frameworks import Array
-from nybble.runtime.arena import SCOPE, Launch
+from nybble.runtime.arena import SCOPE, launch_in_scope
 from nybble.runtime.arrays import DeviceArray
 
 if TYPE_CHECKING:
@@ -156,34 +156,22 @@ class _ThroughNccl(Exchange):
 
     def sum(self, x: Array) -> Array:
         y = _empty(x.shape, x)
-        _launch(partial(self._nccl.all_reduce, x, y))
+        launch_in_scope(partial(self._nccl.all_reduce, x, y))
         return y
 
     def gather(self, x: Array) -> Array:
         """NCCL joins whole arrays, so each rank's is then copied to its columns."""
         copy_rows = self._nccl.copy_rows
         parts, y = _empty((self.size, *x.shape), x), _empty((len(x), self.size * x.shape[1]), x)
-        _launch(partial(copy_rows, parts[self.rank], x))
-        _launch(partial(self._nccl.all_gather, parts[self.rank], parts))
+        launch_in_scope(partial(copy_rows, parts[self.rank], x))
+        launch_in_scope(partial(self._nccl.all_gather, parts[self.rank], parts))
         for rank in range(self.size):
-            _launch(partial(copy_rows, y.reshape(len(x), self.size, -1)[:, rank], parts[rank]))
+            launch_in_scope(partial(copy_rows, y.reshape(len(x), self.size, -1)[:, rank], parts[rank]))
         return y
 
     def abort(self) -> None:
         if self._aborting.ident is None:
             self._aborting.start()
-
-
-class _Foreign(NamedTuple):
-    """Takes the place of a `Launch`, for work that is no op."""
-
-    enqueue: Callable[[int], None]
-
-
-def _launch(enqueue: Callable[[int], None]) -> None:
-    scope = SCOPE.get()
-    assert scope
-    scope.launch(cast(Launch, _Foreign(enqueue)))
 
 
 def _empty(shape: Sequence[int], like: DeviceArray) -> DeviceArray:

@@ -1,6 +1,7 @@
 """Guesses at a request's next tokens: from its own earlier ones, or from the model's MTP head."""
 
 from abc import ABC, abstractmethod
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -63,13 +64,18 @@ class MtpDrafter(ABC):
         position: The length that the request's own caches had when row 0 was written. Otherwise that is out of date.
     """
 
-    def __init__(self, model: Architecture, memory: Allocator, pool: Pool, hidden: Array, logits: Array) -> None:
-        """`logits` is ``[1, V]``, and minus infinity."""
+    def __init__(
+        self, model: Architecture, memory: Allocator, pools: Sequence[Pool], hidden: Array, logits: Array
+    ) -> None:
+        """`pools` are those of `caches_of_head`. `logits` is ``[1, V]``, and minus infinity."""
+        pool, self._states = pools
+        self._slot, self._draft_slot = self._states.take(2, "drafting")  # drafts advance a copy of the state
+        self._caches = ChainMap(pool.arrays, self._states.arrays)
         assert model.mtp
         self.pool, self.hidden, self.position = pool, hidden, 0
         self._model, self._memory, self._cache, self._logits = model, memory, memory.add_draft_cache(pool), logits
         self._request: Request | None = None
-        self._rows = rows = hidden[:, : model.hidden_size]
+        self._rows = rows = hidden[:, : model.streams * model.hidden_size]
         mtp = model.mtp
 
         def fill(batch: Batch) -> tuple[Array, ...]:
@@ -113,7 +119,7 @@ class MtpDrafter(ABC):
         self._copy(last, stream[-1:])
         with suppress(MemoryError):  # then it has missed them
             if tokens:
-                self._fill(self._segment(request, tokens, 0))
+                self._fill(self._segment(request, tokens, 0, self._slot))
                 self.length += len(tokens)
         self._copy(self._rows[:1], last)
         self.position = end
@@ -121,8 +127,10 @@ class MtpDrafter(ABC):
     def drafts(self, request: Request, count: int, draw: Callable[[Array, list[int]], int]) -> list[int]:
         """`draw` takes logits and the drafts so far. Their entries do not count: `follow` makes the true ones."""
         drafts, token = list[int](), request.tokens[-1]
+        self._states.copy([self._draft_slot], [self._slot])
         while len(drafts) < count:
-            logits, stream = (self._further if drafts else self._first)(self._segment(request, [token], len(drafts)))
+            segment = self._segment(request, [token], len(drafts), self._draft_slot)
+            logits, stream = (self._further if drafts else self._first)(segment)
             self._copy(self._rows[1:2], stream)
             for ids in draft_vocabulary(self._model.vocab_size):
                 self._copy(self._logits[:, ids.start : ids.stop], logits[:, : len(ids)])
@@ -142,10 +150,10 @@ class MtpDrafter(ABC):
         self._cache.clear()
         self._zero(self.hidden[: MOST_DRAFTS + 1])
 
-    def _segment(self, request: Request, tokens: Sequence[int], ahead: int) -> Segment:
+    def _segment(self, request: Request, tokens: Sequence[int], ahead: int, slot: int) -> Segment:
         pages = self.reserve(request, ahead + len(tokens))
         offset = rotary_offset(len(request.tokens), self._model.short_length)
-        return Segment(tokens, self.length + ahead, pages, -1, rotary_offset=offset)
+        return Segment(tokens, self.length + ahead, pages, slot, rotary_offset=offset)
 
     @abstractmethod
     def _runner(self, forward: "Forward") -> Run:
@@ -161,14 +169,12 @@ class MtpDrafter(ABC):
 
 class HostMtpDrafter(MtpDrafter):
     def __init__(self, model: Architecture, memory: Allocator, chunk_tokens: int) -> None:
-        pool, hidden = (
-            HostPool(find(Cache, model.mtp), lambda: None),
-            np.zeros(hidden_shape(model, chunk_tokens), np.float32),
-        )
-        super().__init__(model, memory, pool, hidden, no_logits(model))
+        pools = [HostPool(caches, lambda: None) for caches in caches_of_head(model)]
+        hidden = np.zeros(hidden_shape(model, chunk_tokens), np.float32)
+        super().__init__(model, memory, pools, hidden, no_logits(model))
 
     def _runner(self, forward: "Forward") -> Run:
-        caches = self.pool.arrays
+        caches = self._caches
 
         def run(segment: Segment) -> tuple[Array, ...]:
             shape = BatchShape.of([segment], all_logits=False)
@@ -183,8 +189,13 @@ class HostMtpDrafter(MtpDrafter):
         rows[...] = 0
 
 
+def caches_of_head(model: Architecture) -> list[list[Cache]]:
+    """Its pages and its states."""
+    return [[cache for cache in find(Cache, model.mtp) if cache.kind == kind] for kind in ("paged", "state")]
+
+
 def hidden_shape(model: Architecture, chunk_tokens: int) -> tuple[int, int]:
-    return chunk_tokens + 1, -(-model.hidden_size // TILE_ROWS) * TILE_ROWS
+    return chunk_tokens + 1, -(-model.streams * model.hidden_size // TILE_ROWS) * TILE_ROWS
 
 
 def no_logits(model: Architecture) -> Array:

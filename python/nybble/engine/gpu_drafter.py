@@ -2,11 +2,11 @@
 
 from nybble.engine.allocator import Allocator
 from nybble.engine.batching import Segment
-from nybble.engine.drafters import MtpDrafter, Run, hidden_shape, no_logits
+from nybble.engine.drafters import MtpDrafter, Run, caches_of_head, hidden_shape, no_logits
 from nybble.engine.graphs import Forward, Graphs, activation_dtype
 from nybble.engine.pools import DevicePool
 from nybble.frameworks import Array
-from nybble.layers import Architecture, Cache, find
+from nybble.layers import Architecture
 from nybble.runtime.arrays import DeviceArray
 from nybble.runtime.driver import Device
 
@@ -27,11 +27,12 @@ class DeviceMtpDrafter(MtpDrafter):
         hidden, logits = persistent(hidden_shape(model, chunk_tokens)), persistent((1, model.vocab_size))
         self._zero(hidden)
         device.upload(logits.address, no_logits(model))
-        pool = DevicePool(find(Cache, model.mtp), activation_dtype(device), device)
-        super().__init__(model, memory, pool, hidden, logits)
+        paged, states = caches_of_head(model)
+        pools = DevicePool(paged, activation_dtype(device), device), DevicePool(states, "float32", device)
+        super().__init__(model, memory, pools, hidden, logits)
 
     def _runner(self, forward: Forward) -> Run:
-        graphs = self._graphs.beside(forward, self.pool.arrays)
+        graphs = self._graphs.beside(forward, self._caches)
 
         def run(segment: Segment) -> tuple[Array, ...]:
             return graphs.run([segment], all_logits=False)

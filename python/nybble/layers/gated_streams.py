@@ -31,8 +31,8 @@ class GatedMix(Norm):
 class GatedStreams(Residual):
     """``[T, streams, hidden]`` in the dtype of the activations. The next op to read them adds the last branch."""
 
-    def __init__(self, embedded: Array, count: int, batch: Batch) -> None:
-        super().__init__(repeated(embedded, count), 1.0, batch.dtype, batch.wide_dtype)
+    def __init__(self, streams: Array, batch: Batch) -> None:
+        super().__init__(streams, 1.0, batch.dtype, batch.wide_dtype)
         self._y = self._logits = None
 
     def add(self, branch: Array, norm: Norm | None = None, factor: Vector | None = None) -> None:
@@ -50,6 +50,11 @@ class GatedStreams(Residual):
         return x
 
 
+def as_rows(streams: Array) -> Array:
+    """As an MTP head takes them: float32 ``[T, streams * hidden]``."""
+    return sandwich_norm(None, streams, out_dtype="float32")[0].reshape(len(streams), -1)
+
+
 @dataclass
 class WithGatedStreams(Architecture):
     def __post_init__(self) -> None:
@@ -57,5 +62,9 @@ class WithGatedStreams(Architecture):
         assert isinstance(self.final_norm, GatedMix)
         self.final_down, self.final_up = self.final_norm.in_proj, self.final_norm.out_proj  # for loading to find
 
+    def forward(self, batch: Batch) -> tuple[Array, Array]:
+        logits, streams = super().forward(batch)
+        return logits, as_rows(streams) if self.mtp else streams
+
     def residual(self, batch: Batch) -> Residual:
-        return GatedStreams(self.embedded(batch, batch.dtype), self.streams, batch)
+        return GatedStreams(repeated(self.embedded(batch, batch.dtype), self.streams), batch)

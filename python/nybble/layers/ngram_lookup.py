@@ -1,6 +1,5 @@
 """How a model's forward gets the rows of its n-gram table, on the CPU and within a CUDA graph."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,16 +10,10 @@ from nybble.ngram.ids import ngram_ids
 from nybble.ngram.server import NgramServer
 from nybble.ngram.table import NgramTable
 from nybble.ops.gather import gather_rows
-from nybble.runtime.arena import SCOPE
+from nybble.runtime.arena import launch_in_scope
 from nybble.runtime.arrays import DeviceArray
 
 _LEAST_CAPACITY, _CAPACITY_STEP = 64, 8  # a server reads its whole request buffer, so decoding gets a small one
-
-
-class _Work(NamedTuple):
-    """Takes an op's place in a stream."""
-
-    enqueue: Callable[[int], None]
 
 
 class _Served(NamedTuple):
@@ -54,13 +47,13 @@ class Lookup:
                 gpu.copy_on(target.ctypes.data, source.address, source.nbytes, stream)
             server.submit(stream=stream)
 
-        _launch(enqueue)
+        launch_in_scope(enqueue)
 
     def rows(self, tokens: Array, offsets: Array, history: Array, dtype: str) -> Array:
         """``[T, heads * width]``, after `request`. Those of padding are finite, and mean nothing."""
         if isinstance(tokens, DeviceArray):
             server, rows, ids = self._serving(tokens, history)
-            _launch(lambda stream: server.wait(stream=stream))
+            launch_in_scope(lambda stream: server.wait(stream=stream))
             return gather_rows(rows, ids[: len(tokens)], scale=self._scale, out_dtype=dtype)
         found = ngram_ids(tokens, offsets=offsets, history=history, **self._hash)
         result = np.empty((*found.shape, self._table.shape[1]), np.float32)
@@ -88,9 +81,3 @@ class Lookup:
             )
             self._served[capacity] = _Served(server, rows_there, ids_there)
         return self._served[capacity]
-
-
-def _launch(enqueue: Callable[[int], None]) -> None:
-    scope = SCOPE.get()
-    assert scope
-    scope.launch(_Work(enqueue))

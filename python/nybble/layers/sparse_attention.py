@@ -35,20 +35,7 @@ class MeanIndexer:
 
     def __call__(self, x: Array, rotary: Rotary, batch: Batch) -> Array:
         """The slots of the best groups' tokens, and of those that are in no group yet."""
-        q, k = self.in_proj.split(self.in_proj(x))
-        keys, requests = batch.caches[self.keys], (batch.pages.table, batch.lengths)
-        compress_kv(
-            *(k, keys, batch.caches[self.unfinished], *requests),
-            ratio=self.ratio,
-            page_size=PAGE_TOKENS,
-            norm_weight=self.key_norm.scales.array,
-            eps=self.key_norm.eps,
-            rotary=rotary.angles.array,
-            rotary_scale=rotary.scale,
-            offsets=batch.offsets,
-            slots=batch.state_slots if batch.snapshots is None else batch.snapshots,
-            checkpoints=batch.checkpoints,
-        )
+        (q, k), keys = self.remember(x, rotary, batch), batch.caches[self.keys]
         nowhere = batch.pages.slots[:0], keys[:0, :, None], keys[:0, :, None]
         q, _, _ = qk_norm_rope_cache(
             *(
@@ -64,12 +51,29 @@ class MeanIndexer:
             rotary_scale=rotary.scale,
         )
         return select_keys(
-            *(q, keys, *requests, self.groups),
+            *(q, keys, batch.pages.table, batch.lengths, self.groups),
             offsets=batch.offsets,
             ratio=self.ratio,
             page_size=PAGE_TOKENS,
             result="tokens_and_tail",
         )
+
+    def remember(self, x: Array, rotary: Rotary, batch: Batch) -> tuple[Array, Array]:
+        """Adds the tokens' keys to the caches, and returns their raw queries and keys."""
+        q, k = self.in_proj.split(self.in_proj(x))
+        compress_kv(
+            *(k, batch.caches[self.keys], batch.caches[self.unfinished], batch.pages.table, batch.lengths),
+            ratio=self.ratio,
+            page_size=PAGE_TOKENS,
+            norm_weight=self.key_norm.scales.array,
+            eps=self.key_norm.eps,
+            rotary=rotary.angles.array,
+            rotary_scale=rotary.scale,
+            offsets=batch.offsets,
+            slots=batch.state_slots if batch.snapshots is None else batch.snapshots,
+            checkpoints=batch.checkpoints,
+        )
+        return q, k
 
 
 @dataclass(kw_only=True)

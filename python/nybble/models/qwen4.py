@@ -13,9 +13,10 @@ from nybble.layers.gated_streams import GatedMix, WithGatedStreams
 from nybble.layers.ngram import NgramEmbedding, NgramLayer, WithNgrams
 from nybble.layers.parameters import TILE_ROWS
 from nybble.layers.sparse_attention import MeanIndexer, SparseAttention
+from nybble.layers.streams_mtp import StreamsMtp
 from nybble.models import qwen3, qwen3_5
 from nybble.models.config import Config
-from nybble.models.decoder import Decoder
+from nybble.models.decoder import FULL, MTP_PREFIX, Decoder
 from nybble.models.registry import register
 
 _LINEAR = "linear_attention"
@@ -45,16 +46,7 @@ def _model(decoder: Decoder, has_experts: bool) -> Architecture:
     decoder, config = replace(decoder, norm_offset=1.0), decoder.config
     config.choice("attn_output_gate", True)
     kinds = decoder.layer_types(_LINEAR, "indexed_attention", interval=config.size("full_attention_interval", 4))
-    mlp = qwen3.mlps(decoder, shared=True) if has_experts else lambda i: decoder.mlp(f"layers.{i}.mlp")
-    layers = [
-        Layer(
-            _mix(decoder, f"layers.{i}.attn_hyper_connection"),
-            _delta_net(decoder, i) if kind == _LINEAR else _attention(decoder, i),
-            _mix(decoder, f"layers.{i}.mlp_hyper_connection"),
-            mlp(i),
-        )
-        for i, kind in enumerate(kinds)
-    ]
+    layers = [_layer(decoder, i, kind, has_experts) for i, kind in enumerate(kinds)]
     ngram_layers = {
         i - 1: _with_ngrams(decoder, f"layers.{i - 1}.ple", layers[i - 1])
         for i in config.indices("ple_layer_ids", len(layers) + 1, first=1)
@@ -64,10 +56,34 @@ def _model(decoder: Decoder, has_experts: bool) -> Architecture:
         decoder.stack(ngram_layers.get(i, layer) for i, layer in enumerate(layers)),
         final_norm=_mix(decoder, "hyper_connection_mixer", injects=False),
         streams=_streams(config),
+        mtp=_mtp(replace(decoder, prefix=MTP_PREFIX)) if has_experts else None,
         history=(embeddings[0].eos,) * (embeddings[0].order - 1) if embeddings else (),
         unused=tuple(embedding.module for embedding in embeddings),
     )
     return (WithNgrams if embeddings else WithGatedStreams)(**_fields(model))
+
+
+def _layer(decoder: Decoder, i: int, kind: str, has_experts: bool) -> Layer:
+    return Layer(
+        _mix(decoder, f"layers.{i}.attn_hyper_connection"),
+        _delta_net(decoder, i) if kind == _LINEAR else _attention(decoder, i),
+        _mix(decoder, f"layers.{i}.mlp_hyper_connection"),
+        qwen3.mlps(decoder, shared=True)(i) if has_experts else decoder.mlp(f"layers.{i}.mlp"),
+    )
+
+
+def _mtp(decoder: Decoder) -> StreamsMtp | None:
+    """If the checkpoint has a trace of one. Loading finds out whether it is whole."""
+    if not (decoder.has("fc_hidden.weight") or decoder.has("pre_fc_norm_hidden.weight")):
+        return None
+    return StreamsMtp(
+        embedding_norm=decoder.norm("pre_fc_norm_embedding"),
+        hidden_norm=decoder.norm("pre_fc_norm_hidden", _streams(decoder.config) * decoder.hidden),
+        projection=decoder.tensor("fc_hidden.weight", decoder.hidden, decoder.hidden),
+        layer=_layer(decoder, 0, FULL, has_experts=True),
+        norm=_mix(decoder, "hyper_connection_mixer", injects=False),
+        embedding_projection=decoder.tensor("fc_embedding.weight", decoder.hidden, decoder.hidden),
+    )
 
 
 def _fields(part: Any) -> dict[str, Any]:

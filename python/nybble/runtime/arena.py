@@ -120,3 +120,14 @@ class Scope(NamedTuple):
 
 
 SCOPE: ContextVar[Scope | None] = ContextVar("scope", default=None)
+
+
+class _Foreign(NamedTuple):
+    enqueue: Callable[[int], None]
+
+
+def launch_in_scope(enqueue: Callable[[int], None]) -> None:
+    """Work that is no op takes its place among the ops. `enqueue` is given the stream."""
+    scope = SCOPE.get()
+    assert scope
+    scope.launch(_Foreign(enqueue))

@@ -33,9 +33,12 @@ _USUAL_CLASS = {
     **dict.fromkeys(("", "llama"), ""),
     **dict.fromkeys(("qwen3", "qwen3_moe", "qwen3_next"), "Qwen2"),
     "gpt2": "GPT2",
-    "qwen3_5_text": "Qwen3_5",
+    **dict.fromkeys(("qwen3_5_text", "qwen4", "qwen4_text", "qwen4_moe", "qwen4_moe_text"), "Qwen3_5"),
 }
-_FIXED_CLASS = {"qwen2": "Qwen2", **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5")}
+_FIXED_CLASS = {
+    "qwen2": "Qwen2",
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen4_exp"), "Qwen3_5"),
+}
 
 
 def read_tokenizer(definition: str, settings: Mapping[str, Any], checkpoint: Checkpoint) -> tuple[Any, dict[str, str]]:
