@@ -16,6 +16,7 @@ from nybble.engine import speculation
 from nybble.engine.limits import check_gpu_limits
 from nybble.engine.memory import parameters
 from nybble.engine.speculation import Policy
+from nybble.engine.speed import bytes_per_token
 from nybble.engine.summary import decline_reason, summarize
 from nybble.models import describe
 from support import shapes
@@ -139,9 +140,10 @@ def test_the_mtp_head_follows_chunks_and_rounds(tmp_path):
     model = nybble.load(tmp_path, device="cpu")
     model._backend.chunk_tokens = 21
     engine, request = started(model, tokens_with_eos(CONFIGS[NEXT], 50), stop_tokens=())
+    engine._speculator.wanted = lambda request: 3
     for _ in range(5):
         engine.step()
-    assert request.drafted
+    assert request.drafted == 15
     assert relative_error(draft_logits(model, request), expected_drafts(*oracles, request.tokens, DRAFTS)) < 1e-5
 
 
@@ -238,6 +240,8 @@ def test_the_published_size():
     architecture = describe(shapes.QWEN3_8_FLASH_NEXT)
     assert int(parameters(architecture) / 1e9) == 125
     check_gpu_limits(architecture)
+    cached = bytes_per_token(architecture, 10_001) - bytes_per_token(architecture, 0)
+    assert cached == 12 * 2 * (2049 * 2 * 2 * 256 + 2500 * 128)
 
 
 @pytest.mark.parametrize(

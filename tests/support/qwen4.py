@@ -38,10 +38,10 @@ CONFIGS = {
     "qwen4_moe": _COMMON
     | _EXPERTS
     | _NGRAMS
-    | {"model_type": "qwen4_moe_text", "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+    | {"model_type": "qwen4_moe_text", "layer_types": ["linear_attention", "linear_attention", "full_attention"]}
     | {
         "num_hidden_layers": 3,
-        "ple_layer_ids": [1, 3],
+        "ple_layer_ids": [1, 2],
         "ngram_size": 4,
         "ple_conv_kernel_size": 2,
         "eos_token_id": [EOS, 1],

@@ -8,6 +8,7 @@ from typing import Any
 
 from nybble.engine.context import Context
 from nybble.layers import Architecture, Attention, Experts, LatentAttention, find
+from nybble.layers.sparse_attention import MeanIndexer
 
 
 def bytes_per_token(architecture: Architecture, position: int, low_bit_bytes: Mapping[str, int] | None = None) -> int:
@@ -20,7 +21,8 @@ def bytes_per_token(architecture: Architecture, position: int, low_bit_bytes: Ma
     for mlp in find(Experts, architecture):
         sizes |= {stack: sizes[stack] * mlp.router.top_k // stack.shape[0] for stack in (*mlp.gate_up, mlp.down)}
     mixers = find(Attention, architecture)
-    cached = sum(2 * each.kv_heads * each.head_dim * min(position, each.window or position) for each in mixers)
+    cached = sum(2 * each.kv_heads * each.head_dim * each.attended(position) for each in mixers)
+    cached += sum(position // each.ratio * each.head_dim for each in find(MeanIndexer, architecture))
     cached += position * sum(each.down.shape[0] for each in find(LatentAttention, architecture))
     return sum(sizes.values()) + 2 * cached
 

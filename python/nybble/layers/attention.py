@@ -93,6 +93,10 @@ class Attention:
         )
         return own
 
+    def attended(self, length: int) -> int:
+        """How many of so many tokens the last one attends to."""
+        return min(length, self.window or length)
+
     def project(self, x: Array, batch: Batch) -> tuple[Array, Array, Array, Array | None]:
         """Queries, keys, values and the gate, by head."""
         q, k, v = self.in_proj.split(self.in_proj(x, batch.dtype, self.in_bias))

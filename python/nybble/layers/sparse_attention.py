@@ -87,6 +87,10 @@ class SparseAttention(Attention):
         y = sparse_attention(self.rotate(q, k, v, batch), *caches, slots, scale=self.scale, gate=gate)
         return self.out_proj(y.reshape(len(x), -1), batch.wide_dtype, self.out_bias)
 
+    def attended(self, length: int) -> int:
+        groups, tail = divmod(length, self.indexer.ratio)
+        return min(groups, self.indexer.groups) * self.indexer.ratio + tail
+
     def shard(self, ranks: Ranks) -> Self | None:
         """Each rank runs the whole indexer."""
         return super().shard(ranks)
