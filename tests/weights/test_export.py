@@ -105,8 +105,17 @@ def test_cuts_at_other_places_of_a_block_are_not_joined():
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_rank_takes_any_runs_of_columns(name):
     weight, values = random_weight(name, 5, 768)
-    for columns in (np.r_[20:140, 400:520], np.r_[128:256, 512:640], np.r_[3:10]):
+    for columns in (np.r_[20:140, 400:520], np.r_[128:256, 512:640], np.r_[3:10], np.r_[:256, 512:768]):
         assert_values(weight._take(1, columns), values[:, columns])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_whole_tiles_and_blocks_of_a_stack_are_taken_as_they_lie(name):
+    weight, values = random_weight(name, 29, 1536)
+    stack, rows = Weight.concat([weight, weight], axis=-3), np.r_[:8, 16:24]
+    part = stack._take(1, rows)._take(2, np.r_[768:1536])
+    for each in (part, Weight.from_export(part.export())):
+        assert_values(each, np.stack([values[rows, 768:]] * 2))
 
 
 @pytest.mark.parametrize(("name", "step"), [("nvfp4", 16), ("mxfp4", 32), ("awq", 128), ("fp8-block", 128)])

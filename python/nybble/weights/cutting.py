@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 
 from nybble._checks import integer
+from nybble.weights import marks
 from nybble.weights.fields import Fields, Host, Kind, take
 from nybble.weights.gguf_types import block_types
-from nybble.weights.packing import Meta, check_arrays
+from nybble.weights.packing import Meta, check_arrays, layouts
+
+_TILE_ROWS = 8
 
 
 def sliced(fields: Fields, axis: int, start: int, stop: int) -> Fields:
@@ -55,6 +58,23 @@ def _of_blocks(fields: Fields, shape: tuple[int, ...], columns: Host) -> Fields:
         return kept
     used = (group_of_each * kind.group + places % kind.group).astype(np.int32)
     return replace(kept, kind=kind._replace(packing=1, is_cut=True), used=used)
+
+
+def taken_packed(meta: Meta, arrays: Sequence[Host], axis: int, indices: Host) -> tuple[Meta, list[Host]] | None:
+    """As `taken`, if they are whole tiles or blocks. Those are packed each on its own, so this only copies bytes."""
+    (data, factors, *order), width, kind = arrays, layouts()[meta.layout].columns, meta.kind
+    if axis == len(meta.shape) - 2:
+        unit = _TILE_ROWS
+    elif axis == len(meta.shape) - 1 and not (order or kind.is_cut):
+        unit = lcm(width, kind.group or 1, kind.packing)
+    else:
+        return None
+    if not np.array_equal(indices, (indices[::unit, None] // unit * unit + np.arange(unit)).ravel()):
+        return None
+    step = _TILE_ROWS if axis == len(meta.shape) - 2 else width
+    meta = meta._replace(shape=(*meta.shape[:axis], len(indices), *meta.shape[axis + 1 :]))
+    factors = factors.take(indices, axis) if axis == len(meta.shape) - 2 else factors
+    return meta, [data.take(indices[::step] // step, axis), marks.marked(factors, meta.mark), *order]
 
 
 def joined(parts: Sequence[Fields], axis: int) -> Fields:

@@ -38,8 +38,9 @@ def _low_half(layout: _core.Layout) -> int:
 
 
 def marked(factors: Host, mark: int) -> Host:
-    """A copy of factors that have no mark yet."""
+    """A copy of factors, with this mark."""
     factors = np.array(factors, order="C")
+    _gain_bits(factors)[...] &= ~np.uint32(15)
     _gain_bits(factors)[...] |= mark >> _SHIFTS & 15
     return factors
 

@@ -75,6 +75,8 @@ class Weight:
         return unpack(self._meta, self._on_host())
 
     def _take(self, axis: int, indices: Host) -> "Weight":
+        if packed := cutting.taken_packed(self._meta, self._on_host(), axis, indices):
+            return self._assemble(*packed).to(self._arrays[0])
         return self._from_fields(cutting.taken(self._fields(), axis, indices), self._arrays[0])
 
     @property
