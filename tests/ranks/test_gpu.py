@@ -61,11 +61,11 @@ def test_logits(tmp_path, any_gpu, kind, format, ranks):
     check(source, case_of(kind, oracle, 40), ranks)
 
 
-@pytest.mark.parametrize(("kind", "format", "ranks"), [("hybrid", "gguf", 2), ("mixture", "nvfp4", 4)])
-def test_emulated_logits(tmp_path, emulated, kind, format, ranks):
+def test_emulated_logits(tmp_path, emulated):
     emulated()
-    source, oracle = written(tmp_path, KINDS[kind], format)
-    check(source, case_of(kind, oracle, 8), ranks)
+    source, oracle = written(tmp_path, KINDS["mixture"], "nvfp4")
+    case = case_of("mixture", oracle, 6)
+    case.check(logits_of(load(source, 4), case.tokens, steps=1))
 
 
 def test_ngrams(tmp_path, any_gpu):

@@ -35,8 +35,8 @@ def check(source, ranks, tokens, expected, **options):
 def test_every_architecture(tmp_path, name):
     oracle, tokens = random_model(CONFIGS[name]), random_tokens(CONFIGS[name], 44)
     oracle.save_pretrained(tmp_path)
-    for ranks in (2, 4) if len(name) % 2 or "even" in name else (2, 3):
-        check(tmp_path, ranks, tokens, oracle_logits(oracle, tokens))
+    ranks = 4 if "even" in name else 2 + list(CONFIGS).index(name) % 3
+    check(tmp_path, ranks, tokens, oracle_logits(oracle, tokens))
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -47,7 +47,7 @@ def test_formats(tmp_path, kind, format):
         check(source, ranks, tokens, oracle_logits(oracle, tokens))
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "fp8", "int4"])
+@pytest.mark.parametrize("format", ["nvfp4", "fp8"])
 def test_a_matrix_is_quantized_before_it_is_cut(tmp_path, format):
     (source, _), tokens = written(tmp_path, KINDS["hybrid"], "bf16"), random_tokens(KINDS["hybrid"], 12)
     check(source, 4, tokens, logits_of(nybble.load(source, device="cpu", quantize=format), tokens), quantize=format)

@@ -7,8 +7,8 @@ from nybble.collectives.exchanges import Exchange
 from nybble.frameworks import Array
 from nybble.layers.gemma4 import SideExperts
 from nybble.layers.parameters import Linear, Tensor, Vector
-from nybble.layers.ranks import Ranks
-from nybble.layers.transformer import Architecture
+from nybble.layers.ranks import Partial, Ranks
+from nybble.layers.transformer import Architecture, Layer
 
 
 @dataclass
@@ -17,9 +17,11 @@ class Summed:
 
     share: Any
     exchange: Exchange
+    defers: bool  # the sum to the residual stream, which is all that gets the result
 
     def __call__(self, *arguments: Any, **options: Any) -> Array:
-        return self.exchange.sum(self.share(*arguments, **options))
+        term = self.share(*arguments, **options)
+        return Partial(term, self.exchange) if self.defers else self.exchange.sum(term)
 
 
 class _Head(Linear):
@@ -36,14 +38,14 @@ class _Head(Linear):
 def sharded(model: Architecture, ranks: Ranks) -> Architecture:
     """Without an MTP head. Every rank has the whole embedding, of which a step reads only a row for each token."""
     rows = None if model.vocab_size % ranks.size else ranks.share(model.vocab_size)
-    layers = tuple(_with_shares(layer, ranks) for layer in model.layers)
+    layers = tuple(_with_shares(layer, ranks, type(layer) is Layer and model.streams == 1) for layer in model.layers)
     own = replace(model, layers=layers, head=rows.of(model.head) if rows else model.head, mtp=None)
     if rows:
         own.lm_head = _Head(own.head, ranks.exchange)
     return own
 
 
-def _with_shares(holder: Any, ranks: Ranks) -> Any:
+def _with_shares(holder: Any, ranks: Ranks, defers: bool = False) -> Any:
     """`holder` only calls its mixers and MLPs."""
     changes = {}
     for field in fields(holder):
@@ -51,5 +53,5 @@ def _with_shares(holder: Any, ranks: Ranks) -> Any:
         if isinstance(part, SideExperts):
             changes[field.name] = _with_shares(part, ranks)
         elif "shard" in vars(type(part)) and (share := part.shard(ranks)):  # a subclass has a forward of its own
-            changes[field.name] = Summed(share, ranks.exchange)
+            changes[field.name] = Summed(share, ranks.exchange, defers)
     return replace(holder, **changes)
