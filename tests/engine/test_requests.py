@@ -87,7 +87,7 @@ def test_a_lone_request_runs_in_the_megakernel_as_a_context_does(device, launche
     expected = context.decode(12, **options)
     launches.clear()
     assert model.generate(prompt, max_tokens=12, **options).tokens == expected
-    assert launches == [1, 10]  # the first token is drawn after the prefill, and the last needs no step of its own
+    assert launches == [11]  # it draws the first token too, and the last needs no step of its own
 
     model._backend.decoder.most_steps = 4
     assert model.generate(prompt, max_tokens=12, **options).tokens == expected
@@ -105,7 +105,7 @@ def test_a_newcomer_ends_the_megakernels_launch(device, launches):
     long._request.wait(len(long._request.pieces) + 4)
     long.close()
     assert is_idle(model)
-    assert [steps for steps in launches if steps > 2][:2] == [1023, 1023]  # before the newcomer, and after it
+    assert [steps for steps in launches if steps > 2][:2] == [1024, 1023]  # before the newcomer, and after it
     check_reply(oracle, prompts[1], {}, short, where)
     tokens = long._request.reply_tokens(0, 2000)
     check_reply(oracle, prompts[0], options, nybble.Reply("", tokens, "stop"), where)

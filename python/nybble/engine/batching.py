@@ -98,7 +98,7 @@ class BatchShape(NamedTuple):
         offsets, lengths = list(accumulate(counts, initial=0)), list(map(add, starts, counts))
         ids, is_decode = array("i"), max(counts) == 1
         for own in tokens:
-            ids.extend(own)
+            ids += array("i", own)
         firsts = list(map(add, starts, rotary_offsets))
         columns: list[Sequence[int]] = [
             ids,
@@ -150,12 +150,11 @@ def _runs(runs: Iterable[tuple[int, int]]) -> "array[int]":
 
 def _slots(starts: Sequence[int], ends: Sequence[int], tables: Sequence[list[int]]) -> "array[int]":
     """The cache slot of each token."""
-    runs = []
+    slots, rows = array("i"), np.arange(PAGE_TOKENS, dtype=np.int32)
     for start, end, pages in zip(starts, ends, tables, strict=True):
-        for first in range(start - start % PAGE_TOKENS, end, PAGE_TOKENS):
-            own = max(first, start)
-            runs.append((pages[own // PAGE_TOKENS] * PAGE_TOKENS + own - first, min(first + PAGE_TOKENS, end) - own))
-    return _runs(runs)
+        own = np.array(pages[start // PAGE_TOKENS : -(-end // PAGE_TOKENS)], np.int32)[:, None] * PAGE_TOKENS + rows
+        slots.frombytes(own.ravel()[start % PAGE_TOKENS :][: end - start].tobytes())
+    return slots
 
 
 def _slots_of_decode(starts: Sequence[int], tables: Sequence[list[int]]) -> "array[int]":

@@ -61,17 +61,25 @@ class Decoder:
             self.several.enqueue_step(self._planned(len(segments)), tokens, drawn, places)
         return self.logits
 
+    def continue_from(self, logits: DeviceArray) -> None:
+        """The next `decode` draws from the first row of these."""
+        if logits is not self.logits:
+            self._megakernel.gpu.copy(self.logits.address, logits.address, 4 * self.logits.shape[1])
+
     def decode(
         self, tokens: list[int], segment: Segment, length: int, sampling: Sampling, stops: frozenset[int]
     ) -> Generator[int, None, None]:
-        """The segment's caches hold all `tokens` but the last. Run that, then draw and append more, up to `length`.
+        """Draws tokens and appends them, up to `length`.
 
-        It runs ahead of the reader: after an early ``close``, `tokens` may hold more than was yielded.
+        The segment's caches hold all `tokens` but the last, or all after `continue_from`. It runs ahead of the reader:
+        after an early ``close``, `tokens` may hold more than was yielded.
         """
-        last = tokens.pop()
+        unread = tokens[segment.start :]
+        del tokens[segment.start :]
         self._one.attach(tokens, place_of(segment, self._states))
         try:
-            self._one.feed([last], None)
+            if unread:
+                self._one.feed(unread, None)
             if length > len(tokens):
                 yield from self._one.decode(length - len(tokens), sampling, stops)
         finally:

@@ -18,6 +18,7 @@ _MOST_TOKENS = 4096
 _ACTIVATION_BYTES = 256 << 20
 _CHUNK_MULTIPLE = 256  # the widest tile of `linear`
 _FEW_TOKENS = 8  # its narrowest
+_FIRST_LAUNCHES = 24
 _MOST_GRAPHS = 128
 _LEAST_TABLE_WIDTH = 32
 
@@ -25,7 +26,7 @@ Forward = Callable[[Batch], tuple[Array, ...]]
 
 
 class _Captured(NamedTuple):
-    graph: Graph
+    graphs: list[Graph]
     indices: DeviceArray
     results: tuple[DeviceArray, ...]
 
@@ -59,11 +60,12 @@ class Graphs:
             if len(self._captured) > _MOST_GRAPHS:
                 self._captured.popitem(last=False)
         self._captured.move_to_end(shape)
-        graph, indices, results = self._captured[shape]
+        graphs, indices, results = self._captured[shape]
         self._device.upload(indices.address, shape.pack(segments))
         for row, tokens in drawn:
             self._device.copy(indices.address + 4 * row, tokens.address, tokens.nbytes)
-        graph.replay()
+        for graph in graphs:
+            graph.replay()
         return results
 
     def _padded(self, shape: BatchShape) -> BatchShape:
@@ -91,7 +93,9 @@ class Graphs:
             results = self._forward(shape.batch(indices, self._caches, activation_dtype(device), "bfloat16"))
         # These views do not own their bytes, so other graphs can have them.
         results = tuple(DeviceArray(each.address, each.shape, "float32", device.index, self.arena) for each in results)
-        return _Captured(device.capture(launches), indices, results)
+        # The GPU is idle when a lone prompt comes, and would be until the driver had launched all of a long graph.
+        cut = _FIRST_LAUNCHES if shape.sequences == 1 < shape.tokens else 0
+        return _Captured([device.capture(part) for part in (launches[:cut], launches[cut:]) if part], indices, results)
 
 
 def verifies_exactly(architecture: Architecture) -> bool:

@@ -1,7 +1,8 @@
 """A few requests that only decode run in long launches of the megakernel, which samples, and drafts for a lone one.
 
 A launch takes its pages in advance. The host follows its tokens, and ends it for a newcomer or for a change of mind
-about drafts. The token after the launch's last is drawn as after any other step.
+about drafts. Without drafts, a lone request's launch follows its prompt or its last launch at once, and begins by
+drawing from their logits. Otherwise that token is drawn as after any other step.
 """
 
 from collections.abc import Callable
@@ -15,11 +16,14 @@ from nybble.engine.requests import Request, wake
 from nybble.engine.scheduler import Running, Scheduler
 from nybble.engine.sequence import Backend
 from nybble.engine.speculation import Speculator
+from nybble.frameworks import Array
 
 if TYPE_CHECKING:
     from nybble.engine.decoder import Decoder
 
-Launch = Callable[[], Draws | None]
+Launch = Callable[[], "Outcome"]
+Outcome = Launch | Draws | None
+"""How the requests go on after a launch, if they do."""
 
 _SHARED_STEPS = 256  # with several requests, so that none holds many pages that another may need
 _WATCHED_STEPS = 16  # where a display's watchdog ends kernels after a few seconds
@@ -60,6 +64,17 @@ class Launches:
         length = self._scheduler.reserve(row, self._decoder.most_steps)
         return partial(self._run_alone, row, length) if length else None
 
+    def prepare_from(self, row: Running, logits: Array) -> Launch | None:
+        """For the only request, whose next token these logits will give."""
+        if self._has_mail() or self._scheduler.waiting or not self.takes([row]):
+            return None
+        if self._speculator.wanted(row.request) or self._speculator.wanted_in_launch(row.request):
+            return None
+        if not (length := self._scheduler.reserve(row, self._decoder.most_steps)):
+            return None
+        self._decoder.continue_from(logits)
+        return partial(self._run_alone, row, length)
+
     def _most_steps(self, steps: int) -> int:
         return min(steps, self._decoder.most_steps, _WATCHED_STEPS if self._backend.has_watchdog else steps)
 
@@ -75,7 +90,7 @@ class Launches:
                 return partial(self._run_with_drafts, row, steps, spares, pages)
         return None
 
-    def _run_alone(self, row: Running, length: int) -> Draws | None:
+    def _run_alone(self, row: Running, length: int) -> Outcome:
         request = row.request
         tokens, options = request.tokens.tolist(), request.options
         drawn = self._decoder.decode(tokens, row.segment(()), length, options.sampling, options.stop_tokens)
@@ -89,7 +104,7 @@ class Launches:
             add(request, tokens[len(request.tokens)])
         return self._finish([row], [len(tokens)])
 
-    def _run_together(self, rows: list[Running], steps: int) -> Draws | None:
+    def _run_together(self, rows: list[Running], steps: int) -> Outcome:
         requests, lengths = [row.request for row in rows], [row.length + 1 for row in rows]
         for i, token, _ in self._decoder.decode_together(requests, [row.segment(()) for row in rows], steps):
             lengths[i] += 1
@@ -98,7 +113,7 @@ class Launches:
         self._fail_rows(requests)
         return self._finish(rows, lengths)
 
-    def _run_with_drafts(self, row: Running, steps: int, spares: list[int], pages: list[int] | None) -> Draws | None:
+    def _run_with_drafts(self, row: Running, steps: int, spares: list[int], pages: list[int] | None) -> Outcome:
         request, count, length = row.request, len(spares), row.length + 1
         reports = self._decoder.decode_with_drafts(request, row.segment(()), steps, spares, pages)
         rounds, accepted, at_first = 0, 0, self._speculator.wanted_in_launch(request)
@@ -135,11 +150,13 @@ class Launches:
             if error := self._decoder.several.error(i):
                 request.fail(error)
 
-    def _finish(self, rows: list[Running], lengths: list[int]) -> Draws | None:
+    def _finish(self, rows: list[Running], lengths: list[int]) -> Outcome:
         requests = [row.request for row in rows]
         with self._backend.lock:
             for row, length in zip(rows, lengths, strict=True):
                 if not row.request.error:
                     self._scheduler.advance(row, length)
-            is_over = all(request.finished for request in requests)
-            return None if is_over else Draws(self._backend, requests, self._decoder.logits)
+            if all(request.finished for request in requests):
+                return None
+            launch = self.prepare_from(rows[0], self._decoder.logits) if len(rows) == 1 else None
+            return launch or Draws(self._backend, requests, self._decoder.logits)

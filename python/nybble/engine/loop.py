@@ -200,20 +200,26 @@ class Engine:
 
     def _turn(self) -> None:
         with self._backend.lock:
-            rows, launches = self._scheduler.decoding(), self._launches
-            if len(rows) == 1 and self._speculator.wanted(rows[0].request):
-                return self._deliver() if self._in_flight else self._run_round(rows[0])
-            if not (rows and launches and launches.takes(rows)):
-                return self._run_next_step()
-            if self._in_flight:
-                return self._deliver()
-            if not (launch := launches.prepare(rows)):
-                return self._run_next_step()
-        return self._run_launch(launch, [row.request for row in rows])
+            launch = self._advance()
+        if launch:
+            self._run_launch(launch, list(self._scheduler.running))
 
-    def _run_next_step(self) -> None:
-        step = self._scheduler.schedule()
-        return self._run(step) if step else self._deliver()
+    def _advance(self) -> Launch | None:
+        """Does the next piece of work, unless that is a launch for all running requests, which needs no lock."""
+        rows, launches = self._scheduler.decoding(), self._launches
+        has_round = len(rows) == 1 and self._speculator.wanted(rows[0].request)
+        takes_all = rows and launches and launches.takes(rows)
+        if self._in_flight and (has_round or takes_all):
+            self._deliver()
+        elif has_round:
+            self._run_round(rows[0])
+        elif launches and takes_all and (launch := launches.prepare(rows)):
+            return launch
+        elif step := self._scheduler.schedule():
+            return self._run(step)
+        else:
+            self._deliver()
+        return None
 
     def _run_round(self, row: Running) -> None:
         try:
@@ -222,7 +228,7 @@ class Engine:
             self._fail([row.request], error)
         self._publish([row.request])
 
-    def _run(self, step: Step) -> None:
+    def _run(self, step: Step) -> Launch | None:
         """The caller holds the backend's lock, so nothing overwrites the logits before they have been sampled."""
         backend, requests = self._backend, [row.request for row in step.rows]
 
@@ -237,12 +243,17 @@ class Engine:
             for row, segment in zip(step.rows, step.segments, strict=True):
                 self._scheduler.advance(row, segment.start + len(segment.tokens))
             self._deliver()
+            is_lone_prompt, launch = is_prefill and list(self._scheduler.running.values()) == step.rows[:1], None
+            if is_lone_prompt and step.draws and self._launches:
+                launch = self._launches.prepare_from(step.rows[0], logits)
             if step.scores:
                 self._in_flight = Scores(backend, requests, step.segments, logits)
-            else:
+            elif not launch:
                 self._in_flight = Draws(backend, requests[: step.draws], logits)
-            if is_prefill and list(self._scheduler.running.values()) == step.rows[:1]:
+            if is_lone_prompt:
                 self._speculator.follow(requests[0], step.segments[0])
+            if launch:
+                return launch
         except _AbandonedError:
             self._end(requests)
         except Exception as error:
@@ -251,6 +262,7 @@ class Engine:
         # Queueing a second chunk of a long prompt behind the first would double the wait of a newcomer.
         if not (backend.runs_ahead and (step.draws or step.scores)):
             self._deliver()
+        return None
 
     def _forward(self, step: Step, drawn: list[Drawn]) -> Array:
         decoder = self._backend.decoder
@@ -260,7 +272,10 @@ class Engine:
 
     def _run_launch(self, launch: Launch, requests: list[Request]) -> None:
         try:
-            self._in_flight = launch()
+            outcome = launch()
+            while callable(outcome):
+                outcome = outcome()
+            self._in_flight = outcome
         except Exception as error:
             self._fail(requests, error)
         self._publish(requests)
