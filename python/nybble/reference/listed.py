@@ -4,22 +4,22 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from nybble.reference.attention import Scoring, attend
 from nybble.reference.paged import Indices
+from nybble.reference.rounding import decoded
 from nybble.reference.types import Floats
 
 
 class Pages(NamedTuple):
-    count: int
+    pages: int
     size: int
     read: Callable[[Indices, Indices], NDArray[Any]]  # from pages and rows to [keys, kv_heads, dim]
 
     def at(self, slots: Indices) -> Floats:
-        pages, rows = np.divmod(slots[(slots >= 0) & (slots < self.count * self.size)], self.size)
+        pages, rows = np.divmod(slots[(slots >= 0) & (slots < self.pages * self.size)], self.size)
         return self.read(pages, rows).astype(np.float32, copy=False)
 
 
@@ -35,7 +35,7 @@ def fp8_pages(cache: NDArray[np.uint8], size: int, dim: int, rotated: int, dtype
     def read(pages: Indices, rows: Indices) -> NDArray[Any]:
         data = cache[pages[:, None], rows[:, None] * row_bytes + np.arange(row_bytes)]
         exponents = cache[pages[:, None], size * row_bytes + rows[:, None] * scale_bytes + np.arange(codes) // 64]
-        levels = data[:, :codes].view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+        levels = decoded(data[:, :codes], "float8_e4m3fn")
         return np.hstack([np.ldexp(levels, exponents.astype(int) - 127).astype(dtype), data[:, codes:].view(dtype)])[
             :, None
         ]
@@ -60,7 +60,7 @@ def mla_attention(
         length = min(max(length, 0), len(pages) * cache.size)
         own = np.arange(length - (stop - start), length)
         tokens = np.arange(max(length - len(own) + 1 - window, 0) if window else 0, length)
-        tokens = tokens[((pages >= 0) & (pages < cache.count))[tokens // cache.size]]
+        tokens = tokens[((pages >= 0) & (pages < cache.pages))[tokens // cache.size]]
         keys = cache.at(pages[tokens // cache.size].astype(np.int64) * cache.size + tokens % cache.size)
         ends = tokens.searchsorted(own, "right")
         starts = tokens.searchsorted(own - window, "right") if window else np.zeros_like(ends)
