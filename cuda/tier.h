@@ -10,10 +10,10 @@
 #include "heads/head_linear.h"
 #include "hyper/hyper.h"
 #include "linear/linear.h"
+#include "linear/mixed.h"
 #include "moe/moe.h"
 #include "ngram/ngram.h"
 #include "recurrent/recurrent.h"
-#include "routing.h"
 #include "rows/layer_norm.h"
 #include "sampling/sampling.h"
 #include "weights/quantize.h"
@@ -45,7 +45,7 @@ struct Stream {
   X(causal_conv, ConvParams)                \
   X(delta_rule, DeltaRuleParams)            \
   X(delta_steps, DeltaStepsParams)          \
-  X(route, RoutingParams)                   \
+  X(route, RouteParams)                     \
   X(moe_sort, SortParams)                   \
   X(moe_combine, CombineParams)             \
   X(add_to_experts, AddendParams)           \
@@ -82,7 +82,8 @@ struct Stream {
   X(head_linear, HeadLinearParams)          \
   X(select_keys, SelectKeysParams)          \
   X(ngram_gate, NgramGateParams)            \
-  X(dilated_conv, DilatedConvParams)
+  X(dilated_conv, DilatedConvParams)        \
+  X(mixed_linear, MixedParams)
 
 struct Tier {
   const char* name;

@@ -9,7 +9,9 @@ namespace nybble {
 namespace {
 
 enum class Gating { kNone, kHalves, kInterleavedTiles, kGeluHalves, kGeluInterleavedTiles };
-enum class InputFormat { kNone, kFp8, kMxfp8, kNvfp4, kScaledFp16 };  // all but the last as in Rounding
+enum class InputFormat { kNone, kFp8, kMxfp8, kNvfp4, kScaledFp16, kInt8, kQ8_1 };
+constexpr Rounding kRoundings[] = {Rounding::kNone, Rounding::kFp8,  Rounding::kMxfp8, Rounding::kNvfp4,
+                                   Rounding::kNone, Rounding::kInt8, Rounding::kQ8_1};
 
 constexpr int64_t kScratchAlignment = 256;
 static_assert(Shape::kCapacity <= kMaxTokenDims + 1);
@@ -20,11 +22,13 @@ class Linear {
     const Packing packing = is_packed ? a.choice(Packing::kTiles) : Packing::kNone;
     const View *scales = is_packed ? &a.array() : nullptr, *global_scale = is_packed ? a.optional() : nullptr;
     y_dtype_ = a.choice(Dtype::kFloat32);
-    const Gating gating = a.choice(Gating::kGeluInterleavedTiles);
+    const int64_t both = a.integer();  // above the gating lie the bits of a limit, if there is one
+    const auto gating = Gating(least<uint32_t>(both, uint32_t(Gating::kGeluInterleavedTiles)));
+    limit_ = both >> 32 ? bit_cast<float>(uint32_t(both >> 32)) : INFINITY;
     gated_ = gating != Gating::kNone, gelu_ = gating >= Gating::kGeluHalves;
     interleaved_ = gating == Gating::kInterleavedTiles || gating == Gating::kGeluInterleavedTiles;
-    const InputFormat format = a.choice(is_packed ? InputFormat::kNvfp4 : InputFormat::kScaledFp16);
-    scaled_fp16_ = format == InputFormat::kScaledFp16, rounding_ = scaled_fp16_ ? Rounding::kNone : Rounding(format);
+    const InputFormat format = a.choice(InputFormat::kQ8_1);
+    scaled_fp16_ = format == InputFormat::kScaledFp16, rounding_ = kRoundings[int(format)];
     fp8_ = rounding_ == Rounding::kFp8 && !is_packed;
     if (a.integer()) bias_ = &a.array();
     choice_ = {static_cast<int>(a.integer()), static_cast<int>(a.integer())};
@@ -51,7 +55,7 @@ class Linear {
       if (needs_staging(w)) staged_width = std::max(staged_width, width(w));
     scales_at_ = round_up(tokens_ * staged_width * 2, kScratchAlignment);
     gate_at_ = scales_at_ + (has_token_scales() ? round_up(tokens_ * 4, kScratchAlignment) : 0);
-    const int64_t waiting = gelu_ ? rows_ : gated_ && !has_paired_tiles() ? outputs() : 0;
+    const int64_t waiting = activates_apart() ? rows_ : gated_ && !has_paired_tiles() ? outputs() : 0;
     converted_at_ = gate_at_ + round_up(tokens_ * waiting * 4, kScratchAlignment);
     scratch_bytes_ = converted_at_ + (converts() ? tokens_ * converted_width() * 2 : 0);
   }
@@ -65,6 +69,7 @@ class Linear {
   void run(const View& y, uint8_t* scratch, Target target) {
     if (!target.tier) fail("linear: the kernel needs arrays on a GPU");
     if (!tokens_) return;
+    if (is_mixed()) return run_mixed(y, target);
     LinearParams p = {};
     if (converts()) convert(p, scratch, target);
     p.x_dtype = scaled_fp16_ ? Dtype::kFloat16 : *x_.element.as_float(), p.tokens = tokens_, p.choice = choice_;
@@ -90,12 +95,12 @@ class Linear {
 
     if (!gated_) {
       side_by_side(p);
-    } else if (gelu_) {
+    } else if (activates_apart()) {
       p.y = scratch + gate_at_, p.y_dtype = Dtype::kFloat32, p.y_stride = rows_;
       side_by_side(p);
       const Strided both = {p.y, p.y_dtype, rows_, 1};
-      target.tier->glu({.activation = Glu::kGeglu,
-                        .limit = INFINITY,
+      target.tier->glu({.activation = gelu_ ? Glu::kGeglu : Glu::kSwiglu,
+                        .limit = limit_,
                         .run = interleaved_ ? kTileRows : 0,
                         .gate = both,
                         .up = both.from(0, outputs()),
@@ -138,9 +143,29 @@ class Linear {
   }
 
   int64_t outputs() const { return gated_ ? rows_ / 2 : rows_; }
+  bool activates_apart() const { return gated_ && (gelu_ || limit_ < INFINITY); }
   bool has_token_scales() const { return rounding_ != Rounding::kNone || scaled_fp16_; }
   bool has_paired_tiles() const { return weights_.size() == 1 && outputs() % kTileRows == 0; }
   static int64_t width(const WeightArgument& w) { return round_up<int64_t>(w.stored_columns, 128); }
+
+  bool is_mixed() const {
+    const bool is_plain = !gated_ && !converts() && !choice_.tile &&
+                          std::ranges::none_of(weights_, [&](const WeightArgument& w) { return needs_staging(w); });
+    return is_plain && tokens_ <= MixedParams::kMostTokens && weights_.size() > 1 &&
+           weights_.size() <= MixedParams::kMostWeights;
+  }
+
+  void run_mixed(const View& y, Target target) const {
+    MixedParams p = {.x = x_.as<uint16_t>(),
+                     .x_dtype = *x_.element.as_float(),
+                     .x_stride = x_rows_.strides[0],
+                     .tokens = int(tokens_),
+                     .columns = int(x_.shape.back()),
+                     .y = destination_of(y)};
+    for (const WeightArgument& w : weights_) p.weights[p.count++] = w.view;
+    if (bias_) p.bias = Checks("linear").floats("bias", *bias_);
+    target.tier->mixed_linear(p, target.stream);
+  }
 
   // FP8 is rounded as it is staged. Every other format, and a packed x, go through the kernels that `moe` has for them.
   bool converts() const { return rounding_ != Rounding::kNone && !fp8_; }
@@ -204,6 +229,7 @@ class Linear {
   View x_;
   Dtype y_dtype_;
   Rounding rounding_;
+  float limit_;
   RowsParams conversion_ = {};
   bool gated_, gelu_, interleaved_, fp8_, scaled_fp16_;
   const View* bias_ = nullptr;

@@ -114,7 +114,7 @@ struct Moe : Checks {
     const View &x = a.array(), &ids = a.array(), &weights = a.array();
     const RowOrder order = a.choice(RowOrder::kInterleavedTiles);
     const float limit = a.real();
-    p.rounding = a.choice(Rounding::kNvfp4);
+    p.rounding = a.choice(Rounding::kQ8_1);
     const Packing packing = a.choice(Packing::kTiles);
     const View* packed_scales = packing != Packing::kNone ? &a.array() : nullptr;
     const View* x_scales = a.optional();

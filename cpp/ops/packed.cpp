@@ -12,13 +12,19 @@ Packed read_packed(const Checks& checks, Rounding format, Packing packing, const
   if (format == Rounding::kNone) checks.fail("a packed x needs a format");
   if (is_fp4 && columns % 2) checks.fail("the weight has ", columns, " inputs, but packed nvfp4 needs an even number");
   need("x.codes", codes, kUint8);
+  if (format == Rounding::kQ8_1) {
+    if (columns % 32) checks.fail("the weight has ", columns, " inputs, but packed q8_1 needs a multiple of 32");
+    checks.shape("x.codes", codes, "[tokens, inputs / 32 * 36]", {-1, columns / 32 * 36});
+    return {format, codes.as<uint8_t>(), nullptr, {codes.strides[0], codes.strides[1]}};
+  }
   checks.shape("x.codes", codes, is_fp4 ? "[tokens, inputs / 2]" : "[tokens, inputs]", {-1, columns >> is_fp4});
   const int64_t rows = codes.shape[0], groups = ceil_div<int64_t>(columns, is_fp4 ? 16 : 32);
   Packed p = {format, codes.as<uint8_t>(), scales.as<uint8_t>(), {codes.strides[0], codes.strides[1]}, {}, tiled};
 
-  need("x.scales", scales, format == Rounding::kFp8 ? kFloat32 : kUint8);
-  if (format == Rounding::kFp8) {
-    if (tiled) checks.fail("fp8 scales have no 128x4 layout");
+  const bool has_row_scales = format == Rounding::kFp8 || format == Rounding::kInt8;
+  need("x.scales", scales, has_row_scales ? kFloat32 : kUint8);
+  if (has_row_scales) {
+    if (tiled) checks.fail("fp8 and int8 scales have no 128x4 layout");
     if (scales.size() == 1 && scales.shape.size() <= 2) return p;
     checks.shape("x.scales", scales, "one scale, [tokens] or [tokens, 1]",
                  scales.shape.size() == 2 ? Shape{rows, 1} : Shape{rows});

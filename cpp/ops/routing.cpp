@@ -8,7 +8,7 @@ namespace {
 //  groups, top groups, has a table) -> ids, weights
 struct Route : Checks {
   enum class Scoring { kSoftmax, kSigmoid, kSqrtSoftplus };
-  RoutingParams p = {};
+  RouteParams p = {};
 
   explicit Route(Arguments a) : Checks("route") {
     const View& logits = a.array();

@@ -113,6 +113,14 @@ struct Integers : Codes {
   }
 };
 
+// A set bit is 1, and a clear one is -1.
+struct Signs : OnePlane<1> {
+  template <class T>
+  NYBBLE_HOST_DEVICE static uint32_t pair(const Registers& r, int j, auto) {
+    return and_or(move_bit(~r.word(j), Registers::position(j), 15), 0x80008000, T::kOnes);
+  }
+};
+
 // bf16 has room for only 7 bits under the magic number, so the top bit picks what is subtracted: 256 or 128.
 struct Bytes : OnePlane<8> {
   static constexpr int kCenter = 128;

@@ -95,7 +95,7 @@ class Dequantizer {
       const auto& scales = L::scales(block, lane / 4);
       uint32_t own[kOwnWords];
 #pragma unroll
-      for (int i = 0; i < kOwnWords; ++i) own[i] = scale_word(scales, kWords == 1 ? 0 : 4 * i + (lane & 3), gain);
+      for (int i = 0; i < kOwnWords; ++i) own[i] = scale_word(scales, 4 * i + (lane & least(kWords - 1, 3)), gain);
 #pragma unroll
       for (int i = 0; i < kWords; ++i) words_[i] = kWords == 1 ? own[0] : __shfl_sync(kAllLanes, own[i / 4], i % 4, 4);
     }

@@ -63,7 +63,10 @@ struct Layout {
   X(int8_fp32_32,  Bytes,                                      WideZeroPoints<4>)      \
   X(q4_1,          Integers<4>,                                Minimums)               \
   X(q5_0,          Integers<5>,                                Plain<Fp16, uint16_t, 4>)  \
-  X(q5_1,          Integers<5>,                                Minimums)
+  X(q5_1,          Integers<5>,                                Minimums)               \
+  X(int4_zeros_32, Integers<4>,                                FloatZeroPoints)        \
+  X(q1_0,          Signs,                                      Plain<Fp16, uint16_t, 1>)  \
+  X(q2_0,          Integers<2, 1>,                             Plain<Fp16, uint16_t, 2>)
 #define NYBBLE_NESTED_LAYOUTS(X)                                                       \
   X(tq2_0,         Integers<2, 1>,                             Plain<Fp16, uint16_t, 1>)  \
   X(q2_k,          Integers<2>,                                NestedMinimums<8, uint8_t>)   \

@@ -59,6 +59,17 @@ struct Minimums {
   }
 };
 
+// scale * (code - zero), multiplied out, which float32 does exactly.
+struct FloatZeroPoints {
+  static constexpr Form kForm = Form::kShifted;
+  static constexpr int kGroups = 4;
+  uint32_t pairs[4];  // fp16: the scale, then the zero point
+  NYBBLE_HOST_DEVICE Affine at(int group) const {
+    const float scale = Fp16::value(pairs[group] & 0xffff);
+    return {scale, -scale * Fp16::value(pairs[group] >> 16)};
+  }
+};
+
 // The rest are GGUF's nested scales: an fp16 `d` times small integers.
 template <int kCount>
 struct Nested {

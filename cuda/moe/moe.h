@@ -16,6 +16,8 @@ struct RouteParams {
   float* weights;
   int groups, top_groups;  // only the best groups' experts are eligible; a group scores as its best two together
   Strided scales;          // of each expert's weight, or null
+  bool sqrt_softplus;      // scores, instead of the softmax or the sigmoid
+  Indices table, hashed;   // if not null, the experts of token t are table[hashed[t]], whatever their scores
 };
 
 struct SortParams {

@@ -30,7 +30,7 @@ NYBBLE_DEVICE uint32_t best_groups(const RouteParams& p, int lane, auto score) {
 
 // A warp for each token. Lane j ends up with choice j. Groups, scales, a table and square roots need kGeneral.
 template <bool kGeneral>
-__global__ void __launch_bounds__(kRouteWarps * 32, 1) route_kernel(const __grid_constant__ RoutingParams p) {
+__global__ void __launch_bounds__(kRouteWarps * 32, 1) route_kernel(const __grid_constant__ RouteParams p) {
   ptx::follow_previous_kernel();
   const int token = blockIdx.x * kRouteWarps + own_warp(), lane = threadIdx.x % 32;
   if (token >= p.tokens) return;
@@ -202,7 +202,7 @@ __global__ void __launch_bounds__(kSumThreads) sigmoid_gate_kernel(const __grid_
 
 }  // namespace
 
-void route(const RoutingParams& p, Stream stream) {
+void route(const RouteParams& p, Stream stream) {
   const Grid grid = {
       .blocks = ceil_div(p.tokens, kRouteWarps), .threads = kRouteWarps * 32, .overlaps = Arch::kClusters};
   if (p.groups > 1 || p.scales.data || p.table.data || p.sqrt_softplus)

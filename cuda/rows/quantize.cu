@@ -53,15 +53,6 @@ class QuantizedRow {
   int64_t first_;
 };
 
-// Adding 1.5 * 2^23 leaves the nearest integer in the low byte.
-NYBBLE_DEVICE Words<2> int8_codes(const Vec8& x) {
-  auto byte = [&](int i) {
-    return bit_cast<uint32_t>(x.at[i] == x.at[i] ? fminf(fmaxf(x.at[i], -127), 127) + 0x1.8p23f : 0.0f);
-  };
-  auto two = [&](int i) { return ptx::permute_bytes(byte(i), byte(i + 1), 0x40); };
-  return {ptx::permute_bytes(two(0), two(2), 0x5410), ptx::permute_bytes(two(4), two(6), 0x5410)};
-}
-
 template <Rounding kFormat>
 NYBBLE_DEVICE void quantize_bytes(const QuantizeRowsParams& p, const ThreadGroup& thread_group, auto& x) {
   constexpr bool kFp8 = kFormat == Rounding::kFp8;
@@ -93,18 +84,13 @@ NYBBLE_DEVICE void quantize_q8_1(const QuantizeRowsParams& p, const ThreadGroup&
   uint32_t* blocks = reinterpret_cast<uint32_t*>(p.codes) + int64_t{thread_group.row} * (p.source.columns / 32 * 9);
   thread_group.for_each([&](unsigned column, bool live) {
     const Vec8 values = x[column];
-    // Both fields saturate in float16, unless the block holds an infinity. Unlike the sum, the mean cannot overflow.
-    const float peak = values.peak(4), limit = peak < INFINITY ? largest_finite(Dtype::kFloat16) : INFINITY;
-    const float d = clip(peak / 127, limit), factor = d == 0 ? 0.0f : __frcp_rn(d);
-    const float mean = warp_sum(values.dot(values.map([](float) { return 1.0f / 32; })), 4);
-    const float sum = clip(32 * mean, limit);
-    // With its last bit set, a tie lies just further from zero, and nothing else crosses one.
-    const Words<2> codes =
-        int8_codes((values * factor).map([](float y) { return bit_cast<float>(bit_cast<uint32_t>(y) | 1); }));
+    const Q8Eight part = Q8Eight::of(values);
+    const float mean = warp_sum(values.dot(values.map([](float) { return 1.0f / 32; })), 4);  // a sum could overflow
+    const float sum = clip(32 * mean, part.limit);
     if (!live) return;
     uint32_t* block = blocks + column / 32 * 9;
-    if (column % 32 == 0) block[0] = Fp16::pack(d, sum);
-    block[1 + column % 32 / 4] = codes.at[0], block[2 + column % 32 / 4] = codes.at[1];
+    if (column % 32 == 0) block[0] = Fp16::pack(part.step, sum);
+    block[1 + column % 32 / 4] = part.codes.at[0], block[2 + column % 32 / 4] = part.codes.at[1];
   });
 }
 

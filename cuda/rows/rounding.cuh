@@ -42,6 +42,37 @@ NYBBLE_DEVICE Vec8 e4m3_values(Words<2> codes) {
   return x;
 }
 
+// Adding 1.5 * 2^23 leaves the nearest integer in the low byte.
+NYBBLE_DEVICE Words<2> int8_codes(const Vec8& x) {
+  auto byte = [&](int i) {
+    return bit_cast<uint32_t>(x.at[i] == x.at[i] ? fminf(fmaxf(x.at[i], -127), 127) + 0x1.8p23f : 0.0f);
+  };
+  auto two = [&](int i) { return ptx::permute_bytes(byte(i), byte(i + 1), 0x40); };
+  return {ptx::permute_bytes(two(0), two(2), 0x5410), ptx::permute_bytes(two(4), two(6), 0x5410)};
+}
+
+NYBBLE_DEVICE Vec8 int8_values(Words<2> codes) {
+  Vec8 x;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) x.at[i] = int8_t(codes.at[i / 4] >> i % 4 * 8);
+  return x;
+}
+
+// A quarter of a block of Q8_1.
+struct Q8Eight {
+  Words<2> codes;
+  float step, limit;  // the block's numbers saturate in float16, unless it holds an infinity
+
+  NYBBLE_DEVICE static Q8Eight of(const Vec8& x) {
+    const float peak = x.peak(4), limit = peak < INFINITY ? largest_finite(Dtype::kFloat16) : INFINITY;
+    const float step = clip(peak / 127, limit), factor = step == 0 ? 0.0f : __frcp_rn(step);
+    // With its last bit set, a tie lies just further from zero, and nothing else crosses one.
+    return {int8_codes((x * factor).map([](float y) { return bit_cast<float>(bit_cast<uint32_t>(y) | 1); })), step,
+            limit};
+  }
+  NYBBLE_DEVICE Vec8 values() const { return int8_values(codes) * Fp16::value(Fp16::pack(step, 0) & 0xffff); }
+};
+
 // The exponent of the least power of two that is no smaller.
 NYBBLE_DEVICE uint32_t exponent_above(float x) { return x < INFINITY ? (bit_cast<uint32_t>(x) + 0x7fffff) >> 23 : 127; }
 

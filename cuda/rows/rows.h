@@ -82,7 +82,8 @@ struct GivenScales {
   }
 };
 
-// Rows that arrive rounded. FP8 has a float32 scale for each row, and the others a byte for each group.
+// Rows that arrive rounded. FP8 and int8 have a float32 scale for each row, Q8_1 has its scales among its codes, and
+// the others have a byte for each group.
 struct Packed {
   Rounding format;
   const uint8_t *codes, *scales;

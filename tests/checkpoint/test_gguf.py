@@ -10,7 +10,7 @@ import pytest
 import nybble
 from support.errors import refused
 from support.exports import assert_values
-from support.weights import BF16, GGUF_FORMATS, random_stored
+from support.weights import BF16, GGUF_FORMATS, NEWEST_GGUF, random_stored
 
 Type = gguf.GGMLQuantizationType
 
@@ -41,12 +41,21 @@ def quantized(names, n=6, k=512):
 
 @pytest.mark.parametrize("alignment", [None, 8, 256])
 def test_every_type_in_one_file(tmp_path, alignment):
-    tensors, expected = quantized(GGUF_FORMATS)
+    names = [name for name in GGUF_FORMATS if name not in NEWEST_GGUF]
+    tensors, expected = quantized(names)
     opened = nybble.open_checkpoint(write_gguf(tmp_path / "model.gguf", tensors, alignment))
-    assert list(opened) == GGUF_FORMATS
+    assert list(opened) == names
     for name, weight in opened.items():
         assert weight.format == name
         assert_values(weight, expected[name])
+
+
+@pytest.mark.parametrize(("name", "number"), [("Q1_0", 41), ("Q2_0", 42)])
+def test_the_newest_types(tmp_path, name, number):
+    stored = random_stored(name, 6, 512)
+    header = b"GGUF" + struct.pack("<IQQ", 3, 1, 0) + struct.pack("<Q1sIQQIQ", 1, b"w", 2, 512, 6, number, 0)
+    (tmp_path / "model.gguf").write_bytes(header.ljust(96, b"\0") + stored.arguments["blocks"].tobytes())
+    assert_values(nybble.open_checkpoint(tmp_path)["w"], stored.values)
 
 
 def test_plain_tensors_are_read_only_arrays(tmp_path):

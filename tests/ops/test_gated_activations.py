@@ -47,6 +47,25 @@ def test_linear_with_geglu(anywhere, parts, order, tokens):
     check_rows(y, expected_swiglu(product(x, np.concatenate(values)) + bias, order, activation="geglu"), TOLERANCE)
 
 
+@pytest.mark.parametrize(
+    ("parts", "order"), [([48], "gate_up"), ([48], "interleaved_8"), ([13, 13], "gate_up")], ids=str
+)
+def test_linear_with_a_limit(anywhere, parts, order):
+    weights, values = zip(*map(random_weight, ["nvfp4", "bf16"], parts, [128, 128]), strict=True)
+    x = normal(5, 128)
+    (y,) = run_kernels(anywhere, "linear", *arguments(x, list(weights), None, "swiglu", None, 2, order, 0.5))
+    check_rows(y, expected_swiglu(product(x, np.concatenate(values)), order, 0.5), TOLERANCE)
+
+
+def test_the_gradient_stops_at_the_limit():
+    (w, values), x = random_weight("nvfp4", 32, 64), normal(3, 64, dtype=F32)
+    ours, theirs = (torch.tensor(x, dtype=dtype, requires_grad=True) for dtype in (torch.float32, torch.float64))
+    nybble.linear(ours, w.to(ours), activation="swiglu", limit=0.5).square().sum().backward()
+    gate, up = (theirs @ torch.tensor(values, dtype=torch.float64).T).chunk(2, -1)
+    (torch.nn.functional.silu(gate.clamp(max=0.5)) * up.clamp(-0.5, 0.5)).square().sum().backward()
+    assert error(ours.grad.numpy(), theirs.grad.numpy()) < 1e-5
+
+
 def test_the_gradient_of_geglu():
     (w, values), x = random_weight("nvfp4", 32, 64), normal(3, 64, dtype=F32)
     ours, theirs = (torch.tensor(x, dtype=dtype, requires_grad=True) for dtype in (torch.float32, torch.float64))
@@ -60,6 +79,24 @@ def check_moe(device, layer, path=0, chunk=0, **options):
     layer = layer if device is HOST else layer.on(device)
     (y,) = run_kernels(device, "moe", *moe_arguments(*layer.arguments, path=path, chunk=chunk, **options), gap=3)
     check_rows(y, layer.expected(**options), TOLERANCE)
+
+
+@pytest.mark.parametrize(("format", "scales"), [("int8", None), ("int8", [0.5, 0.02]), ("q8_1", None)], ids=str)
+def test_moe_with_integer_input(anywhere, format, scales):
+    """Outliers that the weights ignore make the rounding of the other columns coarse enough to see."""
+    layer = random_layer(5, 128, 40, experts=2, gate_up="bf16", down="bf16", dtype=np.float16)
+    values = layer.gate_up_values * (np.arange(128) % 32 > 0)
+    layer = layer._replace(gate_up=nybble.Weight.from_dense(values.astype(BF16)), gate_up_values=values)
+    layer.x[:, ::32] = 50
+    options = {"input_format": format, "input_scales": scales and tuple(np.float32(scales)[:, None])}
+    assert error(layer.expected(), layer.expected(**options)) > 10 * TOLERANCE
+    check_moe(anywhere, layer, **options)
+    packed = layer.packed(format)
+    (y,) = run_kernels(anywhere, "moe", *moe_arguments(*packed.arguments), casts=False)
+    check_rows(y, packed.expected(), 3 * TOLERANCE)  # a 16-bit error in h can move it by a whole level
+    layer.x[1, 77] = np.nan
+    (y,) = run_kernels(anywhere, "moe", *moe_arguments(*layer.arguments, **options))
+    assert np.isnan(y).all(axis=1).tolist() == [False, True, False, False, False]
 
 
 def biases_for(layer):

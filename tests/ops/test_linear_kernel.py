@@ -226,6 +226,32 @@ def test_packed_input(fp4_tier, name, format, layout):
         check_rows(y, x_values @ values.T + bias.astype(float))
 
 
+@pytest.mark.parametrize("format", ["int8", "q8_1"])
+def test_integer_input(anywhere, format):
+    """An outlier in each block makes the rounding of the others coarse enough to see."""
+    (w, values), x = random_weight("int4", 40, 416), normal(9, 416, dtype=np.float16)
+    x[:, ::32] = 40
+    x[:, 1::32], values = -40, values.astype(float)
+    h = expected_rounding(x, format) @ values.T
+    assert error(h, x.astype(float) @ values.T) > 6e-3
+    assert error(linear(anywhere, x, w, input_format=format), h) < 1e-3
+    packed, x_values = random_packed(format, 9, 416, "rows")
+    (y,) = run_kernels(anywhere, "packed_linear", *packed_arguments(packed, w, None, None, None, "float32", None))
+    check_rows(y, x_values @ values.T)
+
+
+@both_dtypes
+@pytest.mark.parametrize("first", range(0, len(FORMATS), 4), ids=lambda first: FORMATS[first])
+def test_mixed_types_in_one_launch(tier, first, dtype):
+    names = [name for name in (FORMATS * 2)[first : first + 4] if "act-order" not in name]
+    k = 1280 if any(k_multiple(name) > 64 for name in names) else 1216
+    weights, values = zip(*(random_weight(name, 3 + 7 * i, k) for i, name in enumerate(names)), strict=True)
+    x, bias = normal(8, k, dtype=dtype), normal(sum(map(len, values)), seed=1)
+    y = linear(tier, x, list(weights), bias, gap=3)
+    check_rows(y, product(x, np.concatenate(values)) + bias.astype(float))
+    assert linear(tier, x[5:6], list(weights), bias).tobytes() == y[5].tobytes()
+
+
 def test_gate_and_up_of_different_formats(tier):
     (gate, gate_values), (up, up_values) = random_weight("Q6_K", 45, 256), random_weight("IQ1_M", 45, 256, seed=1)
     x = normal(12, 256, dtype=np.float16)

@@ -301,7 +301,8 @@ def test_a_row_of_zeros_gives_zeros(fp4_tier, format):
 
 
 @pytest.mark.parametrize(
-    ("format", "kind"), [(None, "own"), ("mxfp8", "own"), *combinations(["fp8", "nvfp4"], ["own", "one"])]
+    ("format", "kind"),
+    [(None, "own"), ("mxfp8", "own"), *combinations(["fp8", "nvfp4"], ["own", "one"])],
 )
 def test_nan_reaches_its_token_and_no_other(fp4_tier, format, kind):
     layer = random_layer(5, 112, 48, experts=2)

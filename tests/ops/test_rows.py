@@ -71,8 +71,7 @@ def test_moe_takes_what_it_would_round_itself(name):
 def test_moe_refuses_the_other_kinds():
     x, *others = random_layer(9, 160, 48).arguments
     for name, message in [
-        ("int8-64", "x.format is 'int8', but must be 'fp8', 'mxfp8' or 'nvfp4'"),
-        ("q8_1", "x.format is 'q8_1'"),
+        ("int8-64", r"x.scales has shape \[9, 3\]"),
         ("fp8-128", r"x.scales has shape \[9, 2\]"),
         ("fp8-64-capped-columns", "x.scale_layout is 'columns', but must be 'rows' or '128x4'"),
         ("fp8-128-exponents", "x.scale_layout is 'exponents'"),

@@ -94,13 +94,19 @@ def expected_rounding(x, format, scale=None):
         powers = np.exp2(np.arange(-126, 128.0)).astype(F32)
         scales = powers[np.searchsorted(powers, _peaks(x, 32) / F32.type(448))]
         return _e4m3(x / scales) * scales.astype(float)
+    if format == "q8_1":
+        steps = _peaks(x, 32) / F32.type(127)
+        z = (x * (F32.type(1) / np.maximum(steps, F32.type(1e-38)))).astype(float)
+        return np.sign(z) * np.floor(np.abs(z) + 0.5) * steps.astype(F16)
     if scale is None:
-        scale = _scaled_to(x, 448 if format == "fp8" else 2688, x.shape[1])
+        scale = _scaled_to(x, {"fp8": 448, "int8": 127, "nvfp4": 2688}[format], x.shape[1])
     else:
         scale = np.array(scale if 2.0**-100 <= scale <= 2.0**100 else 1, F32)
     z = x * (F32.type(1) / scale)
     if format == "fp8":
         return _e4m3(z) * scale.astype(float)
+    if format == "int8":
+        return z.clip(-127, 127).round() * scale.astype(float)
     steps = _e4m3(_peaks(z, 16) / F32.type(6))
     return nearest(z / np.maximum(steps, E4M3_VALUES[1]), E2M1_VALUES[:8]) * steps * scale.astype(float)
 
@@ -188,6 +194,14 @@ def random_packed(format, tokens, k, scale_layout="rows", seed=0):
         )
         values = E2M1_VALUES[nibbles] * scales.astype(float)[:, np.arange(k) // 16] * global_scale
         scales = scales.view(np.uint8)
+    elif format in ("int8", "q8_1"):
+        codes, global_scale = rng.integers(-127, 128, (tokens, k), np.int8), None
+        scales = rng.uniform(0.005, 0.015, (tokens, 1 if format == "int8" else k // 32)).astype(F16)
+        values = codes * scales.astype(float).repeat(k // scales.shape[1], 1)
+        if format == "q8_1":  # the GEMMs have no use for a block's sum
+            header = np.stack([scales, scales * np.nan], -1).view(np.int8)
+            codes, scales = np.concatenate([header, codes.reshape(tokens, -1, 32)], -1).reshape(tokens, -1), scales[:0]
+        scales = scales.astype(F32)
     else:
         codes, global_scale = (100 * normal(tokens, k, dtype=F32, seed=seed)).clip(-448, 448).astype(E4M3), None
         if format == "mxfp8":

@@ -148,6 +148,23 @@ def _gguf(rng, n, k, name):
     return Stored(partial(Weight.from_gguf, type=name), {"blocks": blocks}, gguf.quants.dequantize(blocks, kind))
 
 
+def _newest_gguf(rng, n, k, name):
+    """The gguf package reads neither of these. A block is an fp16 and 16 bytes of codes, lowest bits first."""
+    bits, levels = {"Q1_0": (1, [-1, 1]), "Q2_0": (2, [-1, 0, 1, 2])}[name]
+    codes, scales = rng.integers(0, 1 << bits, (n, k), np.uint8), _scales(rng, n, k, 128 // bits, 1, np.float16)
+    parts = scales[..., None].view(np.uint8), to_words(codes, bits).view(np.uint8).reshape(n, -1, 16)
+    values = np.float32(levels)[codes] * _spread(scales, k, 128 // bits)
+    return Stored(partial(Weight.from_gguf, type=name), {"blocks": np.concatenate(parts, -1).reshape(n, -1)}, values)
+
+
+def _float_zeros(rng, n, k):
+    codes, scales = rng.integers(0, 16, (n, k), np.uint8), _scales(rng, n, k, 64, 5, np.float16)
+    points = rng.uniform(5, 10, scales.shape).astype(np.float16)
+    arguments = {"packed": to_words(codes, 4), "scales": scales, "zero_points": points}
+    values = (codes - _spread(points, k, 64)) * _spread(scales, k, 64)
+    return Stored(Weight.from_integers, arguments | {"group_size": 64, "bits": 4, "columns": k}, values)
+
+
 def _gguf_entry(name, layout=None):
     return partial(_gguf, name=name), layout or name.lower(), gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]][0]
 
@@ -174,6 +191,7 @@ _FORMATS = {
     "int4-fp32": (partial(_packed, group=64, dtype=np.float32, zeros=False), "int4_fp32_32", 1),
     "int4-fp32-g256": (partial(_packed, group=256, dtype=np.float32), "int4_fp32_128", 1),
     "int4-channel": (partial(_packed, group=-1, dtype=np.float32), "int4_128", 1),
+    "int4-float-zeros": (_float_zeros, "int4_zeros_32", 1),
     "int8": (partial(_packed, bits=8, dtype=BF16, zeros=False), "int8_32", 1),
     "int8-fp32": (partial(_packed, bits=8, group=64, dtype=np.float32), "int8_fp32_32", 1),
     "awq": (_awq, "int4_128", 1),
@@ -181,6 +199,8 @@ _FORMATS = {
     "gptq-8bit-v2": (partial(_gptq, bits=8, version=2), "int8_32", 4),
     "gptq-act-order": (partial(_gptq, shuffled=True), "int4_128", 8),
     "gptq-act-order-g32": (partial(_gptq, group=32, shuffled=True), "int4_32", 8),
+    "Q1_0": (partial(_newest_gguf, name="Q1_0"), "q1_0", 128),
+    "Q2_0": (partial(_newest_gguf, name="Q2_0"), "q2_0", 64),
     "Q4_0": _gguf_entry("Q4_0", "int4_32"),
     "Q8_0": _gguf_entry("Q8_0", "int8_32"),
     "MXFP4": _gguf_entry("MXFP4", "e2m1_e8m0_32"),
@@ -189,6 +209,7 @@ _FORMATS = {
 }
 FORMATS = list(_FORMATS)
 GGUF_FORMATS = [name for name in FORMATS if name.isupper()]
+NEWEST_GGUF = ["Q1_0", "Q2_0"]  # which the gguf package can neither write nor decode
 QUANTIZED = ["nvfp4", "fp4", "mxfp4", "mxfp8", "fp8", "int4", "int8"]  # what nybble.quantize writes
 
 

@@ -17,6 +17,7 @@ from support.weights import (
     E4M3,
     FORMATS,
     GGUF_FORMATS,
+    NEWEST_GGUF,
     k_multiple,
     layout_of,
     random_stored,
@@ -65,7 +66,7 @@ def test_the_formats_reach_every_layout_and_every_type_that_gguf_decodes():
         return True
 
     assert {kind.name for kind in gguf.GGMLQuantizationType if is_decoded(kind)} == {
-        *GGUF_FORMATS,
+        *(name for name in GGUF_FORMATS if name not in NEWEST_GGUF),
         "F32",
         "F16",
         "BF16",
@@ -114,7 +115,7 @@ def test_blocks_from_the_gguf_encoder_at_an_odd_address(name):
     assert_values(Weight.from_gguf(shifted, kind), gguf.quants.dequantize(blocks, kind))
 
 
-@pytest.mark.parametrize("name", [name for name in GGUF_FORMATS if name != "MXFP4"])
+@pytest.mark.parametrize("name", [name for name in GGUF_FORMATS if name not in ("MXFP4", *NEWEST_GGUF)])
 def test_gguf_blocks_of_any_bytes_that_mean_finite_values(name):
     """Scales are then subnormal, huge, zero and negative too."""
     kind = gguf.GGMLQuantizationType[name]

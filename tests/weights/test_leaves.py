@@ -2,6 +2,7 @@
 
 A file in data/ is never rewritten. It holds the leaves and the values of `random_weight(name, 2, 256)` in every format:
 leaves0.npz from the first release, which did not mark them, and the others from the release that began their version.
+Formats that came later have a further file.
 """
 
 import pickle
@@ -29,9 +30,12 @@ OTHER_KIND = "these leaves come from another kind of Weight"
 @cache
 def stored(version):
     """{name: (leaves, values)}"""
-    with np.load(Path(__file__).parent / f"data/leaves{version}.npz") as file:
-        names = {key.split()[0] for key in file}
-        return {n: ([file[k] for k in file if k[:-1] == f"{n} "], file[f"{n} values"]) for n in sorted(names)}
+    arrays = {}
+    for path in Path(__file__).parent.glob(f"data/leaves{version}*.npz"):
+        with np.load(path) as file:
+            arrays |= file
+    names = {key.split()[0] for key in arrays}
+    return {n: ([arrays[k] for k in arrays if k[:-1] == f"{n} "], arrays[f"{n} values"]) for n in sorted(names)}
 
 
 @cache

@@ -1,7 +1,7 @@
 """Pickles of every version keep opening.
 
 A file in data/ is never rewritten. It holds {name: (weight, values)}, from `random_weight` of the release that
-brought in its version.
+brought in its version. Formats that came later have a further file.
 """
 
 import pickle
@@ -16,9 +16,14 @@ from support.weights import FORMATS, random_weight
 DATA = Path(__file__).parent / "data"
 
 
+def read_stored(version):
+    files = [pickle.loads(path.read_bytes()) for path in DATA.glob(f"version{version}*.pickle")]
+    return {name: pair for file in files for name, pair in file.items()}
+
+
 @pytest.mark.parametrize("version", [1])
 def test_stored_pickles(version):
-    stored = pickle.loads((DATA / f"version{version}.pickle").read_bytes())
+    stored = read_stored(version)
     assert len(stored) >= 40
     for name, (weight, values) in stored.items():
         assert weight.format == name.partition("-")[0]
@@ -27,7 +32,7 @@ def test_stored_pickles(version):
 
 def test_the_version_that_is_written_has_a_stored_pickle_of_every_format():
     _, (version, _) = random_weight("nvfp4", 1, 16)[0].__reduce__()
-    stored = pickle.loads((DATA / f"version{version}.pickle").read_bytes())
+    stored = read_stored(version)
     assert {name.partition("-")[0] for name in FORMATS} <= {weight.format for weight, _ in stored.values()}
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from gguf.constants import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType
+from gguf.constants import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT
 from numpy.typing import NDArray
 
 from nybble._checks import show
@@ -21,7 +21,9 @@ from nybble.checkpoint.tensors import Tensors
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _MAX_RANK, _MAX_NESTING = 4, 8
-_SIZES = {int(kind): sizes for kind, sizes in GGML_QUANT_SIZES.items()}
+# By number: the name, and a block's columns and bytes. The gguf package lacks the newest.
+_TYPES = {41: ("Q1_0", 128, 18), 42: ("Q2_0", 64, 18)}
+_TYPES |= {int(kind): (kind.name, *sizes) for kind, sizes in GGML_QUANT_SIZES.items()}
 
 
 class Record(NamedTuple):
@@ -80,9 +82,9 @@ class Header:
                 end, previous = offset + record.data.size, name
 
     def _record(self, name: str, shape: tuple[int, ...], kind: int, offset: int) -> Record:
-        if kind not in _SIZES:
+        if kind not in _TYPES:
             return Record(f"number {kind}", shape, None)
-        type_name, (columns, size) = GGMLQuantizationType(kind).name, _SIZES[kind]
+        type_name, columns, size = _TYPES[kind]
         blocks, spare = divmod(prod(shape[-1:]), columns)
         if spare:
             raise self._damaged(f"tensor {show(name)} has shape {shape}, but {type_name} comes in blocks of {columns}")

@@ -62,7 +62,8 @@ def moe(
         order: That of the rows of a single ``gate_up``: "gate_up", "up_gate", "interleaved" with the gate's even,
             or "interleaved_8" with 8 of the gate and 8 of up in turn.
         limit: Before the activation, cap the gate at this number, and clip up to within it of zero.
-        input_format: "fp8", "mxfp8" or "nvfp4" first rounds each GEMM's input. `Activations` imply their own.
+        input_format: "fp8", "mxfp8", "nvfp4", "int8" or "q8_1" first rounds each GEMM's input. `Activations` imply
+            their own.
         input_scales: For "fp8" and "nvfp4", the multipliers of the first and of the second GEMM's rounded input.
             Each is float32 ``[]``, ``[1]`` or ``[E]``, or None to give each row its own. A value that is not within
             2^-100 and 2^100 counts as 1.
@@ -120,8 +121,10 @@ def moe_arguments(
         if for_x:
             raise ValueError("moe: input_scales[0] is given, but Activations carry their own scales; make it None")
         x, packed, for_x = codes, packed[:1], packed[1:]
-    if (for_x or for_h) and (name := INPUT_FORMATS[format]) not in ("fp8", "nvfp4"):
-        raise ValueError(f"moe: input_scales is given, but needs the input_format 'fp8' or 'nvfp4', not {name!r}")
+    if (for_x or for_h) and (name := INPUT_FORMATS[format]) not in ("fp8", "int8", "nvfp4"):
+        raise ValueError(
+            f"moe: input_scales is given, but needs the input_format 'fp8', 'int8' or 'nvfp4', not {name!r}"
+        )
     arrays = [*checked("moe", x=x, topk_ids=topk_ids, topk_weights=topk_weights), *packed, *for_x, *for_h]
     arrays += _biases(biases) + given("moe", addend=addend)
     first = _gated("moe: gate_up", gate_up)

@@ -11,13 +11,15 @@ from nybble.frameworks import Array
 from nybble.frameworks.imports import IMPORTED
 
 FORMATS = ("fp8", "mxfp8", "nvfp4", "int8", "q8_1")
-INPUT_FORMATS = (None, *FORMATS[:3])  # of a GEMM
+INPUT_FORMATS = (None, *FORMATS)  # of a GEMM
 SCALE_LAYOUTS = ("rows", "128x4", "columns", "exponents")
 # The frameworks' own names for the bytes of a format's codes and of its scales.
-_MINIFLOATS = {
+_BYTE_TYPES = {
     "fp8": ("float8_e4m3fn", None),
     "mxfp8": ("float8_e4m3fn", "float8_e8m0fnu"),
     "nvfp4": ("float4_e2m1fn_x2", "float8_e4m3fn"),
+    "int8": ("int8", None),
+    "q8_1": (None, None),
 }
 
 
@@ -26,7 +28,7 @@ class Activations:
     """``[..., K]`` activations that are quantized, in G groups a row. It holds the arrays as they are.
 
     `nybble.quantize_activations` makes them, and `nybble.linear` and `nybble.moe` take ``[M, K]`` ones in "nvfp4",
-    in "mxfp8", and in "fp8" without groups. Minifloats may come as their bytes.
+    "mxfp8" and "q8_1", and in "fp8" and "int8" without groups. Minifloats may come as their bytes.
 
     Attributes:
         format: "fp8", "int8", "q8_1", "mxfp8" or "nvfp4".
@@ -76,20 +78,19 @@ def codes_of(op: str, format: object, scale_layout: object) -> tuple[int, int]:
 
 
 def native_input(op: str, x: Activations, input_format: object) -> tuple[list[Array], int, int]:
-    """The codes, the scales and any global scale, with minifloats as bytes; the place in INPUT_FORMATS; the packing."""
-    choice(f"{op}: x.format", x.format, INPUT_FORMATS[1:])
+    """The codes, the scales and any global scale, as unsigned bytes; the place in INPUT_FORMATS; the packing."""
     packing = 1 + choice(f"{op}: x.scale_layout", x.scale_layout, SCALE_LAYOUTS[:2])
     if input_format is not None and input_format != x.format:
         raise ValueError(f"{op}: input_format is {show(input_format)}, but x is {x.format!r}; leave it out")
     if x.global_scale is not None and x.format != "nvfp4":
         raise ValueError(f"{op}: x has a global_scale, but {x.format!r} takes none; leave it out")
-    codes, scales = _MINIFLOATS[x.format]
+    codes, scales = _BYTE_TYPES[x.format]
     arrays = [_as_bytes(f"{op}: x.codes", x.codes, codes), _as_bytes(f"{op}: x.scales", x.scales, scales)]
     return arrays + given(op, **{"x.global_scale": x.global_scale}), INPUT_FORMATS.index(x.format), packing
 
 
-def _as_bytes(name: str, x: Array, minifloat: str | None) -> Array:
-    if adapter_of(x, name).dtype_name(x) != minifloat or not hasattr(x, "view"):
+def _as_bytes(name: str, x: Array, dtype: str | None) -> Array:
+    if adapter_of(x, name).dtype_name(x) != dtype or not hasattr(x, "view"):
         return x
     torch = IMPORTED["torch"]
     return x.view(torch.uint8 if torch is not None and isinstance(x, torch.Tensor) else "uint8")

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nybble.reference.rounding import e4m3, in_groups, joined, mxfp8_parts, nvfp4_parts, peaks
+from nybble.reference.rounding import e4m3, in_groups, joined, mxfp8_parts, nvfp4_parts, peaks, q8_1_parts
 from nybble.reference.types import Floats
 from nybble.runtime.dtypes import dtype_named
 
@@ -50,12 +50,10 @@ def encode_q8_1(x: Floats) -> Bytes:
     """
     groups = in_groups(x, 32)
     limit = np.where(peaks(groups) < np.inf, np.finfo(np.float16).max, np.float32(np.inf))
-    steps = np.minimum(peaks(groups) / _LARGEST_CODES["int8"], limit)
     sums = groups.sum(-1, np.float64, keepdims=True).clip(-limit, limit).astype(np.float32)
-    z = (groups * np.reciprocal(steps, out=np.zeros_like(steps), where=steps != 0)).astype(np.float64)
-    codes = _int8(np.trunc(z + np.copysign(0.5, z)))
+    levels, steps = q8_1_parts(x)
     header = _bytes_of(np.concatenate([steps, sums], -1), "float16")
-    return np.concatenate([header, codes.view(np.uint8)], -1).reshape(len(x), 36 * groups.shape[1])
+    return np.concatenate([header, _int8(levels).view(np.uint8)], -1).reshape(len(x), 36 * groups.shape[1])
 
 
 def exponents(powers: Floats, multiple: int = 1) -> Bytes:

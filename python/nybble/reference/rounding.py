@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from nybble.reference.types import Floats
 from nybble.runtime.dtypes import dtype_named
 
-_E2M1_MAX, _E4M3_MAX = np.float32(6), np.float32(448)
+_E2M1_MAX, _E4M3_MAX, _INT8_MAX = np.float32(6), np.float32(448), np.float32(127)
 _SMALLEST, _LARGEST = np.float32(2.0**-100), np.float32(2.0**100)  # of a scale, and of a peak that gets one
 _ONE = np.ones((), np.float32)
 
@@ -31,7 +31,7 @@ def usable(scale: Floats) -> Floats:
 
 
 def round_input(x: Floats, format: str | None, scale: Floats | None = None) -> tuple[Floats, Floats]:
-    """Without a `scale`, each row of "fp8" or "nvfp4" gets the one that puts its peak at the top of the range."""
+    """Without a `scale`, a row of "fp8", "int8" or "nvfp4" gets the one that puts its peak at the top level."""
     if format is None:
         return x, _ONE
     if format == "fp16":  # the power of two that brings a row's peak into [2^14, 2^15)
@@ -39,8 +39,13 @@ def round_input(x: Floats, format: str | None, scale: Floats | None = None) -> t
         return rounded(x / powers, "float16"), powers
     if format == "mxfp8":
         return joined(np.multiply(*mxfp8_parts(x)), x), _ONE
+    if format == "q8_1":
+        levels, steps = q8_1_parts(x)
+        return joined(levels * rounded(steps, "float16"), x), _ONE
     scale = own_scales(x, format) if scale is None else usable(scale)
     z = x * np.reciprocal(scale)
+    if format == "int8":
+        return np.rint(z.clip(-_INT8_MAX, _INT8_MAX)), scale
     return e4m3(z) if format == "fp8" else joined(np.multiply(*nvfp4_parts(z)), x), scale
 
 
@@ -60,6 +65,14 @@ def nvfp4_parts(x: Floats) -> tuple[Floats, Floats]:
     return rounded(levels, "float4_e2m1fn"), steps
 
 
+def q8_1_parts(x: Floats) -> tuple[Floats, Floats]:
+    """The levels ``[M, G, 32]``, and their steps ``[M, G, 1]``, which saturate in float16 unless they are infinite."""
+    groups = in_groups(x, 32)
+    steps = np.where(peaks(groups) < np.inf, saturated(peaks(groups) / _INT8_MAX, "float16"), peaks(groups))
+    z = (groups * np.reciprocal(steps, out=np.zeros_like(steps), where=steps != 0)).astype(np.float64)
+    return np.trunc(z + np.copysign(0.5, z)).clip(-_INT8_MAX, _INT8_MAX).astype(np.float32), steps
+
+
 def round_output(y: Floats) -> Floats:
     """To E4M3, with a scale for each 128 columns of a row."""
     values, scales = round_input(in_groups(y, 128), "fp8")
@@ -72,6 +85,12 @@ def unpack_input(
     """The values of a packed input, and the scales of its rows or of all."""
     if format == "fp8":
         return decoded(codes, "float8_e4m3fn"), scales
+    if format == "int8":
+        return decoded(codes, "int8"), scales
+    if format == "q8_1":
+        blocks = np.ascontiguousarray(codes).reshape(len(codes), codes.shape[1] // 36, 36)
+        values = decoded(blocks[..., 4:], "int8") * decoded(blocks[..., :2], "float16")
+        return values.reshape(len(codes), 32 * blocks.shape[1]), _ONE[None]
     return unpack(format, codes, scales, tiled=tiled), _ONE[None] if global_scale is None else usable(global_scale)
 
 
@@ -104,7 +123,7 @@ def peaks(x: Floats) -> Floats:
 
 
 def own_scales(x: Floats, format: str) -> Floats:
-    largest, top = peaks(x), _E4M3_MAX if format == "fp8" else _E4M3_MAX * _E2M1_MAX
+    largest, top = peaks(x), {"fp8": _E4M3_MAX, "int8": _INT8_MAX, "nvfp4": _E4M3_MAX * _E2M1_MAX}[format]
     return np.where(largest < _SMALLEST, _ONE, largest / top)
 
 

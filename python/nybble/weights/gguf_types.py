@@ -107,6 +107,8 @@ def _simple_types() -> dict[str, BlockType]:
         before_writing=lambda x: np.where(x == 0x7F, 0xFF, x),
     )
     return {
+        "Q1_0": BlockType("q1_0", 128, 18, _byte(_stream(2, 128, 1)), [d]),
+        "Q2_0": BlockType("q2_0", 64, 18, _byte(_stream(2, 64, 2)), [d], 64),
         "Q4_0": BlockType("int4_32", 32, 18, _byte(nibbles(2)), [_half_over(8)], 32),
         "Q4_1": BlockType("q4_1", 32, 20, _byte(nibbles(4)), [d, m], 32, halves=2),
         "Q5_0": BlockType("q5_0", 32, 22, _byte(nibbles(6) + _stream(2, 32, 1, 4)), [d], 32),

@@ -25,6 +25,7 @@ from nybble.weights.fields import (
 )
 
 GROUP_MULTIPLE = 32
+_FLOAT_ZEROS = "int4_zeros_32"
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of a word's eight outputs lies
 
 
@@ -95,11 +96,14 @@ def read_packed(
     columns = words.shape[-1] * 32 // bits if columns is None else integer("columns", columns, 1)
     because = f"{bits} bits, K = {columns} and scales of shape {values.shape}"
     check_shape("packed", words, (*stack, rows, ceil_div(columns * bits, 32)), because)
-    zeros = None
-    if zero_points is not None:
-        zero_words = on_host("zero_points", zero_points, WORDS)
-        check_shape("zero_points", zero_words, (*stack, ceil_div(rows * bits, 32), groups), because)
-        zeros = _split(zero_words.mT, bits, rows).mT
+    zeros = None if zero_points is None else on_host("zero_points", zero_points, (*WORDS, "float16"))
+    if zeros is not None and zeros.dtype == np.float16:
+        if bits != 4 or values.dtype != np.float16:
+            raise ValueError(f"float16 zero_points need 4 bits and float16 scales, but got {bits} and {values.dtype}")
+        check_shape("zero_points", arguments.finite("zero_points", zeros), values.shape, because)
+    elif zeros is not None:
+        check_shape("zero_points", zeros, (*stack, ceil_div(rows * bits, 32), groups), because)
+        zeros = _split(zeros.mT, bits, rows).mT
     return _fields(f"int{bits}", bits, _split(words, bits, columns), values, zeros, g_idx, group_size)
 
 
@@ -107,7 +111,9 @@ def write_packed(fields: Fields) -> Export:
     bits = _bits_of(fields.kind)
     scales, zeros = _scales_and_zeros(fields)
     export = {"packed": _join(fields.codes, bits), "scales": scales}
-    if (zeros != 1 << bits - 1).any():
+    if zeros.dtype == np.float16:
+        export["zero_points"] = zeros
+    elif (zeros != 1 << bits - 1).any():
         export["zero_points"] = _join(zeros.mT, bits).mT
     return {**export, **_grouping(fields), "bits": bits, "columns": fields.shape[-1]}
 
@@ -142,6 +148,9 @@ def _fields(
         if largest > (group := arguments.read_group_size(size, GROUP_MULTIPLE)):
             raise ValueError(f"g_idx puts {largest} columns in one of several groups, but group_size is {group_size}")
     kind = integer_kind(format, bits, group, scales.dtype.name, version)
+    if zeros is not None and zeros.dtype == np.float16:
+        records = np.concatenate([as_records(scales), as_records(zeros)], axis=-1)
+        return Fields(kind._replace(layout=_FLOAT_ZEROS), codes.shape, codes, records, ones(codes.shape), groups)
     scales, multipliers = scales.astype(np.float32), ones(codes.shape)
     zeros = np.full(scales.shape, 1 << bits - 1, np.uint8) if zeros is None else zeros
     if not group:  # as a multiplier, a row's only scale keeps all its bits in the smallest layout
@@ -154,6 +163,8 @@ def _fields(
 
 
 def _scales_and_zeros(fields: Fields) -> tuple[Host, Host]:
+    if fields.kind.layout == _FLOAT_ZEROS:
+        return from_records(fields.records[..., :2], "float16"), from_records(fields.records[..., 2:], "float16")
     words = from_records(fields.records[..., :4], "uint32")
     if "fp32" in fields.kind.layout:
         return words.view(np.float32), fields.records[..., 4]

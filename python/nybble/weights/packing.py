@@ -15,8 +15,8 @@ from nybble.weights.fields import Fields, Host, Kind, ceil_div, group_count, pad
 # Bytes of a record, in the layouts where that is not all that a block has.
 _RECORD_BYTES = {
     **dict.fromkeys(("e2m1_e4m3_16", "e2m1_e8m0_32", "e4m3_e8m0_32"), 1),
-    **dict.fromkeys(("e2m1_fp16_16", "q5_0", "iq4_nl"), 2),
-    **dict.fromkeys(("int4_32", "int8_32", "q4_1", "q5_1"), 4),
+    **dict.fromkeys(("e2m1_fp16_16", "q2_0", "q5_0", "iq4_nl"), 2),
+    **dict.fromkeys(("int4_32", "int4_zeros_32", "int8_32", "q4_1", "q5_1"), 4),
     **dict.fromkeys(("int4_fp32_32", "int8_fp32_32", "int4_fp32_128"), 5),
 }
 # The same codes with one record to a block.

@@ -271,7 +271,8 @@ class Weight:
         Args:
             packed: int32 ``[N, K * bits/32]``.
             scales: Floats, ``[N, groups]``.
-            zero_points: int32 ``[N * bits/32, groups]``, or None if symmetric.
+            zero_points: int32 ``[N * bits/32, groups]``, or None if symmetric. With 4 bits and float16 scales also
+                float16 ``[N, groups]``, as HQQ makes them.
             g_idx: As for `from_gptq`.
             bits: 4 or 8.
             group_size: As for `from_awq`.
