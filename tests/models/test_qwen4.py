@@ -224,6 +224,17 @@ def test_quantized_while_loading_and_by_the_command(tmp_path, capsys):
         assert 1e-4 < np.median(errors(model, oracle, 50)) < 0.05
 
 
+def test_transformers_reads_what_the_command_writes_unless_it_has_a_table(tmp_path):
+    pytest.importorskip("compressed_tensors")
+    for name in "qwen4", NEXT:
+        oracle_of(name).save_pretrained(tmp_path / name / "source")
+        quantized(tmp_path / name / "source", tmp_path / name / "out", "int8")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "qwen4/out", dtype=torch.float32)
+    assert np.median(errors(nybble.load(tmp_path / "qwen4/out", device="cpu"), theirs, 50)) < 2e-3
+    with pytest.raises(ValueError, match="open this n-gram table with nybble"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / NEXT / "out")
+
+
 @pytest.mark.parametrize("kind", ["qwen4_text", "qwen4_moe_text"])
 def test_defaults_are_those_of_transformers(kind):
     given = {"ple_layer_ids": [2], "eos_token_id": 1} if "moe" in kind else {}
@@ -279,6 +290,18 @@ def test_from_graphs(device, name):
 def test_from_graphs_without_bfloat16(device):
     case = case_of(NEXT, 68)
     case.check(case.model().context(30).prefill(case.tokens[:24], all_logits=True))
+
+
+def test_with_low_bit_weights_even_in_the_mixes(device):
+    """The rows that inject stay floats, and so are a matrix of their own. transformers has the same values."""
+    case = case_of(NEXT, 68)
+    arrays, weights = arrays_of(oracle := random_model(case.config)), {}
+    for name in filter(re.compile(r".*(_proj|_down|_up)\.weight").fullmatch, arrays):
+        weights[name] = nybble.quantize(arrays[name].numpy(), "int4")
+        arrays[name].copy_(torch.tensor(nybble.dequantize(weights[name])))
+    case = Case.of(case.config, oracle, case.tokens[:16])
+    case.arrays |= weights
+    case.check(case.model().context(16).prefill(case.tokens, all_logits=True))
 
 
 def test_a_batch_and_drafts_on_a_gpu(device, monkeypatch):

@@ -66,3 +66,11 @@ def test_reshape_gives_a_view_exactly_where_numpy_can(shape, data):
 def test_refusals(use, error):
     with pytest.raises(error):
         use(twins((2, 3))[1])
+
+
+def test_broadcasting_repeats_only_axes_of_one():
+    host, array = twins((3, 1, 5))
+    assert_same_elements(array[1:].broadcast_to((2, 4, 5)), np.broadcast_to(host[1:], (2, 4, 5)))
+    for shape in (6, 1, 5), (3, 5):
+        with pytest.raises(ValueError, match="cannot broadcast"):
+            array.broadcast_to(shape)

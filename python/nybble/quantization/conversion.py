@@ -17,6 +17,7 @@ from nybble.checkpoint.compressed import Scheme
 from nybble.checkpoint.schemes import Schemes
 from nybble.checkpoint.tensors import naming
 from nybble.layers import EACH, Experts, Tensor, find
+from nybble.layers.ngram import NgramEmbedding
 from nybble.loading.precision import quantized_tensors
 from nybble.loading.values import check_names, checked, gathered, stored_tensors, with_stored_head
 from nybble.models import describe
@@ -96,6 +97,8 @@ class Conversion:
             and stacks.keys().isdisjoint(self.unfit)
         )
         self.obstacle = None if suits_transformers else "these experts"  # what transformers cannot unpack
+        if find(NgramEmbedding, model):  # it cannot join the table's shards in a quantized model
+            self.obstacle = self.obstacle or "this n-gram table"
         if self._tied and model.head in self.chosen:
             self.obstacle = self.obstacle or "this tied embedding"
 
