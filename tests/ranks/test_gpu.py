@@ -24,6 +24,8 @@ from support.models import random_model, relative_error
 from support.ranks import FORMATS, KINDS, case_of, followers, is_alive, logits_of, written
 from support.servers import eventually
 
+OTHERS = {name: FAMILIES[name] for name in ("gpt_oss", "gemma4-experts", "deepseek_v3", "kimi_linear")}
+
 
 @pytest.fixture
 def emulated(emulate, emulated_tiers, monkeypatch, tmp_path):
@@ -73,6 +75,19 @@ def test_ngrams(tmp_path, any_gpu):
     case = qwen4.case_of("qwen4_exp", 68)
     case = replace(case, tokens=case.tokens[:24], logits=case.logits[:24])
     check_batch(check(write_model(tmp_path, case.config, case.arrays), case, 2), replace(case, tokens=case.tokens[:12]))
+
+
+def check_family(folder, config, length):
+    """At the median position, since rounding now and then changes a choice of experts or of keys."""
+    random_model(config).save_pretrained(folder)
+    case = Case.random(config, length)
+    errors = list(map(relative_error, logits_of(load(folder, 2), case.tokens), case.logits))
+    assert np.median(errors) <= 1.5 * case.bf16_error
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_kinds_of_layers(tmp_path, any_gpu, name):
+    check_family(tmp_path, OTHERS[name], 40)
 
 
 def olmo(folder):

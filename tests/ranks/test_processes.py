@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import nybble
+from nybble.engine import team
 from nybble.engine.eager import CpuBackend
 from nybble.runtime import driver
 from support.checkpoints import write_model
@@ -23,6 +24,16 @@ from support.servers import Server, eventually, finish
 
 CONFIG = KINDS["hybrid"]
 TOKENS = random_tokens(CONFIG, 150)
+SHORT_OF_MEMORY = """
+from nybble.engine.pools import HostPool
+
+def grow(self, entries, purpose, usual=HostPool._grow):
+    if entries > 12:
+        raise MemoryError(f"no room for {purpose}")
+    usual(self, entries, purpose)
+
+HostPool._grow = grow
+"""
 
 
 @pytest.fixture(scope="module")
@@ -99,10 +110,13 @@ def test_a_fork_and_an_update_are_refused(model):
     assert np.isfinite(model.context().prefill(TOKENS[:3])).all()
 
 
-def test_windows_and_the_end_of_a_model(tmp_path):
+def test_windows_a_rank_without_memory_and_the_end_of_a_model(tmp_path, monkeypatch):
+    monkeypatch.setattr(team, "PROGRAM", team.PROGRAM.replace("main()", f"exec({SHORT_OF_MEMORY!r}); main()"))
     oracle, prompt = random_model(FAMILIES["gemma4-small"]), random_tokens(FAMILIES["gemma4-small"], 500)
     oracle.save_pretrained(tmp_path)
     model = nybble.load(tmp_path, device="cpu", tensor_parallel=2)
+    with refused("rank 1: no room for a context of 4096 tokens", MemoryError):
+        model.context().prefill(prompt * 2)
     reply, (pid,) = model.generate(prompt, max_tokens=20, stop_tokens=()), followers(model)
     assert reply.tokens == greedy(oracle, prompt, reply)
     del model
