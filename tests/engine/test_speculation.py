@@ -16,7 +16,7 @@ from support.engine import CONFIGS, HYBRID, ONE_LAYER
 from support.families import FAMILIES
 from support.models import TINY, arrays_of, random_model, random_tokens
 from support.mtp import with_head
-from support.replies import SteppedEngine, check_reply
+from support.replies import SteppedEngine, check_reply, load
 from support.scripted import dictate, is_idle
 
 MODELS = {
@@ -25,6 +25,8 @@ MODELS = {
     "mixture": CONFIGS["all-experts"],
     "windows": FAMILIES["ministral"] | {"sliding_window": 9},
     "gemma4": FAMILIES["gemma4-small"],
+    "compressed": FAMILIES["deepseek_v4"] | {"compress_ratios": [4, 128], "num_hidden_layers": 2},
+    "indexed": FAMILIES["glm5_next"],
     "wide-heads": ONE_LAYER | {"head_dim": 320, "num_key_value_heads": 1, "max_position_embeddings": 256},
     "longrope": FAMILIES["phi3-longrope"] | {"original_max_position_embeddings": 84},
 }
@@ -63,11 +65,13 @@ def script(monkeypatch):
     return follow
 
 
-@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
-@pytest.mark.parametrize("name", MODELS)
-def test_the_same_tokens_at_every_number_accepted(script, name, options):
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [(name, kind) for name in MODELS for kind in OPTIONS if kind == "penalties" or "index_topk" not in MODELS[name]],
+)
+def test_the_same_tokens_at_every_number_accepted(script, name, kind):
     """From none to all, twice, over the ends of two pages, past windows and past LongRoPE's short length."""
-    prompt, options = random_tokens(MODELS[name], 59), options | {"max_tokens": 73}
+    prompt, options = random_tokens(MODELS[name], 59), OPTIONS[kind] | {"max_tokens": 73}
     expected = loaded(name, speculate=None).generate(prompt, **options)
     script(prompt + expected.tokens, range(8))
     reply = (model := loaded(name, speculate="ngram")).generate(prompt, **options)
@@ -94,6 +98,16 @@ def test_rounds_on_a_gpu(device, no_rows, script, name):
     check_reply(oracle_of(name), prompt, options, reply, "cuda")
     assert reply.accepted == 9
     assert is_idle(model)
+
+
+@pytest.mark.parametrize("name", ["compressed", "indexed"])
+def test_rounds_with_compressed_keys_on_a_gpu(gpu, script, name):
+    """A rejected draft ends a group of 128 tokens. Every expert and every key is chosen, so no choice can flip."""
+    model, oracle = load(MODELS[name] | {"n_routed_experts": 2, "index_topk": 256}, "cuda", speculate="ngram")
+    prompt, options = random_tokens(MODELS[name], 122), {"max_tokens": 14, "logprobs": 3, "logit_bias": {9: 50.0}}
+    script(prompt + [9] * 14, [0, 7, 2])
+    check_reply(oracle, prompt, options, reply := model.generate(prompt, **options), "cuda")
+    assert reply.accepted == 9
 
 
 @pytest.mark.parametrize("name", ["gemma4", "wide-heads"])

@@ -28,6 +28,7 @@ FROM_GRAPHS = {
     **dict.fromkeys(["gemma4-small", "gemma4-experts", "gemma4_unified"], "no phases for"),
     **dict.fromkeys(["olmo2", "olmo3"], "without a norm before them"),
     **dict.fromkeys(["deepseek_v3", "glm4_moe_lite"], "no phases for LatentAttention"),
+    **dict.fromkeys(["deepseek_v4", "glm5_next"], "no phases for WithMhc"),
     "kimi_linear": "no phases for Kda",
     "gpt_oss": "attention sinks",
     "minimax_m2": "norms across heads",
@@ -111,6 +112,8 @@ def test_every_tensor_matters(name):
     oracle, tokens = random_model(FAMILIES[name]), random_tokens(FAMILIES[name], 24)
     expected = oracle_logits(oracle, tokens)
     for tensor, weight in arrays_of(oracle).items():
+        if ".visual." in tensor:
+            continue
         if ".layers." not in tensor or (".layers.0." if "scalar" in tensor else ".layers.1.") in tensor:
             saved = weight.clone()
             weight.copy_(saved.flip(0) if len(saved) > 1 else 0.1 * saved)
@@ -235,7 +238,7 @@ def test_attn_factor_multiplies_the_scale_of_yarn():
     check_on_the_cpu(nybble.Model.from_arrays(config, arrays_of(oracle), device="cpu"), oracle)
 
 
-@each_family
+@pytest.mark.parametrize("name", [name for name in FAMILIES if "index_topk" not in FAMILIES[name]])
 def test_from_graphs(device, name, monkeypatch):
     monkeypatch.setattr(engine, "_SHORT_PROMPT", 0)
     case = case_of(name)

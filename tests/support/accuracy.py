@@ -100,6 +100,34 @@ def tokens_without_near_ties(config, model, length, margin=0.06):
     return tokens.tolist()
 
 
+class _Margins(torch.overrides.TorchFunctionMode):
+    """Notes by how much the last of each token's top k leads the next, as a share of the spread of all scores."""
+
+    def __init__(self, length):
+        super().__init__()
+        self.least = torch.full((length,), torch.inf)
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function in (torch.topk, torch.Tensor.topk):
+            scores, k = args[0].reshape(len(self.least), -1), args[1] if len(args) > 1 else kwargs["k"]
+            if k < args[0].shape[-1] == scores.shape[1]:
+                best = scores.sort(descending=True).values
+                margins = (best[:, k - 1] - best[:, k]) / scores[scores.isfinite()].std()
+                self.least = self.least.fmin(margins)
+        return function(*args, **kwargs or {})
+
+
+def tokens_with_clear_choices(config, model, length, margin=0.06):
+    """At each of them no router and no indexer is near a tie."""
+    rng, tokens, close = np.random.default_rng(0), np.zeros(length, int), np.ones(length, bool)
+    while close.any():
+        tokens[close] = rng.integers(config["vocab_size"], size=close.sum())
+        with _Margins(length) as margins:
+            oracle_logits(model, tokens)
+        close = (margins.least < margin).numpy()
+    return tokens.tolist()
+
+
 def tokens_that_rounding_spares(config, model, length):
     """A DeltaNet head's result sometimes nearly cancels, and its norm then magnifies any rounding many times over.
 

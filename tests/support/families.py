@@ -39,6 +39,8 @@ _LATENTS = {"kv_lora_rank": 40, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "
 _LATENTS |= {"heads": (3, 3, 8), "moe_intermediate_size": 24}
 _KDA = {"head_dim": 16, "num_heads": 3, "short_conv_kernel_size": 4, "kda_layers": [1, 2], "full_attn_layers": [3]}
 
+_INDEXED = {"index_n_heads": 12, "index_head_dim": 16, "q_lora_rank": 44, "swiglu_limit": 1.5, "hc_sinkhorn_iters": 3}
+
 # fmt: off
 FAMILIES = {
     "qwen2": _family("qwen2", hidden=96, tie_word_embeddings=True, rope_theta=1e6, sliding_window=20),
@@ -79,6 +81,14 @@ FAMILIES = {
     "kimi_linear": _family("kimi_linear", layers=3, **_LATENTS, num_experts=4, num_experts_per_token=2,
                            linear_attn_config=_KDA),
     "minimax_m2": _family("minimax_m2", rotary_dim=8, num_local_experts=7, num_experts_per_tok=3, intermediate_size=24),
+    "deepseek_v4": _family("deepseek_v4", layers=3, heads=(4, 1, 32), **_INDEXED, qk_rope_head_dim=8, index_topk=3,
+                           compress_ratios=[0, 4, 128, 0], num_hash_layers=1, sliding_window=19, o_groups=2,
+                           o_lora_rank=24, n_routed_experts=5, num_experts_per_tok=2, moe_intermediate_size=104,
+                           compress_rope_theta=300.0, rope_scaling=YARN),
+    "glm5_next": _family("glm5_next_text", **_LATENTS | {"qk_rope_head_dim": 0}, **_INDEXED, index_topk=12, hc_mult=3,
+                         index_kpool=4, n_routed_experts=5, num_experts_per_tok=2, mlp_layer_types=["dense", "sparse"],
+                         layer_types=["linear_attention", "deepseek_sparse_attention"], num_nextn_predict_layers=0,
+                         linear_attn_config=_KDA | {"gate_lower_bound": -2.0}),
     "llama-biases-linear": TINY["llama"] | {"attention_bias": True, "rope_scaling": {"type": "linear", "factor": 3.0}},
     "qwen3-yarn": TINY["qwen3"] | {"rope_scaling": YARN | {"beta_fast": 4, "beta_slow": 0.5}},
     "qwen3_5-yarn": TINY["qwen3_5-ratio3"] | {"rope_parameters": YARN | {"partial_rotary_factor": 0.25}},

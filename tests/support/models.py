@@ -59,6 +59,7 @@ _MULTIPLIERS = {
     "residual_multiplier": 0.6,
     "logits_scaling": 1.7,
 }
+_TOWER = {"depth": 0, "num_heads": 1, "hidden_size": 8, "out_hidden_size": 8, "projection_intermediate_size": 8}
 _ATTENTION_FIRST = ["full_attention", "linear_attention", "linear_attention"]
 
 # fmt: off
@@ -108,16 +109,22 @@ def random_model(config, seed=0, device="cpu"):
     settings = copy.deepcopy(config.get("text_config", config))
     settings.setdefault("tie_word_embeddings", config.get("tie_word_embeddings", False))
     eager = {"attn_implementation": "eager"} if "attn_logit_softcapping" in settings else {}  # or it would be ignored
+    loader, whole = transformers.AutoModelForCausalLM, transformers.AutoConfig.for_model(**settings)
+    if settings["model_type"] == "glm5_next_text":  # it has a head only within the multimodal model
+        loader = transformers.AutoModelForImageTextToText
+        whole = transformers.AutoConfig.for_model("glm5_next", text_config=whole.to_dict(), vision_config=_TOWER)
     with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(
-            transformers.AutoConfig.for_model(**settings), dtype=torch.float32, experts_implementation="eager", **eager
-        )
+        model = loader.from_config(whole, dtype=torch.float32, experts_implementation="eager", **eager)
     model.eval().requires_grad_(False)
     generator = torch.Generator(device).manual_seed(seed)
     for name, weight in arrays_of(model).items():
         if ".ple_embedding." in name and not weight.is_floating_point():  # the hash of n-grams
             continue
         noise = torch.randn(weight.shape, generator=generator, device=device)
+        if name.endswith("tid2eid"):
+            ranks = torch.rand(len(weight), whole.n_routed_experts, generator=generator, device=device).argsort()
+            weight.copy_(ranks[:, : weight.shape[1]])
+            continue
         weight.copy_(_scaled(name, noise, settings["model_type"]).bfloat16())
     return model
 

@@ -130,3 +130,13 @@ QWEN3_8_FLASH_NEXT = {
     "split_ngram_parts": 128,
     "eos_token_id": 248044,
 }
+# fmt: off
+DEEPSEEK_V4_FLASH = {
+    "model_type": "deepseek_v4", "vocab_size": 129280, "hidden_size": 4096, "num_hidden_layers": 43,
+    "num_attention_heads": 64, "head_dim": 512, "qk_rope_head_dim": 64, "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0],
+    "n_routed_experts": 256, "num_experts_per_tok": 6, "moe_intermediate_size": 2048, "num_hash_layers": 3,
+    "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536},
+}
+GLM_5_3_FLASH = _config("glm5_next_text", 154880, 4096, 12288, 45, 64, 64, n_routed_experts=288, num_experts_per_tok=8,
+                        moe_intermediate_size=2048, index_kpool=4)
+# fmt: on

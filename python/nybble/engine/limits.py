@@ -1,6 +1,7 @@
 """The sizes that the ops take on a GPU, checked before any weight is read and named as a config does."""
 
 from nybble.layers import Architecture, Attention, DeltaNet, Experts, Kda, LatentAttention, find
+from nybble.layers.compressed import CompressedAttention, LightningIndexer
 from nybble.layers.ngram import NgramLayer
 from nybble.layers.sparse_attention import SparseAttention
 
@@ -23,6 +24,11 @@ def check_gpu_limits(architecture: Architecture) -> None:
     for latent in find(LatentAttention, architecture):
         _need("kv_lora_rank", latent.rank, 512)
         _need("kv_lora_rank + qk_rope_head_dim", latent.down.shape[0], 576)
+    for compressed in find(CompressedAttention, architecture):
+        _need("head_dim", compressed.head_dim, 512)
+    for indexer in find(LightningIndexer, architecture):
+        _need("index_head_dim", indexer.compressor.dim, 256)
+        _need("index_n_heads", indexer.head_weights.shape[0], 64)
     for kda in find(Kda, architecture):
         _need("linear_head_dim", kda.head_dim, 128)
         _need("linear_conv_kernel_dim", kda.convs[0].shape[2], 4)

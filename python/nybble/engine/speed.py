@@ -8,6 +8,7 @@ from typing import Any
 
 from nybble.engine.context import Context
 from nybble.layers import Architecture, Attention, Experts, LatentAttention, find
+from nybble.layers.compressed import CompressedAttention, IndexedLatentAttention, LightningIndexer
 from nybble.layers.sparse_attention import MeanIndexer
 
 
@@ -23,7 +24,12 @@ def bytes_per_token(architecture: Architecture, position: int, low_bit_bytes: Ma
     mixers = find(Attention, architecture)
     cached = sum(2 * each.kv_heads * each.head_dim * each.attended(position) for each in mixers)
     cached += sum(position // each.ratio * each.head_dim for each in find(MeanIndexer, architecture))
-    cached += position * sum(each.down.shape[0] for each in find(LatentAttention, architecture))
+    for latent in find(LatentAttention, architecture):
+        rows = latent.attended(position) if isinstance(latent, IndexedLatentAttention) else position
+        cached += rows * latent.down.shape[0]
+    cached += sum(each.head_dim * each.attended(position) for each in find(CompressedAttention, architecture))
+    keys = [indexer.compressor for indexer in find(LightningIndexer, architecture)]
+    cached += sum(position // each.ratio * each.dim for each in keys)
     return sum(sizes.values()) + 2 * cached
 
 

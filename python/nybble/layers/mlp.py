@@ -1,13 +1,15 @@
 """The gated MLP, and mixtures of them."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nybble.frameworks import Array
 from nybble.layers.batch import Batch
-from nybble.layers.parameters import Linear, Tensor, Vector
+from nybble.layers.parameters import Linear, Read, Tensor, Vector
 from nybble.layers.ranks import Ranks
 from nybble.ops.moe import moe
 from nybble.ops.routing import route, sigmoid_gate
@@ -20,9 +22,11 @@ class Mlp:
     gate_up: tuple[Tensor, ...]  # two, or one with the gate's rows first
     down: Tensor
     activation: str = "swiglu"
+    limit: float | None = None
 
     def __post_init__(self) -> None:
-        self.in_proj, self.out_proj = Linear(*self.gate_up, activation=self.activation), Linear(self.down)
+        self.in_proj = Linear(*self.gate_up, activation=self.activation, limit=self.limit)
+        self.out_proj = Linear(self.down)
 
     def __call__(self, x: Array, batch: Batch) -> Array:
         hidden = self.in_proj(x, batch.wide_dtype)[:, : self.down.shape[1]]  # without the padding to a tile
@@ -48,6 +52,7 @@ class Router:
     groups: int = 1
     top_groups: int = 1
     scales: Tensor | float = 1.0  # of the final weights
+    table: Tensor | None = None  # [vocabulary, top_k], if a token's id alone chooses its experts
 
     def __post_init__(self) -> None:
         scales, experts = self.scales, self.weight.shape[0]
@@ -55,8 +60,9 @@ class Router:
         self.factors = Vector.of(scales) if isinstance(scales, Tensor) else None
         if not isinstance(scales, Tensor) and scales != 1:
             self.factors = Vector(lambda _: np.full(experts, scales, np.float32))
+        self.choices = self.table and Vector(partial(_expert_ids, self.table, experts))
 
-    def __call__(self, logits: Array) -> tuple[Array, Array]:
+    def __call__(self, logits: Array, tokens: Array) -> tuple[Array, Array]:
         return route(
             *(logits, self.top_k),
             scoring=self.scoring,
@@ -65,7 +71,17 @@ class Router:
             scales=self.factors and self.factors.array,
             groups=self.groups,
             top_groups=self.top_groups,
+            table=self.choices and self.choices.array,
+            tokens=self.choices and tokens,
         )
+
+
+def _expert_ids(table: Tensor, experts: int, read: Read) -> NDArray[np.int32]:
+    if (ids := read(table)).min() < 0 or ids.max() >= experts:
+        raise ValueError(
+            f"tensor {table.name} runs from {ids.min():g} to {ids.max():g}, but there are {experts} experts"
+        )
+    return ids.astype(np.int32)
 
 
 @dataclass
@@ -92,7 +108,7 @@ class Experts:
         logits = self.routing.split(self.routing(x if routed_by is None else routed_by, "float32", self.routing_bias))
         biases = [vector.array for vector in self.bias_vectors]
         y = moe(
-            *(x, *self.router(logits[0]), self.in_proj.weight, self.out_proj.weight),
+            *(x, *self.router(logits[0], batch.tokens), self.in_proj.weight, self.out_proj.weight),
             activation=self.activation,
             biases=[biases[0][:, ::2], biases[0][:, 1::2], biases[1]] if len(biases) == 2 else biases or None,
             addend=self.shared(x, batch) if self.shared and not self.shared_gate else None,

@@ -38,6 +38,7 @@ class Tensor:
     transposed: bool = False  # as an array of floats, but not as a Weight, it is stored with its inputs first
     runs: tuple[int, ...] = ()  # its stored rows repeat in runs of these lengths; reading puts each kind together
     source: Cut | None = None  # of a rank's share, whose own name the checkpoint does not have
+    integers: bool = False  # it is a table of ids
 
     def cut(self, axis: int, runs: tuple[range, ...]) -> "Tensor":
         """These ascending runs of an axis, joined."""
@@ -95,6 +96,7 @@ class Linear:
 
     Attributes:
         activation: Of the two parts, or the two halves of the only one, that are a gate and up.
+        limit: The activation's clamp.
         offsets: Where each part's outputs start, if there is no activation. Parts are padded to whole tiles.
         starts: Where each of the `widths` starts. They divide the rows of all parts, by default as the parts do.
         weights: One, unless the parts' formats differ. On the CPU they are float32 arrays.
@@ -106,9 +108,14 @@ class Linear:
     needs_fp16 = False
 
     def __init__(
-        self, *parts: Tensor, activation: str | None = None, order: str = "gate_up", widths: Sequence[int] = ()
+        self,
+        *parts: Tensor,
+        activation: str | None = None,
+        order: str = "gate_up",
+        widths: Sequence[int] = (),
+        limit: float | None = None,
     ) -> None:
-        self.parts, self.activation, self.order = parts, activation, order
+        self.parts, self.activation, self.order, self.limit = parts, activation, order, limit
         self.offsets = list(accumulate((part.padded_rows for part in parts), initial=0))
         rows = [part.shape[-2] for part in parts]
         self.widths, ends = list(widths or rows), list(accumulate(rows))
@@ -131,6 +138,7 @@ class Linear:
             *(x, self.weight, bias and bias.array),
             activation=self.activation,
             order=self.order,
+            limit=self.limit,
             input_format="fp16" if self.needs_fp16 and x.dtype != np.float16 else None,
             out_dtype=out_dtype,
         )

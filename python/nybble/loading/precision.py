@@ -2,6 +2,7 @@
 
 from nybble._checks import show
 from nybble.layers import Architecture, DeltaNet, Experts, Kda, Layer, Linear, Mtp, Tensor, find
+from nybble.layers.compressed import Compressor, LightningIndexer
 from nybble.layers.gated_streams import GatedMix
 from nybble.layers.sparse_attention import MeanIndexer
 from nybble.weights.arguments import choice
@@ -56,4 +57,6 @@ def _projections(layer: Layer | Mtp) -> list[Tensor]:
     kept |= {tensor for mlp in find(Experts, layer) for tensor in mlp.routing.parts}
     kept |= {tensor for mix in find(GatedMix, layer) for tensor in find(Tensor, mix)}
     kept |= {indexer.qk for indexer in find(MeanIndexer, layer)}
+    kept |= {tensor for compressor in find(Compressor, layer) for tensor in compressor.in_proj.parts}
+    kept |= {indexer.head_weights for indexer in find(LightningIndexer, layer)}
     return [tensor for linear in find(Linear, layer) for tensor in linear.parts if tensor not in kept]

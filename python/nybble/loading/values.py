@@ -92,7 +92,8 @@ def check_names(architecture: Architecture, arrays: Mapping[str, Value]) -> None
     for name, tensor in needed.items():
         if name not in arrays:
             raise ValueError(f"tensor {name} is missing, but the config needs it, with shape {list(tensor.shape)}")
-    prefix, head = architecture.embedding.name.removesuffix(EMBEDDING), head_beside(architecture.embedding.name)
+    prefix = architecture.embedding.name.removesuffix(EMBEDDING).removesuffix("embed.weight")  # or DeepSeek-V4's
+    head = head_beside(architecture.embedding.name)
     modules = (*(f"{prefix}{module}." for module in ("embed_tokens", "layers", "norm")), head.removesuffix("weight"))
     modules += (f"{prefix}embed_tokens_per_layer.",)
     for name in sorted(arrays.keys() - needed.keys() - {head}):  # a tied model may hold a copy of its embedding
@@ -157,8 +158,8 @@ def checked(tensor: Tensor, value: Value, gpu: int | None) -> Value:
         data = value._arrays[0]
     elif not frameworks.is_array(data := value):
         raise TypeError(f"{name} is a {type(value).__name__}, but must be an array or a Weight")
-    elif (dtype := frameworks.dtype_name(value)) not in FLOATS:
-        raise TypeError(f"{name} has dtype {dtype}, but must have one of {', '.join(FLOATS)}")
+    elif (dtype := frameworks.dtype_name(value)) not in (dtypes := ("int32", "int64") if tensor.integers else FLOATS):
+        raise TypeError(f"{name} has dtype {dtype}, but must have one of {', '.join(dtypes)}")
     if (shape := frameworks.shape(value)) != tensor.shape:
         raise ValueError(f"{name} has shape {list(shape)}, but the config needs {list(tensor.shape)}")
     check_has_values(name, data)

@@ -8,9 +8,11 @@ from nybble._checks import show
 from nybble.layers import Architecture
 from nybble.models import (  # noqa: F401 - each registers itself
     deepseek_v3,
+    deepseek_v4,
     gemma,
     gemma4,
     glm4_moe,
+    glm5_next,
     gpt_oss,
     granite,
     kimi_linear,
@@ -56,6 +58,8 @@ def describe(config: Mapping[str, Any], names: Collection[str] = ()) -> Architec
 def _family(config: Config) -> Family:
     """Classifiers and models with their own code keep the model_type of what they were made from."""
     kind, classes = config.get("model_type"), config.get("architectures", [])
+    if "deepseekv41" in f"{kind} {classes}".lower().replace("_", ""):
+        raise ValueError("the model is DeepSeek-V4.1, whose layers differ from V4's; nybble supports only V4")
     if not isinstance(kind, str) or kind not in FAMILIES:
         known = ", ".join(sorted(name for name in FAMILIES if not name.endswith("_text")))
         raise ValueError(f"config.model_type is {show(kind)}, but nybble supports only {known}")

@@ -24,7 +24,7 @@ _ALIASES = {
     "n_shared_experts": "num_shared_experts",
     "scoring_func": "moe_router_activation_func",
 }
-_SIZES = {
+SIZES = {
     "head_dim": "linear_head_dim",
     "num_heads": "linear_num_heads",
     "short_conv_kernel_size": "linear_conv_kernel_dim",
@@ -49,7 +49,7 @@ def _from_gguf(keys: GgufKeys) -> Settings:
 def describe(decoder: Decoder) -> Architecture:
     config, published = decoder.config, decoder.config.section("linear_attn_config")
     aliased = {usual: config.get(own) for usual, own in _ALIASES.items() if own in config}
-    aliased |= {usual: published.get(own) for own, usual in _SIZES.items() if own in published}
+    aliased |= {usual: published.get(own) for own, usual in SIZES.items() if own in published}
     for key, value in aliased.items():
         config.choice(key, value)
     decoder = decoder.with_defaults(**aliased).with_defaults(**deepseek_v3.HEAD_SIZES, max_position_embeddings=1 << 20)

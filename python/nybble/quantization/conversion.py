@@ -17,6 +17,7 @@ from nybble.checkpoint.compressed import Scheme
 from nybble.checkpoint.schemes import Schemes
 from nybble.checkpoint.tensors import naming
 from nybble.layers import EACH, Experts, Tensor, find
+from nybble.layers.mhc import WithMhc
 from nybble.layers.ngram import NgramEmbedding
 from nybble.loading.precision import quantized_tensors
 from nybble.loading.values import check_names, checked, gathered, stored_tensors, with_stored_head
@@ -101,6 +102,8 @@ class Conversion:
             self.obstacle = self.obstacle or "this n-gram table"
         if self._tied and model.head in self.chosen:
             self.obstacle = self.obstacle or "this tied embedding"
+        if isinstance(model, WithMhc):  # it renames their tensors, but not the patterns that say which are packed
+            self.obstacle = self.obstacle or "these layers"
 
     @property
     def elements(self) -> int:
