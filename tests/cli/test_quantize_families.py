@@ -13,7 +13,7 @@ from support.quantizing import exit_status, quantized
 pytest.importorskip("compressed_tensors")
 
 NAMES = ["qwen2", "qwen3_next", "ministral3", "mixtral", "gemma2", "gemma4-small", "gemma4-experts", "phi4-mini"]
-NAMES += ["olmo3", "gpt_oss", "glm4_moe", "minimax_m2"]
+NAMES += ["olmo3", "gpt_oss", "glm4_moe", "minimax_m2", "deepseek_v3", "kimi_linear"]
 ONLY_FOR_NYBBLE = {"gemma4-experts", "gpt_oss"}
 
 

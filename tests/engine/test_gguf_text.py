@@ -102,6 +102,8 @@ def test_the_texts_tell_the_pre_tokenizers_apart(learned):
     ("pre", "words"),
     [
         ("tekken", ["get", "HTTPServer", "'s", " I", "'M", " ", "1", "2", "3", "4", ";\n/", "x"]),
+        ("kimi-k2", ["get", "HTTPServer's", " ", "日本語", "です", " ", "123", "4", ";\n", "/x"]),
+        ("deepseek-v3", ["getHTTPServer", "'s", " ", "日本語です", " ", "123", "4", ";\n", "/x", " +=", " é"]),
         ("gpt-4o", ["get", "HTTPServer's", " I'M", " ", "123", "4", ";\n/", "x"]),
     ],
 )

@@ -34,6 +34,19 @@ def barred(text):
     return text.replace("|", "\uff5c")
 
 
+def _deepseek(call):
+    """It lists no tools, and fails on arguments that are no string."""
+    return barred(
+        "{% for m in messages %}{% if m.role == 'assistant' %}<|Assistant|>{{ m.content }}"
+        "{% for c in m.tool_calls %}{{ '<|tool▁calls▁begin|>' if loop.first }}<|tool▁call▁begin|>"
+        + call
+        + "<|tool▁call▁end|>{{ '<|tool▁calls▁end|>' if loop.last }}{% endfor %}<|end▁of▁sentence|>"
+        "{% elif m.role == 'tool' %}<|tool▁output▁begin|>{{ m.content }}<|tool▁output▁end|>"
+        "{% else %}{{ '<|User|>' if m.role == 'user' }}{{ m.content }}{% endif %}{% endfor %}"
+        "<|Assistant|>{{ '<think>' if enable_thinking else '</think>' }}"
+    )
+
+
 TEMPLATES = {
     # It leaves it to the model to open its reasoning, and takes no null content.
     "hermes": _TOOLS
@@ -125,10 +138,26 @@ TEMPLATES = {
     + "{{ v if v is string else v | tojson }}</parameter>\n{% endfor %}</invoke>\n{% endfor %}"
     + "{{ '</minimax:tool_call>' if m.tool_calls }}[e~[\n{% endfor %}]~b]ai\n"
     + "{{ '<think>\n' if enable_thinking is not false }}",
+    "deepseek": _deepseek("{{ c.function.name }}<|tool▁sep|>{{ '' + c.function.arguments }}"),
+    "deepseek-fenced": _deepseek(
+        "function<|tool▁sep|>{{ c.function.name }}\n```json\n{{ '' + c.function.arguments }}\n```"
+    ),
+    # It names a call only in its id.
+    "kimi": "{{ tools | tojson if tools }}{% for m in messages %}<|im_start|>{{ m.role }}<|im_middle|>"
+    + "{{ '## Return of ' + m.tool_call_id + '\n' if m.role == 'tool' }}{{ m.content }}{% for c in m.tool_calls %}"
+    + "{{ '<|tool_calls_section_begin|>' if loop.first }}<|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>"
+    + "{{ c.function.arguments | tojson }}<|tool_call_end|>{{ '<|tool_calls_section_end|>' if loop.last }}{% endfor %}"
+    + "<|im_end|>{% endfor %}<|im_start|>assistant<|im_middle|>",
     # DeepSeek-V4's is nybble's own.
     "dsml": Path(nybble.text.__file__).with_name("deepseek_v4.jinja").read_text(encoding="utf-8"),
 }
+# For the slow tests of random replies. The two that are left out share their reader and grammar with "deepseek-fenced".
+FUZZED = [family for family in TEMPLATES if family not in ("deepseek", "kimi")]
 _OF_MISTRAL = "[INST] [/INST] [TOOL_CALLS] [CALL_ID] [ARGS] [TOOL_RESULTS] [/TOOL_RESULTS] [THINK] [/THINK]"
+_OF_DEEPSEEK = barred(
+    "<|end▁of▁sentence|> <|User|> <|Assistant|> <|tool▁calls▁begin|> <|tool▁calls▁end|> <|tool▁call▁begin|> "
+    "<|tool▁call▁end|> <|tool▁sep|> <|tool▁output▁begin|> <|tool▁output▁end|>"
+)
 # The special tokens that a family has beyond those of all.
 MARKERS = {
     "mistral": _OF_MISTRAL,
@@ -139,6 +168,9 @@ MARKERS = {
     "harmony": "<|start|> <|channel|> <|constrain|> <|message|> <|end|> <|call|> <|return|>",
     "glm": "[gMASK] <|system|> <|user|> <|assistant|> <|observation|> <arg_key> </arg_key> <arg_value> </arg_value>",
     "minimax": "]~b] [e~[ <minimax:tool_call> </minimax:tool_call>",
+    **dict.fromkeys(("deepseek", "deepseek-fenced"), _OF_DEEPSEEK),
+    "kimi": "<|im_middle|> <|tool_calls_section_begin|> <|tool_calls_section_end|> <|tool_call_begin|> "
+    "<|tool_call_argument_begin|> <|tool_call_end|>",
     "dsml": barred("<|begin▁of▁sentence|> <|end▁of▁sentence|> <|User|> <|Assistant|> |DSML|"),
 }
 THINKERS = (
@@ -154,6 +186,8 @@ _AROUND_CALLS = {
     "mistral": ("", "</s>"),
     "mistral-list": ("", "</s>"),
     "gemma": ("<|turn>assistant\n", "<|turn>model"),
+    **dict.fromkeys(("deepseek", "deepseek-fenced"), (barred("<|Assistant|>"), barred("<|end▁of▁sentence|>"))),
+    "kimi": ("<|im_start|>assistant<|im_middle|>", "<|im_end|>"),
     "glm": ("[gMASK]<|assistant|>\n", "<|assistant|>"),
     "minimax": ("]~b]assistant\n", "[e~["),
     "dsml": (barred("<|begin▁of▁sentence|><|Assistant|><think></think>\n\n"), barred("<|end▁of▁sentence|>")),
@@ -201,6 +235,11 @@ def written(family, *calls):
         header = "<|channel|>commentary to=functions.{} <|constrain|>json<|message|>"
         return "<|end|><|start|>assistant".join(header.format(n) + json.dumps(a, ensure_ascii=False) for n, a in calls)
     entries = [{"id": "a1b2c3d4e", "function": {"name": n, "arguments": a}} for n, a in calls]
+    for i, entry in enumerate(entries):
+        if family == "kimi":
+            entry["id"] = f"functions.{entry['function']['name']}:{i}"
+        elif family.startswith("deepseek"):
+            entry["function"]["arguments"] = json.dumps(entry["function"]["arguments"], ensure_ascii=False)
     turn = text_of(family).render([{"role": "assistant", "content": "", "tool_calls": entries}], {})
     before, after = _AROUND_CALLS.get(family, ("<|im_start|>assistant\n", "<|im_end|>"))
     return turn.removeprefix(before).rpartition(after)[0]

@@ -162,6 +162,21 @@ def test_mistrals_own_ids_are_kept():
     )
 
 
+def test_kimis_ids_name_their_functions():
+    calling = said("assistant", "", tool_calls=[OSLO | {"id": "x"}])
+    chat = [*QUESTION, *[calling, said("tool", "Snow", tool_call_id="x")] * 2]
+    assert re.findall(r"functions\.weather:(\d)", prompt_for("kimi", chat)) == ["0", "0", "1", "1"]
+
+
+@pytest.mark.parametrize("family", ["deepseek", "deepseek-fenced"])
+def test_deepseek_is_told_of_its_tools_and_shown_its_own_calls(family):
+    chat = [said("system", "Be brief."), *QUESTION, said("assistant", "", tool_calls=[OSLO]), said("tool", "Snow")]
+    system, _, rest = prompt_for(family, chat).partition(barred("<|User|>Why?<|Assistant|>"))
+    assert system.startswith("Be brief.\n\n## Tools\n\n### weather\n")
+    result = barred("<|end▁of▁sentence|><|tool▁output▁begin|>Snow<|tool▁output▁end|>")
+    assert rest.startswith(written(family, ("weather", {"city": "Oslo"})) + result)
+
+
 def test_tools_that_belong_to_a_system_message_get_one():
     assert re.match(r"<\|system\|>[\w .]+<\|tool\|>\[.*weather.*<\|user\|>Why", prompt_for("phi", QUESTION))
 
@@ -192,7 +207,7 @@ def test_harmony_continues_an_answer():
 @pytest.mark.parametrize("family", MARKERS)
 def test_no_message_makes_a_turn_with_a_familys_markers(family):
     text, markers = text_of(family), MARKERS[family].split()
-    within_a_reply = re.compile(r'(?i:call|arg|think|dsml)|channel>|<channel|"')
+    within_a_reply = re.compile(r'(?i:call|arg|think|dsml|sep)|channel>|<channel|"')
     turns = [marker for marker in markers if family == "harmony" or not within_a_reply.search(marker)]
 
     def markers_with(words, own_words):

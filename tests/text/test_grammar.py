@@ -15,6 +15,7 @@ from nybble.text import Text
 from nybble.text.detokenizer import Detokenizer
 from nybble.text.gguf import read_text
 from support.dialects import (
+    FUZZED,
     MARKERS,
     TEMPLATES,
     THINKERS,
@@ -154,7 +155,7 @@ def test_a_real_tokenizer():
 
 
 @pytest.mark.parametrize(
-    ("family", "thinking"), [(f, on) for f in TEMPLATES for on in (False, True) if on or f not in MARKERS]
+    ("family", "thinking"), [(f, on) for f in FUZZED for on in (False, True) if on or f not in MARKERS]
 )
 class TestRandomReplies:
     def test_required(self, family, thinking):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from nybble.text.replies import CallArguments, CallStart, Content, Reasoning
 from support.dialects import (
+    FUZZED,
     MARKERS,
     TEMPLATES,
     THINKERS,
@@ -102,7 +103,7 @@ def noise(family):
     return st.lists(st.sampled_from([*scraps_of(family), whole]) | parts, max_size=12).map("".join)
 
 
-@pytest.mark.parametrize("family", TEMPLATES)
+@pytest.mark.parametrize("family", FUZZED)
 @seeded
 @given(data=st.data(), thinking=st.booleans(), truncated=st.booleans(), json_answer=st.booleans())
 def test_any_split_parses_alike(family, data, thinking, truncated, json_answer):

@@ -24,7 +24,7 @@ _SINGLE = "model.safetensors"
 _ADAPTER = "adapter_config.json"
 _SMALL_FILES = (
     *("config.json", "generation_config.json", _ADAPTER, *SIDE_FILES),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tiktoken.model"),
     *("chat_template.jinja", "chat_template.json"),
     *("additional_chat_templates/tool_use.jinja", "additional_chat_templates/rag.jinja"),
 )

@@ -170,7 +170,7 @@ def _companions(checkpoint: Checkpoint) -> list[str]:
     try:
         companions.fetch(checkpoint)
     except (ConnectionError, ValueError) as error:
-        if not (checkpoint.folder / "tokenizer.json").exists():
+        if not any((checkpoint.folder / name).exists() for name in ("tokenizer.json", "tiktoken.model")):
             raise
         options.note(f"The result may lack the settings for images, a license or further chat templates: {error}")
     return companions.find(checkpoint.folder)

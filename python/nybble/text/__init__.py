@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 _LONGEST_TEMPLATES = 1_000_000  # characters
 # GPT-2's alphabet: a visible Latin-1 character stands for its own byte, and U+0100 onwards for the other bytes.
 _INVISIBLE = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
-_BYTE_OF = {chr(0x100 + _INVISIBLE.index(byte) if byte in _INVISIBLE else byte): byte for byte in range(256)}
-_ALPHABET, _LATIN_1 = frozenset(_BYTE_OF), str.maketrans(_BYTE_OF)
+BYTE_OF = {chr(0x100 + _INVISIBLE.index(byte) if byte in _INVISIBLE else byte): byte for byte in range(256)}
+_ALPHABET, _LATIN_1 = frozenset(BYTE_OF), str.maketrans(BYTE_OF)
 
 
 class Text:
@@ -41,12 +41,20 @@ class Text:
 
     @classmethod
     def find(cls, checkpoint: Checkpoint) -> "Text | None":
-        if (definition := checkpoint.text("tokenizer.json")) is None:
+        definition = checkpoint.text("tokenizer.json")
+        ranks = checkpoint.text("tiktoken.model") if definition is None else None
+        if definition is None and ranks is None:
             return None
         from nybble.text.tokenizer import read_tokenizer
 
         settings = checkpoint.json("tokenizer_config.json")
+        if ranks is not None and settings.get("tokenizer_class") != "TikTokenTokenizer":
+            return None  # how it splits words is in code that comes with the model, and Kimi's is the one known
         try:
+            if definition is None:
+                from nybble.text.tiktoken import tokenizer_json
+
+                definition = tokenizer_json(ranks or "", settings)
             tokenizer, special = read_tokenizer(definition, settings, checkpoint)
         except Exception as error:  # the library raises nothing narrower
             raise ValueError(f"the tokenizer of {checkpoint.name} cannot be read: {one_line(error)}") from None

@@ -74,6 +74,10 @@ class Conversations:
             if PROBE in self._text.render([system | {field: PROBE}, QUESTION], probing):
                 described = json.dumps(listed(tools), ensure_ascii=False)
                 return [system | {field: described}, *messages[len(opening) :]], options
+        if self._format and (text := self._format.introduce([each["function"] for each in tools], self._text.quoted)):
+            system = system | {"content": f"{system['content']}\n\n{text}"}
+            if PROBE in self._text.render([system | {"content": PROBE}, QUESTION], probing):
+                return [system, *messages[len(opening) :]], options
         raise ValueError("tools are offered, but the model's chat template leaves them out of this prompt")
 
     def _with_calls_in_content(self, message: Message) -> Message:

@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from nybble._checks import one_line, show
 from nybble.checkpoint.gguf import Gguf
 from nybble.text import Text
-from nybble.text.tokenizer import cased_word_pattern, word_pattern
+from nybble.text.tokenizer import cased_word_pattern, deepseek_word_pattern, kimi_word_pattern, word_pattern
 
 _TEMPLATE = "tokenizer.chat_template"
 _NAMED_IDS = {
@@ -36,13 +36,14 @@ class _Splitting(NamedTuple):
     """What the original tokenizer does around its merges. A file holds only a name for this."""
 
     words: str | None = None  # a pattern; None is GPT-2's
+    apart: tuple[str, ...] = ()  # patterns whose matches are cut out before that
     single_digits: bool = False
     composes: bool = False  # to Unicode's NFC
     whole_words: bool = False  # a word of the vocabulary is one token, whatever the merges would make of it
     adds_bos: bool = False  # unless the file says otherwise
 
 
-_SPLITTINGS = {
+SPLITTINGS = {
     "gpt-2": _Splitting(),
     **dict.fromkeys(("smollm", "refact"), _Splitting(single_digits=True)),
     **dict.fromkeys(
@@ -58,6 +59,11 @@ _SPLITTINGS = {
     ),
     "gpt-4o": _Splitting(cased_word_pattern(digits=3, contractions=True), whole_words=True),
     "minimax-m2": _Splitting(cased_word_pattern(digits=3, contractions=True)),
+    **dict.fromkeys(
+        ("deepseek-v3", "joyai-llm"),
+        _Splitting(deepseek_word_pattern(), apart=(r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+")),
+    ),
+    "kimi-k2": _Splitting(kimi_word_pattern(), whole_words=True),
 }
 
 
@@ -75,15 +81,15 @@ def read_text(file: Gguf, vocab_size: int) -> tuple[Text | None, frozenset[int]]
                 f"{file.path} has a tokenizer of the kind {show(model)}, but nybble reads only byte-level BPE ('gpt2') "
                 "and SentencePiece's ('llama', 'gemma4')"
             )
-        if model == "gpt2" and (not isinstance(splitting, str) or splitting not in _SPLITTINGS):
+        if model == "gpt2" and (not isinstance(splitting, str) or splitting not in SPLITTINGS):
             raise ValueError(
-                f"{file.path} has the pre-tokenizer {show(splitting)}, but nybble knows only {', '.join(_SPLITTINGS)}"
+                f"{file.path} has the pre-tokenizer {show(splitting)}, but nybble knows only {', '.join(SPLITTINGS)}"
             )
         try:
             tokens = _list(keys, "tokens", str)
             if len(tokens) > vocab_size:
                 raise ValueError(f"it has {len(tokens)} tokens, but the model has {vocab_size}")
-            tokenizer = _tokenizer(keys, tokens, _SPLITTINGS[str(splitting)] if model == "gpt2" else None)
+            tokenizer = _tokenizer(keys, tokens, SPLITTINGS[str(splitting)] if model == "gpt2" else None)
         except Exception as error:  # the library raises nothing narrower
             raise ValueError(f"the tokenizer of {file.path} cannot be read: {one_line(error)[:200]}") from None
         ids = {name: _id(keys, role, len(tokens)) for name, role in _NAMED_IDS.items()}
@@ -102,7 +108,7 @@ def _tokenizer(keys: Mapping[str, Any], tokens: list[str], splitting: _Splitting
     model = keys["tokenizer.ggml.model"]
     merges = _scored_merges(keys, vocabulary, types) if model == "llama" else _listed_merges(keys)
     if splitting:
-        tokenizer = _byte_level(vocabulary, merges, splitting)
+        tokenizer = byte_level(vocabulary, merges, splitting)
     else:
         prefix = keys.get("tokenizer.ggml.add_space_prefix", model == "llama")
         tokenizer = _sentencepiece(vocabulary, merges, types, prefix)
@@ -129,12 +135,12 @@ def _tokenizer(keys: Mapping[str, Any], tokens: list[str], splitting: _Splitting
     return tokenizer
 
 
-def _byte_level(vocabulary: dict[str, int], merges: _Merges, splitting: _Splitting) -> Any:
+def byte_level(vocabulary: dict[str, int], merges: _Merges, splitting: _Splitting) -> Any:
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting.whole_words))
     if splitting.composes:
         tokenizer.normalizer = normalizers.NFC()
     steps: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] if splitting.single_digits else []
-    steps += [pre_tokenizers.Split(Regex(splitting.words), "isolated")] if splitting.words else []
+    steps += [pre_tokenizers.Split(Regex(each), "isolated") for each in (*splitting.apart, splitting.words) if each]
     bytewise = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not splitting.words)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, bytewise])
     tokenizer.decoder = decoders.ByteLevel()

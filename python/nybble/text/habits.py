@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from itertools import count
 from typing import Any
 
 from nybble.text.template import REASONING, Message
@@ -20,6 +21,8 @@ def find_habits(templates: str) -> list[Habit]:
         return [_with_asides_as_reasoning, _with_three_efforts]
     if "<|tool_call>" in templates:
         return [_with_asides_as_reasoning]
+    if "<|tool_call_argument_begin|>" in templates:
+        return [_with_names_in_ids]
     return [_with_short_ids] if "[TOOL_CALLS]" in templates else []
 
 
@@ -58,3 +61,17 @@ def _with_short_ids(messages: list[Message], options: dict[str, Any]) -> _Chat:
         return message
 
     return [changed(message) for message in messages], options
+
+
+def _with_names_in_ids(messages: list[Message], options: dict[str, Any]) -> _Chat:
+    """Kimi's template shows only a call's id, which must be ``functions.NAME:NUMBER``, counted through the chat."""
+    ids, numbers, changed = dict[str, str](), count(), []
+    for message in messages:
+        if given := message.get("tool_calls"):
+            calls = [call | {"id": f"functions.{call['function']['name']}:{next(numbers)}"} for call in given]
+            ids |= {old["id"]: new["id"] for old, new in zip(given, calls, strict=True)}
+            changed.append(message | {"tool_calls": calls})
+        else:
+            answered = ids.get(message.get("tool_call_id", "")) if message["role"] == "tool" else None
+            changed.append(message | {"tool_call_id": answered} if answered else message)
+    return changed, options

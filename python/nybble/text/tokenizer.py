@@ -96,6 +96,18 @@ def cased_word_pattern(*, digits: int, contractions: bool) -> str:
     return "|".join([*words, rf"\p{{N}}{{1,{digits}}}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", *_SPACES])
 
 
+def kimi_word_pattern() -> str:
+    """GPT-4o's, but Han characters are words of their own, and symbols take no slashes from the next line."""
+    words = cased_word_pattern(digits=3, contractions=True).replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]")
+    return r"\p{Han}+|" + words.replace(r"[\r\n/]", r"[\r\n]")
+
+
+def deepseek_word_pattern() -> str:
+    """For the text between numbers and runs of Chinese or Japanese. A word takes the ASCII punctuation before it."""
+    words = [r"[!-/:-@\[-`{-~][A-Za-z]+", r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"]
+    return "|".join([*words, r" ?[\p{P}\p{S}]+[\r\n]*", *_SPACES])
+
+
 def is_byte_level(tokenizer: Any) -> bool:
     """Whether tokens are spelled in GPT-2's alphabet, which has a character for each byte."""
     return tokenizer.decoder is not None and bool(tokenizer.decoder.decode(["Ã", "©"]) == "é")

@@ -13,10 +13,11 @@ from nybble.text.replies.mistral import Mistral, MistralList
 from nybble.text.replies.olmo import Olmo
 from nybble.text.replies.parser import Parser
 from nybble.text.replies.qwen_xml import QwenXml
+from nybble.text.replies.sections import DeepSeek, FencedDeepSeek, Kimi
 
 __all__ = ["CallArguments", "CallStart", "Content", "Event", "Parser", "Reasoning", "find_format"]
 
-# The order counts: Hermes has the tags of those before it, and so has MistralList.
+# The order counts: Hermes has the tags of those before it, and so have DeepSeek and MistralList.
 _FORMATS = (
     QwenXml(),
     Granite(),
@@ -25,6 +26,9 @@ _FORMATS = (
     Glm(),
     MiniMax(),
     Dsml(),
+    FencedDeepSeek(),
+    DeepSeek(),
+    Kimi(),
     Gemma(),
     Olmo(),
     Phi(),

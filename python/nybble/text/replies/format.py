@@ -29,6 +29,10 @@ class Format(ABC):
         """Calls as the model writes them, if its templates may leave them out."""
         return None
 
+    def introduce(self, functions: Sequence[Call], quote: Quote) -> str | None:
+        """What a system message says of the tools, if the model's templates leave them out."""
+        return None
+
     @abstractmethod
     def after_openers(self, rules: Rules, tools: Sequence[Tool], parallel: bool) -> Mapping[str, str]:
         """For each opener, the grammar from there to the end of the last call."""
