@@ -115,6 +115,14 @@ def mla(requests: int, length: int, heads: int, *, fp8: bool = False, queries: i
     )
 
 
+def head_linear(tokens: int, heads: int, outputs: int, inputs: int) -> Row:
+    def formula(x: Tensor, w: Tensor) -> Tensor:
+        return torch.einsum("thk,hnk->thn", x, w)
+
+    x, w = normal(tokens, heads, inputs), normal(heads, outputs, inputs)
+    return Row(nybble.head_linear, formula, (x, w), x.nbytes + w.nbytes + x.nbytes // inputs * outputs)
+
+
 def named(heads: int, kv_heads: int, dim: int, _: int) -> str:
     return f"{heads} / {kv_heads} heads of {dim}"
 
@@ -132,7 +140,15 @@ def attentions(requests: int, length: int, queries: int = 1) -> compiled.Rows:
     ]
 
 
-SMALL = [*inserts(1), *inserts(8), *attentions(1, 4096), *attentions(8, 4096)]
+def projections(tokens: int) -> compiled.Rows:
+    """DeepSeek-V3's two, and the groups of DeepSeek-V4's output."""
+    shapes = (128, 512, 128), (128, 128, 512), (8, 1024, 4096)
+    return [
+        (f"head_linear, {h} x {n} x {k}, T = {tokens}", partial(head_linear, tokens, h, n, k)) for h, n, k in shapes
+    ]
+
+
+SMALL = [*inserts(1), *inserts(8), *attentions(1, 4096), *attentions(8, 4096), *projections(1), *projections(64)]
 LARGE = [
     *attentions(1, 131072),
     *attentions(64, 4096),
@@ -144,6 +160,7 @@ LARGE = [
     ("mla_attention, 128 heads, 64 x 4096", partial(mla, 64, 4096, 128)),
     ("mla_attention, 128 heads, a prompt of 4096", partial(mla, 1, 4096, 128, queries=4096)),
     *inserts(LONG),
+    *projections(2048),
     (f"mla_cache_insert, 8 heads, T = {LONG}", partial(latents, LONG, 8)),
 ]
 

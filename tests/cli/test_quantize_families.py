@@ -51,8 +51,8 @@ def test_calibrated_in_eight_bits_it_is_still_the_model(tmp_path, name, capsys):
 def test_transformers_reads_the_same_model_or_refuses(tmp_path, name, keep):
     oracle = saved(tmp_path / "source", name)
     folder = quantized(tmp_path / "source", tmp_path / "out", "int4", *keep)
-    if name in ONLY_FOR_NYBBLE and not keep:
-        with pytest.raises(ValueError, match="open these experts with nybble"):
+    if (name in ONLY_FOR_NYBBLE and not keep) or name == "kimi_linear":
+        with pytest.raises(ValueError, match=r"open these (experts|KDA layers) with nybble"):
             in_transformers(folder)
         return
     theirs = in_transformers(folder)

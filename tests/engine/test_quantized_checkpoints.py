@@ -116,6 +116,7 @@ _NARROW = {"head_dim": 32, "moe_intermediate_size": 128, "shared_expert_intermed
         *[("qwen2", "awq"), ("qwen2", "gptq"), ("qwen3_next", "fp8"), ("qwen3_next", "awq"), ("mistral", "gptq")],
         *[("ministral3", "static-fp8"), ("mixtral", "awq"), ("gemma3", "int4"), ("gemma4-experts", "modelopt")],
         *[("phi3", "gptq"), ("olmo3", "nvfp4"), ("glm4_moe", "fp8"), ("glm4_moe", "awq"), ("minimax_m2", "fp8")],
+        *[("deepseek_v3", "fp8"), ("deepseek_v3", "modelopt"), ("glm4_moe_lite", "awq"), ("kimi_linear", "int4")],
     ],
 )
 def test_the_forms_in_which_other_families_ship(tmp_path, name, producer):
@@ -123,7 +124,11 @@ def test_the_forms_in_which_other_families_ship(tmp_path, name, producer):
     config |= (
         {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_value_head_dim": 32} if "next" in name else {}
     )
-    oracle, config, tensors = quantized(producer, ("_proj.weight", "qkvz.weight"), config)
+    if "kv_lora_rank" in config:
+        config |= {"kv_lora_rank": 128, "q_lora_rank": 128, "v_head_dim": 32, "num_key_value_heads": 4, "head_dim": 8}
+    if "linear_attn_config" in config:
+        config["linear_attn_config"] = config["linear_attn_config"] | {"head_dim": 128, "num_heads": 1}
+    oracle, config, tensors = quantized(producer, ("_proj.weight", "qkvz.weight", "mqa.weight"), config)
     model = nybble.load(write_model(tmp_path, config, tensors), device="cpu")
     assert len(model._low_bit_bytes) >= 4 * config["num_hidden_layers"]
     assert error_of(model, oracle) < 1e-4

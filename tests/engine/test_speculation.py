@@ -27,6 +27,7 @@ MODELS = {
     "gemma4": FAMILIES["gemma4-small"],
     "compressed": FAMILIES["deepseek_v4"] | {"compress_ratios": [4, 128], "num_hidden_layers": 2},
     "indexed": FAMILIES["glm5_next"],
+    "latent": FAMILIES["kimi_linear"],
     "wide-heads": ONE_LAYER | {"head_dim": 320, "num_key_value_heads": 1, "max_position_embeddings": 256},
     "longrope": FAMILIES["phi3-longrope"] | {"original_max_position_embeddings": 84},
 }

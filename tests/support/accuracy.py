@@ -25,7 +25,7 @@ class Case:
         exact = oracle_logits(model, tokens)
         theirs = oracle_logits(in_bf16(model), tokens)
         errors = relative_error(theirs, exact), max(map(relative_error, theirs, exact))
-        is_hybrid = any("linear_attn" in name for name, _ in model.named_parameters())
+        is_hybrid = any("A_log" in name for name, _ in model.named_parameters())
         return cls(
             config, arrays_of(model), tokens, exact, *errors, (separated or not routers_of(model)) and not is_hybrid
         )

@@ -140,3 +140,45 @@ DEEPSEEK_V4_FLASH = {
 GLM_5_3_FLASH = _config("glm5_next_text", 154880, 4096, 12288, 45, 64, 64, n_routed_experts=288, num_experts_per_tok=8,
                         moe_intermediate_size=2048, index_kpool=4)
 # fmt: on
+
+_MLA = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+DEEPSEEK_V3 = _config("deepseek_v3", 129280, 7168, 18432, 61, 128, 128, **_MLA) | {
+    "q_lora_rank": 1536,
+    "first_k_dense_replace": 3,
+    "moe_intermediate_size": 2048,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "routed_scaling_factor": 2.5,
+    "max_position_embeddings": 163840,
+    "rope_theta": 1e4,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 40.0,
+        "original_max_position_embeddings": 4096,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    },
+}
+GLM_4_7_FLASH = _config("glm4_moe_lite", 154880, 2048, 10240, 47, 20, 20, **_MLA) | {
+    "q_lora_rank": 768,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "moe_intermediate_size": 1536,
+    "n_routed_experts": 64,
+    "num_experts_per_tok": 4,
+    "rope_theta": 1e6,
+}
+KIMI_LINEAR = _config("kimi_linear", 163840, 2304, 9216, 27, 32, 32, **_MLA) | {
+    "moe_intermediate_size": 1024,
+    "num_experts": 256,
+    "num_experts_per_token": 8,
+    "linear_attn_config": {
+        "head_dim": 128,
+        "num_heads": 32,
+        "short_conv_kernel_size": 4,
+        "full_attn_layers": [4, 8, 12, 16, 20, 24, 27],
+        "kda_layers": [i for i in range(1, 27) if i % 4],
+    },
+}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nybble import frameworks
-from nybble.layers import Architecture, Linear, Tensor, find
+from nybble.layers import Architecture, Kda, Linear, Tensor, find
 from nybble.layers.ngram import NgramEmbedding
 from nybble.loading.pieces import Form
 from nybble.loading.values import Value, check_mtp, check_names, gathered, with_stored_head
@@ -52,26 +52,37 @@ class NewValues:
             return values[0]
         if any(isinstance(value, Weight) for value in values):
             raise ValueError(f"tensor {sources[0].name} is a Weight, so it must be divided as {tensor.name} was")
-        joined = np.concatenate([frameworks.to_numpy(value) for value in values], axis=-2)
-        return joined[..., first_row : first_row + tensor.shape[-2], :]
+        axis = _row_axis(tensor)
+        joined = np.concatenate([frameworks.to_numpy(value) for value in values], axis)
+        return np.split(joined, [first_row, first_row + tensor.shape[axis]], axis)[1]
+
+
+def _row_axis(tensor: Tensor) -> int:
+    return 0 if tensor.name.endswith("conv1d.weight") else -2
 
 
 def _correspondence(ours: object, theirs: object) -> dict[Tensor, tuple[tuple[Tensor, ...], int]]:
     """For each of our tensors, those of theirs that hold it, and its first row in them.
 
-    Both come from one config. They differ only in names, and in whether the experts' gate and up are one tensor or two.
+    Both come from one config. They differ only in names, and in whether the experts' gate and up, or KDA's
+    convolutions, are joined.
     """
     sources: dict[Tensor, tuple[tuple[Tensor, ...], int]] = {}
     for own, other in zip(find(Linear, ours), find(Linear, theirs), strict=True):
-        is_alike = len(own.parts) == len(other.parts)
-        if not is_alike and "interleaved" in (own.order, other.order):
+        if len(own.parts) != len(other.parts) and "interleaved" in (own.order, other.order):
             raise ValueError(f"tensor {other.parts[0].name} must be divided as {own.parts[0].name} was")
-        for i, part in enumerate(own.parts):
-            sources[part] = ((other.parts[i],), 0) if is_alike else (other.parts, i * part.shape[-2])
-    pairs = zip(_outside_linears(ours), _outside_linears(theirs), strict=True)
+    for parts, others in zip(_groups(ours), _groups(theirs), strict=True):
+        for i, part in enumerate(parts):
+            is_alike = len(parts) == len(others)
+            sources[part] = ((others[i],), 0) if is_alike else (others, i * part.shape[_row_axis(part)])
+    pairs = zip(_ungrouped(ours), _ungrouped(theirs), strict=True)
     return sources | {own: ((other,), 0) for own, other in pairs}
 
 
-def _outside_linears(node: object) -> list[Tensor]:
-    inside = {part for linear in find(Linear, node) for part in linear.parts}
+def _groups(node: object) -> list[tuple[Tensor, ...]]:
+    return [linear.parts for linear in find(Linear, node)] + [kda.convs for kda in find(Kda, node)]
+
+
+def _ungrouped(node: object) -> list[Tensor]:
+    inside = {part for group in _groups(node) for part in group}
     return [tensor for tensor in dict.fromkeys(find(Tensor, node)) if tensor not in inside]

@@ -16,7 +16,7 @@ from nybble.checkpoint import Checkpoint
 from nybble.checkpoint.compressed import Scheme
 from nybble.checkpoint.schemes import Schemes
 from nybble.checkpoint.tensors import naming
-from nybble.layers import EACH, Experts, Tensor, find
+from nybble.layers import EACH, Experts, Kda, Tensor, find
 from nybble.layers.mhc import WithMhc
 from nybble.layers.ngram import NgramEmbedding
 from nybble.loading.precision import quantized_tensors
@@ -28,7 +28,7 @@ from nybble.quantization.grids import Grid, Packed
 Arrays = dict[str, NDArray[Any]]
 
 # Within one module, the projections of one input.
-_FUSED = re.compile(r"\.(([qkv]|gate|up)_proj|in_proj_(qkv|z))\.weight$")
+_FUSED = re.compile(r"\.(([qkv]|gate|up)_proj|in_proj_(qkv|z)|q_a_proj|kv_a_proj_with_mqa)\.weight$")
 _ONLY_STACKS = ("granitemoe", "gpt_oss", "gemma4", "gemma4_text")
 
 
@@ -104,6 +104,8 @@ class Conversion:
             self.obstacle = self.obstacle or "this tied embedding"
         if isinstance(model, WithMhc):  # it renames their tensors, but not the patterns that say which are packed
             self.obstacle = self.obstacle or "these layers"
+        if find(Kda, model):  # it joins their convolutions only in a checkpoint of floats
+            self.obstacle = self.obstacle or "these KDA layers"
 
     @property
     def elements(self) -> int:
