@@ -60,6 +60,7 @@ _stream = _Stream()
 _FAMILIES = {
     70: [
         "compression",
+        "heads",
         "indexer",
         "linear",
         "listed",

@@ -45,13 +45,13 @@ def test_prefix_hits_in_a_batch(where):
     config = FAMILIES["kimi_linear"] | KIMIS
     (model, oracle), tokens = load(config, where, prefix_cache=True), random_tokens(config, 160)
     prompts, options = (
-        [tokens[:150], tokens, tokens[:130] + tokens[:5], tokens[40:45]],
+        [tokens[:100], tokens, tokens[:70] + tokens[:5], tokens[40:45]],
         {"max_tokens": 3, "logprobs": 1},
     )
     replies = [model.generate(prompts[0], **options), *run_together(model, [(each, options) for each in prompts[1:]])]
     for prompt, reply in zip(prompts, replies, strict=True):
         check_reply(oracle, prompt, options, reply, where)
-    assert [reply.cached_tokens for reply in replies] == [0, 128, 128, 0]
+    assert [reply.cached_tokens for reply in replies] == [0, 64, 64, 0]
 
 
 def test_an_update_whose_convolutions_are_joined_in_another_way(tmp_path):

@@ -90,6 +90,11 @@ def test_kda_with_any_decay(tier, kind):
     check(tier, call)
 
 
+@pytest.mark.parametrize("tier", ["emulated-70"], indirect=True)
+def test_kda_on_volta_which_loads_nothing_ahead(tier):
+    check(tier, CHUNKED_SCENARIOS["kda"]())
+
+
 def test_kda_with_any_strides_and_a_batch_axis(tier):
     call = random_call(10, 2, 16, 16, group=1, chunked=True, channels=True, raw=(16,))
     y, state = run(tier, replace(call, inputs=[x.reshape(2, 5, *x.shape[1:]) for x in call.inputs]))

@@ -4,7 +4,8 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from nybble.layers import Architecture, Attention, DeltaNet, Experts, Layer, Mlp, Norm, Rotary, Tensor
+from nybble.layers import Architecture, Attention, Experts, Layer, Mlp, Norm, Rotary, Tensor
+from nybble.layers.transformer import Mixer
 from nybble.models import rotary
 from nybble.models.config import Config
 
@@ -134,15 +135,13 @@ class Decoder:
         gate_up = tuple(self.tensor(f"{at}.{name}_proj.weight", width, self.hidden) for name in ("gate", "up"))
         return Mlp(gate_up, self.tensor(f"{at}.down_proj.weight", self.hidden, width), self.activation)
 
-    def layer(self, index: int, mixer: Attention | DeltaNet, mlp: Mlp | Experts | None = None) -> Layer:
+    def layer(self, index: int, mixer: Mixer, mlp: Mlp | Experts | None = None) -> Layer:
         """With a norm before each half, and by default a dense MLP."""
         at = f"layers.{index}"
         norms = self.norm(f"{at}.input_layernorm"), self.norm(f"{at}.post_attention_layernorm")
         return Layer(norms[0], mixer, norms[1], mlp or self.mlp(f"{at}.mlp"))
 
-    def assemble(
-        self, mixers: Iterable[Attention | DeltaNet], mlp: Callable[[int], Mlp | Experts] | None = None
-    ) -> Architecture:
+    def assemble(self, mixers: Iterable[Mixer], mlp: Callable[[int], Mlp | Experts] | None = None) -> Architecture:
         """The model whose layers have these mixers, and dense MLPs unless `mlp` gives each layer's."""
         return self.stack(self.layer(i, mixer, mlp(i) if mlp else None) for i, mixer in enumerate(mixers))
 
