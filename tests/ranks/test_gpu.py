@@ -24,7 +24,7 @@ from support.models import random_model, relative_error
 from support.ranks import FORMATS, KINDS, case_of, followers, is_alive, logits_of, written
 from support.servers import eventually
 
-OTHERS = {name: FAMILIES[name] for name in ("gpt_oss", "gemma4-experts", "deepseek_v3", "kimi_linear")}
+OTHERS = ["gpt_oss", "gemma4-experts", "deepseek_v3", "deepseek_v4", "glm5_next"]
 
 
 @pytest.fixture
@@ -87,7 +87,7 @@ def check_family(folder, config, length):
 
 @pytest.mark.parametrize("name", OTHERS)
 def test_other_kinds_of_layers(tmp_path, any_gpu, name):
-    check_family(tmp_path, OTHERS[name], 40)
+    check_family(tmp_path, FAMILIES[name], 40)
 
 
 def olmo(folder):
