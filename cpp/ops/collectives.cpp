@@ -1,28 +1,16 @@
 // Collectives over peer memory. The integers of each start with its peers.
-#include "ops/matrices.h"
+#include "ops/peers.h"
 
 namespace nybble {
 namespace {
 
-// (; rank, ranks, max bytes, timeout, the status word's address, each rank's buffer's address)
 template <class Params>
 struct AmongPeers : Checks {
   Params p = {};
 
-  AmongPeers(const char* op, Arguments& a) : Checks(op) {
-    const int64_t rank = a.integer(), ranks = a.integer();
-    if (rank < 0 || rank >= ranks || ranks > kMaxRanks)
-      fail("this is rank ", rank, " of ", ranks, ", but the kernels take at most ", kMaxRanks, " ranks");
-    p.peers = {int(rank), int(ranks), a.integer(), a.integer(), reinterpret_cast<int32_t*>(a.integer())};
-    if (p.peers.max_bytes < 0 || p.peers.max_bytes > kMaxMessageBytes)
-      fail("max_bytes is ", p.peers.max_bytes, ", but must be at most ", kMaxMessageBytes);
-    for (int i = 0; i < ranks; ++i) p.peers.buffers[i] = reinterpret_cast<uint32_t*>(a.integer());
-  }
+  AmongPeers(const char* op, Arguments& a) : Checks(op) { p.peers = read_peers(*this, a); }
 
-  void fits(int64_t bytes) const {
-    if (bytes > p.peers.max_bytes)
-      fail("the message takes ", bytes, " bytes, but the Communicator's max_bytes is ", p.peers.max_bytes);
-  }
+  void fits(int64_t bytes) const { check_message(*this, p.peers, bytes); }
 
   void contiguous(const char* name, const View& view) const {
     if (!view.is_contiguous()) fail(name, " has strides ", view.strides, ", but must be contiguous; copy it first");

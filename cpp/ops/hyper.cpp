@@ -1,5 +1,6 @@
 // Hyper-connections.
 #include "ops/gemm.h"
+#include "ops/peers.h"
 #include "ops/sequences.h"
 
 namespace nybble {
@@ -38,15 +39,19 @@ struct OverStreams : Checks {
 //
 // Unless it `kMixes`, it stops before the sigmoid, where the ranks that share the low rank have to sum their gates:
 // -> gates, logits, residual, normed streams
-template <bool kMixes>
+//
+// If it `kSums`, the integers start with the peers, and the kernel that adds y to the streams first sums it over them.
+template <bool kMixes, bool kSums = false>
 struct HyperMix : OverStreams {
   NormParams norm = {};
+  Peers peers = {};
   std::vector<FittedInput> products;
   int rank, logit_count;
   Arena arena;
   int64_t normed_at = 0, gates_at = 0, low_at, z_at;
 
   explicit HyperMix(Arguments a) : OverStreams("hyper_mix", a) {
+    if (kSums) peers = read_peers(*this, a);
     const View& weight = a.array();
     const int width = streams * columns;
     const Dtype dtype = *residual.element.as_float();
@@ -66,6 +71,9 @@ struct HyperMix : OverStreams {
       shape("logits", logits, "[tokens, streams]", {tokens, streams});
       norm.logits = rows("logits", with_axis(logits, 2));
     }
+
+    if (kSums && !combines) fail("there is no y to sum");
+    if (kSums) check_message(*this, peers, int64_t{norm.rows} * round_up(columns, 8) * size_of(dtype));
 
     std::vector<WeightArgument> weights;
     do weights.emplace_back(a, /*may_be_plain=*/true);
@@ -107,7 +115,10 @@ struct HyperMix : OverStreams {
     };
     norm.y = {normed, dtype, 2 * columns, columns};
     if (combines) norm.sum = destination_of(results[2]);
-    tier(target).rms_norm(norm, target.stream);
+    const Signature signature = {Signature::kSumAndNorm, uint32_t(dtype) | streams << 8, uint32_t(norm.rows),
+                                 uint32_t(columns)};
+    kSums ? tier(target).all_reduce_norm({{peers, signature}, norm}, target.stream)
+          : tier(target).rms_norm(norm, target.stream);
     for (size_t i = 0; i + 1 < products.size(); ++i)
       multiply(products[i], normed, scratch + low_at + 4 * i * rank, low_stride());
     target.tier->activate_low_rank({{scratch + low_at, Dtype::kFloat32, low_stride(), 1},
@@ -180,6 +191,7 @@ struct Mhc : OverStreams {
 };
 
 const Declaration declarations[] = {declare<HyperMix<true>>("hyper_mix", 3), declare<HyperMix<false>>("hyper_gates", 4),
+                                    declare<HyperMix<true, true>>("all_reduce_hyper_mix", 3),
                                     declare<MixStreams>("mix_streams", 1), declare<Mhc>("mhc", 4)};
 
 }  // namespace

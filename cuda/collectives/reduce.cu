@@ -102,10 +102,14 @@ __global__ void __launch_bounds__(Payload::kThreads, 2) all_reduce_kernel(const 
   });
 }
 
-// A block has whole rows.
+struct NormLaunch : AllReduceNormParams {
+  Strided stored_sum;
+};
+
+// A block has whole rows. With residual streams each is a row, and has its own copy of the message.
 template <class Payload>
 __global__ void __launch_bounds__(Payload::kThreads, 2)
-    all_reduce_norm_kernel(const __grid_constant__ AllReduceNormParams params) {
+    all_reduce_norm_kernel(const __grid_constant__ NormLaunch params) {
   PeerBuffers peer_buffers(params);
   if (!peer_buffers.works()) return;
   const NormParams& p = params.norm;
@@ -125,19 +129,21 @@ __global__ void __launch_bounds__(Payload::kThreads, 2)
   if (summation.is_dealt())
     for_each_row([&](int row) { along(row, [&](int piece, int) { summation.reduce(piece); }); });
   for_each_row([&](int row) {
-    const Row residual(p.residual, row, p.columns), weight(p.weight, 0, p.columns);
+    const Row residual(p.residual, row, p.columns);
+    const float share = p.logits.data ? 2 * sigmoid(p.logits(row, 0) * ptx::reciprocal(p.streams)) : 1.0f;
     float squares = 0;
     along(row, [&](int piece, int column) {
       const Vec8 before = residual[column];
       Vec8 sum[1] = {};
       summation.collect(sum, piece);
-      const Vec8 after = before.plus(sum[0].rounded_to(p.x.dtype)).rounded_to(p.sum.dtype);
+      const Vec8 after = before.plus(sum[0].rounded_to(p.x.dtype), share).rounded_to(p.sum.dtype);
       after.store(p.sum, row, column);
       squares += after.squares();
     });
     const float scale = rsqrtf(block_sum(squares) / p.columns + p.eps);
+    const Row summed(params.stored_sum, row, p.columns), weight(p.weight, row, p.columns);
     along(row, [&](int, int column) {
-      Vec8 y = residual[column] * scale;
+      Vec8 y = summed[column] * scale;
       if (p.weight.data) y = y.map([&](float y, float w) { return y * (p.offset + w); }, weight[column]);
       y.store(p.y, row, column);
     });
@@ -163,7 +169,8 @@ void all_reduce(const AllReduceParams& p, Stream stream) {
 void all_reduce_norm(const AllReduceNormParams& p, Stream stream) {
   auto launch = [&]<class Payload>(Payload) {
     const int threads = least(round_up(p.norm.columns / 8 + 1, 32), Payload::kThreads);
-    launch_collective<all_reduce_norm_kernel<Payload>>("all_reduce_norm", p, p.norm.rows, threads, stream);
+    launch_collective<all_reduce_norm_kernel<Payload>>("all_reduce_norm", NormLaunch{p, strided(p.norm.sum)},
+                                                       p.norm.rows, threads, stream);
   };
   p.norm.x.dtype == Dtype::kFloat32 ? launch(PlainPayload<32>{}) : launch(PlainPayload<16>{});
 }

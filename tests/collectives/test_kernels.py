@@ -8,7 +8,7 @@ from support.emulated_ranks import library_of
 
 MESSAGES = ["small_messages", "large_messages", "the_limit"]
 FAULTS = ["a_late_rank", "another_call", "closing_frees", "a_dead_rank"]
-ALL = [*MESSAGES, "back_to_back", "graph_replay", "the_epoch_wraps", *FAULTS]
+ALL = [*MESSAGES, "a_sum_within_hyper_mix", "back_to_back", "graph_replay", "the_epoch_wraps", *FAULTS]
 ALONE = ["small_messages", "one_rank_has_no_limit", "closing_frees"]
 
 EMULATED = {1: ALONE, 2: ["no_peer_access", *ALL], 3: ALL, 8: MESSAGES}

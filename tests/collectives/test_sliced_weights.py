@@ -129,6 +129,17 @@ def test_the_kernels_of_a_sliced_hyper_mix(tier, ranks):
     layer.check((x, logits, residual))
 
 
+def test_hyper_mix_of_a_block_that_the_ranks_share(ranks):
+    layer = HyperMix(5, dtype=F32)
+    terms = np.random.default_rng(0).dirichlet(np.ones(ranks), layer.options["y"].shape).astype(F32)
+
+    def work(each):
+        options = layer.options | {"y": layer.options["y"] * terms[..., each.rank]}
+        return nybble.hyper_mix(*layer.arguments, **options, sum_over=each)
+
+    assert len({layer.check(results)[0].tobytes() for results in on_host_ranks(ranks, work)}) == 1
+
+
 def test_what_hyper_mix_refuses(ranks):
     layer = HyperMix(1)
     with pytest.raises(TypeError, match=f"communicator is {ranks}, but must be a Communicator"):

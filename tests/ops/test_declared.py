@@ -34,6 +34,7 @@ from support.weights import random_stored, random_weight
 N, K = 24, 256
 # These need peers, and tests/collectives has them in every framework.
 COLLECTIVES = {"all_reduce", "all_reduce_norm", "sharded_rms_norm", "sharded_rms_norm_pair", "all_gather", "all_argmax"}
+COLLECTIVES |= {"all_reduce_hyper_mix"}
 NAMES = [name for name in OPS if name not in COLLECTIVES]
 LAYOUTS = [layout.name for layout in _core.layouts()]
 

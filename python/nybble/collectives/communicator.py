@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _CODECS, _CODEC_BITS = (None, "int8", "int6", "int4"), (0, 8, 6, 4)
 _USUAL_BYTES, _DAY = 2 << 20, 86400
+_MOST_BLOCKS = 31  # kMostWorkers of cuda/collectives/peer_buffers.cuh
 _SILENCE = 1  # the other cause of a kernel's failure is a mismatch
 _START_OVER = "close the Communicator and make a new one on every rank"
 
@@ -266,6 +267,13 @@ class Communicator:
             own = "cpu" if self._gpu is None else f"cuda:{self._gpu}"
             raise ValueError(f"{name}: the arrays are on cuda:{gpu}, but the Communicator's device is {own}")
         return calls.run_on_gpu(call, gpu, self._size, self._work(call, nbytes))
+
+    def _fused_message(self, streams: Array) -> tuple[int | None, int] | None:
+        """Its GPU and bytes, if the first kernel of `hyper_mix` can sum a branch, which it sends for each stream."""
+        shape, itemsize, gpu = outline(streams, "hyper_mix: residual")
+        rows = prod(shape[:-1])
+        nbytes = rows * -(-prod(shape[-1:]) // 8) * 8 * itemsize
+        return (gpu, nbytes) if gpu == self._gpu and 0 < rows <= _MOST_BLOCKS and nbytes <= self._max_bytes else None
 
     def _work(self, call: Call, nbytes: int) -> calls.Work:
         if nbytes <= self._max_bytes:

@@ -34,6 +34,7 @@ def hyper_mix(
     logits: Array | None = None,
     eps: float = 1e-6,
     communicator: Communicator | None = None,
+    sum_over: Communicator | None = None,
     out: Array | None = None,
     stream: Any = None,
 ) -> tuple[Array, Array | None, Array]:
@@ -54,16 +55,24 @@ def hyper_mix(
         eps: Added to the mean square of each stream.
         communicator: Its ranks share the r rows of ``down``, and the same columns of ``up``. Each passes its slices,
             all the injection rows, and the same arrays, and all get the whole result. It takes no ``stream``.
+        sum_over: Each of its ranks has a term of ``y``, contiguous, as a row-parallel projection leaves it. For a few
+            tokens they are summed by the kernel that adds ``y`` to the streams. It takes no ``stream`` either.
         out, stream: As for `linear`. ``out`` receives ``x``.
     """
     arrays, integers = hyper_mix_arguments(residual, norm_weight, down, up, y=y, logits=logits, eps=eps)
+    for name, ranks in ("communicator", communicator), ("sum_over", sum_over):
+        if ranks is not None and not isinstance(ranks, Communicator):
+            raise TypeError(f"hyper_mix: {name} is {show(ranks)}, but must be a Communicator or None")
+        if ranks is not None and stream is not None:
+            raise ValueError("hyper_mix: stream= does not go with a communicator; make the stream the current one")
+    if sum_over is not None and y is not None:
+        if communicator is None and (message := sum_over._fused_message(residual)):
+            x, logits, updated = sum_over._run("all_reduce_hyper_mix", arrays, integers, out, None, *message)
+            return x, logits if _injection_rows(integers) else None, updated
+        arrays[2] = sum_over.all_reduce(y)
     if communicator is None:
         x, logits, updated = call("hyper_mix", arrays, integers, out=out, stream=stream)
     else:
-        if not isinstance(communicator, Communicator):
-            raise TypeError(f"hyper_mix: communicator is {show(communicator)}, but must be a Communicator or None")
-        if stream is not None:
-            raise ValueError("hyper_mix: stream= does not go with a communicator; make the stream the current one")
         gates, logits, updated, normed = call("hyper_gates", arrays, integers)
         (x,) = call("mix_streams", [normed, communicator.all_reduce(gates)], (), out=out)
     return x, logits if _injection_rows(integers) else None, residual if y is None else updated

@@ -11,9 +11,12 @@ from unittest.mock import patch
 
 import numpy as np
 
+import nybble
 from nybble import _core
 from nybble.collectives import buffers, ipc
 from nybble.collectives import communicator as communicator_module
+from nybble.dispatch.declared import OPS
+from nybble.ops.hyper import hyper_mix_arguments
 from support.collectives import steps
 from support.collectives.steps import BF16, F16, F32
 
@@ -39,6 +42,35 @@ def large_messages(world):
         if not world.is_emulated:  # where each thread has several pieces
             fullest = steps.all_reduce(world.ranks, (steps.MAX_BYTES // 2,), BF16)
             world.run(communicators, [fullest, steps.all_reduce_norm(world.ranks, (70, 5120), BF16)])
+
+
+def a_sum_within_hyper_mix(world):
+    """Against the op without ranks, on the whole y. That runs first, so that its kernels are loaded."""
+    ys = [steps.normal(rank, (3, 520), F16) for rank in range(world.ranks)]
+    residual, norm_weight, logits = (steps.normal(9, shape, F16) for shape in [(3, 4, 520), 2080, (3, 4)])
+    weights = [
+        nybble.Weight.from_dense((steps.normal(8, shape, F32) / 32).astype(BF16)) for shape in [(20, 2080), (2080, 16)]
+    ]
+
+    def prepared(name, y, peers=()):
+        arrays, integers = hyper_mix_arguments(residual, norm_weight, *weights, y=y, logits=logits)
+        arguments = list(map(world.put, arrays)), peers + integers
+        results = [world.put(np.full(shape, 99, dtype)) for shape, dtype in OPS[name].plan(*arguments)]
+        return partial(OPS[name].run, *arguments, results, None), results[:3]
+
+    with world.communicators() as communicators:
+        alone, expected = prepared("hyper_mix", steps.ordered_sum(ys))
+        calls = {rank: prepared("all_reduce_hyper_mix", ys[rank], each._peers) for rank, each in communicators.items()}
+        world.meet()
+        alone(world.streams[world.local[0]])
+        world.meet()
+        for rank, (call, _) in calls.items():
+            call(world.streams[rank])
+        world.synchronize()
+        for rank, (_, results) in calls.items():
+            communicators[rank].check()
+            for ours, theirs, bound in zip(results, expected, (4e-3, 4e-3, 0), strict=True):
+                steps.assert_within(world.get(ours), world.get(theirs).astype(float), bound)
 
 
 def the_limit(world):
