@@ -8,11 +8,12 @@ for each and one that generates 1, so it includes the scheduler and, for nybble 
 
 import argparse
 import multiprocessing
+import os
 import re
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,7 @@ def random_prompt(length: int) -> list[int]:
     return _RANDOM.integers(1000, 40000, length).tolist()
 
 
-def decode_rates(generate: Generate, runs: int) -> dict[int, float]:
+def decode_rates(generate: Generate, runs: int, sizes: Sequence[int] = BATCHES) -> dict[int, float]:
     """Tokens a second in all, for each size of batch."""
 
     def seconds(batch: int, tokens: int) -> float:
@@ -61,7 +62,7 @@ def decode_rates(generate: Generate, runs: int) -> dict[int, float]:
         long, short = (statistics.median(seconds(batch, tokens) for _ in range(runs)) for tokens in (TOKENS + 1, 1))
         return batch * TOKENS / (long - short)
 
-    return {batch: rate(batch) for batch in BATCHES}
+    return {batch: rate(batch) for batch in sizes}
 
 
 def own(model: nybble.Model) -> Generate:
@@ -73,24 +74,43 @@ def own(model: nybble.Model) -> Generate:
     return generate
 
 
+def spread_routing(model: Any) -> None:
+    """vLLM's dummy weights are so small that its routers would send all tokens to the same experts."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.zero_()
+        elif re.search(r"\.(gate|router)\.weight$", name):
+            parameter.data.normal_(0, 30)
+
+
 def peer(source: str, **overrides: Any) -> Generate:
     """vLLM's defaults, but for the prefix cache. It reads only the config of `source`, which names any quantization."""
+    os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # to pickle a function for its own worker
     from vllm import LLM, SamplingParams
 
     sizes = {"max_model_len": 8448, "max_num_seqs": max(BATCHES), "gpu_memory_utilization": 0.7} | overrides
     hybrid = {"language_model_only": True, "gdn_prefill_backend": "triton"}  # its default compiles for minutes
     llm = LLM(source, load_format="dummy", skip_tokenizer_init=True, enable_prefix_caching=False, **sizes, **hybrid)
+    llm.apply_model(spread_routing)
 
     def generate(prompts: list[list[int]], tokens: int) -> list[int]:
         options = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
         replies = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], options, use_tqdm=False)
         return [len(reply.outputs[0].token_ids) for reply in replies]
 
+    for tokens in (1, 18, 1, 18):  # Triton compiles for each new shape of step
+        generate([random_prompt(PROMPT) for _ in range(64)], tokens)
     return generate
 
 
-def peer_rates(source: str, runs: int) -> dict[int, float]:
-    return decode_rates(peer(source), runs)
+def _measure_peer(source: str, runs: int, sizes: Sequence[int], overrides: dict[str, Any]) -> dict[int, float]:
+    return decode_rates(peer(source, **overrides), runs, sizes)
+
+
+def peer_rates(source: str, runs: int, sizes: Sequence[int] = BATCHES, **overrides: Any) -> dict[int, float]:
+    """In a process of its own, whose memory is all given back."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_measure_peer, source, runs, sizes, overrides).result()
 
 
 def first_token_milliseconds(model: nybble.Model, ahead: list[int], max_tokens: int) -> list[float]:
@@ -138,9 +158,8 @@ def main() -> None:
             waits = first_token_milliseconds(model, random_prompt(length), tokens)
             print(f"  first token behind {cause}: {statistics.median(waits):.1f} ms, at most {max(waits):.1f}")
         del model
-        if name in peers:  # in a process of its own, whose memory is all given back
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                curves[label]["vLLM"] = report("  vLLM", process.submit(peer_rates, peers[name], runs).result())
+        if name in peers:
+            curves[label]["vLLM"] = report("  vLLM", peer_rates(peers[name], runs))
     if arguments.plot:
         plots.draw_batches(card, curves, arguments.plot)
 

@@ -17,13 +17,13 @@ from tests.support.weights import random_stored
 
 import nybble
 from nybble.engine import speed
-from nybble.layers import Tensor, find
+from nybble.layers import Router, Tensor, find
 from nybble.loading.precision import quantized_mtp_tensors, quantized_tensors
 from nybble.models import describe
 from nybble.runtime import driver, meters
 
 PROMPT, LONG_PROMPT, LONGEST_PROMPT, TOKENS = 520, 8192, 131072, 128
-MIX, MX_EXPERTS = "Q4_K/Q6_K", "mxfp4/bf16"
+MIX, MX_EXPERTS, FP8_BODY = "Q4_K/Q6_K", "mxfp4/bf16", "fp8/bf16"
 ROWS = [
     ("Qwen3.5-0.8B", shapes.QWEN3_5_0_8B, ["bf16", "nvfp4", MIX]),
     ("Llama-3.2-1B", shapes.LLAMA_3_2_1B, ["bf16", "nvfp4"]),
@@ -53,6 +53,8 @@ def format_of(tensor: Tensor, head: Tensor, format: str) -> str:
     """The mix has Q6_K in the head and, in every other layer, in the value and down projections."""
     if format == MX_EXPERTS:
         return "mxfp4" if len(tensor.shape) == 3 else "bf16"
+    if format == FP8_BODY:
+        return "bf16" if tensor == head else "fp8"
     if format != MIX:
         return format
     wider = re.search(r"[02468]\.\w+\.(v_proj|in_proj_qkv|down_proj)", tensor.name)
@@ -67,6 +69,10 @@ def random_model(
     low = quantized_tensors(architecture, "nvfp4")[0] + quantized_mtp_tensors(mtp, "nvfp4", None)
     formats = {t: format_of(t, architecture.head, format) for t in low}
     arrays = {t.name: random_value(t.shape, formats.get(t, "bf16")) for t in architecture.tensors() + find(Tensor, mtp)}
+    # Random biases would send all tokens to the same experts.
+    arrays |= {name: torch.zeros_like(array) for name, array in arrays.items() if name.endswith("bias")}
+    for router in (router for router in find(Router, architecture) if router.table):
+        arrays[router.table.name] = np.random.default_rng(0).integers(router.weight.shape[0], size=router.table.shape)
     low_bit = {name: value.nbytes for name, value in arrays.items() if isinstance(value, nybble.Weight)}
     model = nybble.Model.from_arrays(config, arrays, speculate=speculate, **options)
     return model, speed.bytes_per_token(architecture, PROMPT + TOKENS // 2, low_bit)

@@ -106,6 +106,7 @@ GEMMA_3_1B = _config("gemma3_text", 262144, 1152, 6912, 26, 4, 1, head_dim=256, 
 SMOLLM3_3B = _config("smollm3", 128256, 2048, 11008, 36, 16, 4, rope_theta=5e6, tie_word_embeddings=True)
 MISTRAL_7B = _config("mistral", 32768, 4096, 14336, 32, 32, 8, rope_theta=1e6, sliding_window=None)
 GPT_OSS_20B = _config("gpt_oss", 201088, 2880, 2880, 24, 64, 8, num_local_experts=32)
+MINIMAX_M2 = _config("minimax_m2", 200064, 3072, 1536, 62, 48, 8, num_local_experts=256, rotary_dim=64)
 
 QWEN3_8_FLASH_NEXT = {
     **QWEN3_5_35B_A3B,
