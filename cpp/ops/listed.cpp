@@ -124,6 +124,8 @@ class Mla : public Listed {
     if (rotated_ < 0 || rotated_ % 8 || codes < 64 || codes % 64)
       fail("a key has ", p_.dim, " dimensions and rotary_dim is ", rotated_,
            ", but FP8 needs a multiple of 64, and a multiple of 8 that turn");
+    if (view.on_gpu() && (codes > 512 || rotated_ > 64))
+      fail("a key has ", codes, " codes and rotary_dim is ", rotated_, ", but a GPU takes at most 512 and 64");
     shape(name, view, "[pages, bytes]", {-1, -1});
     if (page_size_ > view.shape[1] / (row_bytes + scale_bytes))
       fail("page_size is ", page_size_, ", but a token takes ", row_bytes + scale_bytes, " bytes and ", name,
@@ -136,7 +138,6 @@ class Mla : public Listed {
             .page_size = int(page_size_),
             .by_page = Divisor(page_size_),
             .fp8_columns = int(codes),
-            .scale_bytes = int(scale_bytes),
             .scales_at = page_size_ * row_bytes};
   }
 

@@ -30,10 +30,10 @@ struct ListedLaunch : ListedParams {
   }
 };
 
-template <class Number, bool kIsWide>
+template <class Number, bool kIsWide, bool kMayBeFp8>
 struct ListedConfig {
   using T = Number;
-  static constexpr bool kWide = kIsWide;
+  static constexpr bool kWide = kIsWide, kFp8 = kMayBeFp8;
   static constexpr int kWarps = kWide ? 8 : 4, kHeads = kWide ? 64 : 16,
                        kKeys = kWide              ? 64
                                : Arch::kAsyncCopy ? 32
@@ -41,7 +41,7 @@ struct ListedConfig {
   static constexpr int kBands = 1, kDim = kMaxMlaValueDim / (kWide ? 2 : 4);  // of a warp's sums
   static constexpr int kQueryBytes = kHeads * kMaxMlaDim * 2, kKeyBytes = kKeys * kMaxMlaDim * 2;
   static constexpr int kScoreBytes = kWide ? 0 : kWarps * kHeads * kKeys * 4;
-  static constexpr int kBytes = kQueryBytes + 2 * kKeyBytes + kScoreBytes + 2 * kWarps * 4;
+  static constexpr int kBytes = kQueryBytes + 2 * kKeyBytes + kScoreBytes + 2 * kWarps;
 };
 
 // Eight E4M3 codes times a power of two. Under the type's own exponent, a code is off by a constant factor.
@@ -59,12 +59,21 @@ NYBBLE_DEVICE Words<4> dequantized_latents(Words<2> codes, float scale) {
   return pairs;
 }
 
+// A lane's eighth of each 64 columns of a latent in FP8.
+struct Fp8Row {
+  int panels;  // of codes
+  Words<2> codes[8], exponents;
+  Words<4> turned;  // the 16-bit values after them
+};
+
 template <class C>
 class ListedSplit {
   using T = typename C::T;
   using Scores = typename flash::Softmax<C>::Scores;
   using Queries = SharedMatrix<kMaxMlaDim, C::kHeads>;
   using Keys = SharedMatrix<kMaxMlaDim, C::kKeys>;
+  using Found =
+      std::conditional_t<C::kWide, uint64_t, uint32_t>;  // a byte for each warp, with a bit for each key that exists
   static constexpr int kPanels = kMaxMlaDim / 64;
   static constexpr int kWarpKeys = C::kKeys / C::kWarps, kLaneKeys = kWarpKeys / 4;  // eight lanes copy a key
 
@@ -98,8 +107,18 @@ class ListedSplit {
     return {queries().data + C::kQueryBytes + stage * C::kKeyBytes + first_column * C::kKeys * 2, lane_};
   }
   NYBBLE_DEVICE float4* score_parts() const { return reinterpret_cast<float4*>(staged(2).data); }
-  NYBBLE_DEVICE uint32_t* found(int stage) const {  // for each warp, a bit for each of its keys that exists
-    return reinterpret_cast<uint32_t*>(staged(2).data + C::kScoreBytes) + stage * C::kWarps;
+  NYBBLE_DEVICE Found& found(int stage) const {
+    return reinterpret_cast<Found*>(staged(2).data + C::kScoreBytes)[stage];
+  }
+
+  // Calls visit(panel) for those of 64 columns that a row of this width has. They come in fours, padded with zeros,
+  // since a branch for each would keep their loads from overlapping.
+  NYBBLE_DEVICE static void for_panels(int columns, auto visit) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      if (panel % 4 == 0 && 64 * panel >= columns) break;
+      visit(panel);
+    }
   }
 
   NYBBLE_DEVICE int own_row() const { return C::kWide ? warp_ % 4 * 16 : 0; }
@@ -147,87 +166,81 @@ class ListedSplit {
     }
   }
 
-  // Zeros follow the row up to a multiple of 64, and stand for a row that does not exist.
+  NYBBLE_DEVICE uint16_t* place_of(int stage, int i) const {
+    return staged(stage).at(warp_ * kWarpKeys + 4 * i + lane_ / 8, lane_ % 8 * 8);
+  }
+
+  // A row that does not exist arrives as zeros.
   NYBBLE_DEVICE void copy_row(uint16_t* to, const uint8_t* from, int columns, bool exists) const {
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      const int column = 64 * panel + lane_ % 8 * 8;
-      if (64 * panel < columns)
-        ptx::copy_piece(to + panel * 64 * C::kKeys, from + 2 * column, exists && column < columns);
-    }
+    const int own = exists ? columns - lane_ % 8 * 8 : 0;
+    from += lane_ % 8 * 16;
+    for_panels(columns,
+               [&](int panel) { ptx::copy_piece(to + panel * 64 * C::kKeys, from + 128 * panel, 64 * panel < own); });
   }
 
-  NYBBLE_DEVICE void dequantize_row(uint16_t* to, const ListedCache& cache, int page, int row) const {
-    const uint8_t *from = cache.keys(page, row, 0), *scales = cache.keys(page, 0, 0) + cache.scales_at;
-    constexpr int kAtOnce = C::kWide ? 3 : kPanels;
-#pragma unroll 1
-    for (int first = 0; first < kPanels && 64 * first < cache.fp8_columns; first += kAtOnce) {
-      Words<2> codes[kAtOnce] = {};
-      uint8_t exponents[kAtOnce] = {};
+  NYBBLE_DEVICE Fp8Row load_fp8(const ListedCache& cache, int page, int row) const {
+    Fp8Row own = {.panels = cache.fp8_columns / 64};
+    if (page < 0) return own;
+    const auto* codes = reinterpret_cast<const Words<2>*>(cache.keys(page, row, 0));
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (page < 0 || 64 * (first + i) >= cache.fp8_columns) continue;
-        codes[i] = *reinterpret_cast<const Words<2>*>(from + 64 * (first + i) + lane_ % 8 * 8);
-        exponents[i] = scales[row * cache.scale_bytes + first + i];
-      }
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i)
-        if (64 * (first + i) < cache.fp8_columns)
-          *reinterpret_cast<Words<4>*>(to + (first + i) * 64 * C::kKeys) =
-              dequantized_latents<T>(codes[i], E8M0::value(exponents[i]));
-    }
-    // Those that turn have 16 bits, but a page is aligned to only 8 bytes.
-#pragma unroll 1
-    for (int panel = cache.fp8_columns; panel < p_.dim; panel += 64) {
-      const int column = panel + lane_ % 8 * 8;
-      const auto* halves = reinterpret_cast<const Words<2>*>(from + 2 * column - cache.fp8_columns);
-      const bool exists = page >= 0 && column < p_.dim;
-      const Words<2> low = exists ? halves[0] : Words<2>{}, high = exists ? halves[1] : Words<2>{};
-      *reinterpret_cast<Words<4>*>(to + panel * C::kKeys) = {low.at[0], low.at[1], high.at[0], high.at[1]};
-    }
+    for (int panel = 0; panel < 8; ++panel)
+      if (panel < own.panels) own.codes[panel] = codes[8 * panel + lane_ % 8];
+    own.exponents = reinterpret_cast<const Words<2>*>(cache.keys(page, 0, 0) + cache.scales_at)[row];
+    const Words<2>* turned = codes + 8 * own.panels + lane_ % 8 * 2;  // a page is aligned to only 8 bytes
+    if (cache.fp8_columns + lane_ % 8 * 8 < p_.dim)
+      own.turned = {turned[0].at[0], turned[0].at[1], turned[1].at[0], turned[1].at[1]};
+    return own;
   }
 
+  NYBBLE_DEVICE void store_fp8(uint16_t* to, const Fp8Row& own) const {
+    for_panels(p_.dim, [&](int panel) {
+      const float scale = E8M0::value(own.exponents.at[panel / 4 % 2] >> panel % 4 * 8 & 0xff);
+      *reinterpret_cast<Words<4>*>(to + panel * 64 * C::kKeys) =
+          panel == own.panels ? own.turned
+          : panel < 8         ? dequantized_latents<T>(own.codes[panel % 8], scale)
+                              : Words<4>{};
+    });
+  }
+
+  // FP8 passes through registers. The narrow form has enough of them to keep it there until `land`.
   NYBBLE_DEVICE void request(int first, int stage) {
     const ListedCache& cache = cache_of(first);
     uint32_t bits = 0;
 #pragma unroll
     for (int i = 0; i < kLaneKeys; ++i) {
       const int page = pages_[i], row = rows_[i];
-      uint16_t* to = staged(stage).at(warp_ * kWarpKeys + 4 * i + lane_ / 8, lane_ % 8 * 8);
-      if (cache.scale_bytes) {
-        dequantize_row(to, cache, page, row);
+      if (!C::kFp8 || !cache.fp8_columns) {
+        copy_row(place_of(stage, i), cache.keys(page, row, kv_head_), p_.dim, page >= 0);
+      } else if constexpr (C::kWide) {
+        store_fp8(place_of(stage, i), load_fp8(cache, page, row));
       } else {
-        copy_row(to, cache.keys(page, row, kv_head_), p_.dim, page >= 0);
+        in_flight_[i] = load_fp8(cache, page, row);
       }
-      if (!C::kWide && p_.has_values)
-        copy_row(to + kMaxAttentionDim * C::kKeys, cache.values(page, row, kv_head_), p_.value_dim, page >= 0);
+      if (!C::kWide && !C::kFp8 && p_.has_values)
+        copy_row(place_of(stage, i) + kMaxAttentionDim * C::kKeys, cache.values(page, row, kv_head_), p_.value_dim,
+                 page >= 0);
       bits |= ((__ballot_sync(kAllLanes, page >= 0) & 0x01010101) * 0x01020408 >> 24) << 4 * i;
     }
-    if (lane_ == 0) found(stage)[warp_] = bits;
+    if (lane_ == 0) reinterpret_cast<uint8_t*>(&found(stage))[warp_] = bits;
     ptx::commit_pieces();
     look_up(first + C::kKeys);
-    if (const ListedCache& next = cache_of(first + C::kKeys); next.scale_bytes) prefetch_fp8(next);
   }
 
-  // These pass through registers, so their loads are waited for.
-  NYBBLE_DEVICE void prefetch_fp8(const ListedCache& cache) const {
+  NYBBLE_DEVICE void land(int first, int stage) const {
 #pragma unroll
-    for (int i = 0; i < kLaneKeys; ++i) {
-      const int at = least<int>(lane_ % 8 * 128, cache.keys.token_stride - 1);
-      const uint8_t* scales = cache.keys(pages_[i], 0, 0) + cache.scales_at + rows_[i] * cache.scale_bytes;
-      if (pages_[i] >= 0) ptx::prefetch_to_l2(lane_ % 8 < 7 ? cache.keys(pages_[i], rows_[i], 0) + at : scales);
-    }
+    for (int i = 0; i < kLaneKeys; ++i)
+      if (C::kFp8 && !C::kWide && cache_of(first).fp8_columns) store_fp8(place_of(stage, i), in_flight_[i]);
   }
 
   NYBBLE_DEVICE void request_queries() const {
 #pragma unroll 1
     for (int row = threadIdx.x / 8; row < C::kHeads; row += 4 * C::kWarps) {
       const uint16_t *q = p_.q(0, token_, first_head_ + row), *rope = p_.q_rope(0, token_, first_head_ + row);
-#pragma unroll 1
-      for (int column = lane_ % 8 * 8; column < round_up(p_.dim, 64); column += 64) {
+      for_panels(p_.dim, [&](int panel) {
+        const int column = 64 * panel + lane_ % 8 * 8;
         const uint16_t* from = column < p_.q_dim ? q + column : rope + (column - p_.q_dim);
         ptx::copy_piece(queries().at(row, column), from, row < heads_ && column < p_.dim);
-      }
+      });
     }
   }
 
@@ -246,15 +259,13 @@ class ListedSplit {
   }
 
   NYBBLE_DEVICE void score_narrow(Scores& scores, const Keys& keys) const {
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      if (64 * panel >= p_.dim) break;
+    for_panels(p_.dim, [&](int panel) {
       Operand q, k;
       queries().load_a(q, 0, own_column(panel));
 #pragma unroll
       for (int tile = 0; tile < C::kKeys / 16; ++tile)
         keys.load_b(k, 16 * tile, own_column(panel)), multiply_tile<T>(scores[0][tile], q, k);
-    }
+    });
     constexpr int kQuads = C::kKeys / 8;
     auto part = [&](int warp, int quad) -> float4& { return score_parts()[(warp * kQuads + quad) * 32 + lane_]; };
 #pragma unroll
@@ -282,42 +293,44 @@ class ListedSplit {
     for (int tile = 0; tile < C::kKeys / 16; ++tile) round_tile<T>(w[tile], weights[0][tile]);
 #pragma unroll
     for (int panel = 0; panel < C::kDim / 16; ++panel) {
-      if (64 * panel >= p_.value_dim) break;
+      if (panel % 4 == 0 && 64 * panel >= p_.value_dim) break;
 #pragma unroll
       for (int tile = 0; tile < C::kKeys / 16; ++tile)
         values.load_b_transposed(v, 16 * tile, own_column(panel)), multiply_tile<T>(softmax_.out[0][panel], w[tile], v);
     }
   }
 
+  NYBBLE_DEVICE void add_tile(int stage) {
+    Scores scores = {};
+    if constexpr (C::kWide) {
+      score_wide(scores, staged(stage));
+    } else {
+      score_narrow(scores, staged(stage));
+    }
+    const Found bits = found(stage) >> (lane_ % 4 * 2 / kWarpKeys * 8 + lane_ % 4 * 2 % kWarpKeys);
+    softmax_.mask(scores,
+                  [&](int) { return [&](int key) { return bits >> (key / 8 * 64 / kWarpKeys + key % 8) & 1; }; });
+    softmax_.weigh(scores, p_.scale);
+    if constexpr (C::kWide) {
+      softmax_.gather_together(scores, staged(stage, own_column(0)));
+    } else {
+      gather_narrow(scores, staged(stage, p_.has_values ? kMaxAttentionDim : 0));
+    }
+  }
+
+  // The first turn only requests.
   NYBBLE_DEVICE void attend(int begin) {
     look_up(begin), request_queries();
 #pragma unroll 1
-    for (int first = begin - C::kKeys, stage = 1; first < end_; first += C::kKeys, stage ^= 1) {
-      if (first >= begin) {
+    for (int next = begin, stage = 0; next < end_ + C::kKeys; next += C::kKeys, stage ^= 1) {
+      if (next > begin) {
         ptx::wait_for_pieces<0>();
         if constexpr (C::kWide) ptx::fence_shared_for_copies();  // wgmma reads through the other proxy
         __syncthreads();
       }
-      if (first + C::kKeys < end_) request(first + C::kKeys, stage ^ 1);
-      if (first < begin) continue;
-      Scores scores = {};
-      if constexpr (C::kWide) {
-        score_wide(scores, staged(stage));
-      } else {
-        score_narrow(scores, staged(stage));
-      }
-      softmax_.mask(scores, [&](int) {
-        return [&](int column) {
-          const int key = column + lane_ % 4 * 2;
-          return found(stage)[kWarpKeys == 8 ? column / 8 : key / kWarpKeys] >> key % kWarpKeys & 1;
-        };
-      });
-      softmax_.weigh(scores, p_.scale);
-      if constexpr (C::kWide) {
-        softmax_.gather_together(scores, staged(stage, own_column(0)));
-      } else {
-        gather_narrow(scores, staged(stage, p_.has_values ? kMaxAttentionDim : 0));
-      }
+      if (next < end_) request(next, stage);
+      if (next > begin) add_tile(stage ^ 1);
+      if (next < end_) land(next, stage);
     }
   }
 
@@ -360,6 +373,7 @@ class ListedSplit {
   int request_ = 0, oldest_ = 0, paged_ = 0;  // the token sees so many keys of its request, from the oldest on
   int end_;                                   // of this split, in the list
   int pages_[kLaneKeys], rows_[kLaneKeys];    // of the lane's keys in the next tile; a page of -1 is none
+  Fp8Row in_flight_[kLaneKeys];
   flash::Softmax<C> softmax_;
 };
 
@@ -415,9 +429,10 @@ void launch_listed(const ListedParams& params, Stream stream) {
 void listed_attention(const ListedParams& p, Stream stream) {
   visit_operands(p.is_paged ? "mla_attention" : "sparse_attention", p.y.dtype, [&]<class T>(T) {
     if constexpr (Arch::kWgmma) {
-      if (p.is_wide()) return launch_listed<ListedConfig<T, true>>(p, stream);
+      if (p.is_wide()) return launch_listed<ListedConfig<T, true, true>>(p, stream);
     }
-    launch_listed<ListedConfig<T, false>>(p, stream);
+    if (p.paged.fp8_columns || p.slotted.fp8_columns) return launch_listed<ListedConfig<T, false, true>>(p, stream);
+    launch_listed<ListedConfig<T, false, false>>(p, stream);
   });
 }
 

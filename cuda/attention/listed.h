@@ -13,8 +13,7 @@ struct ListedCache {
   int page_size;
   Divisor by_page;
   int fp8_columns;    // of a key, which come first
-  int scale_bytes;    // of a key
-  int64_t scales_at;  // within a page
+  int64_t scales_at;  // within a page, where each key has 8 bytes
 };
 
 // A token's list has two parts, and either may be missing: what it sees of its request's pages, and then its slots.
