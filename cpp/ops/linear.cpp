@@ -152,7 +152,7 @@ class Linear {
     const bool is_plain = !gated_ && !converts() && !choice_.tile &&
                           std::ranges::none_of(weights_, [&](const WeightArgument& w) { return needs_staging(w); });
     return is_plain && tokens_ <= MixedParams::kMostTokens && weights_.size() > 1 &&
-           weights_.size() <= MixedParams::kMostWeights;
+           weights_.size() <= MixedParams::kMostWeights && rows_ * x_.shape.back() <= MixedParams::kMostValues;
   }
 
   void run_mixed(const View& y, Target target) const {

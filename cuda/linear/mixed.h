@@ -8,6 +8,7 @@ namespace nybble {
 // y = x @ concatenate(weights)^T + bias, for a few tokens and weights of any layouts.
 struct MixedParams {
   static constexpr int kMostTokens = 8, kMostWeights = 4;
+  static constexpr int kMostValues = 5'000'000;  // beyond this, the tiled kernel's pipeline pays for its launches
 
   WeightView weights[kMostWeights];
   int count;

@@ -8,6 +8,7 @@ namespace nybble::NYBBLE_TIER {
 namespace {
 
 constexpr int64_t kMostDirectWeights = 500'000'000;  // beyond this the sort has paid for itself
+constexpr int64_t kMostDirectBytes = 80'000'000;     // likewise, for weights so wide that memory is the limit
 
 ExpertInput input_from(const Destination& y, int rows, int columns) {
   return {static_cast<uint8_t*>(y.data), y.dtype, y.stride, rows, round_up(columns, 8), y.row_scales, y.packs};
@@ -108,7 +109,9 @@ class Pass {
   // The direct kernels dequantize an expert once for each of its routes.
   bool sorts() const {
     if (p_.fp8_experts || p_.path != MoePath::kAuto) return p_.fp8_experts || p_.path == MoePath::kSorted;
-    const int64_t affordable = kMostDirectWeights / (int64_t{3} * p_.down.rows * p_.gate_up.outputs());
+    const int64_t weights = int64_t{3} * p_.down.rows * p_.gate_up.outputs(), affordable = kMostDirectWeights / weights;
+    const int bytes_each = visit_layout(p_.down.layout, []<class L>(L) { return L::Codes::kRowBytes / L::kColumns; });
+    if (routes_ * weights * bytes_each > kMostDirectBytes) return true;
     return p_.tokens > 1 && routes_ > least<int64_t>(least(p_.down.experts / 2, 128), affordable);
   }
 
