@@ -280,3 +280,13 @@ def test_with_low_bit_weights(device, name):
     case.arrays |= weights
     context = case.model().context(40)
     case.check(np.stack([*context.prefill(case.tokens[:33], all_logits=True), *map(context.step, case.tokens[33:])]))
+
+
+def test_a_layer_of_minimax_at_its_published_width(any_gpu):
+    """Every expert is chosen, so that rounding cannot change the choice. The oracle ignores `rotary_dim`."""
+    config = shapes.MINIMAX_M2 | {"num_hidden_layers": 1, "vocab_size": 2048, "num_local_experts": 8}
+    case = Case.random(
+        config | {"partial_rotary_factor": 0.5, "bos_token_id": 0, "eos_token_id": 1}, 300, device="cuda"
+    )
+    context = case.model().context(300)
+    case.check(np.stack([*context.prefill(case.tokens[:270], all_logits=True), *map(context.step, case.tokens[270:])]))
