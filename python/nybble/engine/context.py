@@ -103,7 +103,7 @@ class Context:
                 )
             self._sequence.check()
             logits = self._sequence.append(ids, all_logits)
-        if not -np.inf < logits.min() <= logits.max() < np.inf:  # isfinite would make an array as large
+        if not all(np.isfinite(row).all() for row in logits.reshape(-1, logits.shape[-1])):
             raise NonFiniteLogitsError
         foreign = frameworks.is_array(kind) and not isinstance(kind, np.ndarray)
         return frameworks.like(logits, kind) if foreign else logits

@@ -1,5 +1,6 @@
 """A model on a GPU. Its two paths, graphs and the megakernel, share the weights, the pages and the states."""
 
+import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -76,6 +77,7 @@ class GpuBackend(Backend):
         if architecture.mtp:
             self.drafter = DeviceMtpDrafter(architecture, self.memory, self.chunk_tokens, self.graphs, device)
         self._pinned: Buffer | None = None
+        self._downloading = threading.Lock()
 
         uploader, plan = Uploader(arrays, device, advance), None
         self._matrices = matrices = uploader.matrices(architecture)
@@ -153,6 +155,16 @@ class GpuBackend(Backend):
         for table in self._ngram_tables:
             table.lookup.check()
 
+    def download_logits(self, logits: DeviceArray) -> NDArray[np.float32]:
+        """One row, through pinned memory. Unlike the driver's own copy, that leaves the result in the CPU's cache."""
+        with self._downloading:
+            self.gpu.copy(self._pinned_logits.address, logits.address, logits.nbytes)
+            end, result = self.gpu.record(), np.empty(logits.shape, np.float32)
+            result.fill(0)  # its pages are mapped while the GPU still works
+            end.wait()
+            result[:] = self._pinned_logits.host_view().view(np.float32)
+        return result
+
     def check_health(self) -> None:
         """A kernel's failure is sticky: every later call reports it."""
         try:
@@ -169,6 +181,10 @@ class GpuBackend(Backend):
 
     def _new_graphs(self, table_width: int) -> Graphs:
         return Graphs(self.architecture.forward, self.memory.arrays, table_width, self.gpu, self.architecture.history)
+
+    @cached_property
+    def _pinned_logits(self) -> Buffer:
+        return self.gpu.allocate_pinned(4 * self.architecture.vocab_size)
 
     @cached_property
     def _sampling_arena(self) -> Arena:
@@ -204,10 +220,8 @@ class GpuSequence(Sequence):
             raise ValueError(f"cannot append {len(tokens)} tokens: the context has room for {self._room()}")
         self._refresh(len(self.tokens) + len(tokens))
         if not all_logits:
-            logits = np.empty(self._vocabulary, np.float32)
             self._feed(tokens, None)
-            logits.fill(0)  # its pages are mapped while the GPU still works
-            self._gpu.download(logits, self._logits.address)
+            logits = self._backend.download_logits(self._logits)
             self._backend.check_results()
             return logits
         rows = np.empty((len(tokens), self._vocabulary), np.float32)

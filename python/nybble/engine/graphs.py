@@ -124,7 +124,7 @@ def bucket(tokens: int) -> int:
     """
     if tokens == 1:
         return tokens
-    step = 16 if tokens <= 64 or tokens % 128 <= 16 else 64
+    step = 16 if tokens <= 64 else _FEW_TOKENS if tokens % 128 <= 16 else 64
     return -(-tokens // step) * step
 
 

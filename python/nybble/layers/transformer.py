@@ -129,9 +129,15 @@ def find(kind: type[_Part], node: object) -> list[_Part]:
 
 def _parts(node: object) -> list[object]:
     """A dataclass and all that its attributes hold. A tuple of parts stands for its items."""
-    if isinstance(node, tuple):
-        has_parts = node and (is_dataclass(node[0]) or isinstance(node[0], Vector))
-        return [part for item in node for part in _parts(item)] if has_parts else []
-    if isinstance(node, Tensor) or not hasattr(node, "__dataclass_fields__"):
-        return [node]
-    return [node, *(part for item in vars(node).values() if not isinstance(item, int | float) for part in _parts(item))]
+    found, pending = [], [node]
+    while pending:
+        if (node := pending.pop()) is None or (kind := type(node)) in (int, float, bool, str):
+            continue
+        if isinstance(node, tuple):
+            if node and (is_dataclass(node[0]) or isinstance(node[0], Vector)):
+                pending += reversed(node)
+            continue
+        found.append(node)
+        if kind is not Tensor and hasattr(kind, "__dataclass_fields__"):
+            pending += reversed(vars(node).values())
+    return found
