@@ -90,6 +90,25 @@ def test_other_kinds_of_layers(tmp_path, any_gpu, name):
     check_family(tmp_path, FAMILIES[name], 40)
 
 
+def check_gated_streams(folder, monkeypatch):
+    """A step's sums are within `hyper_mix`, and those of a longer prompt before it."""
+    case, names, run = qwen4.case_of("qwen4", 68), set(), nybble.Communicator._run
+    monkeypatch.setattr(
+        nybble.Communicator, "_run", lambda self, name, *rest: names.add(name) or run(self, name, *rest)
+    )
+    case.check(logits_of(load(write_model(folder, case.config, case.arrays), 2), case.tokens[:14], steps=2))
+    assert {"all_reduce", "all_reduce_hyper_mix"} <= names
+
+
+def test_gated_streams(tmp_path, any_gpu, monkeypatch):
+    check_gated_streams(tmp_path, monkeypatch)
+
+
+def test_emulated_gated_streams(tmp_path, emulated, monkeypatch):
+    emulated()
+    check_gated_streams(tmp_path, monkeypatch)
+
+
 def olmo(folder):
     """Its norms span the ranks' heads, and follow the sums."""
     config = FAMILIES["olmo2"] | {"vocab_size": 284}

@@ -53,6 +53,10 @@ class Exchange(ABC):
         wholes = (call("rms_norm", [self.gather(x), weight], _norm_options(x, eps))[0] for x, weight in pairs)
         return [y.reshape(len(y), self.size, -1)[:, self.rank] for y in wholes]
 
+    def fused_with(self, streams: Array) -> Communicator | None:
+        """For `hyper_mix`, if it can sum a branch on its way to these residual streams."""
+        return None
+
     def check(self) -> None:  # noqa: B027 - only our kernels report later
         """Raises if a call that has ended has failed."""
 
@@ -125,6 +129,9 @@ class _OverPeerMemory(Exchange):
     def norm(self, xs: Sequence[Array], weights: Sequence[Array], eps: float) -> Sequence[Array]:
         own = [weight[: x.shape[1]] for x, weight in zip(xs, weights, strict=True)]
         return cast(Sequence[Array], self._communicator.sharded_rms_norm(xs, own, eps=eps))
+
+    def fused_with(self, streams: Array) -> Communicator | None:
+        return self._communicator if self._communicator._fused_message(streams) else None
 
     def check(self) -> None:
         self._communicator.check()

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+from nybble.collectives import Communicator
 from nybble.frameworks import Array
 from nybble.layers.batch import Batch
 from nybble.layers.norm import Norm, Residual, repeated
 from nybble.layers.parameters import Linear, Tensor, Vector
+from nybble.layers.ranks import Partial
 from nybble.layers.transformer import Architecture
 from nybble.ops.hyper import hyper_mix
 from nybble.ops.norms import sandwich_norm
@@ -23,9 +25,11 @@ class GatedMix(Norm):
         super().__post_init__()
         self.in_proj, self.out_proj = Linear(*filter(None, (self.down, self.inject))), Linear(self.up)
 
-    def mix(self, streams: Array, y: Array | None, logits: Array | None) -> tuple[Array, Array | None, Array]:
+    def mix(
+        self, streams: Array, y: Array | None, logits: Array | None, sum_over: Communicator | None = None
+    ) -> tuple[Array, Array | None, Array]:
         weights = self.in_proj.unpadded().weight, self.out_proj.weight
-        return hyper_mix(streams, self.scales.array, *weights, y=y, logits=logits, eps=self.eps)
+        return hyper_mix(streams, self.scales.array, *weights, y=y, logits=logits, eps=self.eps, sum_over=sum_over)
 
 
 class GatedStreams(Residual):
@@ -33,20 +37,29 @@ class GatedStreams(Residual):
 
     def __init__(self, streams: Array, batch: Batch) -> None:
         super().__init__(streams, 1.0, batch.dtype, batch.wide_dtype)
-        self._y = self._logits = None
+        self._y: Array | None = None
+        self._logits: Array | None = None
 
     def add(self, branch: Array, norm: Norm | None = None, factor: Vector | None = None) -> None:
-        is_narrowed = branch.dtype != self.stream.dtype  # where the tensor cores take no bfloat16
-        self._y = sandwich_norm(None, branch, out_dtype=self._dtype)[0] if is_narrowed else branch
+        self._y = branch
 
     def take_branch(self) -> tuple[Array | None, Array | None]:
         """The last block's result and its logits, for the op that adds them."""
-        pending, self._y, self._logits = (self._y, self._logits), None, None
-        return pending
+        y, logits, self._y, self._logits = self._y, self._logits, None, None
+        y = y.exchange.sum(y.term) if isinstance(y, Partial) else y
+        is_narrowed = y is not None and y.dtype != self.stream.dtype  # where the tensor cores take no bfloat16
+        return sandwich_norm(None, y, out_dtype=self._dtype)[0] if is_narrowed else y, logits
 
     def normalized(self, norm: Norm | None) -> Array:
         assert isinstance(norm, GatedMix)
-        x, self._logits, self.stream = norm.mix(self.stream, *self.take_branch())
+        y, ranks = self._y, None
+        if (
+            isinstance(y, Partial)
+            and y.term.dtype == self.stream.dtype
+            and (ranks := y.exchange.fused_with(self.stream))
+        ):
+            self._y = y.term
+        x, self._logits, self.stream = norm.mix(self.stream, *self.take_branch(), ranks)
         return x
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from nybble.collectives.exchanges import Exchange
 from nybble.frameworks import Array
 from nybble.layers.gemma4 import SideExperts
+from nybble.layers.mhc import WithMhc
 from nybble.layers.parameters import Linear, Tensor, Vector
 from nybble.layers.ranks import Partial, Ranks
 from nybble.layers.transformer import Architecture, Layer
@@ -38,7 +39,9 @@ class _Head(Linear):
 def sharded(model: Architecture, ranks: Ranks) -> Architecture:
     """Without an MTP head. Every rank has the whole embedding, of which a step reads only a row for each token."""
     rows = None if model.vocab_size % ranks.size else ranks.share(model.vocab_size)
-    layers = tuple(_with_shares(layer, ranks, type(layer) is Layer and model.streams == 1) for layer in model.layers)
+    layers = tuple(
+        _with_shares(layer, ranks, type(layer) is Layer and not isinstance(model, WithMhc)) for layer in model.layers
+    )
     own = replace(model, layers=layers, head=rows.of(model.head) if rows else model.head, mtp=None)
     if rows:
         own.lm_head = _Head(own.head, ranks.exchange)
