@@ -59,6 +59,11 @@ NYBBLE_DEVICE Words<4> dequantized_latents(Words<2> codes, float scale) {
   return pairs;
 }
 
+// Of a key in global memory, or null.
+struct Source {
+  const uint8_t *key, *second;  // its value, or in FP8 its scales
+};
+
 // A lane's eighth of each 64 columns of a latent in FP8.
 struct Fp8Row {
   int panels;  // of codes
@@ -150,20 +155,31 @@ class ListedSplit {
 
   NYBBLE_DEVICE const ListedCache& cache_of(int first) const { return first < paged_ ? p_.paged : p_.slotted; }
 
-  // A tile before it is copied, so that nothing waits for the indices.
+  // Lane i loads the page or the slot of its warp's key i, a tile before that is copied. An int32 is checked only then,
+  // so that nothing waits for it.
   NYBBLE_DEVICE void look_up(int first) {
-#pragma unroll
-    for (int i = 0; i < kLaneKeys; ++i) {
-      const int key = first + warp_ * kWarpKeys + 4 * i + lane_ / 8;
-      if (first < paged_) {
-        const int index = (oldest_ + key) / p_.paged.by_page;
-        pages_[i] = key < paged_ && key < end_ ? p_.page_table(request_, index) : -1;
-        rows_[i] = oldest_ + key - index * p_.paged.page_size;
-      } else {
-        const int slot = key < end_ ? p_.slots(token_, key - round_up(paged_, C::kKeys)) : -1;
-        pages_[i] = slot < 0 ? -1 : int(slot / p_.slotted.by_page), rows_[i] = slot - pages_[i] * p_.slotted.page_size;
-      }
+    const int key = first + warp_ * kWarpKeys + lane_ % kWarpKeys;
+    const bool is_paged = first < paged_;
+    const Indices& list = is_paged ? p_.page_table : p_.slots;
+    const int row = is_paged ? request_ : token_;
+    const int column = is_paged ? int((oldest_ + key) / p_.paged.by_page) : key - round_up(paged_, C::kKeys);
+    index_ = -1;
+    if (key >= (is_paged ? least(paged_, end_) : end_)) return;
+    if (list.is_wide) {
+      index_ = list(row, column);
+    } else {
+      index_ = static_cast<const int32_t*>(list.data)[row * list.row_stride + column * list.column_stride];
     }
+  }
+
+  NYBBLE_DEVICE Source looked_up(int first) const {
+    const ListedCache& cache = cache_of(first);
+    const bool is_paged = first < paged_;
+    if (unsigned(index_) >= (is_paged ? p_.page_table.limit : p_.slots.limit)) return {};
+    const int place = is_paged ? oldest_ + first + warp_ * kWarpKeys + lane_ % kWarpKeys : index_;
+    const int before = place / cache.by_page, page = is_paged ? index_ : before, row = place - before * cache.page_size;
+    return {cache.keys(page, row, kv_head_),
+            C::kFp8 ? cache.keys(page, 0, 0) + cache.scales_at + 8 * row : cache.values(page, row, kv_head_)};
   }
 
   NYBBLE_DEVICE uint16_t* place_of(int stage, int i) const {
@@ -178,14 +194,14 @@ class ListedSplit {
                [&](int panel) { ptx::copy_piece(to + panel * 64 * C::kKeys, from + 128 * panel, 64 * panel < own); });
   }
 
-  NYBBLE_DEVICE Fp8Row load_fp8(const ListedCache& cache, int page, int row) const {
+  NYBBLE_DEVICE Fp8Row load_fp8(const ListedCache& cache, const uint8_t* row, const uint8_t* scales) const {
     Fp8Row own = {.panels = cache.fp8_columns / 64};
-    if (page < 0) return own;
-    const auto* codes = reinterpret_cast<const Words<2>*>(cache.keys(page, row, 0));
+    if (!row) return own;
+    const auto* codes = reinterpret_cast<const Words<2>*>(row);
 #pragma unroll
     for (int panel = 0; panel < 8; ++panel)
       if (panel < own.panels) own.codes[panel] = codes[8 * panel + lane_ % 8];
-    own.exponents = reinterpret_cast<const Words<2>*>(cache.keys(page, 0, 0) + cache.scales_at)[row];
+    own.exponents = *reinterpret_cast<const Words<2>*>(scales);
     const Words<2>* turned = codes + 8 * own.panels + lane_ % 8 * 2;  // a page is aligned to only 8 bytes
     if (cache.fp8_columns + lane_ % 8 * 8 < p_.dim)
       own.turned = {turned[0].at[0], turned[0].at[1], turned[1].at[0], turned[1].at[1]};
@@ -205,22 +221,24 @@ class ListedSplit {
   // FP8 passes through registers. The narrow form has enough of them to keep it there until `land`.
   NYBBLE_DEVICE void request(int first, int stage) {
     const ListedCache& cache = cache_of(first);
-    uint32_t bits = 0;
+    const Source own = looked_up(first);
 #pragma unroll
     for (int i = 0; i < kLaneKeys; ++i) {
-      const int page = pages_[i], row = rows_[i];
+      auto shared = [&](const uint8_t* address) {
+        return reinterpret_cast<const uint8_t*>(__shfl_sync(kAllLanes, uintptr_t(address), 4 * i + lane_ / 8));
+      };
+      const uint8_t* key = shared(own.key);
       if (!C::kFp8 || !cache.fp8_columns) {
-        copy_row(place_of(stage, i), cache.keys(page, row, kv_head_), p_.dim, page >= 0);
+        copy_row(place_of(stage, i), key, p_.dim, key);
       } else if constexpr (C::kWide) {
-        store_fp8(place_of(stage, i), load_fp8(cache, page, row));
+        store_fp8(place_of(stage, i), load_fp8(cache, key, shared(own.second)));
       } else {
-        in_flight_[i] = load_fp8(cache, page, row);
+        in_flight_[i] = load_fp8(cache, key, shared(own.second));
       }
-      if (!C::kWide && !C::kFp8 && p_.has_values)
-        copy_row(place_of(stage, i) + kMaxAttentionDim * C::kKeys, cache.values(page, row, kv_head_), p_.value_dim,
-                 page >= 0);
-      bits |= ((__ballot_sync(kAllLanes, page >= 0) & 0x01010101) * 0x01020408 >> 24) << 4 * i;
+      if (!C::kFp8 && p_.has_values)
+        copy_row(place_of(stage, i) + kMaxAttentionDim * C::kKeys, shared(own.second), p_.value_dim, key);
     }
+    const uint32_t bits = __ballot_sync(kAllLanes, own.key != nullptr);
     if (lane_ == 0) reinterpret_cast<uint8_t*>(&found(stage))[warp_] = bits;
     ptx::commit_pieces();
     look_up(first + C::kKeys);
@@ -346,16 +364,20 @@ class ListedSplit {
       float* partial = p_.partial(first_row + head, split_);
       if (p_.split_count > 1 && own_column(0) + lane_ % 4 == 0)
         *reinterpret_cast<float4*>(partial + p_.value_dim) = {softmax_.peaks[0][lower], total, float(used), 0};
+      auto for_pairs = [&](auto visit) {
 #pragma unroll
-      for (int j = 0; j < C::kDim / 8; ++j) {
-        const int column = own_column(j / 2) + j % 2 * 8;
-        const float* sums = softmax_.out[0][j / 2][j % 2] + 2 * lower;
-        if (used == 1) {
+        for (int j = 0; j < C::kDim / 8; ++j)
+          visit(own_column(j / 2) + j % 2 * 8, softmax_.out[0][j / 2][j % 2] + 2 * lower);
+      };
+      if (used > 1) {
+        for_pairs([&](int column, const float* sums) {
+          if (column < p_.value_dim) reinterpret_cast<float2*>(partial + column)[lane_ % 4] = {sums[0], sums[1]};
+        });
+      } else {
+        for_pairs([&](int column, const float* sums) {
           reinterpret_cast<uint32_t*>(queries().at(head, column))[lane_ % 4] =
               T::pack(sums[0] * factor, sums[1] * factor);
-        } else if (column < p_.value_dim) {
-          reinterpret_cast<float2*>(partial + column)[lane_ % 4] = {sums[0], sums[1]};
-        }
+        });
       }
     }
     if (used > 1) return;
@@ -372,7 +394,7 @@ class ListedSplit {
   int lane_, warp_, token_, split_, kv_head_, first_head_, heads_;
   int request_ = 0, oldest_ = 0, paged_ = 0;  // the token sees so many keys of its request, from the oldest on
   int end_;                                   // of this split, in the list
-  int pages_[kLaneKeys], rows_[kLaneKeys];    // of the lane's keys in the next tile; a page of -1 is none
+  int index_;                                 // from `look_up`
   Fp8Row in_flight_[kLaneKeys];
   flash::Softmax<C> softmax_;
 };
