@@ -4,7 +4,6 @@ On a GPU they run within an arena's scope, like every op of a forward.
 """
 
 import os
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -32,6 +31,8 @@ _TIMEOUT = 30.0  # for a rank that hangs. One that dies is noticed at once
 
 class Exchange(ABC):
     """Arrays are ``[T, width]``, of the same shape on all ranks, and contiguous except in `norm`."""
+
+    is_batch_invariant = True  # a row's sum has the same bits whatever rows come with it
 
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
@@ -159,7 +160,7 @@ class _ThroughNccl(Exchange):
         except RuntimeError as error:
             raise RuntimeError(f"{reason}, and {error}") from None
         self._nccl = nccl.Nccl(rank, size, gather, device)
-        self._aborting = threading.Thread(target=self._nccl.abort, daemon=True)
+        self.is_batch_invariant = size == 2  # NCCL's order of the terms depends on the message's size
 
     def sum(self, x: Array) -> Array:
         y = _empty(x.shape, x)
@@ -177,8 +178,7 @@ class _ThroughNccl(Exchange):
         return y
 
     def abort(self) -> None:
-        if self._aborting.ident is None:
-            self._aborting.start()
+        self._nccl.abort()
 
 
 def _empty(shape: Sequence[int], like: DeviceArray) -> DeviceArray:

@@ -1,9 +1,13 @@
 """The few calls of NCCL that a tensor-parallel model needs, for GPUs that cannot write to each other's memory."""
 
 import ctypes
-from collections.abc import Callable
+import os
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from ctypes import c_int, c_size_t, c_void_p
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -12,6 +16,9 @@ from nybble.runtime.arrays import DeviceArray
 from nybble.runtime.driver import Device
 
 _TYPES, _SUM = {"uint8": 1, "float16": 6, "float32": 7, "bfloat16": 9}, 0  # of nccl.h
+_POLL_SECONDS = 0.05
+
+Gather = Callable[[Any], list[Any]]
 
 
 class _UniqueId(ctypes.Structure):
@@ -47,21 +54,52 @@ def _call(name: str, *arguments: object) -> None:
         raise RuntimeError(f"{name} failed: {library().ncclGetErrorString(status).decode()}")
 
 
+@contextmanager
+def _on_loopback() -> Iterator[None]:
+    """All ranks are on this host, but NCCL would listen on its network, unless the user has chosen an interface."""
+    is_chosen = "NCCL_SOCKET_IFNAME" in os.environ
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    try:
+        yield
+    finally:
+        if not is_chosen:
+            os.environ.pop("NCCL_SOCKET_IFNAME", None)
+
+
+def _together(work: Callable[[], object], gather: Gather) -> None:
+    """NCCL waits for a lost rank for ever. So a thread does the work, while `gather` can raise and Ctrl-C can come."""
+    result = Future[object]()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, name="nybble nccl", daemon=True).start()
+    while True:
+        if is_done := bool(wait([result], _POLL_SECONDS).done):
+            result.result()
+        if all(gather(is_done)):
+            return
+
+
 class Nccl:
     """Arrays are contiguous. Calls need the device to be current, and can be captured."""
 
-    def __init__(self, rank: int, size: int, gather: Callable[[Any], list[Any]], device: Device) -> None:
+    def __init__(self, rank: int, size: int, gather: Gather, device: Device) -> None:
         key, self._handle, self._device = _UniqueId(), c_void_p(), device
-        if rank == 0:
-            _call("ncclGetUniqueId", key)
-        key = _UniqueId.from_buffer_copy(gather(bytes(key))[0])
-        with device.current():
-            _call("ncclCommInitRank", self._handle, size, key, rank)
-            # NCCL connects the ranks in its first calls, which would make a capture wait for the peers.
-            scratch = DeviceArray.empty((size, 64), "float32", device.index)
-            self.all_reduce(scratch, scratch, device.stream_handle)
-            self.all_gather(scratch[rank], scratch, device.stream_handle)
-        device.synchronize()
+        self._aborting = threading.Thread(target=self._abort, name="nybble nccl", daemon=True)
+        with _on_loopback():
+            if rank == 0:
+                _call("ncclGetUniqueId", key)
+            key = _UniqueId.from_buffer_copy(gather(bytes(key))[0])
+            _together(partial(self._join, rank, size, key), gather)
+        try:
+            _together(partial(self._warm_up, rank, size), gather)
+        except BaseException:
+            self.abort()
+            raise
 
     def all_reduce(self, x: DeviceArray, y: DeviceArray, stream: int) -> None:
         count, type = x.nbytes // x.dtype.itemsize, _TYPES[x.dtype.name]
@@ -80,6 +118,23 @@ class Nccl:
         self._device._call(cu.cuMemcpy2DAsync, copy, stream)
 
     def abort(self) -> None:
-        """Ends the kernels that wait for a peer. It returns only when no graph with a call is left."""
+        """Ends the kernels that wait for a peer. A thread does it, since NCCL waits until no graph has a call."""
+        if self._aborting.ident is None:
+            self._aborting.start()
+
+    def _join(self, rank: int, size: int, key: _UniqueId) -> None:
+        with self._device.current():
+            _call("ncclCommInitRank", self._handle, size, key, rank)
+
+    def _warm_up(self, rank: int, size: int) -> None:
+        """NCCL connects the ranks in its first calls, which would make a capture wait for the peers."""
+        device = self._device
+        with device.current():
+            scratch = DeviceArray.empty((size, 64), "float32", device.index)
+            self.all_reduce(scratch, scratch, device.stream_handle)
+            self.all_gather(scratch[rank], scratch, device.stream_handle)
+        device.synchronize()
+
+    def _abort(self) -> None:
         with self._device.current():
             library().ncclCommAbort(self._handle)
