@@ -1,8 +1,8 @@
 """The host's peak memory while a large checkpoint loads on a GPU.
 
-    python benchmarks/loading.py dense      # bf16, at the widths of Qwen3-32B
-    python benchmarks/loading.py experts    # FP8 experts, at the widths of MiniMax-M2
+Run from the repository's root: python -m benchmarks.loading dense|experts [--gigabytes 20] [--ranks 1 2]
 
+"dense" is bf16 at the widths of Qwen3-32B, and "experts" has FP8 experts at the widths of MiniMax-M2.
 It writes random weights, with as many layers as make the size, and loads them in a new process.
 """
 
@@ -17,6 +17,7 @@ import time
 from contextlib import suppress
 from math import prod
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -26,7 +27,7 @@ from nybble.loading.values import stored_tensors
 from nybble.models import describe
 
 # fmt: off
-CONFIGS = {
+CONFIGS: dict[str, dict[str, Any]] = {
     "dense": {"model_type": "qwen3", "vocab_size": 151936, "hidden_size": 5120, "intermediate_size": 25600,
               "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 128, "tie_word_embeddings": False},
     "experts": {"model_type": "minimax_m2", "vocab_size": 200064, "hidden_size": 3072, "intermediate_size": 1536,
@@ -37,14 +38,14 @@ CONFIGS = {
 ITEM_BYTES = {"BF16": 2, "F8_E4M3": 1, "F32": 4}
 
 
-def header_of(config):
+def header_of(config: dict[str, Any]) -> tuple[dict[str, Any], int]:
     """That of a safetensors file, and the bytes that follow it."""
     names = {f"model.layers.{i}.block_sparse_moe.experts.0.w1.weight" for i in range(config["num_hidden_layers"])}
     header, end = {}, 0
     for tensor in stored_tensors(describe(config, names)):
         parts = {tensor.name: ("BF16", tensor.shape)}
         if ".experts." in tensor.name:
-            blocks = [size // 128 for size in tensor.shape]
+            blocks = tuple(size // 128 for size in tensor.shape)
             parts = {tensor.name: ("F8_E4M3", tensor.shape), f"{tensor.name}_scale_inv": ("F32", blocks)}
         for name, (dtype, shape) in parts.items():
             start, end = end, end + prod(shape) * ITEM_BYTES[dtype]
@@ -52,7 +53,7 @@ def header_of(config):
     return header, end
 
 
-def write(folder, config, size):
+def write(folder: Path, config: dict[str, Any], size: float) -> None:
     config = config | {"num_hidden_layers": 1}
     while (layout := header_of(config))[1] < size:
         config["num_hidden_layers"] += 1
@@ -71,7 +72,7 @@ def write(folder, config, size):
     print(f"Wrote {layout[1] / 1e9:.1f} GB, in {config['num_hidden_layers']} layers", flush=True)
 
 
-def load(folder, ranks):
+def load(folder: str, ranks: int) -> None:
     start = time.perf_counter()
     model = nybble.load(folder, device="cuda:" + ",".join("0" * ranks), tensor_parallel=ranks)
     seconds = time.perf_counter() - start
@@ -79,9 +80,9 @@ def load(folder, ranks):
     print(f"Loaded in {seconds:.1f} s", flush=True)
 
 
-def watch(process):
+def watch(process: subprocess.Popen[bytes]) -> None:
     """Prints the peak resident memory of it and of each child, which includes the pages of mapped files."""
-    peaks = {}
+    peaks: dict[str, int] = {}
     while process.poll() is None:
         for path in Path("/proc").glob("[0-9]*/status"):
             with suppress(OSError):
@@ -93,7 +94,7 @@ def watch(process):
     print("Peak memory of each rank:", ", ".join(f"{size * 1024 / 1e9:.2f} GB" for size in peaks.values()))
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", choices=CONFIGS)
     parser.add_argument("--gigabytes", type=float, default=20)
@@ -102,15 +103,16 @@ def main():
     parser.add_argument("--load", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.load:
-        return load(options.load, *options.ranks)
+        load(options.load, *options.ranks)
+        return
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         write(Path(folder), CONFIGS[options.model], options.gigabytes * 1e9)
+        command = [sys.executable, "-m", "benchmarks.loading", options.model, "--load", folder]
         for ranks in options.ranks:
-            process = subprocess.Popen([sys.executable, __file__, options.model, "--load", folder, f"--ranks={ranks}"])
+            process = subprocess.Popen([*command, f"--ranks={ranks}"])
             watch(process)
             if process.returncode:
                 sys.exit(process.returncode)
-    return None
 
 
 if __name__ == "__main__":
