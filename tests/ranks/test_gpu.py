@@ -153,7 +153,11 @@ def test_a_prompt_that_takes_several_messages(tmp_path, any_gpu):
 
 def test_emulated_gpus_without_peer_access(tmp_path, emulated):
     emulated(has_peer_access=False)
-    assert isinstance(check(tmp_path, olmo(tmp_path), 2)._backend.exchange, exchanges._ThroughNccl)
+    backend = check(tmp_path, olmo(tmp_path), 2)._backend
+    assert isinstance(backend.exchange, exchanges._ThroughNccl)
+    assert backend.verifies_exactly()
+    backend.exchange.is_batch_invariant = False  # as with more ranks
+    assert not backend.verifies_exactly()
 
 
 def test_nccl(tmp_path, any_gpu):

@@ -6,20 +6,23 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import nybble
-from nybble.engine import team
-from nybble.engine.eager import CpuBackend
+from nybble.checkpoint import Checkpoint
+from nybble.engine import memory, team
+from nybble.engine.eager import CpuBackend, CpuSequence
 from nybble.runtime import driver
+from support import qwen4
 from support.checkpoints import write_model
 from support.command_line import run_command, write_chat_model
 from support.errors import refused
 from support.families import FAMILIES
 from support.models import TINY, arrays_of, oracle_logits, random_model, random_tokens, relative_error
-from support.ranks import KINDS, followers, is_alive, logits_of, written
+from support.ranks import KINDS, followers, is_alive, logits_of, on_cpu_ranks, written
 from support.servers import Server, eventually, finish
 
 CONFIG = KINDS["hybrid"]
@@ -33,6 +36,14 @@ def grow(self, entries, purpose, usual=HostPool._grow):
     usual(self, entries, purpose)
 
 HostPool._grow = grow
+"""
+FAILED_READ = """
+from nybble.engine.eager import CpuBackend
+
+def check_results(self):
+    raise ValueError("the disk has failed")
+
+CpuBackend.check_results = check_results
 """
 
 
@@ -90,6 +101,15 @@ def test_an_interrupt_in_a_step_changes_no_rank(model, hybrid, monkeypatch):
     assert relative_error(context.prefill(TOKENS[9:12]), oracle_logits(hybrid[1], TOKENS[:12])[-1]) < 1e-4
 
 
+def test_an_interrupt_after_the_last_step_takes_it_back_on_no_rank(model, hybrid, monkeypatch):
+    context, append = model.context(), CpuSequence.append
+    with monkeypatch.context() as patch:
+        patch.setattr(CpuSequence, "append", lambda *given: (append(*given), signal.default_int_handler(2, None)))
+        with pytest.raises(KeyboardInterrupt):
+            context.prefill(TOKENS[:9])
+    assert relative_error(context.step(TOKENS[9]), oracle_logits(hybrid[1], TOKENS[:10])[-1]) < 1e-4
+
+
 def test_a_cancelled_request_leaves_the_ranks_in_step(model, hybrid):
     for _ in range(5):
         model.stream(TOKENS[::-1], max_tokens=1000, stop_tokens=()).close()
@@ -122,6 +142,13 @@ def test_windows_a_rank_without_memory_and_the_end_of_a_model(tmp_path, monkeypa
     del model
     gc.collect()
     assert not is_alive(pid)
+
+
+def test_a_rank_whose_step_has_failed_does_not_go_on(hybrid, monkeypatch, capfd):
+    monkeypatch.setattr(team, "PROGRAM", team.PROGRAM.replace("main()", f"exec({FAILED_READ!r}); main()"))
+    with refused("rank 1 of 2 ended with status 1", RuntimeError):
+        nybble.load(hybrid[0], device="cpu", tensor_parallel=2).generate([1])
+    assert "the disk has failed" in capfd.readouterr().err
 
 
 def test_a_rank_that_dies_ends_every_request_and_the_other_ranks(hybrid):
@@ -161,6 +188,49 @@ def test_a_load_that_fails_leaves_no_rank(tmp_path, monkeypatch):
     with refused("tensor model.norm.weight has shape"):
         nybble.load(write_model(tmp_path, TINY["llama"], arrays), device="cpu", tensor_parallel=2)
     assert [process.returncode is None for process in started] == [False]
+
+
+def test_a_rank_that_dies_while_loading(hybrid, monkeypatch):
+    monkeypatch.setattr(team, "PROGRAM", "import os; os.kill(os.getpid(), 9)")
+    with refused("rank 1 of 2 was killed by signal 9", RuntimeError):
+        nybble.load(hybrid[0], device="cpu", tensor_parallel=2)
+
+
+@pytest.mark.parametrize("kind", [SystemExit, TimeoutError])
+def test_an_exception_while_rank_0_waits_ends_the_ranks(monkeypatch, kind):
+    """As from the handler of a signal. The answer that it has missed would be taken for the next."""
+
+    def receive(*_):
+        raise kind("time is up")
+
+    monkeypatch.setattr(team, "PROGRAM", "import time; time.sleep(60)")
+    monkeypatch.setattr(team.Team, "_receive", receive)
+    (ranks := team.Team(2)).start()
+    with pytest.raises(SystemExit if kind is SystemExit else RuntimeError, match="time is up"):
+        ranks.ask("grow")
+    assert not is_alive(ranks._processes[0].pid)
+    with refused("a step failed on rank 0.*time is up", RuntimeError):
+        ranks.ask("grow")
+
+
+def test_the_copies_of_all_ranks_must_fit_the_host(hybrid, monkeypatch):
+    """One rank's model fits exactly, but each of two has the embedding."""
+    needed = 4 * memory.parameters(nybble.load(hybrid[0], device="cpu")._architecture)
+    monkeypatch.setattr(memory, "available", lambda: needed)
+    monkeypatch.setattr(memory, "gc", SimpleNamespace(collect=lambda: None))  # which is slow beside torch
+    with refused("the model needs .* of memory on the CPU", MemoryError):
+        on_cpu_ranks(hybrid[0], 2, lambda model: None)
+
+
+def test_an_ngram_table_is_downloaded_before_the_ranks_start(tmp_path, monkeypatch):
+    config, opened, locate = qwen4.CONFIGS["qwen4_exp"], set(), Checkpoint._locate
+    arrays = arrays_of(random_model(config))
+    write_model(tmp_path, config, arrays, shards=len(arrays))
+    monkeypatch.setattr(Checkpoint, "_locate", lambda self, name: opened.add(name) or locate(self, name))
+    monkeypatch.setattr(team.Team, "start", lambda self: sys.exit())
+    with pytest.raises(SystemExit):
+        nybble.load(tmp_path, device="cpu", tensor_parallel=2)
+    assert opened >= {path.name for path in tmp_path.glob("*.safetensors")}
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,8 @@ def bench(
     limit = meters.read_limit(gpu)
     print(f"Memory   {read / 1e9:,.0f} GB/s, {read / limit:.0%} of the {limit / 1e9:,.0f} GB/s that {gpu.name} reads")
     efficiency = speed.tokens_per_joule(context, tokens, lambda: meters.joules(gpu), **sampling)
-    print(f"Energy   {efficiency:.2f} tokens/J" if efficiency else "Energy   unknown: NVML does not report it")
+    unit = "tokens/J" if tensor_parallel == 1 else "tokens/J, counting only rank 0's GPU"
+    print(f"Energy   {efficiency:.2f} {unit}" if efficiency else "Energy   unknown: NVML does not report it")
 
 
 def _write_trace(path: Path, model: Model, decode: Callable[[], object]) -> None:

@@ -63,6 +63,7 @@ class Follower:
         self._line.answer(lambda: backend.graphs.prepare(segments, all_logits))
 
     def forward(self, segments: list[Segment], all_logits: bool, drawn: list[Drawn]) -> None:
+        self._backend.check_results()  # rank 0 would go on adding this rank's wrong terms
         self._backend.forward(segments, all_logits, drawn)
 
     def grow(self, pool: int, entries: int, purpose: str) -> None:

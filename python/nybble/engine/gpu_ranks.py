@@ -45,6 +45,13 @@ class GpuRank(GpuBackend):
         self.exchange = exchange
         super().__init__(architecture, arrays, advance, device, None, cache_memory)
 
+    def verifies_exactly(self) -> bool:
+        return self.exchange.is_batch_invariant and super().verifies_exactly()
+
+    def check_results(self) -> None:
+        self.exchange.check()
+        super().check_results()
+
     def _new_graphs(self, table_width: int) -> _Graphs:
         forward = partial(_forward, self.architecture, self.exchange)
         return _Graphs(forward, self.memory.arrays, table_width, self.gpu, self.architecture.history)
@@ -64,16 +71,16 @@ class GpuLeader(Leader, GpuRank):
                 if not self.memory.reclaim():
                     raise
                 self._prepare(segments, all_logits)
-        with self._in_step(segments, all_logits, []):
+        with self.team.in_step():
+            self.team.tell("forward", segments, all_logits, [])
             return super().forward(segments, all_logits, drawn)
 
     def check_results(self) -> None:
         try:
-            self.exchange.check()
+            super().check_results()
         except RuntimeError as error:
             self.team.end(f"{str(error).partition(';')[0]}; load the model again")
         self.team.check()
-        super().check_results()
 
     def check_health(self) -> None:
         super().check_health()

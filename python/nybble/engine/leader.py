@@ -1,13 +1,12 @@
 """Rank 0 of a tensor-parallel model. It alone schedules and samples, and tells the others each step and pool change."""
 
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nybble._checks import one_line
 from nybble.dispatch.adapters.numpy import observing
 from nybble.engine.batching import Drawn, Segment
 from nybble.engine.eager import CpuBackend, CpuSequence
@@ -94,17 +93,6 @@ class Leader(Backend):
     def fault(self, fault: str) -> None:
         self._fault = fault
 
-    @contextmanager
-    def _in_step(self, *arguments: object) -> Iterator[None]:
-        """Once the others have begun a step, nothing may keep this rank from it."""
-        with uninterrupted():
-            self.team.tell("forward", *arguments)
-            try:
-                yield
-            except Exception as error:
-                self.team.end(f"a step failed on rank 0 ({one_line(error)}); load the model again")
-                raise RuntimeError(self.team.fault) from error
-
 
 class CpuLeader(Leader, CpuBackend):
     def sequence(self, capacity: int) -> "_CpuSequence":
@@ -112,7 +100,8 @@ class CpuLeader(Leader, CpuBackend):
 
     def forward(self, segments: list[Segment], all_logits: bool, drawn: Iterable[Drawn] = ()) -> Array:
         drawn = list(drawn)
-        with self._in_step(segments, all_logits, drawn), observing(lambda _: None):  # the engine's would abandon it
+        with self.team.in_step(), observing(lambda _: None):  # the engine's observer would abandon the step
+            self.team.tell("forward", segments, all_logits, drawn)
             return super().forward(segments, all_logits, drawn)
 
 
@@ -129,5 +118,6 @@ class _CpuSequence(CpuSequence):
             try:
                 return super().append(tokens, all_logits)
             except BaseException:
-                team.mention("restore", self._slot)
+                if len(self.tokens) < length:  # or it came so late that this rank keeps the tokens
+                    team.mention("restore", self._slot)
                 raise

@@ -3,14 +3,18 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
+
 from nybble.collectives.exchanges import Exchange, connect
 from nybble.engine.devices import Placement
 from nybble.engine.eager import CpuBackend
 from nybble.engine.leader import CpuLeader, Leader
+from nybble.engine.memory import check_host_memory, parameters
 from nybble.engine.sequence import Backend
 from nybble.engine.team import Team
 from nybble.layers import Architecture, Ranks
 from nybble.layers.sharding import sharded
+from nybble.loading.ngram_tables import open_tables
 from nybble.loading.values import Value, check_names
 
 
@@ -20,6 +24,7 @@ def lead(
     """Starts the other ranks, which read the same `files`, and loads rank 0's share."""
     check_names(architecture, arrays)
     placement.check(architecture)
+    open_tables(architecture, arrays)  # which downloads their files, as only this rank can
     team = Team(len(devices))
     try:
         team.start()
@@ -40,6 +45,10 @@ def load_share(
 ) -> Backend:
     """Rank 0 has the `team`."""
     own = sharded(whole, Ranks(exchange))
+    if placement.gpu is None:  # the ranks share the host's memory, and each has a copy of what is not divided
+        held = exchange.gather(np.array([[4 * parameters(own)]], np.float32))
+        if not exchange.rank:
+            check_host_memory(own, int(held[0, 1:].sum()))
     with placement.reading(whole, arrays, own, shows_progress=bool(team)) as (values, show):
 
         def advance() -> None:

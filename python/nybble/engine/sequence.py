@@ -54,6 +54,9 @@ class Backend(ABC):
     def check_health(self) -> None:  # noqa: B027 - the CPU does not break
         """After a failure: set `fault` if the device is of no more use."""
 
+    def check_results(self) -> None:  # noqa: B027 - the CPU's steps raise by themselves
+        """Raises if a step that has ended has failed."""
+
     def tokens_with_logits_in(self, nbytes: int) -> int:
         """The size of a step that keeps the logits of all its tokens."""
         count = max(nbytes // (4 * self.architecture.vocab_size), 1)

@@ -7,10 +7,12 @@ import subprocess
 import sys
 import threading
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+from nybble._checks import one_line
 from nybble.collectives.exchanges import Exchange
 from nybble.runtime.interrupts import uninterrupted
 
@@ -56,6 +58,22 @@ class Team:
         if self.fault:
             raise RuntimeError(self.fault)
 
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Once the others have begun something, nothing may keep this rank from it.
+
+        Ctrl-C waits. Any other exception, as from a timer's signal, leaves the ranks out of step, and so ends them.
+        """
+        self.check()
+        with uninterrupted():
+            try:
+                yield
+            except BaseException as error:
+                self.end(f"a step failed on rank 0 ({one_line(repr(error))}); load the model again")
+                if not isinstance(error, Exception):
+                    raise
+                raise RuntimeError(self.fault) from error
+
     def tell(self, *command: object) -> None:
         """It is on its way on return."""
         self._outbox.append(pickle.dumps(command))
@@ -68,17 +86,14 @@ class Team:
         self._flush(wait=False)
 
     def ask(self, *command: object) -> list[Any]:
-        with uninterrupted():
+        with self.in_step():
             self.tell(*command)
-            return self.answers()
+            answers = self._receive_all()
+        return _without_errors(answers)
 
     def answers(self) -> list[Any]:
         """One of each follower. If any is an error, it is raised once all have been read."""
-        answers = [self._receive(rank) for rank in range(1, self.size)]
-        for rank, answer in enumerate(answers, 1):
-            if isinstance(answer, Exception):
-                raise type(answer)(f"rank {rank}: {answer}")
-        return answers
+        return _without_errors(self._receive_all())
 
     def gather(self, item: object) -> list[Any]:
         """Every rank's item. The followers' side is `follower.Line.gather`."""
@@ -124,6 +139,9 @@ class Team:
             except OSError:
                 self._lose(rank)
 
+    def _receive_all(self) -> list[Any]:
+        return [self._receive(rank) for rank in range(1, self.size)]
+
     def _receive(self, rank: int) -> Any:
         try:
             return self._lines[rank - 1].recv()
@@ -142,3 +160,10 @@ class Team:
             status = self._processes[rank - 1].returncode or 0
             cause = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
             self.end(f"rank {rank} of {self.size} {cause}; load the model again")
+
+
+def _without_errors(answers: list[Any]) -> list[Any]:
+    for rank, answer in enumerate(answers, 1):
+        if isinstance(answer, Exception):
+            raise type(answer)(f"rank {rank}: {answer}")
+    return answers
