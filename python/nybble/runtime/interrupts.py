@@ -1,6 +1,6 @@
 """Steps that Ctrl-C must not cut in two."""
 
-import _signal as signal  # without the wrappers, whose enums add 50 us to every step
+import _signal as signal  # type: ignore[import-not-found]  # the enums of `signal` add 50 us to every step
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
