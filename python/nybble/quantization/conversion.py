@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Iterator, Mapping
+from functools import cache
 from itertools import accumulate, pairwise
 from math import prod
 from typing import Any, NamedTuple
@@ -85,6 +86,7 @@ class Conversion:
             for matrix in stacks.get(tensor) or [_Matrix(names.get(tensor, tensor.name), tensor.name)]
         ]
         replaced = {matrix.name for matrix in self._chosen} | ({self._head} if self._tied else set())
+        replaced |= {matrix.source for matrix in self._chosen} - {model.embedding.name}
         replaced |= {matrix.source for matrices in stacks.values() for matrix in matrices}
         replaced |= {part.name for tensors in self._stacked.values() for tensor in tensors for part in tensor.stored()}
         self._copied = [_Matrix(name, name) for name in arrays if name not in replaced]
@@ -149,8 +151,7 @@ class Conversion:
         embedding = self.architecture.embedding.name
         for matrix in (each for each in self._chosen if each.source in self._wide or each.name == embedding):
             module = matrix.name.removeprefix(embedding.removesuffix(EMBEDDING)).removesuffix(".weight")
-            pattern = re.sub(r"(?<=experts\\\.)\d+", r"\\d+", re.escape(module))  # one for all experts of a stack
-            exceptions.setdefault(self._scheme(matrix), set()).add(rf"re:(.*\.)?{pattern}$")
+            exceptions.setdefault(self._scheme(matrix), set()).add(f"re:{_pattern_of(module)}")
         return config | {"quantization_config": self.scheme.config(self._ignored(), self.obstacle, exceptions)}
 
     def _scheme(self, matrix: _Matrix) -> Scheme:
@@ -189,21 +190,30 @@ class Conversion:
     def _ignored(self) -> list[str]:
         """The matrices that stay as they are, by pattern: the prefix of a name depends on the class that loads it."""
         embedding = self.architecture.embedding.name
-        prefix = embedding.removesuffix(EMBEDDING)
+        prefix = embedding.removesuffix(EMBEDDING).removesuffix("embed.weight")  # or DeepSeek-V4's
+        packed = {matrix.name.removesuffix(".weight") for matrix in self._chosen}
+        catches_packed = cache(lambda pattern: any(map(re.compile(pattern).match, packed)))
         copied = {matrix.name: self._read(matrix).ndim for matrix in self._copied}
         head = r"re:(.*\.)?lm_head$" if prefix == NESTED_PREFIX else "lm_head"
         ignored = [head] if self._tied or self._head in copied else []
         for name, rank in copied.items():
             if name in (embedding, self._head) or not name.endswith(".weight") or rank != 2:
                 continue
-            if name.startswith(prefix + "layers."):
-                module = name.removeprefix(prefix + "layers.").removesuffix(".weight").partition(".")[2]
-                pattern = r"\.".join(r"\d+" if word.isdigit() else re.escape(word) for word in module.split("."))
-                ignored.append(rf"re:.*\.{pattern}$")
+            module = name.removeprefix(prefix).removesuffix(".weight")
+            if module.startswith("layers."):  # in all layers at once
+                words = module.split(".")[2:]
+                pattern = r".*\." + r"\.".join(r"\d+" if word.isdigit() else re.escape(word) for word in words) + "$"
             else:  # a whole part that is not the text model, such as "visual" or "mtp"
-                part = name.removeprefix(prefix).removeprefix("model.").partition(".")[0]
-                ignored.append(rf"re:(.*\.)?{re.escape(part)}(\..*)?$")
+                pattern = rf"(.*\.)?{re.escape(module.removeprefix('model.').partition('.')[0])}(\..*)?$"
+            if catches_packed(pattern):  # as for an MTP head that is stored as one more layer
+                pattern = _pattern_of(module)
+            ignored.append(f"re:{pattern}")
         return sorted(set(ignored))
+
+
+def _pattern_of(module: str) -> str:
+    """Under any prefix, and one for all experts of a stack."""
+    return r"(.*\.)?" + re.sub(r"(?<=experts\\\.)\d+", r"\\d+", re.escape(module)) + "$"
 
 
 def _block_of(mlp: Experts) -> str:
