@@ -93,6 +93,13 @@ def test_glm5_next_in_fp8_and_with_its_mtp_layer(tmp_path):
     assert max(errors(nybble.load(write_model(tmp_path / "packed", whole, packed), device="cpu"), oracle)) < 1e-4
 
 
+@pytest.mark.parametrize(("section", "outside"), [({}, None), ({"gate_lower_bound": None}, -2.0)])
+def test_a_null_bound_of_a_safe_gate_is_the_usual_one(section, outside):
+    sizes = {key: value for key, value in GLM["linear_attn_config"].items() if key != "gate_lower_bound"}
+    config = GLM | {"linear_attn_config": sizes | section, "linear_lower_bound": outside}
+    assert max(errors(*load(config), 12)) < 1e-4
+
+
 @both
 def test_requests_that_share_half_of_a_group(config):
     """A group of 128 tokens spans two pages, of which the prefix cache shares the first."""
@@ -144,6 +151,14 @@ def test_nybble_quantize(tmp_path, config, capsys):
     assert 1e-4 < np.median(errors(model, random_model(config), 12)) < 0.05
     with pytest.raises(ValueError, match="with nybble"):
         type(random_model(config)).from_pretrained(folder)
+
+
+def test_nybble_quantize_under_deepseeks_own_names(tmp_path):
+    config = V4 | {"n_routed_experts": 2, "index_topk": 12}
+    source = write_model(tmp_path / "source", config, as_deepseek_stores(saved(tmp_path / "saved", config)))
+    model = nybble.load(folder := quantized(source, tmp_path / "out", "int8"), device="cpu")
+    assert 1e-4 < np.median(errors(model, random_model(config), 12)) < 0.05
+    assert "head.weight" not in nybble.open_checkpoint(folder)  # beside its packed form
 
 
 @pytest.mark.parametrize(

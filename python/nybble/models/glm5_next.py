@@ -57,6 +57,12 @@ def _with_kda_settings(config: Config) -> Config:
     own, names = config.section("linear_attn_config"), kimi_linear.SIZES | {"gate_lower_bound": "linear_lower_bound"}
     values = {usual: own.get(key) for key, usual in names.items() if key in own}
     own.choice("safe_gate", True)
+    if (
+        own
+        and "gate_lower_bound" not in own
+        and ("gate_lower_bound" in own.declared or "linear_lower_bound" not in config)
+    ):
+        values["linear_lower_bound"] = _DEFAULTS["linear_lower_bound"]  # a safe gate has one, even if it is null
     own.refuse_others("kda_layers", "full_attn_layers")  # which repeat layer_types
     return config.overridden(Config(values))
 
