@@ -121,6 +121,10 @@ class Attention:
             query_temperature=self.rotary.temperature,
         )[0]
 
+    def remember(self, x: Array, batch: Batch) -> None:
+        """Only adds the tokens to the caches."""
+        self.rotate(*self.project(x, batch)[:3], batch)
+
     def attend(self, q: Array, batch: Batch, gate: Array | None = None) -> Array:
         keys = batch.caches[self.keys], batch.caches[self.values], batch.pages_of(self.keys).table
         sinks = self.sink_scores and self.sink_scores.array

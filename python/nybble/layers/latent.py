@@ -58,6 +58,10 @@ class LatentAttention:
         y = self.value_up(self.attend(self.key_up(q[..., : self.key_dim]), q_rope, x, query_latent, batch))
         return self.out_proj(y.reshape(len(x), -1), batch.wide_dtype)
 
+    def remember(self, x: Array, batch: Batch) -> None:
+        """Only adds the tokens to the cache."""
+        self._stored(None, self.in_proj.split(self.in_proj(x, batch.dtype))[1], batch)
+
     def attend(self, q: Array, q_rope: Array | None, x: Array, query_latent: Array, batch: Batch) -> Array:
         """``[T, heads, rank]``. The layer's input and the queries' latent are for a subclass with an indexer."""
         cached = batch.caches[self.latents], batch.pages.table, batch.lengths

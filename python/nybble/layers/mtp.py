@@ -1,10 +1,11 @@
-"""The multi-token prediction (MTP) head of Qwen3.5: one more layer, which guesses the token after the next."""
+"""The multi-token prediction (MTP) head: one more layer, which guesses the token after the next."""
 
 from dataclasses import dataclass
 
 from nybble.frameworks import Array
 from nybble.layers.attention import Attention
 from nybble.layers.batch import Batch
+from nybble.layers.latent import LatentAttention
 from nybble.layers.norm import Norm, Residual
 from nybble.layers.parameters import TILE_ROWS, Linear, Tensor
 from nybble.layers.transformer import Architecture, Layer
@@ -42,9 +43,8 @@ class Mtp:
     def fill_cache(self, model: Architecture, hidden: Array, norm: Norm, batch: Batch) -> None:
         """Only the rows' keys and values."""
         mixer = self.layer.mixer
-        assert isinstance(mixer, Attention)
-        q, k, v, _ = mixer.project(self._start(model, hidden, norm, batch).normalized(self.layer.mixer_norm), batch)
-        mixer.rotate(q, k, v, batch)
+        assert isinstance(mixer, Attention | LatentAttention)
+        mixer.remember(self._start(model, hidden, norm, batch).normalized(self.layer.mixer_norm), batch)
 
     def _start(self, model: Architecture, hidden: Array, norm: Norm, batch: Batch) -> Residual:
         """No op concatenates, so each normalized half is added to its columns of an array of zeros."""

@@ -87,6 +87,10 @@ class SparseAttention(Attention):
         y = sparse_attention(self.rotate(q, k, v, batch), *caches, slots, scale=self.scale, gate=gate)
         return self.out_proj(y.reshape(len(x), -1), batch.wide_dtype, self.out_bias)
 
+    def remember(self, x: Array, batch: Batch) -> None:
+        self.indexer.remember(x, self.rotary, batch)
+        super().remember(x, batch)
+
     def attended(self, length: int) -> int:
         groups, tail = divmod(length, self.indexer.ratio)
         return min(groups, self.indexer.groups) * self.indexer.ratio + tail

@@ -8,7 +8,6 @@ from nybble.layers.gated_streams import GatedStreams, as_rows
 from nybble.layers.mtp import Mtp
 from nybble.layers.norm import Norm, Residual, repeated
 from nybble.layers.parameters import Linear, Tensor
-from nybble.layers.sparse_attention import SparseAttention
 from nybble.layers.transformer import Architecture
 from nybble.ops.norms import rms_norm, sandwich_norm
 
@@ -29,12 +28,6 @@ class StreamsMtp(Mtp):
     def __call__(self, model: Architecture, hidden: Array, norm: Norm, batch: Batch) -> tuple[Array, Array]:
         logits, streams = super().__call__(model, hidden, norm, batch)
         return logits, as_rows(streams)
-
-    def fill_cache(self, model: Architecture, hidden: Array, norm: Norm, batch: Batch) -> None:
-        mixer, x = self.layer.mixer, self._start(model, hidden, norm, batch).normalized(self.layer.mixer_norm)
-        assert isinstance(mixer, SparseAttention)
-        mixer.indexer.remember(x, mixer.rotary, batch)
-        mixer.rotate(*mixer.project(x, batch)[:3], batch)
 
     def _start(self, model: Architecture, hidden: Array, norm: Norm, batch: Batch) -> Residual:
         hidden, eps = hidden.reshape(len(hidden), model.streams, -1), self.hidden_norm.eps

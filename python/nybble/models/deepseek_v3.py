@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from nybble.layers import Architecture, Experts, LatentAttention, Mlp, Rotary
 from nybble.models import experts, glm4_moe, rotary
@@ -61,8 +62,9 @@ def describe(decoder: Decoder) -> Architecture:
     turning, sharpness = rotary.describe(config, rope, config.size("qk_rope_head_dim")), 1.0
     if rope.get("mscale_all_dim", 0):  # here YaRN sharpens the whole score, and not only the part that turns
         sharpness += 0.1 * rope.positive("mscale_all_dim") * math.log(max(rope.positive("factor"), 1))
-    mixers = (latent_attention(decoder, i, turning, sharpness) for i, _ in enumerate(decoder.layer_types()))
-    return glm4_moe.without_predictors(decoder, decoder.assemble(mixers, mlps(decoder)))
+    attention = partial(latent_attention, decoder, turning=turning, sharpness=sharpness)
+    mixers = (attention(i) for i, _ in enumerate(decoder.layer_types()))
+    return glm4_moe.with_mtp(decoder, decoder.assemble(mixers, mlps(decoder)), attention)
 
 
 @register("glm4_moe_lite", classes=("Glm4MoeLiteForCausalLM",))

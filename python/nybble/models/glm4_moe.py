@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
-from nybble.layers import Architecture, Experts
+from nybble.layers import Architecture, Experts, Mtp
+from nybble.layers.transformer import Mixer
 from nybble.models import experts
 from nybble.models.decoder import Decoder
 from nybble.models.gguf_keys import GgufKeys, Settings
@@ -38,10 +40,11 @@ def describe(decoder: Decoder) -> Architecture:
     decoder = decoder.with_defaults(first_k_dense_replace=1, n_shared_experts=1, num_nextn_predict_layers=1)
     config, sparse, rotary = decoder.config, mixture(decoder), decoder.rotary(partial=True)
     normed, biased = config.flag("use_qk_norm"), "qkv" * config.flag("attention_bias")
-    mixers = (decoder.attention(i, rotary, normed=normed, biased=biased) for i, _ in enumerate(decoder.layer_types()))
+    attention = partial(decoder.attention, rotary=rotary, normed=normed, biased=biased)
+    mixers = (attention(i) for i, _ in enumerate(decoder.layer_types()))
     dense = config.count("first_k_dense_replace")
     model = decoder.assemble(mixers, lambda i: (decoder.mlp if i < dense else sparse)(f"layers.{i}.mlp"))
-    return without_predictors(decoder, model)
+    return with_mtp(decoder, model, attention)
 
 
 def mixture(decoder: Decoder) -> Callable[[str], Experts]:
@@ -72,7 +75,22 @@ def mixture(decoder: Decoder) -> Callable[[str], Experts]:
     return block
 
 
+def with_mtp(decoder: Decoder, model: Architecture, mixer: Callable[[int], Mixer]) -> Architecture:
+    """The head is stored as the layer after the last. Loading finds out whether it is whole."""
+    model, depth, at = without_predictors(decoder, model), decoder.depth, f"layers.{decoder.depth}"
+    if not (model.unused and decoder.has(f"{at}.eh_proj.weight")):
+        return model
+    head = Mtp(
+        embedding_norm=decoder.norm(f"{at}.enorm"),
+        hidden_norm=decoder.norm(f"{at}.hnorm"),
+        projection=decoder.tensor(f"{at}.eh_proj.weight", decoder.hidden, 2 * decoder.hidden),
+        layer=decoder.layer(depth, mixer(depth), mixture(decoder)(f"{at}.mlp")),
+        norm=decoder.norm(f"{at}.shared_head.norm"),
+    )
+    return replace(model, mtp=head)
+
+
 def without_predictors(decoder: Decoder, model: Architecture) -> Architecture:
-    """The layers after the last are an MTP head, which nybble does not run."""
+    """The layers after the last are MTP heads, which the model runs without."""
     predictors = range(decoder.depth, decoder.depth + decoder.config.count("num_nextn_predict_layers", 64))
     return replace(model, unused=tuple(f"{decoder.prefix}layers.{i}." for i in predictors))
