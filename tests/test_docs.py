@@ -35,7 +35,7 @@ def anchors(page):
 
 
 def test_every_op_has_a_row():
-    rows = re.findall(r"^\| \[`(\w+)`\]\(\S+\)(?: \| [^|]+){3} \|$", prose(ROOT / "docs/ops.md"), re.MULTILINE)
+    rows = re.findall(r"^\| \[`(\w+)`\]\(\S+\)(?: \| [^|]+){4} \|$", prose(ROOT / "docs/ops.md"), re.MULTILINE)
     assert sorted(rows) == sorted(set(nybble.__all__) - NO_OPS - {"__version__"})
 
 
