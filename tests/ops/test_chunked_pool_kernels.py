@@ -8,10 +8,12 @@ import pytest
 import nybble
 from nybble.ops import recurrent
 from support.experts import scattered
-from support.frameworks import BF16
+from support.frameworks import BF16, error
 from support.kernels import on_real_tiers
 from support.pools import CHUNKED_SCENARIOS, F16, F32, Call, random_call, with_gaps
 from support.rows import run_on
+
+WITH_EQUAL_KEYS = 4e-2, 13e-2  # for the result and the state
 
 
 def run(device, call, gap=0):
@@ -88,6 +90,18 @@ def test_kda_with_any_decay(tier, kind):
     else:
         log_decay[:] = 0
     check(tier, call)
+
+
+@pytest.mark.parametrize("channels", [False, True], ids=["gdn", "kda"])
+@pytest.mark.parametrize(("decay", "beta"), [(0, 0.83), (0.01, 0.99)])
+def test_equal_keys_with_slow_decay(tier, channels, decay, beta):
+    """Each write undoes the one before, so the sums are far smaller than their terms, which are rounded to bf16."""
+    call = random_call(256, 1, 128, 16, group=1, chunked=True, channels=channels, normalize=True, seed=3)
+    _, k, _, log_decay, _ = call.inputs
+    k[:], call.inputs[4] = k[0], np.full((256, 1), beta, F32)
+    log_decay *= decay / -log_decay.mean()
+    for result, expected, bound in zip(run(tier, call), call.expected(), WITH_EQUAL_KEYS, strict=True):
+        assert error(result, expected) < bound
 
 
 @pytest.mark.parametrize("tier", ["emulated-70"], indirect=True)
