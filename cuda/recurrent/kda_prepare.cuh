@@ -63,7 +63,7 @@ class Preparer {
     for (int i = 0; i < 4; ++i)
       if (lane_ % 4 == 0) memory_.scales[i / 2][token(i % 2)] = scales[i];
     __syncwarp();
-    if (threadIdx.x < kDeltaChunk) memory_.beta[threadIdx.x] = beta(threadIdx.x);
+    if (threadIdx.x < kDeltaChunk) memory_.beta[threadIdx.x] = delta::rounded_beta(beta(threadIdx.x));
 #pragma unroll 1
     for (int step = 0; step < kSteps; step += 2) load_decays(step);
 #pragma unroll 1

@@ -15,6 +15,10 @@ struct PrepareMemory {
   float scales[2][kDeltaChunk];  // of keys and of queries
 };
 
+// The diagonal of (I + A)^-1 diag(beta) is beta, rounded for the tensor cores. A must hold that same value: where keys
+// repeat, each write undoes the one before, and any difference between the two would add up.
+NYBBLE_DEVICE float rounded_beta(float beta) { return Native::value(Native::pack(beta, 0.0f) & 0xffff); }
+
 // One warp, with two tokens to a lane. Those past the end neither decay nor write.
 NYBBLE_DEVICE void load_gates(const Head& head, Chunk chunk, int lane, PrepareMemory& memory) {
   constexpr float kForgotten = -60.0f;  // lower values change nothing, but would cost the running sum its precision
@@ -32,7 +36,7 @@ NYBBLE_DEVICE void load_gates(const Head& head, Chunk chunk, int lane, PrepareMe
         beta = sigmoid(beta);
       }
     }
-    memory.beta[2 * lane + i] = beta;
+    memory.beta[2 * lane + i] = rounded_beta(beta);
     g[i] = g[i] < kForgotten ? kForgotten : g[i];
   }
   float sum = g[0] + g[1];

@@ -13,7 +13,7 @@ from support.kernels import on_real_tiers
 from support.pools import CHUNKED_SCENARIOS, F16, F32, Call, random_call, with_gaps
 from support.rows import run_on
 
-WITH_EQUAL_KEYS = 4e-2, 13e-2  # for the result and the state
+WITH_EQUAL_KEYS = 2.5e-2, 5e-2  # for the result and the state
 
 
 def run(device, call, gap=0):
