@@ -20,6 +20,7 @@ from support.command_line import run_command
 from support.gguf_models import randomize, write_gguf
 from support.models import MOE, TINY, arrays_of, random_model
 from support.quantizing import CONFIGS, bf16_arrays, quantized, write_source
+from support.shapes import DEEPSEEK_V4_FLASH
 
 CONFIG = CONFIGS["llama"] | {"tie_word_embeddings": False}
 COMMIT = "c" * 40
@@ -179,6 +180,17 @@ def test_a_quantized_hub_model_is_estimated(downloads, tmp_path):
     summary = summarize("owner/name")
     assert "4-bit compressed-tensors" in summary.formats
     assert summary.gpu_bytes == pytest.approx(sum(path.stat().st_size for path in folder.glob("*.safetensors")), 0.03)
+
+
+def test_the_estimate_knows_experts_narrower_than_the_other_weights(downloads, tmp_path):
+    """DeepSeek-V4's settings say FP8, but nearly all of its parameters are experts in FP4."""
+    (tmp_path / "repo").mkdir()
+    settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    write_json(
+        tmp_path / "repo/config.json", DEEPSEEK_V4_FLASH | {"expert_dtype": "fp4", "quantization_config": settings}
+    )
+    summary = summarize("owner/name")
+    assert 4 < 8 * summary.gpu_bytes / summary.formats.total() < 4.5
 
 
 def test_a_hub_gguf_is_not_downloaded(info, downloads, tmp_path):

@@ -161,8 +161,10 @@ def _of_config(checkpoint: Checkpoint) -> Summary:
     body = set(quantized_tensors(architecture, "int8", "head")[0]) if schemes.rounds_weights else set()
     bits, formats, size = _bits(schemes.settings), Counter[str](), 0
     for tensor in architecture.tensors():
-        formats[f"{bits}-bit {schemes.method}" if tensor in body else dtype] += prod(tensor.shape)
-        size += prod(tensor.shape) * (bits if tensor in body else 16) // 8
+        is_fp4 = ".experts." in tensor.name and levels.get("expert_dtype") == "fp4"  # as in DeepSeek-V4
+        name, width = ("MXFP4", 4) if is_fp4 else (f"{bits}-bit {schemes.method}", bits)
+        formats[name if tensor in body else dtype] += prod(tensor.shape)
+        size += prod(tensor.shape) * (width if tensor in body else 16) // 8
     return Summary(config["model_type"], architecture, formats, size, estimated=True)
 
 
