@@ -45,7 +45,7 @@ class Graphs:
     ) -> None:
         self.arena = arena or Arena(device, "the activations")
         self._forward, self._caches, self._table_width, self._device = forward, caches, table_width, device
-        self._history = history
+        self._history, self._selects_keys = history, any(cache.ratio > 1 for cache in caches)
         self._captured = OrderedDict[BatchShape, _Captured]()
 
     def beside(self, forward: Forward, caches: Mapping[Cache, Array]) -> "Graphs":
@@ -73,13 +73,16 @@ class Graphs:
         tokens, sequences = shape.tokens, shape.sequences
         if shape.has_snapshots:  # padding would choose other kernels than a step of one token has
             return shape._replace(table_width=self._table_width, has_token_lengths=True)
-        if sequences == 1:
+        if sequences == 1 and not (self._selects_keys and tokens > _FEW_TOKENS):
             return shape._replace(tokens=bucket(tokens), table_width=self._table_width)
-        # `paged_attention` splits the keys by the table's width, so that is not much more than the longest needs.
+        # `paged_attention` splits the keys by the table's width, and `select_keys` scores a table's width of them for
+        # each token. So the table is not much wider than the longest sequence needs.
         width = _LEAST_TABLE_WIDTH
         while width < shape.table_width:
             width *= 4
-        if tokens == sequences:
+        if sequences == 1:
+            tokens = bucket(tokens)
+        elif tokens == sequences:
             tokens = sequences = _rounded_up(sequences, 8) if sequences > 4 else _rounded_up(sequences, 2)
         else:
             tokens, sequences = _rounded_up(tokens, 64), 1 << (sequences - 1).bit_length()
