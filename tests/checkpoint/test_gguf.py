@@ -10,7 +10,7 @@ import pytest
 import nybble
 from support.errors import refused
 from support.exports import assert_values
-from support.weights import BF16, GGUF_FORMATS, NEWEST_GGUF, random_stored
+from support.weights import BF16, OLDER_GGUF, random_stored
 
 Type = gguf.GGMLQuantizationType
 
@@ -41,7 +41,7 @@ def quantized(names, n=6, k=512):
 
 @pytest.mark.parametrize("alignment", [None, 8, 256])
 def test_every_type_in_one_file(tmp_path, alignment):
-    names = [name for name in GGUF_FORMATS if name not in NEWEST_GGUF]
+    names = OLDER_GGUF
     tensors, expected = quantized(names)
     opened = nybble.open_checkpoint(write_gguf(tmp_path / "model.gguf", tensors, alignment))
     assert list(opened) == names

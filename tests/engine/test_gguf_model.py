@@ -26,7 +26,7 @@ from support.models import (
     random_tokens,
     relative_error,
 )
-from support.weights import GGUF_FORMATS, k_multiple, random_stored
+from support.weights import OLDER_GGUF, k_multiple, random_stored
 
 SIZES = {"hidden_size": 256, "intermediate_size": 256}
 HYBRID, LLAMA = TINY["qwen3_5-ratio3"], TINY["llama3"]
@@ -68,7 +68,7 @@ def test_float_files(tmp_path, name):
 def test_mixed_types(tmp_path, i, name):
     config = TINY[name] | SIZES | {"num_attention_heads": 4, "num_key_value_heads": 2}
     oracle = random_model(config)
-    types = randomize(config, arrays_of(oracle), in_turn(GGUF_FORMATS[4 * i :] + GGUF_FORMATS[: 4 * i]))
+    types = randomize(config, arrays_of(oracle), in_turn(OLDER_GGUF[4 * i :] + OLDER_GGUF[: 4 * i]))
     assert len({blocks.type for blocks in types.values()}) >= 8
     assert error_of(write_gguf(tmp_path / "model.gguf", config, arrays_of(oracle), types), oracle) < 1e-4
 
@@ -79,7 +79,7 @@ def test_stacks_of_mixed_types(tmp_path, i, name, form):
     config = MOE[name] | SIZES | {"moe_intermediate_size": 32}
     oracle = random_model(config)
     arrays = stored_as(form, arrays_of(oracle))
-    choose = in_turn(GGUF_FORMATS[8 * i :] + GGUF_FORMATS[: 8 * i])
+    choose = in_turn(OLDER_GGUF[8 * i :] + OLDER_GGUF[: 8 * i])
     types = randomize(config, arrays, lambda tensor, shape: "expert" in tensor and choose(tensor, shape))
     assert len({blocks.type for blocks in types.values() if blocks.data.ndim == 3}) >= 4
     assert error_of(write_gguf(tmp_path / "model.gguf", config, arrays, types), oracle) < 1e-4

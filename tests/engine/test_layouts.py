@@ -14,7 +14,7 @@ from support.gguf_models import randomize, write_gguf
 from support.low_bit import BLOCKY, MIXTURES, blocky, low_bit_case
 from support.models import MOE, TINY, arrays_of, random_model, random_tokens
 from support.tiers import REAL
-from support.weights import FORMATS, GGUF_FORMATS, QUANTIZED
+from support.weights import FORMATS, OLDER_GGUF, QUANTIZED
 
 SPARSE = {
     **MOE["qwen3_5_moe"],
@@ -62,7 +62,7 @@ def test_mixtures_on_any_grid(device, name):
 def test_a_gguf_of_mixed_types(device, name, tmp_path):
     """The hybrid has 6 value heads to 2 key heads, in GGUF's order. Llama's rotary rows are permuted."""
     config = TINY[name] | {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
-    oracle, kinds = random_model(config), cycle(["Q6_K", "Q2_K", "IQ4_XS"] if emulated(device) else GGUF_FORMATS)
+    oracle, kinds = random_model(config), cycle(["Q6_K", "Q2_K", "IQ4_XS"] if emulated(device) else OLDER_GGUF)
     types = randomize(config, arrays_of(oracle), lambda _, shape: next(kinds) if shape[1] % 256 == 0 else None)
     path = write_gguf(tmp_path / "model.gguf", config, arrays_of(oracle), types)
     check_both_paths(device, Case.of(config, oracle, random_tokens(config, 40)), nybble.load(path, device="cuda"))

@@ -210,6 +210,7 @@ _FORMATS = {
 FORMATS = list(_FORMATS)
 GGUF_FORMATS = [name for name in FORMATS if name.isupper()]
 NEWEST_GGUF = ["Q1_0", "Q2_0"]  # which the gguf package can neither write nor decode
+OLDER_GGUF = [name for name in GGUF_FORMATS if name not in NEWEST_GGUF]
 QUANTIZED = ["nvfp4", "fp4", "mxfp4", "mxfp8", "fp8", "int4", "int8"]  # what nybble.quantize writes
 
 
