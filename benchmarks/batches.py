@@ -35,7 +35,7 @@ ROWS = [  # each ends with the number of runs whose median counts
     ("Llama-3.2-1B", LLAMA_3_2_1B, "bf16", 3),
     ("Qwen3.5-9B", QWEN3_5_9B, "nvfp4", 1),
     ("Qwen3.5-35B-A3B", QWEN3_5_35B_A3B, "nvfp4", 1),
-    ("gpt-oss-20b", GPT_OSS_20B, MX_EXPERTS, 1),
+    ("gpt-oss-20b", GPT_OSS_20B, MX_EXPERTS, 3),
 ]
 
 Generate = Callable[[list[list[int]], int], list[int]]
@@ -95,11 +95,12 @@ def peer(source: str, **overrides: Any) -> Generate:
 
     def generate(prompts: list[list[int]], tokens: int) -> list[int]:
         options = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)
-        replies = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], options, use_tqdm=False)
-        return [len(reply.outputs[0].token_ids) for reply in replies]
+        # It compiles kernels for each new shape of step. If the requests all arrive at once, the shapes repeat.
+        llm.sleep(level=0)
+        llm.enqueue([{"prompt_token_ids": prompt} for prompt in prompts], options, use_tqdm=False)
+        llm.wake_up(["scheduling"])
+        return [len(reply.outputs[0].token_ids) for reply in llm.wait_for_completion(use_tqdm=False)]
 
-    for tokens in (1, 18, 1, 18):  # Triton compiles for each new shape of step
-        generate([random_prompt(PROMPT) for _ in range(64)], tokens)
     return generate
 
 

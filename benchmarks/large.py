@@ -37,6 +37,9 @@ ROWS = {
 def first_layers(config: dict[str, Any], count: int) -> dict[str, Any]:
     depth = config["num_hidden_layers"]
     lists = {key: value[:count] for key, value in config.items() if isinstance(value, list) and len(value) >= depth}
+    if kinds := config.get("linear_attn_config"):  # Kimi's lists the layers of each kind, from 1
+        kept = {key: [i for i in kinds[key] if i <= count] for key in ("full_attn_layers", "kda_layers")}
+        lists["linear_attn_config"] = kinds | kept
     return config | lists | {"num_hidden_layers": count}
 
 
