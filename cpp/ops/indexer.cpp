@@ -12,7 +12,7 @@ struct SelectKeys : Checks {
   explicit SelectKeys(Arguments a) : Checks("select_keys") {
     const View &q = a.array(), &keys = a.array(), &table = a.array(), &lengths = a.array();
     const int64_t k = a.integer(), ratio = a.integer(), given_size = a.integer();
-    p.selected = a.choice(Selected::kTokensAndTail);
+    p.selected = a.choice(SlotsOf::kTokensAndTail);
     shape("q", q, "[tokens, heads, dim]", {-1, -1, -1}), activation_dtype("q", q), count_rows(q);
     p.q = rows("q", q), p.tokens = q.shape[0], p.heads = q.shape[1], p.dim = q.shape[2];
     shape("key_cache", keys, "[pages, rows, dim]", {-1, -1, k ? p.dim : -1});
@@ -22,9 +22,9 @@ struct SelectKeys : Checks {
       fail("key_cache has shape ", keys.shape, ", but needs a row for every ", ratio, " of a page's ", page_size,
            " tokens");
     const int64_t longest = table.shape[1] * page_size, groups = k ? k : longest / ratio;
-    const int64_t columns = p.selected == Selected::kGroups   ? groups
-                            : p.selected == Selected::kTokens ? groups * ratio
-                                                              : (groups + 1) * ratio - 1;
+    const int64_t columns = p.selected == SlotsOf::kGroups   ? groups
+                            : p.selected == SlotsOf::kTokens ? groups * ratio
+                                                             : (groups + 1) * ratio - 1;
     if (std::max({longest, columns, keys.shape[0] * std::max(page_size, keys.shape[1]) / 2}) >= 1 << 30)
       fail("a request and a result must have fewer than 2^30 tokens, and the cache fewer than 2^31");
     p.k = groups, p.columns = columns, p.ratio = ratio, p.page_size = page_size, p.page_rows = keys.shape[1];

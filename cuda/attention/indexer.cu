@@ -209,8 +209,8 @@ __global__ void __launch_bounds__(kMostSelectors, 1) select_kernel(const __grid_
   ptx::follow_previous_kernel();
   const Query query(p, blockIdx.x);
   int32_t* slots = p.slots + int64_t{query.token} * p.columns;
-  const int width = p.selected == Selected::kGroups ? 1 : p.ratio, kept = least(query.groups, p.k) * width;
-  auto slot = [&](int i) { return p.selected == Selected::kGroups ? query.group_slot(i) : query.token_slot(i); };
+  const int width = p.selected == SlotsOf::kGroups ? 1 : p.ratio, kept = least(query.groups, p.k) * width;
+  auto slot = [&](int i) { return p.selected == SlotsOf::kGroups ? query.group_slot(i) : query.token_slot(i); };
   if (query.groups > p.k) {
     list_best(query, [&](int place, int group) {
       for (int i = 0; i < width; ++i) slots[place * width + i] = slot(group * width + i);
@@ -218,7 +218,7 @@ __global__ void __launch_bounds__(kMostSelectors, 1) select_kernel(const __grid_
   } else {
     for (int i = threadIdx.x; i < kept; i += blockDim.x) slots[i] = slot(i);
   }
-  const int tail = query.groups * p.ratio, end = p.selected == Selected::kTokensAndTail ? query.length : 0;
+  const int tail = query.groups * p.ratio, end = p.selected == SlotsOf::kTokensAndTail ? query.length : 0;
   for (int i = threadIdx.x; kept + i < p.columns; i += blockDim.x)
     slots[kept + i] = tail + i < end ? slot(tail + i) : -1;
 }

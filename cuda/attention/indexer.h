@@ -8,7 +8,7 @@ namespace nybble {
 
 constexpr int kMaxIndexerDim = 256, kMaxIndexerHeads = 64;
 
-enum class Selected { kGroups, kTokens, kTokensAndTail };
+enum class SlotsOf { kGroups, kTokens, kTokensAndTail };
 
 // A key stands for a group of `ratio` tokens, and lies in the page of the last of them.
 struct SelectKeysParams {
@@ -17,7 +17,7 @@ struct SelectKeysParams {
   Indices pages, lengths, offsets;  // the offsets may be null
   int tokens, requests, heads, dim, ratio, page_size, page_rows;
   int k, columns;  // groups to keep, and slots in a row of the result
-  Selected selected;
+  SlotsOf selected;
   int32_t* slots;
   uint32_t* scores;  // [round_tokens, most_groups], as `ordered_bits`
 
