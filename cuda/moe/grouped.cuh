@@ -16,7 +16,7 @@ namespace nybble::moe {
 template <class C>
 class Consumer {
   using Multiplier = linear::MultiplierFor<C>;
-  static constexpr bool kIsFast = kIsLight<typename C::L, typename C::T>, kHasFourWidths = Arch::kWgmma && kIsFast;
+  static constexpr bool kIsFast = kIsLight<typename C::L, typename C::T>, kHasAllWidths = Arch::kWgmma && kIsFast;
 
  public:
   NYBBLE_DEVICE Consumer(const GroupedLaunch& p, int warp) : p_(p), warp_(warp), lane_(threadIdx.x % 32) {}
@@ -38,10 +38,12 @@ class Consumer {
         multiplier.gains[i] = f.exact_gain(), scales[i] = f.multiplier * (C::kFp4 ? 1.0f : inverse_of_gain(f.gain));
       }
       const Epilogue<C> epilogue(p_, job, warp_);
-      if (job.tokens <= 16) {
+      if (kHasAllWidths && job.tokens <= 8) {
+        multiply<kHasAllWidths ? 8 : 16>(multiplier);
+      } else if (job.tokens <= 16) {
         multiply<16>(multiplier);
-      } else if (kHasFourWidths && job.tokens <= 32) {
-        multiply<kHasFourWidths ? 32 : 16>(multiplier);
+      } else if (kHasAllWidths && job.tokens <= 32) {
+        multiply<kHasAllWidths ? 32 : 16>(multiplier);
       } else if (Arch::kWgmma && job.tokens <= 48) {
         multiply<Arch::kWgmma ? 48 : 16>(multiplier);
       } else {
