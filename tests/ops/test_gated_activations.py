@@ -99,10 +99,10 @@ def test_moe_with_integer_input(anywhere, format, scales):
     assert np.isnan(y).all(axis=1).tolist() == [False, True, False, False, False]
 
 
-def biases_for(layer):
+def biases_for(layer, gate=np.s_[::2], up=np.s_[1::2]):
     experts, hidden, width = layer.down_values.shape
     both = normal(experts, 2 * width, dtype=F32, seed=5)
-    return both[:, ::2], both[:, 1::2], normal(experts, hidden, seed=6)
+    return both[:, gate], both[:, up], normal(experts, hidden, seed=6)
 
 
 @each_path
@@ -112,6 +112,12 @@ def test_experts_with_biases(anywhere, path, order, activation):
     layer = random_layer(5, 64, 48)
     layer.ids[1, 0], layer.ids[3, 1] = -1, 3
     check_moe(anywhere, layer, path, order=order, activation=activation, limit=1.5, biases=biases_for(layer))
+
+
+@pytest.mark.parametrize("parts", [np.s_[:48, 48:], np.s_[1::2, ::2]], ids=["halves", "up-first"])
+def test_other_cuts_of_one_matrix_of_biases(anywhere, parts):
+    layer = random_layer(5, 64, 48)
+    check_moe(anywhere, layer, 1, biases=biases_for(layer, *parts))
 
 
 @each_path
