@@ -40,7 +40,8 @@ template <class T>
 __global__ void __launch_bounds__(32 * kMixedWarps) mixed_kernel(const __grid_constant__ MixedParams p) {
   ptx::follow_previous_kernel();
   int tile = blockIdx.x, index = 0, rows_before = 0;
-  for (; tile >= p.weights[index].tiles(); ++index) tile -= p.weights[index].tiles(), rows_before += p.weights[index].rows;
+  for (; tile >= p.weights[index].tiles(); ++index)
+    tile -= p.weights[index].tiles(), rows_before += p.weights[index].rows;
   const WeightView& w = p.weights[index];
   const RowFactors* factors = w.factors + tile * kTileRows;
   const float gain = factors[threadIdx.x % 32 / 4].exact_gain();
@@ -48,8 +49,8 @@ __global__ void __launch_bounds__(32 * kMixedWarps) mixed_kernel(const __grid_co
   float sums[4] = {};
   switch (w.layout) {
     default:
-#define NYBBLE_CASE(name, ...)                                  \
-  case LayoutId::name:                                          \
+#define NYBBLE_CASE(name, ...)                                 \
+  case LayoutId::name:                                         \
     multiply_blocks<layouts::name, T>(sums, p, w, tile, gain); \
     break;
       NYBBLE_LAYOUTS(NYBBLE_CASE)
