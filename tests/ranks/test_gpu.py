@@ -1,6 +1,7 @@
 """Ranks that share one GPU, real or emulated. A real one gives them turns, so these tests take few steps."""
 
 import gc
+import math
 import os
 import signal
 import sys
@@ -14,6 +15,7 @@ import pytest
 import emulator
 import nybble
 from nybble.collectives import exchanges
+from nybble.dispatch import choices
 from support import emulated_ranks, qwen4
 from support.accuracy import Case
 from support.checkpoints import write_model
@@ -158,6 +160,26 @@ def test_emulated_gpus_without_peer_access(tmp_path, emulated):
     assert backend.verifies_exactly()
     backend.exchange.is_batch_invariant = False  # as with more ranks
     assert not backend.verifies_exactly()
+
+
+def test_the_other_ranks_take_the_tuned_choices(tmp_path, emulated, monkeypatch):
+    """Rank 0 here only notes its GEMMs, so a new order of sums can show in the other rank's logits alone."""
+    problems = set()
+
+    def note(name, shape, integers):
+        if name == "linear":
+            problems.add(choices.problem(math.prod(shape[:-1]), integers))
+        return integers
+
+    emulated()
+    monkeypatch.setattr(choices, "TUNED", {(1 << 20,): (0, 0)})  # so that each call asks
+    monkeypatch.setattr(choices, "tuned", note)
+    random_model(KINDS["dense"] | {"vocab_size": 64, "num_hidden_layers": 1, "hidden_size": 256}).save_pretrained(
+        tmp_path
+    )
+    before = load(tmp_path, 2).context(8).prefill([1, 2, 3])
+    choices.TUNED.update(dict.fromkeys(problems, (4, 1)))
+    assert 0 < relative_error(load(tmp_path, 2).context(8).prefill([1, 2, 3]), before) < 1e-2
 
 
 def test_nccl(tmp_path, any_gpu):

@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from nybble.collectives.exchanges import connect
+from nybble.dispatch import choices
 from nybble.engine.batching import Drawn, Segment
 from nybble.engine.devices import Placement
 from nybble.engine.leader import resize
@@ -55,11 +56,13 @@ class Follower:
         self._backend, self._pools, self._line = backend, backend.memory.pools, line
         self._saved: list[Array] = []
 
-    def prepare(self, segments: list[Segment], all_logits: bool) -> None:
+    def prepare(self, segments: list[Segment], all_logits: bool, tuned: dict[choices.Problem, choices.Choice]) -> None:
+        """With rank 0's kernels, or a router could round differently here, and choose another expert."""
         from nybble.engine.gpu_ranks import GpuRank
 
         backend = self._backend
         assert isinstance(backend, GpuRank)
+        choices.TUNED.update(tuned)
         self._line.answer(lambda: backend.graphs.prepare(segments, all_logits))
 
     def forward(self, segments: list[Segment], all_logits: bool, drawn: list[Drawn]) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from nybble.collectives.exchanges import Exchange
+from nybble.dispatch import choices
 from nybble.engine import graphs
 from nybble.engine.batching import BatchShape, Drawn, Segment
 from nybble.engine.gpu import GpuBackend
@@ -88,5 +89,5 @@ class GpuLeader(Leader, GpuRank):
             self.team.end(self.fault)
 
     def _prepare(self, segments: list[Segment], all_logits: bool) -> None:
-        self.team.ask("prepare", segments, all_logits)
+        self.team.ask("prepare", segments, all_logits, dict(choices.TUNED))
         self.graphs.prepare(segments, all_logits)
