@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kThreads) gate_kernel(const __grid_constant__ 
 }
 
 // A thread has one channel of a run of tokens. Only a sequence's first run reaches its state, and so replaces it.
-__global__ void __launch_bounds__(kThreads) dilated_kernel(const __grid_constant__ DilatedConvParams p) {
+__global__ void __launch_bounds__(kThreads, 1) dilated_kernel(const __grid_constant__ DilatedConvParams p) {
   ptx::follow_previous_kernel();
   const int across = ceil_div(p.channels, kThreads), tile = blockIdx.x / across;
   const int channel = blockIdx.x % across * kThreads + threadIdx.x, reach = (p.taps - 1) * p.dilation;
