@@ -199,7 +199,7 @@ Q8_0 = Blocks("Q8_0", random_stored("Q8_0", 1, 96).arguments["blocks"][0])
             LLAMA,
             {"general.architecture": "falcon"},
             {},
-            "architecture 'falcon', but nybble runs only gemma2, .* llama, ",
+            "architecture 'falcon', but nybble runs only .*gemma2, .* llama, ",
         ),
         (HYBRID, {"general.architecture": "qwen2moe"}, {}, "architecture 'qwen2moe'"),
         (LLAMA, {"llama.residual_scale": 0.5}, {}, "residual_scale is 0.5"),

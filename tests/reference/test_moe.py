@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+import nybble
 from nybble.reference import activations, moe, rounding
 from support.experts import BAD_SCALES, F32, INPUT_FORMATS, expected_rounding, random_routing
 from support.frameworks import BF16, error, normal
@@ -36,7 +37,7 @@ def test_a_qwen_block_with_its_router_and_shared_expert(renormalize):
         **sizes, num_experts=EXPERTS, num_experts_per_tok=TOP_K, norm_topk_prob=renormalize
     )
     block, x = randomized(modeling("qwen2_moe").Qwen2MoeSparseMoeBlock(config)), normal(20, HIDDEN, dtype=F32)
-    ids, weights = moe.route(x @ block.gate.weight.numpy().T, TOP_K, renormalize=renormalize)
+    ids, weights = nybble.route(x @ block.gate.weight.numpy().T, TOP_K, renormalize=renormalize)
     shared = moe.sigmoid_gate(block.shared_expert(torch.tensor(x)).numpy(), x, block.shared_expert_gate.weight.numpy())
     assert error(moe.moe(x, ids, weights, *stacks(block.experts)) + shared, block(torch.tensor(x)[None])[0]) < 1e-6
 
@@ -65,7 +66,7 @@ def test_a_sigmoid_router_with_a_bias():
     def by_expert(weights, ids):
         return np.einsum("tj,tje->te", weights, np.eye(EXPERTS)[ids])
 
-    ids, weights = moe.route(logits, TOP_K, sigmoid=True, bias=router.e_score_correction_bias.numpy())
+    ids, weights = nybble.route(logits, TOP_K, scoring="sigmoid", bias=router.e_score_correction_bias.numpy())
     np.testing.assert_allclose(by_expert(weights, ids), by_expert(*expected), rtol=1e-6)
 
 

@@ -122,7 +122,7 @@ class EmulatedWorld(World):
     """A kernel runs within its call, so a process has one rank. Their buffers lie in memory from before the fork."""
 
     is_emulated, patience = True, 3.0
-    SLOT, SLOTS = 9 << 20, 16
+    SLOT, SLOTS = 9 << 20, 20
 
     @classmethod
     def shared_memory(cls, ranks):
