@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -72,8 +73,10 @@ def _install(patch, device, folder, has_peer_access):
         return memory.ctypes.data
 
     def allocate(device, nbytes):
+        """The buffer of a rank whose peer was killed outlives its test, and each later `close` looks at it."""
         (folder / (name := f"buffer-{os.getpid()}-{len(mapped)}")).write_bytes(bytes(nbytes))
-        return driver.Buffer(attach(device, name.encode()), nbytes, lambda: None)
+        address = attach(device, name.encode())
+        return driver.Buffer(address, nbytes, partial(len, mapped[address]))
 
     patch(driver.Device, "get", lambda index: device)
     patch(driver, "device_count", lambda: 1)
