@@ -68,7 +68,7 @@ def main() -> None:
         conversion = Conversion(checkpoint, "int4", None)
         model = Layerwise(conversion.architecture, conversion.arrays)
         options.folder.mkdir(parents=True, exist_ok=True)
-        tokens = samples.usual_tokens(conversion.architecture)
+        tokens = samples.usual_tokens(model)
         saved.write_text(json.dumps(samples.written(model, text, tokens, 0, lambda _: None)))
     sample = json.loads(saved.read_text())
     if options.converter:

@@ -6,6 +6,7 @@
 #include "attention/indexer.h"
 #include "attention/listed.h"
 #include "attention/paged.h"
+#include "calibration/calibration.h"
 #include "collectives/collectives.h"
 #include "heads/head_linear.h"
 #include "hyper/hyper.h"
@@ -34,56 +35,62 @@ struct Stream {
 //
 // Launchers enqueue work without waiting for it. They throw std::runtime_error if CUDA refuses, or TypeError for a
 // dtype that the tensor cores lack.
-#define NYBBLE_LAUNCHERS(X)                 \
-  X(row_peaks, RowPeaks)                    \
-  X(dequantize, DequantizeParams)           \
-  X(gather_weight_rows, GatherWeightParams) \
-  X(gather_rows, GatherParams)              \
-  X(stage_input, StageParams)               \
-  X(run_linear, LinearParams)               \
-  X(attention, AttentionParams)             \
-  X(causal_conv, ConvParams)                \
-  X(delta_rule, DeltaRuleParams)            \
-  X(delta_steps, DeltaStepsParams)          \
-  X(route, RouteParams)                     \
-  X(moe_sort, SortParams)                   \
-  X(moe_combine, CombineParams)             \
-  X(add_to_experts, AddendParams)           \
-  X(sigmoid_gate, GateParams)               \
-  X(grouped_linear, GroupedLinearParams)    \
-  X(run_moe, MoeParams)                     \
-  X(convert_rows, RowsParams)               \
-  X(quantize_rows, QuantizeRowsParams)      \
-  X(glu, GluParams)                         \
-  X(soft_cap, SoftCapParams)                \
-  X(rms_norm, NormParams)                   \
-  X(sandwich_norm, SandwichParams)          \
-  X(rotate_and_cache, RotaryParams)         \
-  X(cache_latents, LatentParams)            \
-  X(paged_attention, PagedParams)           \
-  X(activate_low_rank, LowRankParams)       \
-  X(mix_streams, MixParams)                 \
-  X(mhc, MhcParams)                         \
-  X(top_k, TopKParams)                      \
-  X(indexed_logits, IndexedParams)          \
-  X(adjust_logits, AdjustParams)            \
-  X(sample, SampleParams)                   \
-  X(race, RaceParams)                       \
-  X(logprobs, LogprobsParams)               \
-  X(update_tail, TailParams)                \
-  X(all_reduce, AllReduceParams)            \
-  X(all_reduce_norm, AllReduceNormParams)   \
-  X(sharded_rms_norm, ShardedNormParams)    \
-  X(all_gather, AllGatherParams)            \
-  X(all_argmax, AllArgmaxParams)            \
-  X(listed_attention, ListedParams)         \
-  X(compress_kv, CompressParams)            \
-  X(layer_norm, LayerNormParams)            \
-  X(head_linear, HeadLinearParams)          \
-  X(select_keys, SelectKeysParams)          \
-  X(ngram_gate, NgramGateParams)            \
-  X(dilated_conv, DilatedConvParams)        \
-  X(mixed_linear, MixedParams)
+#define NYBBLE_LAUNCHERS(X)                      \
+  X(row_peaks, RowPeaks)                         \
+  X(dequantize, DequantizeParams)                \
+  X(gather_weight_rows, GatherWeightParams)      \
+  X(gather_rows, GatherParams)                   \
+  X(stage_input, StageParams)                    \
+  X(run_linear, LinearParams)                    \
+  X(attention, AttentionParams)                  \
+  X(causal_conv, ConvParams)                     \
+  X(delta_rule, DeltaRuleParams)                 \
+  X(delta_steps, DeltaStepsParams)               \
+  X(route, RouteParams)                          \
+  X(moe_sort, SortParams)                        \
+  X(moe_combine, CombineParams)                  \
+  X(add_to_experts, AddendParams)                \
+  X(sigmoid_gate, GateParams)                    \
+  X(grouped_linear, GroupedLinearParams)         \
+  X(run_moe, MoeParams)                          \
+  X(convert_rows, RowsParams)                    \
+  X(quantize_rows, QuantizeRowsParams)           \
+  X(glu, GluParams)                              \
+  X(soft_cap, SoftCapParams)                     \
+  X(rms_norm, NormParams)                        \
+  X(sandwich_norm, SandwichParams)               \
+  X(rotate_and_cache, RotaryParams)              \
+  X(cache_latents, LatentParams)                 \
+  X(paged_attention, PagedParams)                \
+  X(activate_low_rank, LowRankParams)            \
+  X(mix_streams, MixParams)                      \
+  X(mhc, MhcParams)                              \
+  X(top_k, TopKParams)                           \
+  X(indexed_logits, IndexedParams)               \
+  X(adjust_logits, AdjustParams)                 \
+  X(sample, SampleParams)                        \
+  X(race, RaceParams)                            \
+  X(logprobs, LogprobsParams)                    \
+  X(update_tail, TailParams)                     \
+  X(all_reduce, AllReduceParams)                 \
+  X(all_reduce_norm, AllReduceNormParams)        \
+  X(sharded_rms_norm, ShardedNormParams)         \
+  X(all_gather, AllGatherParams)                 \
+  X(all_argmax, AllArgmaxParams)                 \
+  X(listed_attention, ListedParams)              \
+  X(compress_kv, CompressParams)                 \
+  X(layer_norm, LayerNormParams)                 \
+  X(head_linear, HeadLinearParams)               \
+  X(select_keys, SelectKeysParams)               \
+  X(ngram_gate, NgramGateParams)                 \
+  X(dilated_conv, DilatedConvParams)             \
+  X(mixed_linear, MixedParams)                   \
+  X(elementwise, calibration::ElementwiseParams) \
+  X(matmul, calibration::MatmulParams)           \
+  X(cholesky, calibration::CholeskyParams)       \
+  X(cholesky_solve, calibration::SolveParams)    \
+  X(search_scales, calibration::SearchParams)    \
+  X(round_columns, calibration::RoundParams)
 
 struct Tier {
   const char* name;

@@ -1,7 +1,6 @@
 """`nybble quantize` with calibration and with a budget of bits."""
 
 import json
-from importlib import import_module
 
 import pytest
 import torch
@@ -162,7 +161,7 @@ def test_broken_weights(tmp_path, capsys, value, message):
 
 def test_a_model_too_large_to_calibrate_is_still_quantized(source, tmp_path, capsys, monkeypatch):
     plain = contents(quantized(source, tmp_path / "plain", "int4"))
-    monkeypatch.setattr(import_module("nybble.cli.quantize"), "MOST_PARAMETERS", 1000)
+    monkeypatch.setattr("nybble.quantization.job._MOST_PARAMETERS", 1000)
     (tmp_path / "slow.resume-0").mkdir()  # from another model, which must not lift the limit
     assert "--calibration self asks for it" in by_default(capsys, source, tmp_path / "slow")
     assert contents(quantized(source, tmp_path / "asked", "int4", *SHORT)) != plain

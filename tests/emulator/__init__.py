@@ -59,6 +59,7 @@ _stream = _Stream()
 # These tiers have tests only of what is particular to them, so they compile no more. The others have every family.
 _FAMILIES = {
     70: [
+        "calibration",
         "compression",
         "heads",
         "indexer",

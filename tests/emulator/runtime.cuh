@@ -23,8 +23,11 @@ inline void encode_tensor_map(void* map, const TensorShape& t) {
   std::memcpy(map, &t, sizeof t);
 }
 
+template <class Params>
+Params params_of(void (*kernel)(Params));
+
 template <auto kKernel>
-void launch_kernel(const char*, const auto& params, Grid grid, Stream) {
+void launch_kernel(const char*, const decltype(params_of(kKernel))& params, Grid grid, Stream) {
   if (grid.shared_bytes > Arch::kSharedBytes && !grid.cooperative) std::abort();
   const int together = grid.cooperative ? grid.blocks : grid.cluster;
   emulator::launch(grid.blocks, together, grid.threads, grid.shared_bytes, [&] { kKernel(params); });

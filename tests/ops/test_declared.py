@@ -15,6 +15,7 @@ from nybble.ops.moe import grouped_arguments, moe_arguments
 from nybble.ops.recurrent import delta_rule_arguments
 from nybble.ops.routing import route_arguments
 from support import (
+    cases_calibration,
     cases_hyper,
     cases_listed,
     cases_ngram,
@@ -152,7 +153,7 @@ CASES = {
 }
 for family in (cases_rows, cases_paged, cases_listed, cases_pools, cases_hyper, cases_sampling, draws, cases_ngram):
     CASES |= family.CASES
-CASES |= compression.CASES
+CASES |= compression.CASES | cases_calibration.CASES
 
 
 def check(framework, name, run):

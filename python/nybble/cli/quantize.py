@@ -3,10 +3,10 @@
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from typer import Argument, Option
 
@@ -18,14 +18,33 @@ from nybble.cli.compare import measure, show
 from nybble.cli.progress import progress
 from nybble.engine import memory
 from nybble.engine.devices import _gpu
+from nybble.engine.limits import check_gpu_limits
 from nybble.quantization import documents, layerwise, samples
-from nybble.quantization.calibration import OverflowingError
 from nybble.quantization.conversion import Conversion
-from nybble.quantization.job import MOST_PARAMETERS, Job, Settings, memory_shortage
+from nybble.quantization.documents import Document
+from nybble.quantization.gptq import UnfitInputsError
+from nybble.quantization.job import Job, Settings, is_slow, memory_shortage
+from nybble.quantization.layerwise import Layerwise
 from nybble.text import Text
 from nybble.weights.arguments import choice, either
 
+if TYPE_CHECKING:
+    from nybble.runtime.driver import Device
+
 _MOST_TOKENS = 1 << 22
+
+
+class _Wish(NamedTuple):
+    """What the command line says about calibration."""
+
+    documents: Sequence[Document] | None
+    tokens: int | None
+    is_explicit: bool
+    names_device: bool
+
+    def most_tokens(self, model: Layerwise) -> int:
+        tokens = self.tokens or samples.usual_tokens(model)
+        return min(tokens, len(repr(self.documents).encode())) if self.documents else tokens
 
 
 def quantize(
@@ -36,8 +55,8 @@ def quantize(
         str | None,
         Option(
             metavar="FILE|self|none",
-            help="The text to calibrate on, which runs on the CPU: a file of text or JSONL, the model's own, or none. "
-            f"By default self, for up to {MOST_PARAMETERS / 1e9:g} billion parameters.",
+            help="The text to calibrate on: a file of text or JSONL, the model's own, or none. "
+            "By default self, unless that would take hours.",
         ),
     ] = None,
     tokens: Annotated[
@@ -81,12 +100,11 @@ def quantize(
             f"transformers cannot unpack {conversion.obstacle} and will refuse the result; open it with nybble"
         )
     copied = _companions(checkpoint)
-    settings = Settings(given, tokens or samples.usual_tokens(conversion.architecture), seed, bits)
-    job = None
-    is_asked_for = (calibration, tokens, bits) != (None,) * 3
-    if calibration != "none" and _can_calibrate(conversion, settings, is_asked_for, destination):
-        job = Job(conversion, text, settings, destination, progress)
-    index = None if gpu is None or job else gpu.index
+    job, wish = None, _Wish(given, tokens, (calibration, tokens, bits) != (None,) * 3, device != "auto")
+    if calibration != "none" and (layers := _calibrator(conversion, gpu, wish, destination)):
+        settings = Settings(given, tokens or samples.usual_tokens(layers), seed, bits)
+        job = Job(conversion, layers, text, settings, destination, progress)
+    index = None if gpu is None else gpu.index
 
     held, calibrating = (job.journal.held(), _calibrating(job, settings)) if job else (nullcontext(), nullcontext())
     with _exit_on_termination(), held, calibrating, destination.staged() as folder:
@@ -101,8 +119,10 @@ def quantize(
             companions.copy(copied, checkpoint.folder, folder)
             size = files.finish(conversion.config())
     method = f"calibrated on {sum(map(len, job.sample)):,} tokens" if job else "not calibrated"
+    where = job.model.device if job else "cpu" if index is None else f"cuda:{index}"
+    job = layers = None  # a comparison needs their memory
     options.note(
-        f"Wrote {output} in {time.perf_counter() - began:.1f} s on {'cpu' if index is None else f'cuda:{index}'}: "
+        f"Wrote {output} in {time.perf_counter() - began:.1f} s on {where}: "
         f"{_formats(conversion)}, {method}, {size / 1e6:,.1f} MB from {conversion.source_bytes / 1e6:,.1f} MB"
     )
     if held_out:
@@ -120,19 +140,40 @@ def _check(format: str, keep: str | None, calibration: str | None, tokens: int |
         raise ValueError(f"--bits mixes a 4-bit format with int8, but --format is {format}")
 
 
-def _can_calibrate(conversion: Conversion, settings: Settings, is_asked_for: bool, destination: Destination) -> bool:
-    """If not, the model is still quantized by default."""
-    tokens = min(settings.tokens, len(repr(settings.documents).encode())) if settings.documents else settings.tokens
-    reason, parameters = memory_shortage(conversion, tokens), memory.parameters(conversion.architecture)
-    if reason and (is_asked_for or destination.has_beside("resume-")):
-        raise MemoryError(f"{reason}; try fewer --tokens, or --calibration none")
-    if (reason := reason or layerwise.obstacle(conversion.architecture)) and is_asked_for:
-        raise ValueError(f"{reason}; use --calibration none")
-    if not reason and not is_asked_for and parameters > MOST_PARAMETERS:
-        reason = f"{parameters / 1e9:.1f} billion parameters would take the CPU hours; --calibration self asks for it"
-    if reason:
-        options.note(f"Rounding without calibration, since {reason}")
-    return not reason
+def _calibrator(
+    conversion: Conversion, gpu: "Device | None", wish: _Wish, destination: Destination
+) -> Layerwise | None:
+    """The model on the device that is to calibrate it. Without one, it is by default still quantized."""
+    if reason := layerwise.obstacle(conversion.architecture):
+        if wish.is_explicit:
+            raise ValueError(f"{reason}; use --calibration none")
+    else:
+        model = (gpu and _on_gpu(conversion, gpu, wish)) or Layerwise(conversion.architecture, conversion.arrays)
+        reason = memory_shortage(conversion, model, wish.most_tokens(model)) if model.device == "cpu" else None
+        if reason and (wish.is_explicit or destination.has_beside("resume-")):
+            raise MemoryError(f"{reason}; try fewer --tokens, or --calibration none")
+        if not reason and (wish.is_explicit or not is_slow(model, wish.most_tokens(model))):
+            return model
+        size = f"{memory.parameters(conversion.architecture) / 1e9:.1f} billion parameters"
+        reason = reason or f"{size} would take hours on {model.hardware}; --calibration self asks for it"
+    options.note(f"Rounding without calibration, since {reason}")
+    return None
+
+
+def _on_gpu(conversion: Conversion, gpu: "Device", wish: _Wish) -> Layerwise | None:
+    from nybble.quantization.gpu_layerwise import GpuLayerwise
+
+    try:
+        check_gpu_limits(conversion.architecture)
+        model = GpuLayerwise(conversion.architecture, conversion.arrays, gpu)
+        if reason := memory_shortage(conversion, model, wish.most_tokens(model)):
+            raise MemoryError(reason)
+    except (ValueError, MemoryError) as error:
+        if wish.is_explicit and wish.names_device:
+            raise type(error)(f"{gpu.name} cannot calibrate this model: {error}; try --device cpu") from None
+        options.note(f"{gpu.name} cannot calibrate this model: {error}")
+        return None
+    return model
 
 
 @contextmanager
@@ -142,11 +183,11 @@ def _calibrating(job: Job, settings: Settings) -> Iterator[None]:
         options.note(f"Resuming from {job.journal.folder}")
     if 0 < (count := sum(map(len, job.sample))) < settings.tokens:
         options.note(f"The text has only {count:,} of the {settings.tokens:,} tokens wanted, so it will help less")
-    options.note("Calibrating on the CPU, whatever --device says. --calibration none is faster, and less accurate")
+    options.note(f"Calibrating on {job.model.hardware}. --calibration none is faster, and less accurate")
     try:
         yield
     except BaseException as error:
-        if isinstance(error, OverflowingError):
+        if isinstance(error, UnfitInputsError):
             job.journal.delete()
         elif job.journal.has_progress:
             options.note(f"The same command will resume from {job.journal.folder}")

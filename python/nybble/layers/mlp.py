@@ -106,17 +106,28 @@ class Experts:
 
     def __call__(self, x: Array, batch: Batch, routed_by: Array | None = None) -> Array:
         logits = self.routing.split(self.routing(x if routed_by is None else routed_by, "float32", self.routing_bias))
-        biases = [vector.array for vector in self.bias_vectors]
         y = moe(
             *(x, *self.router(logits[0], batch.tokens), self.in_proj.weight, self.out_proj.weight),
             activation=self.activation,
-            biases=[biases[0][:, ::2], biases[0][:, 1::2], biases[1]] if len(biases) == 2 else biases or None,
+            biases=self.bias_arrays or None,
             addend=self.shared(x, batch) if self.shared and not self.shared_gate else None,
             order=self.in_proj.order,
             limit=self.limit,
             out_dtype=batch.wide_dtype,
         )
         return sigmoid_gate(self.shared(x, batch), logits[1], addend=y) if self.shared and self.shared_gate else y
+
+    @property
+    def bias_arrays(self) -> list[Array]:
+        """Of the gate, up and down, or none."""
+        biases = [vector.array for vector in self.bias_vectors]
+        return [biases[0][:, ::2], biases[0][:, 1::2], biases[1]] if len(biases) == 2 else biases
+
+    @property
+    def gate_and_up(self) -> tuple[slice, slice]:
+        """Their rows among those of `gate_up`, joined."""
+        width = self.down.shape[-1]
+        return (np.s_[::2], np.s_[1::2]) if self.order == "interleaved" else (np.s_[:width], np.s_[width:])
 
     def shard(self, ranks: Ranks) -> Self | None:
         """Every rank routes, and has some neurons of each expert. So all have the same work, whichever are chosen."""

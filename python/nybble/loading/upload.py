@@ -59,12 +59,13 @@ class Uploader:
             embedding = values.get(architecture.embedding)
             if isinstance(embedding, Weight) and embedding._meta.ordered:  # the megakernel needs its true columns
                 values[architecture.embedding] = dequantize(embedding)
-            with self._device.current():
-                try:
-                    placed |= self._refill(linears, values, earlier) if earlier else self._layer(linears, values)
-                finally:
-                    self._device.synchronize()  # while the values still hold their memory
+            placed |= self._upload(linears, values, earlier)
         return placed
+
+    def linears(self, linears: list[Linear], earlier: Matrices | None = None) -> Matrices:
+        """Likewise for some of a model's, in one allocation."""
+        values = {part: self._arrays[part.name] for linear in linears for part in linear.parts}
+        return self._upload(linears, values, earlier)
 
     def vectors(self, vectors: Iterable[Vector]) -> None:
         """Many share an allocation, but the host holds only some at a time: those for each head add up to gigabytes."""
@@ -102,6 +103,13 @@ class Uploader:
         self._device.zero(memory.address, memory.nbytes)
         whole = DeviceArray(memory.address, (memory.nbytes,), "uint8", self._device.index, memory)
         return [whole[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+
+    def _upload(self, linears: list[Linear], values: dict[Tensor, Value], earlier: Matrices | None) -> Matrices:
+        with self._device.current():
+            try:
+                return self._refill(linears, values, earlier) if earlier else self._layer(linears, values)
+            finally:
+                self._device.synchronize()  # while the values still hold their memory
 
     def _layer(self, linears: list[Linear], values: dict[Tensor, Value]) -> dict[Linear, list[Matrix]]:
         has_bf16 = self._device.kernels.has_bf16

@@ -22,7 +22,7 @@ from nybble.weights import Weight
 
 _MOE_OPTIONS, _GROUPED_OPTIONS = 13, 5  # so many integers come before those of the weights
 _ORDERS = (*ORDERS, "interleaved_8")
-_ACTIVATIONS = ("swiglu", "geglu", "swiglu_oai")
+ACTIVATIONS = ("swiglu", "geglu", "swiglu_oai")
 
 
 def moe(
@@ -132,7 +132,7 @@ def moe_arguments(
         dtype_code("moe", out_dtype, out, x),
         *_swiglu_options("moe", order, limit, len(first)),
         *(format, packing, len(for_x), len(for_h), choice("moe: expert_format", expert_format, (None, "fp8"))),
-        *(path, chunk, choice("moe: activation", activation, _ACTIVATIONS)),
+        *(path, chunk, choice("moe: activation", activation, ACTIVATIONS)),
         *(0 if biases is None else 1, 0 if addend is None else 1),
     )
     return _with_weights(arrays, integers, {**first, "moe: down": down})
@@ -264,7 +264,7 @@ def _moe(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[A
         _joined(gate_up),
         down,
         dtype=dtype,
-        activation=_ACTIVATIONS[activation],
+        activation=ACTIVATIONS[activation],
         biases=biases[:2],
         order=_ORDERS[order],
         limit=float_from(limit),

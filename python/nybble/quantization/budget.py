@@ -5,8 +5,7 @@ this causes is measured. The sets that cost most for their size are widened firs
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from itertools import chain
 from math import prod
 
@@ -19,8 +18,7 @@ from nybble.quantization.comparison import divergences
 from nybble.quantization.gptq import round_to_nearest
 from nybble.quantization.grids import Grid
 from nybble.quantization.layerwise import Layerwise, Sequences, rows_of
-from nybble.reference.types import Floats
-from nybble.weights import dequantize
+from nybble.quantization.matrices import Matrix
 
 _DEPTHS = 3
 _SEQUENCES, _LENGTH = 8, 96  # of the sample, on which each set is tried
@@ -45,7 +43,7 @@ def widened(
     """The names of the tensors that get the second scheme. `advance` counts the layers."""
     (narrow, wide), chosen = schemes, set(tensors)
     sets = _sets(model.architecture, chosen)
-    losses = _losses(model, sets, chosen, Grid.of(narrow), [ids[:_LENGTH] for ids in sample[:_SEQUENCES]], advance)
+    losses = _losses(model, sets, chosen, Grid(narrow), [ids[:_LENGTH] for ids in sample[:_SEQUENCES]], advance)
 
     def cost(linear: Linear) -> int:
         return sum(wide.bits(part.shape) - narrow.bits(part.shape) for part in linear.parts if part in chosen)
@@ -84,38 +82,36 @@ def _losses(
     advance: Callable[[int], None],
 ) -> list[float]:
     """The mean divergence with each set rounded. A set's stream parts from the original's at its first matrix."""
-    architecture, tokens = model.architecture, list(chain(*sample))
-    original, streams = model.embed(tokens), dict[int, Floats]()
-    head = _rounded(model.arrays[architecture.head.name], grid) if architecture.head in chosen else None
-    if head is not None and architecture.head == architecture.embedding:
-        streams[len(sets) - 1] = model.embed(tokens, head)
+    architecture, tokens, lengths = model.architecture, list(chain(*sample)), list(map(len, sample))
+    original, streams = model.embed(tokens), dict[int, Matrix]()
+    head = rounded_head = model.put(model.arrays[architecture.head.name])
+    if architecture.head in chosen:
+        with model.loaded(architecture.lm_head):
+            (rounded_head,) = _rounded(model, architecture.lm_head, chosen, grid)
+        if architecture.head == architecture.embedding:
+            streams[len(sets) - 1] = model.embed(tokens, rounded_head)
     for layer in architecture.layers:
-        own = find(Linear, layer)
-        streams |= {i: original.copy() for i, linears in enumerate(sets) if linears[0] in own}
-        with model.loaded(layer):
-            for linears, stream in [([], original), *((sets[i], stream) for i, stream in streams.items())]:
-                with _rounding([linear for linear in linears if linear in own], chosen, grid):
-                    model.run(layer, stream, Sequences([layer], list(map(len, sample))).append(sample))
+        present = find(Linear, layer)
+        own = {i: here for i, linears in enumerate(sets) if (here := [each for each in linears if each in present])}
+        streams |= {i: original.copy() for i in own if i not in streams}
+        untouched = [original, *(stream for i, stream in streams.items() if i not in own)]
+        for linears, runs in [([], untouched), *((linears, [streams[i]]) for i, linears in own.items())]:
+            with model.loaded(layer):
+                for linear in linears:
+                    _rounded(model, linear, chosen, grid)
+                for stream in runs:
+                    model.run(layer, stream, Sequences(model, [layer], lengths).append(sample))
         advance(1)
-    expected = model.logits(original)
-    heads = [head if linears == [architecture.lm_head] else None for linears in sets]
-    return [
-        float(divergences(expected, model.logits(streams.get(i, original), heads[i])).mean()) for i in range(len(sets))
-    ]
+    expected = np.asarray(model.logits(original, head))
+    heads = (rounded_head if linears == [architecture.lm_head] else head for linears in sets)
+    logits = (np.asarray(model.logits(streams.get(i, original), own_head)) for i, own_head in enumerate(heads))
+    return [float(divergences(expected, actual).mean()) for actual in logits]
 
 
-@contextmanager
-def _rounding(linears: list[Linear], chosen: set[Tensor], grid: Grid) -> Iterator[None]:
-    originals = [linear.weights for linear in linears]
-    for linear in linears:
-        linear.weights = [linear.weight.copy()]
-        for part, rows in rows_of(linear).items():
-            for matrix in linear.weight.reshape(-1, *linear.weight.shape[-2:]) if part in chosen else ():
-                matrix[rows] = _rounded(matrix[rows], grid)
-    yield
-    for linear, weights in zip(linears, originals, strict=True):
-        linear.weights = weights
-
-
-def _rounded(matrix: Floats, grid: Grid) -> Floats:
-    return np.asarray(dequantize(grid.weight(round_to_nearest(matrix, grid), matrix.shape[1])))
+def _rounded(model: Layerwise, linear: Linear, chosen: set[Tensor], grid: Grid) -> list[Matrix]:
+    """Rounds the chosen parts of a loaded `Linear`, and gives its matrices."""
+    with model.editing(linear) as matrices:
+        for part, rows in rows_of(linear, matrices[0]).items():
+            for matrix in matrices if part in chosen else ():
+                round_to_nearest(matrix[rows], grid)
+    return matrices

@@ -161,7 +161,7 @@ class Conversion:
         tensor = self._tensors.get(matrix.source)
         part = (np.argsort(tensor.stored_rows()),) if tensor and tensor.runs else matrix.part
         packed = Packed(*(array[*part, ...] for array in calibrated[matrix.source]))
-        return Grid.of(self._scheme(matrix)).weight(packed, self._read(matrix).shape[-1])
+        return Grid(self._scheme(matrix)).weight(packed, self._read(matrix).shape[-1])
 
     def _read(self, matrix: _Matrix) -> NDArray[Any]:
         array = self.arrays[matrix.source]
@@ -222,9 +222,7 @@ def _block_of(mlp: Experts) -> str:
 
 def _one_by_one(mlp: Experts) -> dict[Tensor, list[_Matrix]]:
     """The matrices of each stack. compressed-tensors knows only linear layers, so every expert becomes three."""
-    block, width = _block_of(mlp), mlp.down.shape[-1]
-    orders = {"gate_up": (slice(width), slice(width, None)), "interleaved": (slice(0, None, 2), slice(1, None, 2))}
-    rows = orders[mlp.order] if len(mlp.gate_up) == 1 else (slice(None), slice(None))
+    block, rows = _block_of(mlp), mlp.gate_and_up if len(mlp.gate_up) == 1 else (slice(None), slice(None))
     parts = {"gate": (mlp.gate_up[0], rows[0]), "up": (mlp.gate_up[-1], rows[1]), "down": (mlp.down, slice(None))}
     stacks: dict[Tensor, list[_Matrix]] = {}
     for part, (stack, cut) in parts.items():

@@ -13,7 +13,7 @@ import nybble
 from nybble.checkpoint.destination import Destination
 from nybble.checkpoint.tensors import naming
 from nybble.engine import memory
-from nybble.layers import Architecture, Linear, Tensor, find
+from nybble.layers import Linear, Tensor, find
 from nybble.loading.values import stored_tensors
 from nybble.quantization import budget, samples
 from nybble.quantization.calibration import Calibration
@@ -23,12 +23,13 @@ from nybble.quantization.gptq import peak
 from nybble.quantization.grids import Grid, Packed
 from nybble.quantization.journal import Journal
 from nybble.quantization.layerwise import Layerwise
+from nybble.runtime.dtypes import dtype_named
 from nybble.text import Text
 
 Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
 """From a label and a total to a function that counts what is done."""
 
-MOST_PARAMETERS = 10e9  # that are calibrated unasked. More would keep a CPU busy for many hours
+_MOST_PARAMETERS = 10e9
 
 
 class Settings(NamedTuple):
@@ -38,46 +39,51 @@ class Settings(NamedTuple):
     bits: float | None
 
 
-def memory_shortage(conversion: Conversion, tokens: int) -> str | None:
-    """Why this machine cannot hold the largest layer with its activations and moments, if it cannot."""
-    model, room = conversion.architecture, memory.available()
-    steps = [find(Linear, layer) for layer in model.layers] + [[model.lm_head]] * (model.head in conversion.chosen)
-    needed = max(samples.cache_bytes(model, tokens), *(_bytes(model, linears, tokens) for linears in steps))
-    if needed <= room:
+def memory_shortage(conversion: Conversion, model: Layerwise, tokens: int) -> str | None:
+    """Why the device cannot hold the largest layer with its activations and moments, if it cannot."""
+    architecture, room = conversion.architecture, model.free_bytes()
+    steps = [find(Linear, layer) for layer in architecture.layers]
+    largest = max(sum(prod(part.shape) for linear in linears for part in linear.parts) for linears in steps)
+    writing = samples.writing_bytes(model, tokens) + largest * dtype_named(model.dtype).itemsize
+    steps += [[architecture.lm_head]] * (architecture.head in conversion.chosen)
+    if (needed := max(writing, *(model.needed_bytes(linears, tokens) for linears in steps))) <= room:
         return None
     return f"calibrating takes about {memory.size_text(needed)} of memory, but {memory.size_text(room)} is available"
 
 
-def _bytes(model: Architecture, linears: list[Linear], tokens: int) -> int:
-    shapes = [part.shape for linear in linears for part in linear.parts]
-    widest = max(shape[-1] for shape in shapes)
-    outputs = 0 if linears == [model.lm_head] else sum(shape[-2] for shape in shapes)
-    # Weights in float32, and packed. Moments, and their factors in float64. Both models' activations.
-    return 6 * sum(map(prod, shapes)) + 48 * widest**2 + 4 * tokens * (outputs + 4 * widest + 8 * model.hidden_size)
+def is_slow(model: Layerwise, tokens: int) -> bool:
+    """Whether it would take hours. On a GPU it does if layers have to be uploaded again for each token written."""
+    if memory.parameters(model.architecture) <= _MOST_PARAMETERS:
+        return False
+    resident = model.resident_layers(samples.writing_bytes(model, tokens))
+    return model.device == "cpu" or len(resident) < len(model.architecture.layers)
 
 
 class Job:
     def __init__(
         self,
         conversion: Conversion,
+        model: Layerwise,
         text: Text | None,
         settings: Settings,
         destination: Destination,
         progress: Progress,
     ) -> None:
         self._conversion, self._text, self._settings, self._progress = conversion, text, settings, progress
+        self.model = model
         if settings.bits is not None:
             budget.spare_bits(settings.bits, conversion.chosen, conversion.scheme)
         self.sample: list[list[int]] = []
         if text and settings.documents:
-            model = conversion.architecture
-            self.sample = samples.from_documents(settings.documents, text, model, settings.tokens, settings.seed)
+            self.sample = samples.from_documents(
+                settings.documents, text, model.architecture, settings.tokens, settings.seed
+            )
         self.journal = Journal(destination, self._digest(destination.path.name))
 
     def run(self) -> dict[str, Packed]:
         """The quantized tensors, by their names in the original."""
         conversion, journal, (_, tokens, seed, bits) = self._conversion, self.journal, self._settings
-        model, layers = Layerwise(conversion.architecture, conversion.arrays), conversion.architecture.layers
+        model, layers = self.model, conversion.architecture.layers
 
         def write() -> list[list[int]]:
             with self._progress("Writing text", tokens) as advance:
@@ -92,7 +98,7 @@ class Job:
         self.sample = self.sample or journal.remembered("text", write)
         if bits is not None:
             conversion.widen(set(journal.remembered("widened", widen)))
-        grids = {scheme: Grid.of(scheme) for scheme in (conversion.scheme, conversion.wide_scheme)}
+        grids = {scheme: Grid(scheme) for scheme in (conversion.scheme, conversion.wide_scheme)}
         chosen: dict[Tensor, Grid] = {tensor: grids[conversion.scheme_of(tensor)] for tensor in conversion.chosen}
         state = journal.state()
         steps = len(layers) + (conversion.architecture.head in chosen) - (state.layers if state else 0)
@@ -108,7 +114,7 @@ class Job:
         prompts = samples.prompts(self._text, conversion.architecture, np.random.default_rng(0))
         text = self.sample or [next(prompts) for _ in range(3)]
         options = [nybble.__version__, output, conversion.config(), [tensor.name for tensor in conversion.chosen]]
-        digest = hashlib.sha256(json.dumps([options, text, tokens, seed, bits]).encode())
+        digest = hashlib.sha256(json.dumps([options, self.model.hardware, text, tokens, seed, bits]).encode())
         with self._progress("Checking", memory.parameters(conversion.architecture)) as advance:
             for tensor in stored_tensors(conversion.architecture):
                 array = conversion.arrays[tensor.name]

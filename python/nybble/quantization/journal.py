@@ -75,7 +75,8 @@ class Journal:
                 for field, array in packed._asdict().items():
                     arrays[f"{stored.name}/{field}"] = array if stored == tensor else array[i]
         self._write(self._step(state.layers), lambda new: save_tensors(arrays, new))
-        self._write(self.folder / _STATE, lambda new: save_tensors(state._asdict(), new))
+        on_host = {name: np.asarray(value) for name, value in state._asdict().items()}
+        self._write(self.folder / _STATE, lambda new: save_tensors(on_host, new))
 
     def results(self) -> dict[str, Packed]:
         """By the names of the original's tensors. They are mapped from disk."""

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from math import prod
 
 import numpy as np
@@ -14,11 +14,11 @@ from nybble.layers.batch import PAGE_TOKENS
 from nybble.quantization.documents import Document, encode
 from nybble.quantization.layerwise import Layerwise, Sequences
 from nybble.quantization.prompts import OPENINGS, QUESTIONS
-from nybble.reference.types import Floats
+from nybble.runtime.dtypes import dtype_named
 from nybble.text import Text
 
-# For models of up to so many parameters. Larger ones lose less to rounding, and each token costs them more.
-_TOKENS = ((400e6, 12288), (3e9, 8192), (np.inf, 4096))
+# On the CPU, for models of up to so many parameters. Larger ones lose less to rounding, and each token costs them more.
+_CPU_TOKENS = ((400e6, 12288), (3e9, 8192), (np.inf, 4096))
 _TOKENS_PER_COLUMN = 8  # of the widest matrix, beyond which more text tells little
 _SEQUENCES = 48  # that are written at once
 _LONGEST = 512  # tokens of a sequence
@@ -26,16 +26,19 @@ _SECTION = 16384  # characters of a long text, of which only some sections need 
 _FIXED_DATE = "{% macro strftime_now(format) %}1 March 2025{% endmacro %}"  # or the result would change by the day
 
 
-def usual_tokens(architecture: Architecture) -> int:
-    """It depends on the model alone, so that the result does not depend on how fast the machine is."""
-    by_size = next(tokens for limit, tokens in _TOKENS if memory.parameters(architecture) <= limit)
-    return min(by_size, _TOKENS_PER_COLUMN * max(tensor.shape[-1] for tensor in architecture.tensors()))
+def usual_tokens(model: Layerwise) -> int:
+    """It depends on the model and the kind of device, so that the result does not depend on how fast that is."""
+    parameters, widest = memory.parameters(model.architecture), max(t.shape[-1] for t in model.architecture.tensors())
+    on_cpu = next(tokens for limit, tokens in _CPU_TOKENS if parameters <= limit)
+    return min(on_cpu if model.device == "cpu" else _SEQUENCES * _LONGEST, _TOKENS_PER_COLUMN * widest)
 
 
-def cache_bytes(architecture: Architecture, tokens: int) -> int:
-    """The most that the caches of all layers take while `written` runs."""
-    entries = {"paged": min(tokens + _SEQUENCES * PAGE_TOKENS, _SEQUENCES * _LONGEST), "state": _SEQUENCES}
-    return sum(4 * entries[cache.kind] * prod(cache.shape) // cache.ratio for cache in find(Cache, architecture))
+def writing_bytes(model: Layerwise, tokens: int) -> int:
+    """The most that `written` holds beside the layers: all their caches, and on a GPU the head."""
+    rows = min(tokens + _SEQUENCES * PAGE_TOKENS, _SEQUENCES * _LONGEST)
+    sizes = {"paged": rows * dtype_named(model.dtype).itemsize, "state": _SEQUENCES * 4}
+    caches = sum(sizes[cache.kind] * prod(cache.shape) // cache.ratio for cache in find(Cache, model.architecture))
+    return caches + (0 if model.device == "cpu" else model.arrays[model.architecture.head.name].nbytes)
 
 
 def from_documents(
@@ -86,24 +89,30 @@ def written(
     source, longest = prompts(text, architecture, rng), _longest(architecture)
     rounds, sample = -(-tokens // (_SEQUENCES * longest)), []
     with ExitStack() as stack, np.errstate(all="ignore"):
-        # A small model stays in memory, which is faster. A large one is converted anew at each step, a layer at a time.
-        stays = 4 * memory.parameters(architecture) < memory.available() / 3
-        for layer in architecture.layers if stays else ():
+        resident = model.resident_layers(writing_bytes(model, tokens))  # the others are loaded anew at each step
+        head = model.put(model.arrays[architecture.head.name])
+        for layer in resident:
             stack.enter_context(model.loaded(layer))
+
+        def continued(batch: list[list[int]], steps: int) -> list[list[int]]:
+            sequences, new = Sequences(model, architecture.layers, [len(ids) + steps for ids in batch]), batch
+            for _ in range(steps):
+                step, stream = sequences.append(new), model.embed(chain(*new))
+                for i, layer in enumerate(architecture.layers):
+                    with nullcontext() if i < len(resident) else model.loaded(layer):
+                        model.run(layer, stream, step)
+                drawn = model.draw(model.logits(stream[np.cumsum(list(map(len, new))) - 1], head), rng)
+                if min(drawn) < 0:
+                    raise ValueError("the model's logits overflow, so it cannot write text; try --calibration none")
+                new = [[token] for token in drawn]
+                batch = [ids + token for ids, token in zip(batch, new, strict=True)]
+                advance(len(stream))
+            return batch
+
         for _ in range(rounds):
             batch = _within(list(islice(source, _SEQUENCES)), tokens // rounds // 2)
             steps = min((tokens // rounds - sum(map(len, batch))) // len(batch), longest - max(map(len, batch)))
-            sequences, new = Sequences(architecture.layers, [len(ids) + steps for ids in batch]), batch
-            for _ in range(steps):
-                step = sequences.append(new)
-                stream = model.embed(step.tokens)
-                for layer in architecture.layers:
-                    with nullcontext() if stays else model.loaded(layer):
-                        model.run(layer, stream, step)
-                new = [[token] for token in _draw(model.logits(stream[step.outputs]), rng)]
-                batch = [ids + token for ids, token in zip(batch, new, strict=True)]
-                advance(len(stream))
-            sample += batch
+            sample += continued(batch, steps)
     return sample
 
 
@@ -121,14 +130,6 @@ def _within(batch: list[list[int]], tokens: int) -> list[list[int]]:
     """The first prompts, as many as have so many tokens together."""
     count = int(np.searchsorted(np.cumsum([len(ids) for ids in batch]), tokens, "right"))
     return batch[:count] or [batch[0][: max(tokens, 1)]]
-
-
-def _draw(logits: Floats, rng: np.random.Generator) -> list[int]:
-    peaks = logits.max(axis=1, keepdims=True)
-    if not np.isfinite(peaks).all():
-        raise ValueError("the model's logits overflow float32, so it cannot write text; try --calibration none")
-    totals = np.exp(logits - peaks).cumsum(axis=1, dtype=np.float64)
-    return [int(row.searchsorted(rng.random() * row[-1])) for row in totals]
 
 
 def _undated(text: Text) -> Text:

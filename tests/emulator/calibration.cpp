@@ -1,0 +1,7 @@
+// clang-format off
+#include "device.h"
+#include "runtime.cuh"
+// clang-format on
+
+#include "calibration/algebra.cu"
+#include "calibration/gptq.cu"
