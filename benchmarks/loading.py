@@ -53,10 +53,15 @@ def header_of(config: dict[str, Any]) -> tuple[dict[str, Any], int]:
     return header, end
 
 
-def write(folder: Path, config: dict[str, Any], size: float) -> None:
+def of_size(config: dict[str, Any], size: float) -> dict[str, Any]:
     config = config | {"num_hidden_layers": 1}
-    while (layout := header_of(config))[1] < size:
+    while header_of(config)[1] < size:
         config["num_hidden_layers"] += 1
+    return config
+
+
+def write(folder: Path, config: dict[str, Any]) -> None:
+    layout = header_of(config)
     noise = np.random.default_rng(0).standard_normal(1 << 23, np.float32) / 50
     dtypes = {"BF16": ml_dtypes.bfloat16, "F8_E4M3": ml_dtypes.float8_e4m3fn, "F32": np.float32}
     blocks = {name: noise.astype(dtype).view(np.uint8) for name, dtype in dtypes.items()}
@@ -106,7 +111,7 @@ def main() -> None:
         load(options.load, *options.ranks)
         return
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-        write(Path(folder), CONFIGS[options.model], options.gigabytes * 1e9)
+        write(Path(folder), of_size(CONFIGS[options.model], options.gigabytes * 1e9))
         command = [sys.executable, "-m", "benchmarks.loading", options.model, "--load", folder]
         for ranks in options.ranks:
             process = subprocess.Popen([*command, f"--ranks={ranks}"])

@@ -7,7 +7,6 @@ import pytest
 from cli.test_quantize_calibration import CONFIG, divergences, formats, uneven_arrays
 from cli.test_quantize_experts import CONFIGS as MIXTURES
 from nybble.checkpoint import Checkpoint
-from nybble.layers import Linear, find
 from nybble.models import describe
 from nybble.quantization import calibration, samples
 from nybble.quantization.gpu_layerwise import GpuLayerwise
@@ -126,5 +125,5 @@ def test_memory_is_that_of_one_layer(device, text, tmp_path, monkeypatch):
         peaks.append(0)
         quantized(source, tmp_path / f"out-{layers}", "int4", *text, "--device", "cuda")
     model = GpuLayerwise(describe(config), Checkpoint(source).tensors(), device)
-    estimate = model.needed_bytes(find(Linear, model.architecture.layers[0]), len(TEXT))
+    estimate = model.needed_bytes(model.architecture.layers[0], len(TEXT))
     assert peaks[1] < 1.05 * peaks[0] < estimate + 8 * device.granularity

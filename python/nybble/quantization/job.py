@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ import nybble
 from nybble.checkpoint.destination import Destination
 from nybble.checkpoint.tensors import naming
 from nybble.engine import memory
-from nybble.layers import Linear, Tensor, find
+from nybble.layers import Layer, Linear, Tensor
 from nybble.loading.values import stored_tensors
 from nybble.quantization import budget, samples
 from nybble.quantization.calibration import Calibration
@@ -22,7 +21,7 @@ from nybble.quantization.documents import Document
 from nybble.quantization.gptq import peak
 from nybble.quantization.grids import Grid, Packed
 from nybble.quantization.journal import Journal
-from nybble.quantization.layerwise import Layerwise
+from nybble.quantization.layerwise import Layerwise, sizes_of
 from nybble.runtime.dtypes import dtype_named
 from nybble.text import Text
 
@@ -42,11 +41,13 @@ class Settings(NamedTuple):
 def memory_shortage(conversion: Conversion, model: Layerwise, tokens: int) -> str | None:
     """Why the device cannot hold the largest layer with its activations and moments, if it cannot."""
     architecture, room = conversion.architecture, model.free_bytes()
-    steps = [find(Linear, layer) for layer in architecture.layers]
-    largest = max(sum(prod(part.shape) for linear in linears for part in linear.parts) for linears in steps)
-    writing = samples.writing_bytes(model, tokens) + largest * dtype_named(model.dtype).itemsize
-    steps += [[architecture.lm_head]] * (architecture.head in conversion.chosen)
-    if (needed := max(writing, *(model.needed_bytes(linears, tokens) for linears in steps))) <= room:
+    largest = max(sizes_of(layer).weights for layer in architecture.layers) * dtype_named(model.dtype).itemsize
+    parts: list[Layer | Linear] = [
+        *architecture.layers,
+        *[architecture.lm_head] * (architecture.head in conversion.chosen),
+    ]
+    needed = max(samples.writing_bytes(model, tokens) + largest, *(model.needed_bytes(part, tokens) for part in parts))
+    if needed <= room:
         return None
     return f"calibrating takes about {memory.size_text(needed)} of memory, but {memory.size_text(room)} is available"
 
@@ -100,6 +101,7 @@ class Job:
             conversion.widen(set(journal.remembered("widened", widen)))
         grids = {scheme: Grid(scheme) for scheme in (conversion.scheme, conversion.wide_scheme)}
         chosen: dict[Tensor, Grid] = {tensor: grids[conversion.scheme_of(tensor)] for tensor in conversion.chosen}
+        model.trim()
         state = journal.state()
         steps = len(layers) + (conversion.architecture.head in chosen) - (state.layers if state else 0)
         with self._progress("Calibrating", steps) as advance:

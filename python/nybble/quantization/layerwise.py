@@ -17,7 +17,7 @@ from nybble.dispatch.adapters.numpy import Call, observing, replay
 from nybble.engine import memory
 from nybble.engine.batching import BatchShape, Segment
 from nybble.frameworks import Array
-from nybble.layers import Architecture, Batch, Cache, HeadLinear, Layer, Linear, Tensor, find
+from nybble.layers import Architecture, Batch, Cache, Experts, HeadLinear, Layer, Linear, Tensor, find
 from nybble.layers.batch import PAGE_TOKENS
 from nybble.layers.norm import Residual
 from nybble.loading.host import load_on_host
@@ -36,6 +36,22 @@ def obstacle(architecture: Architecture) -> str | None:
     if architecture.streams > 1:
         return "nybble cannot calibrate a model with several residual streams"
     return None
+
+
+class Sizes(NamedTuple):
+    """Of a layer or of the head."""
+
+    weights: int
+    outputs: int  # of its matrices for one token, without the logits
+    widest: int  # of their inputs
+    routed: int  # what its experts compute for one token
+
+
+def sizes_of(part: Layer | Linear) -> Sizes:
+    shapes = [tensor.shape for linear in find(Linear, part) for tensor in linear.parts]
+    outputs = 0 if isinstance(part, Linear) else sum(shape[-2] for shape in shapes)
+    routed = sum(mlp.router.top_k * sum(mlp.down.shape[1:]) for mlp in find(Experts, part))
+    return Sizes(sum(map(prod, shapes)), outputs, max(shape[-1] for shape in shapes), routed)
 
 
 class Op(NamedTuple):
@@ -62,11 +78,15 @@ class Layerwise:
     def free_bytes(self) -> float:
         return memory.available()
 
-    def needed_bytes(self, linears: Sequence[Linear], tokens: int) -> int:
+    def needed_bytes(self, part: Layer | Linear, tokens: int) -> int:
         """The most that calibrating a layer or the head takes."""
-        weights, outputs, widest = self._sizes(linears)
+        weights, outputs, widest, routed = sizes_of(part)
         # Weights in float32, and packed. Moments, and their factors in float64. Both models' activations.
-        return 6 * weights + 48 * widest**2 + 4 * tokens * (outputs + 4 * widest + 8 * self.architecture.hidden_size)
+        activations = outputs + 4 * widest + routed + 8 * self.architecture.hidden_size
+        return 6 * weights + 48 * widest**2 + 4 * tokens * activations
+
+    def trim(self) -> None:
+        """Gives back the memory that earlier work has left unused."""
 
     def resident_layers(self, other_bytes: int) -> Sequence[Layer]:
         """The first ones, which there is room to keep loaded while text is written. That changes only the speed."""
@@ -157,12 +177,6 @@ class Layerwise:
     def _values(self, part: object) -> Values:
         tensors = part.parts if isinstance(part, Linear) else find(Tensor, part)
         return Values(tensors, lambda tensor: gathered(tensor, self.arrays, None))
-
-    def _sizes(self, linears: Sequence[Linear]) -> tuple[int, int, int]:
-        """Their weights, the outputs that they compute for a token, and their longest input."""
-        shapes = [part.shape for linear in linears for part in linear.parts]
-        outputs = 0 if list(linears) == [self.architecture.lm_head] else sum(shape[-2] for shape in shapes)
-        return sum(map(prod, shapes)), outputs, max(shape[-1] for shape in shapes)
 
 
 class Sequences:

@@ -29,10 +29,10 @@ class Workspace:
     """The memory of some matrices. All work on them goes to the device's stream, and only a download waits for it."""
 
     def __init__(self, device: "Device") -> None:
-        self.device, self._arena = device, Arena(device, "calibrating")
+        self.device, self.arena = device, Arena(device, "calibrating")
 
     def empty(self, shape: Sequence[int], dtype: str) -> DeviceArray:
-        return self._arena.empty(shape, dtype)
+        return self.arena.empty(shape, dtype)
 
     def zeros(self, shape: Sequence[int], dtype: str) -> DeviceArray:
         array = self.empty(shape, dtype)
@@ -46,7 +46,7 @@ class Workspace:
 
     def apply(self, op: Callable[..., Any], *arguments: object) -> Matrix:
         """NumPy arrays are uploaded first."""
-        with self._arena.serving():
+        with self.arena.serving():
             result = op(
                 *(self._array_of(each) if isinstance(each, GpuMatrix | np.ndarray) else each for each in arguments)
             )

@@ -101,6 +101,10 @@ class Arena:
             insort(self._used, (start, start + size, weakref.ref(block)))
         return DeviceArray(self._region.address + start, shape, dtype, self._device.index, block)
 
+    def trim(self) -> None:
+        """Gives the driver back the memory past the last array that is in use."""
+        self._region.shrink(max((end for _, end, block in self._used if block() is not None), default=0))
+
     @contextmanager
     def serving(self, launch: Callable[[Work], object] | None = None) -> Iterator[None]:
         """In this block, ops on arrays of no framework take their results from here and wait for nothing.
