@@ -6,9 +6,11 @@ import torch
 import transformers
 
 import nybble
+from nybble.quantization.journal import Journal
+from support import qwen4
 from support.families import FAMILIES
 from support.models import oracle_logits, random_model, random_tokens, relative_error
-from support.quantizing import exit_status, quantized
+from support.quantizing import contents, exit_status, quantized
 
 pytest.importorskip("compressed_tensors")
 
@@ -37,13 +39,30 @@ def in_transformers(folder, loader=transformers.AutoModelForCausalLM):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_calibrated_in_eight_bits_it_is_still_the_model(tmp_path, name, capsys):
+def test_calibrated_in_eight_bits_it_is_still_the_model(tmp_path, name):
     oracle, flags = saved(tmp_path / "source", name), ["--calibration", "self", "--tokens", 400]
-    if name == "gemma4-small":
-        assert exit_status(tmp_path / "source", tmp_path / "out", "int8", *flags) == 1
-        assert "cannot calibrate layers that share keys" in capsys.readouterr().err
-        flags = []
     assert 1e-4 < error(quantized(tmp_path / "source", tmp_path / "out", "int8", *flags), oracle) < 0.05
+
+
+@pytest.mark.parametrize(
+    "config",
+    [FAMILIES["gemma4-small"], FAMILIES["deepseek_v4"], qwen4.CONFIGS["qwen4"]],
+    ids=lambda config: config["model_type"],
+)
+def test_a_budget_and_an_interruption_where_layers_hand_on_more_than_one_stream(tmp_path, config, monkeypatch):
+    (oracle := random_model(config)).save_pretrained(source := tmp_path / "source")
+    flags, add = ["--calibration", "self", "--tokens", 300, "--bits", 7.5], Journal.add
+    whole = quantized(source, tmp_path / "whole", "int4", *flags)
+    assert error(whole, oracle) < 0.7 * error(quantized(source, tmp_path / "plain", "int4"), oracle)
+
+    def add_and_stop(*arguments):
+        add(*arguments)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Journal, "add", add_and_stop)
+    statuses = [exit_status(source, tmp_path / "out", "int4", *flags) for _ in range(config["num_hidden_layers"] + 2)]
+    assert statuses == [130] * (len(statuses) - 1) + [0]
+    assert contents(tmp_path / "out") == contents(whole)
 
 
 @pytest.mark.parametrize("keep", [[], ["--keep", "body"]], ids=["body", "head"])

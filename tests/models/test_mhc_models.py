@@ -21,7 +21,7 @@ from support.engine import emulated
 from support.errors import refused
 from support.families import FAMILIES
 from support.models import arrays_of, oracle_logits, random_model, random_tokens, relative_error
-from support.quantizing import exit_status, quantized
+from support.quantizing import quantized
 from support.replies import check_reply, load
 
 V4, GLM = FAMILIES["deepseek_v4"], FAMILIES["glm5_next"]
@@ -142,12 +142,11 @@ def test_a_batch_with_prefix_hits_on_a_gpu(gpu, config):
 
 
 @both
-def test_nybble_quantize(tmp_path, config, capsys):
+def test_nybble_quantize(tmp_path, config):
     """Every expert and every key is chosen, so that rounding cannot change the choice."""
     saved(tmp_path / "source", config := config | {"n_routed_experts": 2, "index_topk": 12})
-    assert exit_status(tmp_path / "source", tmp_path / "out", "int8", "--calibration", "self") == 1
-    assert "several residual streams" in capsys.readouterr().err
-    model = nybble.load(folder := quantized(tmp_path / "source", tmp_path / "out", "int8"), device="cpu")
+    folder = quantized(tmp_path / "source", tmp_path / "out", "int8", "--calibration", "self", "--tokens", 300)
+    model = nybble.load(folder, device="cpu")
     assert 1e-4 < np.median(errors(model, random_model(config), 12)) < 0.05
     with pytest.raises(ValueError, match="with nybble"):
         type(random_model(config)).from_pretrained(folder)

@@ -219,7 +219,7 @@ def test_quantized_while_loading_and_by_the_command(tmp_path, capsys):
     """At the median position, since rounding now and then changes a choice."""
     (oracle := oracle_of(NEXT)).save_pretrained(source := tmp_path / "source")
     assert exit_status(source, tmp_path / "out", "int8", "--calibration", "self") == 1
-    assert "several residual streams" in capsys.readouterr().err
+    assert "cannot calibrate a model with an n-gram table" in capsys.readouterr().err
     for model in loaded(NEXT, quantize="int8"), nybble.load(quantized(source, tmp_path / "out", "int8"), device="cpu"):
         assert 1e-4 < np.median(errors(model, oracle, 50)) < 0.05
 

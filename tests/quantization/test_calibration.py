@@ -18,14 +18,18 @@ from nybble.quantization import calibration, samples
 from nybble.quantization.gpu_layerwise import GpuLayerwise
 from nybble.quantization.grids import Grid
 from nybble.quantization.layerwise import Layerwise
+from nybble.quantization.sequences import Chunk
 from nybble.runtime import driver
 from nybble.text import Text, template
+from support import qwen4
 from support.checkpoints import CHATML, write_tokenizer
 from support.families import FAMILIES
 from support.models import MOE, ODD, TINY, oracle_logits, random_model, random_tokens, relative_error
 
 CONFIGS = {"dense": TINY["qwen3_5-ratio2"], "odd": ODD["qwen3_5-odd"], **MOE}
 CONFIGS |= {name: FAMILIES[name] for name in ("gemma2", "olmo3", "gpt_oss", "deepseek_v3", "kimi_linear")}
+CONFIGS |= {name: FAMILIES[name] for name in ("gemma4-small", "gemma4-experts", "deepseek_v4", "glm5_next")}
+CONFIGS["qwen4"] = qwen4.CONFIGS["qwen4"]
 
 
 def layerwise(oracle, folder, where):
@@ -57,7 +61,10 @@ def test_the_streams_are_those_of_the_original_and_of_the_result(name, where, tm
         errors = list(map(relative_error, np.asarray(logits), np.concatenate(expected)))
         return max(errors) if where == "cpu" else np.median(errors)
 
-    original, quantized = (model.logits(stream, head) for stream in (state.original, state.quantized))
+    batches = [Chunk(model, part).batch for part in (sample[:2], sample[2:])]
+    original, quantized = (
+        model.logits(np.concatenate(list(map(model.head_input, side, batches))), head) for side in state[1:]
+    )
     expected, in_bf16 = [oracle_logits(oracle, ids) for ids in sample], oracle.bfloat16()
     bound = 1e-4 if where == "cpu" else 1.5 * error(oracle_logits(in_bf16, sample[0]), expected)
     assert error(original, expected) < bound < error(quantized, expected) / 3

@@ -35,10 +35,9 @@ class GatedMix(Norm):
 class GatedStreams(Residual):
     """``[T, streams, hidden]`` in the dtype of the activations. The next op to read them adds the last branch."""
 
-    def __init__(self, streams: Array, batch: Batch) -> None:
+    def __init__(self, streams: Array, batch: Batch, y: Array | None = None, logits: Array | None = None) -> None:
         super().__init__(streams, 1.0, batch.dtype, batch.wide_dtype)
-        self._y: Array | None = None
-        self._logits: Array | None = None
+        self._y, self._logits = y, logits
 
     def add(self, branch: Array, norm: Norm | None = None, factor: Vector | None = None) -> None:
         self._y = branch
@@ -62,6 +61,9 @@ class GatedStreams(Residual):
         x, self._logits, self.stream = norm.mix(self.stream, *self.take_branch(), ranks)
         return x
 
+    def suspended(self) -> dict[str, Array]:
+        return {"stream": self.stream} | ({} if self._y is None else {"y": self._y, "logits": self._logits})
+
 
 def as_rows(streams: Array) -> Array:
     """As an MTP head takes them: float32 ``[T, streams * hidden]``."""
@@ -80,4 +82,7 @@ class WithGatedStreams(Architecture):
         return logits, as_rows(streams) if self.mtp else streams
 
     def residual(self, batch: Batch) -> Residual:
-        return GatedStreams(repeated(self.embedded(batch, batch.dtype), self.streams), batch)
+        return self.resumed(batch, repeated(self.embedded(batch, batch.dtype), self.streams))
+
+    def resumed(self, batch: Batch, stream: Array, **pending: Array) -> Residual:
+        return GatedStreams(stream, batch, **pending)

@@ -108,7 +108,7 @@ class WithLayerInputs(Architecture):
         super().__post_init__()
         self.embed_layers, self.project = Linear(self.table), Linear(self.projection)
 
-    def forward(self, batch: Batch) -> tuple[Array, Array]:
+    def prepared(self, batch: Batch) -> Batch:
         norm, (width,) = self.projection_norm, self.projection_norm.weight.shape
         rows = gather_rows(self.embed_layers.weight, batch.tokens, scale=width**0.5 * norm.factor)
         projected = self.project(self.embedded(batch, batch.wide_dtype))
@@ -117,8 +117,7 @@ class WithLayerInputs(Architecture):
             post_weight=norm.scales.array,
             eps=norm.eps * self.hidden_size,
         )
-        del rows, projected
-        return super().forward(replace(batch, layer_inputs=inputs))
+        return replace(batch, layer_inputs=inputs)
 
     @property
     def tables(self) -> tuple[Tensor, ...]:

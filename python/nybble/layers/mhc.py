@@ -48,9 +48,8 @@ class Connection(Norm):
 class Streams(Residual):
     """``[T, streams, hidden]``. A branch is added by the connection that next reads the streams."""
 
-    def __init__(self, stream: Array, dtype: str) -> None:
-        self.stream, self._dtype = stream, dtype
-        self._block: dict[str, Any] = {}
+    def __init__(self, stream: Array, dtype: str, block: dict[str, Any]) -> None:
+        self.stream, self._dtype, self._block = stream, dtype, block
 
     def add(self, branch: Array, norm: Norm | None = None, factor: Vector | None = None) -> None:
         self._block["y"] = branch
@@ -69,10 +68,16 @@ class Streams(Residual):
         self._block = {"post": post, "comb": comb}
         return x
 
+    def suspended(self) -> dict[str, Array]:
+        return {"stream": self.stream, **self._block}
+
 
 @dataclass
 class WithMhc(Architecture):
     """All of its norms of the residual are `Connection`s."""
 
     def residual(self, batch: Batch) -> Residual:
-        return Streams(repeated(self.embedded(batch, batch.wide_dtype), self.streams), batch.dtype)
+        return self.resumed(batch, repeated(self.embedded(batch, batch.wide_dtype), self.streams))
+
+    def resumed(self, batch: Batch, stream: Array, **pending: Array) -> Residual:
+        return Streams(stream, batch.dtype, pending)

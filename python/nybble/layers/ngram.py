@@ -65,7 +65,7 @@ class NgramLayer(Layer):
 
 @dataclass
 class WithNgrams(WithGatedStreams):
-    def forward(self, batch: Batch) -> tuple[Array, Array]:
+    def prepared(self, batch: Batch) -> Batch:
         for embedding in find(NgramEmbedding, self):
             embedding.request(batch)
-        return super().forward(batch)
+        return batch

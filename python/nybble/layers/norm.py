@@ -66,6 +66,12 @@ class Residual:
             return rms_norm(self.stream, norm.scales.array, eps=eps, out_dtype=self._dtype)
         return rms_norm(branch, norm.scales.array, eps=eps, residual=self.stream, out_dtype=self._dtype)[0]
 
+    def suspended(self) -> dict[str, Array]:
+        """All that one layer hands to the next, for a caller that runs them apart."""
+        if self._pending:
+            self.normalized(None)
+        return {"stream": self.stream}
+
 
 def repeated(x: Array, streams: int) -> Array:
     """``[T, hidden]`` as a view of ``[T, streams, hidden]``, which is how several residual streams start."""

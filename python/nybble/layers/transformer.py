@@ -70,16 +70,24 @@ class Architecture:
 
     def forward(self, batch: Batch) -> tuple[Array, Array]:
         """Those logits, and every token's residual stream before the final norm."""
-        residual = self.residual(batch)
+        residual = self.residual(batch := self.prepared(batch))
         for layer in self.layers:
             layer(residual, batch)
         x = gather_rows(residual.normalized(self.final_norm), batch.outputs, scale=self.logit_scale)
         logits = self.lm_head(x, "float32")
         return soft_cap(logits, self.logit_cap) if self.logit_cap else logits, residual.stream
 
+    def prepared(self, batch: Batch) -> Batch:
+        """With whatever else the layers need of the tokens."""
+        return batch
+
     def residual(self, batch: Batch) -> Residual:
         """Before the first layer."""
-        return Residual(self.embedded(batch, "float32"), self.branch_scale, batch.dtype, batch.wide_dtype)
+        return self.resumed(batch, self.embedded(batch, "float32"))
+
+    def resumed(self, batch: Batch, stream: Array, **pending: Array) -> Residual:
+        """From the arrays of `Residual.suspended`."""
+        return Residual(stream, self.branch_scale, batch.dtype, batch.wide_dtype)
 
     def embedded(self, batch: Batch, dtype: str) -> Array:
         scale = self.embedding_scale / self.branch_scale

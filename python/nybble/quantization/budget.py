@@ -6,21 +6,22 @@ this causes is measured. The sets that cost most for their size are widened firs
 
 import re
 from collections.abc import Callable, Sequence
-from itertools import chain
 from math import prod
 
 import numpy as np
 
 from nybble.checkpoint.compressed import Scheme
 from nybble.layers import Architecture, Linear, Tensor, find
-from nybble.quantization.calibration import Sample
 from nybble.quantization.comparison import divergences
 from nybble.quantization.gptq import round_to_nearest
 from nybble.quantization.grids import Grid
-from nybble.quantization.layerwise import Layerwise, Sequences, rows_of
+from nybble.quantization.layerwise import Layerwise, copied, rows_of
 from nybble.quantization.matrices import Matrix
+from nybble.quantization.sequences import Chunk, Sample, with_caches
+from nybble.reference.types import Floats
 
 _DEPTHS = 3
+_ORIGINAL = -1  # in place of a set's number
 _SEQUENCES, _LENGTH = 8, 96  # of the sample, on which each set is tried
 
 
@@ -81,31 +82,35 @@ def _losses(
     sample: Sample,
     advance: Callable[[int], None],
 ) -> list[float]:
-    """The mean divergence with each set rounded. A set's stream parts from the original's at its first matrix."""
-    architecture, tokens, lengths = model.architecture, list(chain(*sample)), list(map(len, sample))
-    original, streams = model.embed(tokens), dict[int, Matrix]()
+    """The mean divergence with each set rounded. A set's activations part from the original's at its first matrix."""
+    architecture, chunk = model.architecture, Chunk(model, sample)
+    carries = {_ORIGINAL: chunk.entering()}
     head = rounded_head = model.put(model.arrays[architecture.head.name])
     if architecture.head in chosen:
         with model.loaded(architecture.lm_head):
             (rounded_head,) = _rounded(model, architecture.lm_head, chosen, grid)
         if architecture.head == architecture.embedding:
-            streams[len(sets) - 1] = model.embed(tokens, rounded_head)
+            carries[len(sets) - 1] = chunk.entering(rounded_head)
     for layer in architecture.layers:
         present = find(Linear, layer)
         own = {i: here for i, linears in enumerate(sets) if (here := [each for each in linears if each in present])}
-        streams |= {i: original.copy() for i in own if i not in streams}
-        untouched = [original, *(stream for i, stream in streams.items() if i not in own)]
-        for linears, runs in [([], untouched), *((linears, [streams[i]]) for i, linears in own.items())]:
+        carries |= {i: copied(carries[_ORIGINAL]) for i in own if i not in carries}
+        untouched = [i for i in carries if i not in own]
+        for linears, runs in [([], untouched), *((linears, [i]) for i, linears in own.items())]:
             with model.loaded(layer):
                 for linear in linears:
                     _rounded(model, linear, chosen, grid)
-                for stream in runs:
-                    model.run(layer, stream, Sequences(model, [layer], lengths).append(sample))
+                for i in runs:
+                    carries[i] = model.run(layer, carries[i], with_caches(chunk.batch, chunk.caches_of(layer)))
         advance(1)
-    expected = np.asarray(model.logits(original, head))
-    heads = (rounded_head if linears == [architecture.lm_head] else head for linears in sets)
-    logits = (np.asarray(model.logits(streams.get(i, original), own_head)) for i, own_head in enumerate(heads))
-    return [float(divergences(expected, actual).mean()) for actual in logits]
+
+    def logits(i: int) -> Floats:
+        own_head = rounded_head if i != _ORIGINAL and sets[i] == [architecture.lm_head] else head
+        carry = copied(carries.get(i, carries[_ORIGINAL]))
+        return np.asarray(model.logits(model.head_input(carry, chunk.batch), own_head))
+
+    expected = logits(_ORIGINAL)
+    return [float(divergences(expected, logits(i)).mean()) for i in range(len(sets))]
 
 
 def _rounded(model: Layerwise, linear: Linear, chosen: set[Tensor], grid: Grid) -> list[Matrix]:

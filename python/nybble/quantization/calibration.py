@@ -1,12 +1,12 @@
 """Quantizing a model layer by layer, on the activations of a sample of text.
 
-Two residual streams go through the model: the original's, and that of the model as quantized so far. A layer runs on
-the first, and its ops are recorded. They then run again on the second, and each matrix is rounded just before its turn,
-when both of its inputs are known. So a layer takes two passes, however many matrices it has.
+The text goes through both the original and the model as quantized so far. A layer runs on the activations of the
+first, and its ops are recorded. They then run again on those of the second, and each matrix is rounded just before
+its turn, when both of its inputs are known. So a layer takes two passes, however many matrices it has.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, chain, pairwise
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -15,19 +15,26 @@ from nybble.layers import Experts, Layer, Linear, Tensor, find
 from nybble.ops.calibration import expert_glu
 from nybble.quantization.gptq import Moments, UnfitInputsError, round_in_place
 from nybble.quantization.grids import Grid, Packed
-from nybble.quantization.layerwise import Layerwise, Op, Sequences, rows_of
+from nybble.quantization.layerwise import Carry, Layerwise, Op, copied, rows_of
 from nybble.quantization.matrices import Matrix, apply
+from nybble.quantization.sequences import Chunk, Sample, with_caches
 
-Sample = Sequence[Sequence[int]]
 Results = dict[Tensor, Packed]
 
 
 class State(NamedTuple):
-    """The two streams, ``[tokens, hidden]``, after some layers."""
+    """What has left some layers, for each chunk of the sample."""
 
     layers: int
-    original: Matrix
-    quantized: Matrix
+    original: list[Carry]
+    quantized: list[Carry]
+
+    def map(self, function: Callable[[Matrix], Matrix]) -> "State":
+        sides = (
+            [{name: function(x) for name, x in carry.items()} for carry in side]
+            for side in (self.original, self.quantized)
+        )
+        return State(self.layers, *sides)
 
 
 class Calibration:
@@ -40,43 +47,50 @@ class Calibration:
     def run(self, saved: State | None = None) -> Iterator[tuple[Results, State]]:
         """A step for each layer that a state on the host has not been through. The head counts as one more."""
         model, architecture = self._model, self._model.architecture
-        if saved:
-            state = State(saved.layers, model.put(saved.original), model.put(saved.quantized))
-        else:
-            state = State(0, stream := model.embed(chain(*self._sample)), stream.copy())
+        chunks = [Chunk(model, sample) for sample in _chunks(self._sample, model.chunk_tokens)]
+        state = saved.map(model.put) if saved else State(0, *([chunk.entering() for chunk in chunks] for _ in range(2)))
         for layer in architecture.layers[state.layers :]:
             with model.loaded(layer), np.errstate(all="ignore"):
-                results = self._layer(layer, state)
+                results = self._layer(layer, chunks, state)
             state = state._replace(layers=state.layers + 1)
             yield results, state
         if state.layers == len(architecture.layers) and architecture.head in self._grids:
             head = architecture.lm_head
             with model.loaded(head), model.editing(head) as matrices, np.errstate(all="ignore"):
-                original, quantized = map(model.head_input, (state.original, state.quantized))
+                original, quantized = (
+                    np.concatenate(
+                        [model.head_input(carry, chunk.batch) for carry, chunk in zip(side, chunks, strict=True)]
+                    )
+                    for side in (state.original, state.quantized)
+                )
                 # A tied head is also the embedding, which must not move to make up for the layers' errors.
                 moments = Moments.of(quantized if head is architecture.embed_tokens else original, quantized)
                 results = self._round(head, matrices, [moments])
             yield results, state._replace(layers=state.layers + 1)
 
-    def _layer(self, layer: Layer, state: State) -> Results:
-        """Moves the state's streams past the layer."""
-        model, recordings, start = self._model, [], 0
-        for chunk in _chunks(self._sample, model.chunk_tokens):
-            lengths = list(map(len, chunk))
-            rows, start = slice(start, start + sum(lengths)), start + sum(lengths)
-            sequences, stream = Sequences(model, [layer], lengths), state.quantized[rows]
-            entering, stream[:] = stream.copy(), state.original[rows]
-            recordings.append(model.record(layer, stream, sequences.append(chunk)))
-            state.original[rows], stream[:] = stream, entering
-            sequences.clear()
+    def _layer(self, layer: Layer, chunks: list[Chunk], state: State) -> Results:
+        """Moves the state's carries past the layer."""
+        linears, recordings = [linear for linear in find(Linear, layer) if self._grids.keys() & linear.parts], []
+        mixtures = {linear: mlp for mlp in find(Experts, layer) for linear in (mlp.in_proj, mlp.out_proj)}
+        for i, chunk in enumerate(chunks):
+            entering, caches = state.original[i], chunk.caches_of(layer)
+            leaving, recorded = self._model.record(layer, entering, with_caches(chunk.batch, caches), linears)
+            state.original[i] = copied(leaving)
+            for name, array in entering.items():
+                array[:] = state.quantized[i][name]
+            for cache in caches.values():
+                cache.fill(0)
+            state.quantized[i] = leaving  # once the ops have run again
+            recordings.append(recorded)
 
-        results, mixtures = Results(), {experts.in_proj: experts for experts in find(Experts, layer)}
+        results = Results()
         for ops in zip(*recordings, strict=True):  # one op of the layer, in every chunk
-            used = ops[0].linears
-            if any(part in self._grids for linear in used for part in linear.parts):
-                results |= self._round_experts(mixtures[used[0]], ops) if used[1:] else self._round_dense(used[0], ops)
+            if linear := ops[0].linear:
+                mlp = mixtures.get(linear)
+                results |= self._round_experts(mlp, ops) if mlp else self._round_dense(linear, ops)
             for op in ops:
                 op.repeat()
+        state.quantized[:] = map(copied, state.quantized)  # out of the recordings' memory
         return results
 
     def _round_dense(self, linear: Linear, ops: Sequence[Op]) -> Results:

@@ -1,7 +1,7 @@
 """A model's layers, one at a time, on a GPU. They run as they do in a prefill: with 16-bit weights and activations."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -15,7 +15,7 @@ from nybble.loading.matrices import Matrix as Placed
 from nybble.loading.upload import Uploader
 from nybble.loading.values import gathered
 from nybble.ops.sample import sample
-from nybble.quantization.layerwise import Layerwise, Op, rows_of, sizes_of
+from nybble.quantization.layerwise import Carry, Layerwise, Op, rows_of, sizes_of
 from nybble.quantization.matrices import GpuMatrix, Matrix, Workspace, apply
 from nybble.runtime.arena import Arena, Launch, Work
 from nybble.runtime.arrays import DeviceArray
@@ -41,7 +41,7 @@ class GpuLayerwise(Layerwise):
     def needed_bytes(self, part: Layer | Linear, tokens: int) -> int:
         weights, outputs, widest, routed = sizes_of(part)
         # Weights as they multiply and as they are edited. Moments, and copies of them. Both models' activations.
-        activations = 2 * outputs + 6 * widest + 5 * routed + 32 * self.architecture.hidden_size
+        activations = 2 * outputs + 6 * widest + 5 * routed + 32 * self._carried
         return 4 * weights + 20 * widest**2 + tokens * activations
 
     def trim(self) -> None:
@@ -53,16 +53,11 @@ class GpuLayerwise(Layerwise):
         return self.architecture.layers[: sum(total <= room for total in accumulate(sizes))]
 
     def put(self, array: NDArray[Any]) -> GpuMatrix:
-        return GpuMatrix(self._workspace.put(array), self._workspace)
+        return self._wrap(self._workspace.put(array))
 
-    def indices(self, array: NDArray[np.int32]) -> DeviceArray:
-        return self._workspace.put(array)
-
-    def zeros(self, shape: Sequence[int], dtype: str) -> DeviceArray:
-        return self._workspace.zeros(shape, dtype)
-
-    def clear(self, array: DeviceArray) -> None:
-        self._gpu.zero(array.address, array.nbytes)
+    def zeros(self, shape: Sequence[int], dtype: str) -> GpuMatrix:
+        (array := self._wrap(self._workspace.empty(shape, dtype))).fill(0)
+        return array
 
     @contextmanager
     def editing(self, linear: Linear) -> Iterator[list[Matrix]]:
@@ -71,27 +66,26 @@ class GpuLayerwise(Layerwise):
         dtype = parts[0].dtype if len({part.dtype for part in parts}) == 1 else np.float32
         whole = self._workspace.put(np.concatenate(parts, axis=-2, dtype=dtype) if parts[1:] else parts[0])
         stack = whole.reshape(-1, *whole.shape[-2:])
-        matrices = [GpuMatrix(stack[i], self._workspace) for i in range(len(stack))]
+        matrices = [self._wrap(stack[i]) for i in range(len(stack))]
         yield matrices
         edited = {part.name: whole[..., rows, :] for part, rows in rows_of(linear, matrices[0]).items()}
         Uploader(edited, self._gpu, lambda: None).linears([linear], self._placed)
 
-    def record(self, layer: Layer, stream: Matrix, batch: Batch) -> list[Op]:
+    def record(self, layer: Layer, carry: Carry, batch: Batch, linears: Sequence[Linear]) -> tuple[Carry, list[Op]]:
         """The ops have an arena to themselves, so that those of several recordings can take turns."""
         ops, arena = [], Arena(self._gpu, "calibrating")
-        linears = {self._placed[linear][0].data: linear for linear in find(Linear, layer)}
+        by_address = {self._placed[linear][0].data: linear for linear in linears}
 
         def note(launch: Work) -> None:
             assert isinstance(launch, Launch)
             self._gpu.launch(launch)
-            used = [linears[view.address] for view in launch.arrays if view.address in linears]
-            inputs = [GpuMatrix(DeviceArray.of(view), self._workspace) for view in launch.arrays[:3]]
-            repeat = partial(self._repeat, launch, (arena, stream, batch))
+            used = next((by_address[view.address] for view in launch.arrays if view.address in by_address), None)
+            inputs = [self._wrap(DeviceArray.of(view)) for view in launch.arrays[:3]]
+            repeat = partial(self._repeat, launch, (arena, carry, batch))
             ops.append(Op(repeat, used, inputs, inputs[0].copy() if used else None))
 
         with arena.serving(note):
-            self._run(stream.array, layer, batch)
-        return ops
+            return self._run(layer, carry, batch), ops
 
     def draw(self, logits: Matrix, rng: np.random.Generator) -> list[int]:
         def draw(logits: DeviceArray, rows: DeviceArray) -> Any:
@@ -102,6 +96,12 @@ class GpuLayerwise(Layerwise):
     def _repeat(self, launch: Launch, owners: object) -> None:
         """A launch does not keep its arrays alive."""
         self._gpu.launch(launch)
+
+    def _running(self) -> AbstractContextManager[object]:
+        return self._workspace.arena.serving()
+
+    def _wrap(self, array: DeviceArray) -> GpuMatrix:
+        return GpuMatrix(array, self._workspace)
 
     def _project(self, x: Matrix, head: Matrix) -> Matrix:
         return x @ head.T

@@ -121,7 +121,8 @@ class Job:
             for tensor in stored_tensors(conversion.architecture):
                 array = conversion.arrays[tensor.name]
                 digest.update(array.reshape(-1).view(np.uint8).data)
-                with naming(tensor.name):
-                    peak(array.reshape(-1, array.shape[-1]))
+                if not tensor.integers:
+                    with naming(tensor.name):
+                        peak(array.reshape(-1, array.shape[-1]))
                 advance(array.size)
         return digest.hexdigest()

@@ -17,6 +17,7 @@ from nybble.checkpoint.safetensors import Safetensors
 from nybble.checkpoint.writer import save_tensors
 from nybble.quantization.calibration import Results, State
 from nybble.quantization.grids import Packed
+from nybble.quantization.layerwise import Carry
 
 _Value = TypeVar("_Value")
 _STATE = "state.safetensors"
@@ -65,7 +66,11 @@ class Journal:
         saved = Safetensors(self.folder / _STATE)
         if not all(self._step(layer + 1).exists() for layer in range(saved["layers"].item())):
             return None
-        return State(saved["layers"].item(), np.array(saved["original"]), np.array(saved["quantized"]))
+        sides: list[dict[int, Carry]] = [{}, {}]
+        for key in saved.keys() - {"layers"}:
+            side, chunk, name = key.split("/")
+            sides[int(side)].setdefault(int(chunk), {})[name] = np.array(saved[key])
+        return State(saved["layers"].item(), *([side[i] for i in range(len(side))] for side in sides))
 
     def add(self, results: Results, state: State) -> None:
         """The state is written last, so it never runs ahead of the results."""
@@ -75,8 +80,13 @@ class Journal:
                 for field, array in packed._asdict().items():
                     arrays[f"{stored.name}/{field}"] = array if stored == tensor else array[i]
         self._write(self._step(state.layers), lambda new: save_tensors(arrays, new))
-        on_host = {name: np.asarray(value) for name, value in state._asdict().items()}
-        self._write(self.folder / _STATE, lambda new: save_tensors(on_host, new))
+        carried = {
+            f"{side}/{chunk}/{name}": array
+            for side, carries in enumerate((state.original, state.quantized))
+            for chunk, carry in enumerate(carries)
+            for name, array in carry.items()
+        }
+        self._write(self.folder / _STATE, lambda new: save_tensors(carried | {"layers": state.layers}, new))
 
     def results(self) -> dict[str, Packed]:
         """By the names of the original's tensors. They are mapped from disk."""

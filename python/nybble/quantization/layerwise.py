@@ -3,10 +3,12 @@
 This is the one place in the folder that knows what `Architecture.__call__` does around the layers.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple
 
@@ -15,27 +17,28 @@ from numpy.typing import NDArray
 
 from nybble.dispatch.adapters.numpy import Call, observing, replay
 from nybble.engine import memory
-from nybble.engine.batching import BatchShape, Segment
 from nybble.frameworks import Array
-from nybble.layers import Architecture, Batch, Cache, Experts, HeadLinear, Layer, Linear, Tensor, find
-from nybble.layers.batch import PAGE_TOKENS
+from nybble.layers import Architecture, Batch, Cache, Experts, HeadLinear, Layer, Linear, Norm, Tensor, find
+from nybble.layers.ngram import NgramEmbedding
 from nybble.layers.norm import Residual
 from nybble.loading.host import load_on_host
 from nybble.loading.values import Values, gathered
 from nybble.ops.activations import soft_cap
-from nybble.quantization.matrices import Matrix, apply
+from nybble.quantization.matrices import Matrix, apply, bare
 
 _HEAD_ROWS = 2048  # that are converted to float32 at once
 
 
+Carry = dict[str, Matrix]
+"""What one layer hands to the next for some tokens: the residual, and any keys and values that layers share."""
+
+
 def obstacle(architecture: Architecture) -> str | None:
-    """Why the layers cannot run one by one, with only the residual stream between them."""
-    caches = [cache for layer in architecture.layers for cache in set(find(Cache, layer))]
-    if len(set(caches)) < len(caches) or len(architecture.tables) > 1:
-        return "nybble cannot calibrate layers that share keys and values or have embeddings of their own"
-    if architecture.streams > 1:
-        return "nybble cannot calibrate a model with several residual streams"
-    return None
+    return "nybble cannot calibrate a model with an n-gram table" if find(NgramEmbedding, architecture) else None
+
+
+def copied(carry: Carry) -> Carry:
+    return {name: array.copy() for name, array in carry.items()}
 
 
 class Sizes(NamedTuple):
@@ -58,13 +61,13 @@ class Op(NamedTuple):
     """An op that has run. It reads and writes the same arrays each time, whatever they hold by then."""
 
     repeat: Callable[[], object]
-    linears: list[Linear]  # whose weights it takes: one for `linear`, two for `moe`, and otherwise none
+    linear: Linear | None  # one whose weights it takes, if it is `linear` or `moe`
     inputs: list[Matrix]  # for those two: x, and for `moe` also the selected experts and their weights
     first_x: Matrix  # a copy from when the op was recorded
 
 
 class Layerwise:
-    """Streams and logits are matrices on the device."""
+    """Carries and logits are on the device."""
 
     device = "cpu"
     hardware = "the CPU"  # on other hardware, the same steps round differently
@@ -73,7 +76,17 @@ class Layerwise:
 
     def __init__(self, architecture: Architecture, arrays: Mapping[str, NDArray[Any]]) -> None:
         self.architecture, self.arrays = architecture, arrays
-        self._load(architecture.final_norm)
+        users = Counter(cache for layer in architecture.layers for cache in dict.fromkeys(find(Cache, layer)))
+        self.shared_caches = {cache: f"cache {i}" for i, (cache, count) in enumerate(users.items()) if count > 1}
+        outside = [part for part in vars(architecture).values() if isinstance(part, Linear | Norm)]
+        self._tables = [part for part in outside if isinstance(part, Linear) and part.parts[0] in architecture.tables]
+        for part in outside:
+            if part is not architecture.lm_head and not any(part is table for table in self._tables):
+                self._load(part)
+        # The values that a token has outside its layer.
+        self._carried = (
+            architecture.hidden_size * architecture.streams + sum(t.shape[1] for t in architecture.tables[1:]) // 4
+        )
 
     def free_bytes(self) -> float:
         return memory.available()
@@ -82,7 +95,7 @@ class Layerwise:
         """The most that calibrating a layer or the head takes."""
         weights, outputs, widest, routed = sizes_of(part)
         # Weights in float32, and packed. Moments, and their factors in float64. Both models' activations.
-        activations = outputs + 4 * widest + routed + 8 * self.architecture.hidden_size
+        activations = outputs + 4 * widest + routed + 8 * self._carried
         return 6 * weights + 48 * widest**2 + 4 * tokens * activations
 
     def trim(self) -> None:
@@ -95,14 +108,8 @@ class Layerwise:
     def put(self, array: NDArray[Any]) -> Matrix:
         return array
 
-    def indices(self, array: NDArray[np.int32]) -> Array:
-        return array
-
-    def zeros(self, shape: Sequence[int], dtype: str) -> Array:
+    def zeros(self, shape: Sequence[int], dtype: str) -> Matrix:
         return np.zeros(shape, dtype)
-
-    def clear(self, array: Array) -> None:
-        array.fill(0)
 
     @contextmanager
     def loaded(self, part: Layer | Linear) -> Iterator[None]:
@@ -121,36 +128,45 @@ class Layerwise:
         """The matrix of a loaded `Linear`, or each expert's, to be changed once. That takes effect after the block."""
         yield list(linear.weight) if linear.weight.ndim == 3 else [linear.weight]
 
-    def embed(self, tokens: Iterable[int], embedding: Matrix = None) -> Matrix:
-        """The residual stream before the first layer."""
-        model = self.architecture
-        rows = (self.arrays[model.embedding.name] if embedding is None else embedding)[np.fromiter(tokens, np.int32)]
-        return self.put(np.asarray(rows, np.float32) * np.float32(model.embedding_scale / model.branch_scale))
+    def enter(self, batch: Batch, tokens: NDArray[np.int32], embedding: Matrix = None) -> tuple[Batch, Carry]:
+        """The batch as the layers take it, and what enters the first. Only the tokens' embeddings are loaded."""
+        for table in self._tables:
+            is_replaced = embedding is not None and table is self.architecture.embed_tokens
+            rows = (embedding if is_replaced else self.arrays[table.parts[0].name])[tokens]
+            table.weights = [bare(self.put(np.asarray(rows, np.float32)))]
+        with self._running():
+            numbered = replace(batch, tokens=bare(self.put(np.arange(len(tokens), dtype=np.int32))))
+            numbered = self.architecture.prepared(numbered)
+            carry = self._carry(self.architecture.residual(numbered))
+        for table in self._tables:
+            table.weights = []
+        return replace(numbered, tokens=batch.tokens), copied(carry)
 
-    def run(self, layer: Layer, stream: Matrix, batch: Batch) -> None:
-        """Adds a layer's branches to the stream, in place."""
-        apply(self._run, stream, layer, batch)
+    def run(self, layer: Layer, carry: Carry, batch: Batch) -> Carry:
+        """The result may be the same arrays, which it changes. The batch has the caches that the carry has not."""
+        with self._running():
+            return self._run(layer, carry, batch)
 
-    def record(self, layer: Layer, stream: Matrix, batch: Batch) -> list[Op]:
-        """Likewise, and gives the ops that did so."""
-        ops, linears = [], list(dict.fromkeys(find(Linear, layer)))
+    def record(self, layer: Layer, carry: Carry, batch: Batch, linears: Sequence[Linear]) -> tuple[Carry, list[Op]]:
+        """Likewise, with the ops that ran, which say if they take any of these `linears`."""
+        ops = []
 
         def note(call: Call) -> None:
             assert isinstance(call, partial)
             arrays = call.args[2] if callable(call.args[1]) else []  # an op without a reference has no weights
-            used = [linear for array in arrays for linear in linears if _is(array, linear.weight)]
+            used = next((linear for array in arrays for linear in linears if _is(array, linear.weight)), None)
             ops.append(Op(partial(replay, [call]), used, arrays[:3], arrays[0].copy() if used else None))
 
         with observing(note):
-            self.run(layer, stream, batch)
-        return ops
+            return self._run(layer, carry, batch), ops
 
-    def head_input(self, stream: Matrix) -> Matrix:
-        x = apply(lambda array: self._residual(array).normalized(self.architecture.final_norm), stream)
+    def head_input(self, carry: Carry, batch: Batch) -> Matrix:
+        with self._running():
+            x = self._wrap(self._residual(carry, batch).normalized(self.architecture.final_norm))
         return x * np.float32(self.architecture.logit_scale)
 
-    def logits(self, stream: Matrix, head: Matrix) -> Matrix:
-        logits = self._project(self.head_input(stream), head)
+    def logits(self, head_input: Matrix, head: Matrix) -> Matrix:
+        logits = self._project(head_input, head)
         return apply(soft_cap, logits, cap) if (cap := self.architecture.logit_cap) else logits
 
     def draw(self, logits: Matrix, rng: np.random.Generator) -> list[int]:
@@ -163,13 +179,25 @@ class Layerwise:
         slices = (head[start : start + _HEAD_ROWS] for start in range(0, len(head), _HEAD_ROWS))
         return np.hstack([x @ part.astype(np.float32).T for part in slices])
 
-    def _run(self, stream: Array, layer: Layer, batch: Batch) -> None:
-        residual = self._residual(stream)
-        layer(residual, batch)
-        residual.normalized(self.architecture.final_norm)  # a branch is added only by the norm that follows it
+    def _running(self) -> AbstractContextManager[object]:
+        """Where ops find memory for their results."""
+        return nullcontext()
 
-    def _residual(self, stream: Array) -> Residual:
-        return Residual(stream, self.architecture.branch_scale, self.dtype, self.wide_dtype)
+    def _wrap(self, array: Array) -> Matrix:
+        return array
+
+    def _run(self, layer: Layer, carry: Carry, batch: Batch) -> Carry:
+        shared = {cache: name for cache, name in self.shared_caches.items() if name in carry}
+        batch = replace(batch, caches={**batch.caches, **{cache: bare(carry[name]) for cache, name in shared.items()}})
+        layer(residual := self._residual(carry, batch), batch)
+        return self._carry(residual) | {name: carry[name] for name in shared.values()}
+
+    def _carry(self, residual: Residual) -> Carry:
+        return {name: self._wrap(array) for name, array in residual.suspended().items()}
+
+    def _residual(self, carry: Carry, batch: Batch) -> Residual:
+        arrays = {name: bare(array) for name, array in carry.items() if name not in self.shared_caches.values()}
+        return self.architecture.resumed(batch, **arrays)
 
     def _load(self, part: object) -> None:
         load_on_host(part, self._values(part), lambda: None)
@@ -177,34 +205,6 @@ class Layerwise:
     def _values(self, part: object) -> Values:
         tensors = part.parts if isinstance(part, Linear) else find(Tensor, part)
         return Values(tensors, lambda tensor: gathered(tensor, self.arrays, None))
-
-
-class Sequences:
-    """The caches of some layers, for sequences that grow to these lengths."""
-
-    def __init__(self, model: Layerwise, layers: Iterable[Layer], lengths: Sequence[int]) -> None:
-        ends = list(accumulate((-(-length // PAGE_TOKENS) for length in lengths), initial=0))
-        self._model, self._pages = model, [list(range(*span)) for span in pairwise(ends)]
-        self._lengths = [0] * len(lengths)
-        kinds = {"paged": (ends[-1], model.dtype), "state": (len(lengths), "float32")}
-        self._caches = {
-            cache: model.zeros((kinds[cache.kind][0], *cache.entry_shape), kinds[cache.kind][1])
-            for layer in layers
-            for cache in find(Cache, layer)
-        }
-
-    def append(self, tokens: Sequence[Sequence[int]]) -> Batch:
-        """The step that adds some tokens to each sequence."""
-        segments = [Segment(own, self._lengths[i], self._pages[i], i) for i, own in enumerate(tokens)]
-        self._lengths = [segment.end for segment in segments]
-        shape, model = BatchShape.of(segments, all_logits=False), self._model
-        indices = model.indices(np.resize(shape.pack(segments), sum(shape.sizes)))
-        return shape.batch(indices, self._caches, model.dtype, model.wide_dtype)
-
-    def clear(self) -> None:
-        """So that the first step can run again."""
-        for cache in self._caches.values():
-            self._model.clear(cache)
 
 
 def rows_of(linear: Linear, matrix: Matrix) -> dict[Tensor, slice]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import NDArray
 
+from nybble.frameworks import Array
 from nybble.ops import calibration as ops
 from nybble.ops.gather import gather_rows
 from nybble.runtime.arena import Arena
@@ -25,6 +26,11 @@ def apply(op: Callable[..., Any], first: Matrix, *rest: object) -> Matrix:
     return first.workspace.apply(op, first, *rest) if isinstance(first, GpuMatrix) else op(first, *rest)
 
 
+def bare(matrix: Matrix) -> Array:
+    """As the layers and ops take it."""
+    return matrix.array if isinstance(matrix, GpuMatrix) else matrix
+
+
 class Workspace:
     """The memory of some matrices. All work on them goes to the device's stream, and only a download waits for it."""
 
@@ -33,11 +39,6 @@ class Workspace:
 
     def empty(self, shape: Sequence[int], dtype: str) -> DeviceArray:
         return self.arena.empty(shape, dtype)
-
-    def zeros(self, shape: Sequence[int], dtype: str) -> DeviceArray:
-        array = self.empty(shape, dtype)
-        self.device.zero(array.address, array.nbytes)
-        return array
 
     def put(self, array: NDArray[Any]) -> DeviceArray:
         copy = self.empty(array.shape, array.dtype.name)
@@ -64,6 +65,8 @@ class Workspace:
 class GpuMatrix(NDArrayOperatorsMixin):
     """It has ``+ - * / @``, whose results are float32; slices; arrays of indices along one axis; `np.concatenate`; and
     `np.fill_diagonal`. `np.asarray` downloads it. NumPy's other functions raise `TypeError`, and so never do.
+
+    With more than two axes it can only be copied.
     """
 
     def __init__(self, array: DeviceArray, workspace: Workspace) -> None:
@@ -84,7 +87,16 @@ class GpuMatrix(NDArrayOperatorsMixin):
         return GpuMatrix(self.array[key], self.workspace)
 
     def __setitem__(self, rows: slice, values: Matrix) -> None:
-        self.workspace.apply(ops.copy, values, self.array[rows])
+        target = self.array[rows]
+        if len(target.shape) == 2:
+            self.workspace.apply(ops.copy, values, target)
+            return
+        for i in range(target.shape[1]):  # `values` may repeat along this axis, and so have no view as a matrix
+            self.workspace.apply(ops.copy, *(x[:, i].reshape(len(x), -1) for x in (values.array, target)))
+
+    def fill(self, value: Literal[0]) -> None:
+        """Of a contiguous one."""
+        self.workspace.device.zero(self.array.address, self.array.nbytes)
 
     def copy(self) -> "GpuMatrix":
         result = GpuMatrix(self.workspace.empty(self.shape, self.dtype.name), self.workspace)

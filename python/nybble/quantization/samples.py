@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
-from itertools import chain, cycle, islice
+from itertools import cycle, islice
 from math import prod
 
 import numpy as np
@@ -12,8 +12,9 @@ from nybble.engine import memory
 from nybble.layers import Architecture, Cache, find
 from nybble.layers.batch import PAGE_TOKENS
 from nybble.quantization.documents import Document, encode
-from nybble.quantization.layerwise import Layerwise, Sequences
+from nybble.quantization.layerwise import Layerwise
 from nybble.quantization.prompts import OPENINGS, QUESTIONS
+from nybble.quantization.sequences import Sequences, with_caches
 from nybble.runtime.dtypes import dtype_named
 from nybble.text import Text
 
@@ -37,7 +38,7 @@ def writing_bytes(model: Layerwise, tokens: int) -> int:
     """The most that `written` holds beside the layers: all their caches, and on a GPU the head."""
     rows = min(tokens + _SEQUENCES * PAGE_TOKENS, _SEQUENCES * _LONGEST)
     sizes = {"paged": rows * dtype_named(model.dtype).itemsize, "state": _SEQUENCES * 4}
-    caches = sum(sizes[cache.kind] * prod(cache.shape) // cache.ratio for cache in find(Cache, model.architecture))
+    caches = sum(sizes[cache.kind] * prod(cache.shape) // cache.ratio for cache in set(find(Cache, model.architecture)))
     return caches + (0 if model.device == "cpu" else model.arrays[model.architecture.head.name].nbytes)
 
 
@@ -95,18 +96,20 @@ def written(
             stack.enter_context(model.loaded(layer))
 
         def continued(batch: list[list[int]], steps: int) -> list[list[int]]:
-            sequences, new = Sequences(model, architecture.layers, [len(ids) + steps for ids in batch]), batch
+            sequences, new = Sequences(model, [len(ids) + steps for ids in batch]), batch
+            caches = sequences.new_caches(find(Cache, architecture))
             for _ in range(steps):
-                step, stream = sequences.append(new), model.embed(chain(*new))
+                (step, carry), ends = sequences.append(new), np.cumsum(list(map(len, new)))
+                step = with_caches(step, caches)
                 for i, layer in enumerate(architecture.layers):
                     with nullcontext() if i < len(resident) else model.loaded(layer):
-                        model.run(layer, stream, step)
-                drawn = model.draw(model.logits(stream[np.cumsum(list(map(len, new))) - 1], head), rng)
+                        carry = model.run(layer, carry, step)
+                drawn = model.draw(model.logits(model.head_input(carry, step)[ends - 1], head), rng)
                 if min(drawn) < 0:
                     raise ValueError("the model's logits overflow, so it cannot write text; try --calibration none")
                 new = [[token] for token in drawn]
                 batch = [ids + token for ids, token in zip(batch, new, strict=True)]
-                advance(len(stream))
+                advance(int(ends[-1]))
             return batch
 
         for _ in range(rounds):
