@@ -1,16 +1,15 @@
 """`nybble quantize` where a GPU calibrates."""
 
-import weakref
+from unittest.mock import Mock
 
 import pytest
 
 from cli.test_quantize_calibration import CONFIG, divergences, formats, uneven_arrays
 from cli.test_quantize_experts import CONFIGS as MIXTURES
-from nybble.checkpoint import Checkpoint
-from nybble.models import describe
-from nybble.quantization import calibration, samples
+from nybble.quantization import calibration, conversion, job, samples
 from nybble.quantization.gpu_layerwise import GpuLayerwise
 from nybble.runtime import driver
+from support.command_line import run_command
 from support.quantizing import bf16_arrays, contents, exit_status, quantized, write_source
 
 TEXT = "".join(chr(33 + i * i % 251 % 90) for i in range(400))
@@ -105,25 +104,24 @@ def test_a_gpu_without_room_leaves_it_to_the_cpu_unless_it_was_named(device, sou
     assert contents(auto) == contents(cpu)
 
 
-def test_memory_is_that_of_one_layer(device, text, tmp_path, monkeypatch):
-    """Of all that is allocated or mapped. Arenas grow in steps, which the estimate leaves to its headroom."""
-    held, peaks = weakref.WeakSet(), []
+def test_an_interrupted_run_is_not_given_up_when_memory_gets_short(device, source, tmp_path, capsys, monkeypatch):
+    def by_default():
+        return run_command(capsys, "quantize", source, "--format", "int4", "-o", tmp_path / "out")
 
-    def counted(function):
-        def call(*arguments):
-            held.add(buffer := function(*arguments))
-            peaks[-1] = max(peaks[-1], sum(each.nbytes for each in held))
-            return buffer
-
-        return call
-
-    for name in ("allocate", "map"):
-        monkeypatch.setattr(device, name, counted(getattr(device, name)))
-    for layers in (1, 3):
-        config = CONFIG | {"num_hidden_layers": layers}
-        source = write_source(tmp_path / f"source-{layers}", config)
-        peaks.append(0)
-        quantized(source, tmp_path / f"out-{layers}", "int4", *text, "--device", "cuda")
-    model = GpuLayerwise(describe(config), Checkpoint(source).tensors(), device)
-    estimate = model.needed_bytes(model.architecture.layers[0], len(TEXT))
-    assert peaks[1] < 1.05 * peaks[0] < estimate + 8 * device.granularity
+    monkeypatch.setattr(driver, "device_count", lambda: 1)
+    monkeypatch.setattr(samples, "usual_tokens", lambda _: 24)
+    monkeypatch.setattr(job, "_MOST_PARAMETERS", 1000)
+    with monkeypatch.context() as patch:
+        patch.setattr(calibration, "round_in_place", Mock(side_effect=KeyboardInterrupt))
+        assert by_default()[0] == 130
+    with monkeypatch.context() as patch:
+        patch.setattr(GpuLayerwise, "free_bytes", lambda _: 1000)
+        status, _, err = by_default()
+        assert (status, "is available; try --device cpu" in err) == (1, True)
+    monkeypatch.setattr(GpuLayerwise, "resident_layers", lambda *_: ())
+    assert "calibrated on 24 tokens" in by_default()[2]
+    monkeypatch.setattr(conversion, "_on", lambda gpu, matrix: matrix)  # the emulator has no streams of callers
+    assert (
+        "Rounding without calibration"
+        in run_command(capsys, "quantize", source, "--format", "int4", "-o", tmp_path / "other")[2]
+    )

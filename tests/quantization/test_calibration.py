@@ -52,7 +52,7 @@ def test_the_streams_are_those_of_the_original_and_of_the_result(name, where, tm
     """The result runs in the CPU's engine, which other tests hold against transformers."""
     config, oracle = CONFIGS[name], random_model(CONFIGS[name])
     model, sample = layerwise(oracle, tmp_path, where), [random_tokens(config, count, count) for count in (66, 1, 9)]
-    model.chunk_tokens = 140
+    model.chunk_tokens = 70
     grid, steps = run(model, sample)
     state, head = steps[-1][1], model.put(model.arrays[model.architecture.head.name])
 

@@ -3,10 +3,11 @@
 import signal
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -19,11 +20,10 @@ from nybble.cli.progress import progress
 from nybble.engine import memory
 from nybble.engine.devices import _gpu
 from nybble.engine.limits import check_gpu_limits
-from nybble.quantization import documents, layerwise, samples
+from nybble.quantization import documents, layerwise
 from nybble.quantization.conversion import Conversion
-from nybble.quantization.documents import Document
 from nybble.quantization.gptq import UnfitInputsError
-from nybble.quantization.job import Job, Settings, is_slow, memory_shortage
+from nybble.quantization.job import Job, Settings
 from nybble.quantization.layerwise import Layerwise
 from nybble.text import Text
 from nybble.weights.arguments import choice, either
@@ -32,19 +32,6 @@ if TYPE_CHECKING:
     from nybble.runtime.driver import Device
 
 _MOST_TOKENS = 1 << 22
-
-
-class _Wish(NamedTuple):
-    """What the command line says about calibration."""
-
-    documents: Sequence[Document] | None
-    tokens: int | None
-    is_explicit: bool
-    names_device: bool
-
-    def most_tokens(self, model: Layerwise) -> int:
-        tokens = self.tokens or samples.usual_tokens(model)
-        return min(tokens, len(repr(self.documents).encode())) if self.documents else tokens
 
 
 def quantize(
@@ -100,13 +87,14 @@ def quantize(
             f"transformers cannot unpack {conversion.obstacle} and will refuse the result; open it with nybble"
         )
     copied = _companions(checkpoint)
-    job, wish = None, _Wish(given, tokens, (calibration, tokens, bits) != (None,) * 3, device != "auto")
-    if calibration != "none" and (layers := _calibrator(conversion, gpu, wish, destination)):
-        settings = Settings(given, tokens or samples.usual_tokens(layers), seed, bits)
-        job = Job(conversion, layers, text, settings, destination, progress)
+    job, settings = None, Settings(given, tokens, seed, bits)
+    if calibration != "none":
+        job_on = partial(Job, conversion, text=text, settings=settings, destination=destination, progress=progress)
+        is_asked_for = (calibration, tokens, bits) != (None,) * 3
+        job = _choose_job(job_on, conversion, gpu, destination, is_asked_for, names_device=device != "auto")
     index = None if gpu is None else gpu.index
 
-    held, calibrating = (job.journal.held(), _calibrating(job, settings)) if job else (nullcontext(), nullcontext())
+    held, calibrating = (job.journal.held(), _calibrating(job)) if job else (nullcontext(), nullcontext())
     with _exit_on_termination(), held, calibrating, destination.staged() as folder:
         calibrated = job.run() if job else None
         files = writer.Writer(folder)
@@ -120,7 +108,7 @@ def quantize(
             size = files.finish(conversion.config())
     method = f"calibrated on {sum(map(len, job.sample)):,} tokens" if job else "not calibrated"
     where = job.model.device if job else "cpu" if index is None else f"cuda:{index}"
-    job = layers = None  # a comparison needs their memory
+    del job  # a comparison needs its memory
     options.note(
         f"Wrote {output} in {time.perf_counter() - began:.1f} s on {where}: "
         f"{_formats(conversion)}, {method}, {size / 1e6:,.1f} MB from {conversion.source_bytes / 1e6:,.1f} MB"
@@ -140,49 +128,61 @@ def _check(format: str, keep: str | None, calibration: str | None, tokens: int |
         raise ValueError(f"--bits mixes a 4-bit format with int8, but --format is {format}")
 
 
-def _calibrator(
-    conversion: Conversion, gpu: "Device | None", wish: _Wish, destination: Destination
-) -> Layerwise | None:
-    """The model on the device that is to calibrate it. Without one, it is by default still quantized."""
-    if reason := layerwise.obstacle(conversion.architecture):
-        if wish.is_explicit:
+def _choose_job(
+    job_on: Callable[[Layerwise], Job],
+    conversion: Conversion,
+    gpu: "Device | None",
+    destination: Destination,
+    is_asked_for: bool,
+    names_device: bool,
+) -> Job | None:
+    """On the GPU, on the CPU, or none. A lesser way is taken only unasked, and never in place of an interrupted run."""
+    architecture, is_interrupted = conversion.architecture, destination.has_beside("resume-")
+    if reason := layerwise.obstacle(architecture):
+        if is_asked_for:
             raise ValueError(f"{reason}; use --calibration none")
-    else:
-        model = (gpu and _on_gpu(conversion, gpu, wish)) or Layerwise(conversion.architecture, conversion.arrays)
-        reason = memory_shortage(conversion, model, wish.most_tokens(model)) if model.device == "cpu" else None
-        if reason and (wish.is_explicit or destination.has_beside("resume-")):
+        options.note(f"Rounding without calibration, since {reason}")
+        return None
+
+    job, refusal = _gpu_job(job_on, conversion, gpu) if gpu else (None, "")
+    if not job:
+        job = job_on(Layerwise(architecture, conversion.arrays))
+        if refusal and ((is_asked_for and names_device) or (is_interrupted and not job.resumes())):
+            raise ValueError(f"{refusal}; try --device cpu")
+        if refusal:
+            options.note(refusal)
+        if (reason := job.memory_shortage()) and (is_asked_for or is_interrupted):
             raise MemoryError(f"{reason}; try fewer --tokens, or --calibration none")
-        if not reason and (wish.is_explicit or not is_slow(model, wish.most_tokens(model))):
-            return model
-        size = f"{memory.parameters(conversion.architecture) / 1e9:.1f} billion parameters"
-        reason = reason or f"{size} would take hours on {model.hardware}; --calibration self asks for it"
+    if not reason and not is_asked_for and job.is_slow() and not job.resumes():
+        size = f"{memory.parameters(architecture) / 1e9:.1f} billion parameters"
+        reason = f"{size} would take hours on {job.model.hardware}; --calibration self asks for it"
+    if not reason:
+        return job
     options.note(f"Rounding without calibration, since {reason}")
     return None
 
 
-def _on_gpu(conversion: Conversion, gpu: "Device", wish: _Wish) -> Layerwise | None:
+def _gpu_job(job_on: Callable[[Layerwise], Job], conversion: Conversion, gpu: "Device") -> tuple[Job | None, str]:
+    """Or else why there is none."""
     from nybble.quantization.gpu_layerwise import GpuLayerwise
 
     try:
         check_gpu_limits(conversion.architecture)
         model = GpuLayerwise(conversion.architecture, conversion.arrays, gpu)
-        if reason := memory_shortage(conversion, model, wish.most_tokens(model)):
-            raise MemoryError(reason)
     except (ValueError, MemoryError) as error:
-        if wish.is_explicit and wish.names_device:
-            raise type(error)(f"{gpu.name} cannot calibrate this model: {error}; try --device cpu") from None
-        options.note(f"{gpu.name} cannot calibrate this model: {error}")
-        return None
-    return model
+        return None, f"{gpu.name} cannot calibrate this model: {error}"
+    if reason := (job := job_on(model)).memory_shortage():
+        return None, f"{gpu.name} cannot calibrate this model: {reason}"
+    return job, ""
 
 
 @contextmanager
-def _calibrating(job: Job, settings: Settings) -> Iterator[None]:
+def _calibrating(job: Job) -> Iterator[None]:
     """Says what is about to happen, and keeps the journal only if another run could finish it."""
     if job.journal.has_progress:
         options.note(f"Resuming from {job.journal.folder}")
-    if 0 < (count := sum(map(len, job.sample))) < settings.tokens:
-        options.note(f"The text has only {count:,} of the {settings.tokens:,} tokens wanted, so it will help less")
+    if 0 < (count := sum(map(len, job.sample))) < job.tokens:
+        options.note(f"The text has only {count:,} of the {job.tokens:,} tokens wanted, so it will help less")
     options.note(f"Calibrating on {job.model.hardware}. --calibration none is faster, and less accurate")
     try:
         yield

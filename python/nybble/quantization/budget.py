@@ -23,6 +23,7 @@ from nybble.reference.types import Floats
 _DEPTHS = 3
 _ORIGINAL = -1  # in place of a set's number
 _SEQUENCES, _LENGTH = 8, 96  # of the sample, on which each set is tried
+MOST_TOKENS = _SEQUENCES * _LENGTH
 
 
 def spare_bits(bits: float, tensors: Sequence[Tensor], narrow: Scheme) -> float:
@@ -85,7 +86,7 @@ def _losses(
     """The mean divergence with each set rounded. A set's activations part from the original's at its first matrix."""
     architecture, chunk = model.architecture, Chunk(model, sample)
     carries = {_ORIGINAL: chunk.entering()}
-    head = rounded_head = model.put(model.arrays[architecture.head.name])
+    rounded_head = None
     if architecture.head in chosen:
         with model.loaded(architecture.lm_head):
             (rounded_head,) = _rounded(model, architecture.lm_head, chosen, grid)
@@ -103,6 +104,9 @@ def _losses(
                 for i in runs:
                     carries[i] = model.run(layer, carries[i], with_caches(chunk.batch, chunk.caches_of(layer)))
         advance(1)
+
+    model.trim()
+    head = model.put(model.arrays[architecture.head.name])
 
     def logits(i: int) -> Floats:
         own_head = rounded_head if i != _ORIGINAL and sets[i] == [architecture.lm_head] else head

@@ -55,6 +55,7 @@ class Calibration:
             state = state._replace(layers=state.layers + 1)
             yield results, state
         if state.layers == len(architecture.layers) and architecture.head in self._grids:
+            model.trim()
             head = architecture.lm_head
             with model.loaded(head), model.editing(head) as matrices, np.errstate(all="ignore"):
                 original, quantized = (
@@ -166,6 +167,12 @@ def _hidden(mlp: Experts, expert: int, gate_up: Matrix, x: Matrix) -> Matrix:
     return apply(expert_glu, both[:, gate], both[:, up], mlp.activation, mlp.limit, *biased)
 
 
-def _chunks(sample: Sample, tokens: int) -> list[Sample]:
-    step = max(tokens // max(map(len, sample)), 1)
-    return [sample[start : start + step] for start in range(0, len(sample), step)]
+def _chunks(sample: Sample, most_tokens: int) -> list[Sample]:
+    chunks, room = list[list[Sequence[int]]](), 0
+    for ids in sample:
+        if len(ids) > room:
+            chunks.append([])
+            room = most_tokens
+        chunks[-1].append(ids)
+        room -= len(ids)
+    return list(chunks)

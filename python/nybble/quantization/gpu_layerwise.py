@@ -15,7 +15,7 @@ from nybble.loading.matrices import Matrix as Placed
 from nybble.loading.upload import Uploader
 from nybble.loading.values import gathered
 from nybble.ops.sample import sample
-from nybble.quantization.layerwise import Carry, Layerwise, Op, rows_of, sizes_of
+from nybble.quantization.layerwise import Carry, Layerwise, Op, rows_of, weights_of
 from nybble.quantization.matrices import GpuMatrix, Matrix, Workspace, apply
 from nybble.runtime.arena import Arena, Launch, Work
 from nybble.runtime.arrays import DeviceArray
@@ -38,17 +38,11 @@ class GpuLayerwise(Layerwise):
     def free_bytes(self) -> float:
         return max(self._gpu.memory()[0] - _HEADROOM, 0)
 
-    def needed_bytes(self, part: Layer | Linear, tokens: int) -> int:
-        weights, outputs, widest, routed = sizes_of(part)
-        # Weights as they multiply and as they are edited. Moments, and copies of them. Both models' activations.
-        activations = 2 * outputs + 6 * widest + 5 * routed + 32 * self._carried
-        return 4 * weights + 20 * widest**2 + tokens * activations
-
     def trim(self) -> None:
         self._workspace.arena.trim()
 
     def resident_layers(self, other_bytes: int) -> Sequence[Layer]:
-        sizes = [2 * sizes_of(layer).weights for layer in self.architecture.layers]
+        sizes = [2 * weights_of(layer) for layer in self.architecture.layers]
         room = self.free_bytes() - other_bytes - max(sizes)
         return self.architecture.layers[: sum(total <= room for total in accumulate(sizes))]
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,17 +13,16 @@ import nybble
 from nybble.checkpoint.destination import Destination
 from nybble.checkpoint.tensors import naming
 from nybble.engine import memory
-from nybble.layers import Layer, Linear, Tensor
+from nybble.layers import Tensor
 from nybble.loading.values import stored_tensors
-from nybble.quantization import budget, samples
+from nybble.quantization import budget, footprint, samples
 from nybble.quantization.calibration import Calibration
 from nybble.quantization.conversion import Conversion
 from nybble.quantization.documents import Document
 from nybble.quantization.gptq import peak
 from nybble.quantization.grids import Grid, Packed
 from nybble.quantization.journal import Journal
-from nybble.quantization.layerwise import Layerwise, sizes_of
-from nybble.runtime.dtypes import dtype_named
+from nybble.quantization.layerwise import Layerwise
 from nybble.text import Text
 
 Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
@@ -33,31 +33,9 @@ _MOST_PARAMETERS = 10e9
 
 class Settings(NamedTuple):
     documents: Sequence[Document] | None  # None lets the model write its own
-    tokens: int
+    tokens: int | None  # by default as many as suit the model and the device
     seed: int
     bits: float | None
-
-
-def memory_shortage(conversion: Conversion, model: Layerwise, tokens: int) -> str | None:
-    """Why the device cannot hold the largest layer with its activations and moments, if it cannot."""
-    architecture, room = conversion.architecture, model.free_bytes()
-    largest = max(sizes_of(layer).weights for layer in architecture.layers) * dtype_named(model.dtype).itemsize
-    parts: list[Layer | Linear] = [
-        *architecture.layers,
-        *[architecture.lm_head] * (architecture.head in conversion.chosen),
-    ]
-    needed = max(samples.writing_bytes(model, tokens) + largest, *(model.needed_bytes(part, tokens) for part in parts))
-    if needed <= room:
-        return None
-    return f"calibrating takes about {memory.size_text(needed)} of memory, but {memory.size_text(room)} is available"
-
-
-def is_slow(model: Layerwise, tokens: int) -> bool:
-    """Whether it would take hours. On a GPU it does if layers have to be uploaded again for each token written."""
-    if memory.parameters(model.architecture) <= _MOST_PARAMETERS:
-        return False
-    resident = model.resident_layers(samples.writing_bytes(model, tokens))
-    return model.device == "cpu" or len(resident) < len(model.architecture.layers)
 
 
 class Job:
@@ -71,19 +49,57 @@ class Job:
         progress: Progress,
     ) -> None:
         self._conversion, self._text, self._settings, self._progress = conversion, text, settings, progress
-        self.model = model
+        self.model, self._destination, self.tokens = model, destination, settings.tokens or samples.usual_tokens(model)
         if settings.bits is not None:
             budget.spare_bits(settings.bits, conversion.chosen, conversion.scheme)
         self.sample: list[list[int]] = []
         if text and settings.documents:
             self.sample = samples.from_documents(
-                settings.documents, text, model.architecture, settings.tokens, settings.seed
+                settings.documents, text, model.architecture, self.tokens, settings.seed
             )
-        self.journal = Journal(destination, self._digest(destination.path.name))
+
+    @cached_property
+    def journal(self) -> Journal:
+        return Journal(self._destination, self._digest(self._destination.path.name))
+
+    def needed_bytes(self) -> int:
+        model, architecture = self.model, self.model.architecture
+        size = (
+            (sum(map(len, self.sample)), len(self.sample))
+            if self.sample
+            else (self.tokens, samples.most_sequences(architecture, self.tokens))
+        )
+        phases = [footprint.rounding(model, layer, *size) for layer in architecture.layers]
+        if architecture.head in self._conversion.chosen:
+            phases.append(footprint.rounding(model, architecture.lm_head, *size))
+        if not self.sample:
+            phases.append(footprint.writing(model, *samples.at_once(self.tokens)))
+        if self._settings.bits is not None:
+            phases.append(footprint.choosing(model, budget.MOST_TOKENS))
+        return max(phases)
+
+    def memory_shortage(self) -> str | None:
+        if (needed := self.needed_bytes()) <= (room := self.model.free_bytes()):
+            return None
+        return (
+            f"calibrating takes about {memory.size_text(needed)} of memory, but {memory.size_text(room)} is available"
+        )
+
+    def is_slow(self) -> bool:
+        """Whether it would take hours. On a GPU it does if layers have to be uploaded again for each token written."""
+        model = self.model
+        if memory.parameters(model.architecture) <= _MOST_PARAMETERS:
+            return False
+        resident = model.resident_layers(footprint.beside_the_layers(model, *samples.at_once(self.tokens)))
+        return model.device == "cpu" or len(resident) < len(model.architecture.layers)
+
+    def resumes(self) -> bool:
+        """Only beside some run's journal does this read the weights, to tell whether that is its own."""
+        return self._destination.has_beside("resume-") and self.journal.has_progress
 
     def run(self) -> dict[str, Packed]:
         """The quantized tensors, by their names in the original."""
-        conversion, journal, (_, tokens, seed, bits) = self._conversion, self.journal, self._settings
+        conversion, journal, tokens, (*_, seed, bits) = self._conversion, self.journal, self.tokens, self._settings
         model, layers = self.model, conversion.architecture.layers
 
         def write() -> list[list[int]]:
@@ -92,6 +108,7 @@ class Job:
 
         def widen() -> list[str]:
             assert bits is not None
+            model.trim()
             with self._progress("Choosing formats", len(layers)) as advance:
                 schemes = conversion.scheme, conversion.wide_scheme
                 return budget.widened(model, conversion.chosen, schemes, bits, self.sample, advance)
@@ -112,7 +129,7 @@ class Job:
 
     def _digest(self, output: str) -> str:
         """It reads every weight, and so also refuses a NaN before the work starts."""
-        conversion, (_, tokens, seed, bits) = self._conversion, self._settings
+        conversion, tokens, (*_, seed, bits) = self._conversion, self.tokens, self._settings
         prompts = samples.prompts(self._text, conversion.architecture, np.random.default_rng(0))
         text = self.sample or [next(prompts) for _ in range(3)]
         options = [nybble.__version__, output, conversion.config(), [tensor.name for tensor in conversion.chosen]]

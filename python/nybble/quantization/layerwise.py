@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from nybble.dispatch.adapters.numpy import Call, observing, replay
 from nybble.engine import memory
 from nybble.frameworks import Array
-from nybble.layers import Architecture, Batch, Cache, Experts, HeadLinear, Layer, Linear, Norm, Tensor, find
+from nybble.layers import Architecture, Batch, Cache, HeadLinear, Layer, Linear, Norm, Tensor, find
 from nybble.layers.ngram import NgramEmbedding
 from nybble.layers.norm import Residual
 from nybble.loading.host import load_on_host
@@ -41,20 +41,8 @@ def copied(carry: Carry) -> Carry:
     return {name: array.copy() for name, array in carry.items()}
 
 
-class Sizes(NamedTuple):
-    """Of a layer or of the head."""
-
-    weights: int
-    outputs: int  # of its matrices for one token, without the logits
-    widest: int  # of their inputs
-    routed: int  # what its experts compute for one token
-
-
-def sizes_of(part: Layer | Linear) -> Sizes:
-    shapes = [tensor.shape for linear in find(Linear, part) for tensor in linear.parts]
-    outputs = 0 if isinstance(part, Linear) else sum(shape[-2] for shape in shapes)
-    routed = sum(mlp.router.top_k * sum(mlp.down.shape[1:]) for mlp in find(Experts, part))
-    return Sizes(sum(map(prod, shapes)), outputs, max(shape[-1] for shape in shapes), routed)
+def weights_of(part: Layer | Linear) -> int:
+    return sum(prod(tensor.shape) for linear in find(Linear, part) for tensor in linear.parts)
 
 
 class Op(NamedTuple):
@@ -83,26 +71,15 @@ class Layerwise:
         for part in outside:
             if part is not architecture.lm_head and not any(part is table for table in self._tables):
                 self._load(part)
-        # The values that a token has outside its layer.
-        self._carried = (
-            architecture.hidden_size * architecture.streams + sum(t.shape[1] for t in architecture.tables[1:]) // 4
-        )
 
     def free_bytes(self) -> float:
         return memory.available()
-
-    def needed_bytes(self, part: Layer | Linear, tokens: int) -> int:
-        """The most that calibrating a layer or the head takes."""
-        weights, outputs, widest, routed = sizes_of(part)
-        # Weights in float32, and packed. Moments, and their factors in float64. Both models' activations.
-        activations = outputs + 4 * widest + routed + 8 * self._carried
-        return 6 * weights + 48 * widest**2 + 4 * tokens * activations
 
     def trim(self) -> None:
         """Gives back the memory that earlier work has left unused."""
 
     def resident_layers(self, other_bytes: int) -> Sequence[Layer]:
-        """The first ones, which there is room to keep loaded while text is written. That changes only the speed."""
+        """The first ones, which there is room to keep loaded while text is written. The rest load at each step."""
         return self.architecture.layers if 4 * memory.parameters(self.architecture) < self.free_bytes() / 3 else ()
 
     def put(self, array: NDArray[Any]) -> Matrix:

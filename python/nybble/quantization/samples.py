@@ -4,18 +4,16 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from itertools import cycle, islice
-from math import prod
 
 import numpy as np
 
 from nybble.engine import memory
 from nybble.layers import Architecture, Cache, find
-from nybble.layers.batch import PAGE_TOKENS
+from nybble.quantization import footprint
 from nybble.quantization.documents import Document, encode
 from nybble.quantization.layerwise import Layerwise
 from nybble.quantization.prompts import OPENINGS, QUESTIONS
 from nybble.quantization.sequences import Sequences, with_caches
-from nybble.runtime.dtypes import dtype_named
 from nybble.text import Text
 
 # On the CPU, for models of up to so many parameters. Larger ones lose less to rounding, and each token costs them more.
@@ -34,12 +32,14 @@ def usual_tokens(model: Layerwise) -> int:
     return min(on_cpu if model.device == "cpu" else _SEQUENCES * _LONGEST, _TOKENS_PER_COLUMN * widest)
 
 
-def writing_bytes(model: Layerwise, tokens: int) -> int:
-    """The most that `written` holds beside the layers: all their caches, and on a GPU the head."""
-    rows = min(tokens + _SEQUENCES * PAGE_TOKENS, _SEQUENCES * _LONGEST)
-    sizes = {"paged": rows * dtype_named(model.dtype).itemsize, "state": _SEQUENCES * 4}
-    caches = sum(sizes[cache.kind] * prod(cache.shape) // cache.ratio for cache in set(find(Cache, model.architecture)))
-    return caches + (0 if model.device == "cpu" else model.arrays[model.architecture.head.name].nbytes)
+def at_once(tokens: int) -> tuple[int, int]:
+    """The most tokens and sequences that `written` has in its caches."""
+    return min(tokens, _SEQUENCES * _LONGEST), _SEQUENCES
+
+
+def most_sequences(architecture: Architecture, tokens: int) -> int:
+    """That `written` gives."""
+    return _SEQUENCES * -(-tokens // (_SEQUENCES * _longest(architecture)))
 
 
 def from_documents(
@@ -88,9 +88,9 @@ def written(
     """At most `tokens` in all: prompts, and what the model samples after them. `advance` counts the tokens."""
     architecture, rng = model.architecture, np.random.default_rng(seed)
     source, longest = prompts(text, architecture, rng), _longest(architecture)
-    rounds, sample = -(-tokens // (_SEQUENCES * longest)), []
+    rounds, sample = most_sequences(architecture, tokens) // _SEQUENCES, []
     with ExitStack() as stack, np.errstate(all="ignore"):
-        resident = model.resident_layers(writing_bytes(model, tokens))  # the others are loaded anew at each step
+        resident = model.resident_layers(footprint.beside_the_layers(model, *at_once(tokens)))
         head = model.put(model.arrays[architecture.head.name])
         for layer in resident:
             stack.enter_context(model.loaded(layer))
