@@ -43,6 +43,11 @@ def test_it_gains_as_much_as_the_cpu(device, source, text, tmp_path, capsys, for
     assert "s on cuda:0" in err
 
 
+@pytest.mark.parametrize("device", ["emulated-70"], indirect=True)
+def test_without_bfloat16(device, source, text, tmp_path):
+    check_level_with_the_cpu(source, tmp_path, "int4", [*text, "--tokens", 200])
+
+
 def test_experts(device, text, tmp_path):
     config = MIXTURES["qwen3_moe"]
     check_level_with_the_cpu(write_source(tmp_path / "source", config, uneven_arrays(config)), tmp_path, "int4", text)
