@@ -102,11 +102,8 @@ class Calibration:
         """An expert sees the tokens that the quantized model sends it, each as strongly as it counts in the sum."""
         original, quantized = _inputs(ops)
         ids, shares = (np.concatenate([np.asarray(op.inputs[i]) for op in ops]) for i in (1, 2))
-        everyone, experts, usual = (
-            Moments.of(original, quantized),
-            range(mlp.down.shape[0]),
-            np.sqrt(np.square(shares).mean()),
-        )
+        everyone, usual = Moments.of(original, quantized), np.sqrt(np.square(shares).mean())
+        experts = range(mlp.down.shape[0])
         tokens = [np.nonzero(ids == expert)[0] for expert in experts]
 
         def weighted(expert: int, *inputs: Matrix) -> Moments:

@@ -28,7 +28,6 @@ from nybble.quantization.matrices import Matrix, apply, bare
 
 _HEAD_ROWS = 2048  # that are converted to float32 at once
 
-
 Carry = dict[str, Matrix]
 """What one layer hands to the next for some tokens: the residual, and any keys and values that layers share."""
 
@@ -120,12 +119,12 @@ class Layerwise:
         return replace(numbered, tokens=batch.tokens), copied(carry)
 
     def run(self, layer: Layer, carry: Carry, batch: Batch) -> Carry:
-        """The result may be the same arrays, which it changes. The batch has the caches that the carry has not."""
+        """What leaves the layer. It may overwrite `carry`. Each of its caches is either there or in the batch."""
         with self._running():
             return self._run(layer, carry, batch)
 
     def record(self, layer: Layer, carry: Carry, batch: Batch, linears: Sequence[Linear]) -> tuple[Carry, list[Op]]:
-        """Likewise, with the ops that ran, which say if they take any of these `linears`."""
+        """Like `run`, and also gives the ops that ran. Those that multiply by one of the `linears` say so."""
         ops = []
 
         def note(call: Call) -> None:
