@@ -94,7 +94,9 @@ def draw_quality(title: str, points: dict[str, tuple[float, float, float]], path
     for name, (size, divergence, error) in points.items():
         color, lift = (OURS, -4) if name.startswith("nybble") else (PEER, 4)
         axes.errorbar(size, divergence, error, fmt="o", color=color)
-        axes.annotate(name, (size, divergence), (6, lift), textcoords="offset points", va="center", fontsize=8)
+        is_crowded = any(0 < x / size - 1 < 0.05 and abs(y / divergence - 1) < 0.2 for x, y, _ in points.values())
+        offset, side = ((-6, 0), "right") if is_crowded else ((6, lift), "left")
+        axes.annotate(name, (size, divergence), offset, textcoords="offset points", ha=side, va="center", fontsize=8)
     left, right = axes.get_xlim()
     axes.set(xlim=(left, right + (right - left) / 3), ylim=0, xlabel="MB of tensors", ylabel="KL divergence, nats")
     axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
