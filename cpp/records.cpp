@@ -61,7 +61,7 @@ void bind_records(nb::module_& plan) {
   RECORD(Buffer, FIELD(offset) FIELD(lines) FIELD(tag))
   RECORD(Convolution, FIELD(conv_rows) FIELD(conv_state))
   RECORD(Published, FIELD(activated_rows) FIELD(conv) FIELD(stream))
-  RECORD(Selected, FIELD(phase) FIELD(tiles) FIELD(blocks) FIELD(width) FIELD(chunks))
+  RECORD(Selected, FIELD(tiles) FIELD(blocks) FIELD(width) FIELD(chunks))
   RECORD(GemvTiling, FIELD(tiles_per_chunk) FIELD(slots_per_chunk) FIELD(chunk_bytes) FIELD(shortfall) FIELD(tile_chunks)
                FIELD(slot_chunks) FIELD(batch_tiles) FIELD(last_blocks))
   RECORD(Gemv, FIELD(tiling) FIELD(blocks) FIELD(block_bytes) FIELD(weights) FIELD(factors) FIELD(order) FIELD(norm)

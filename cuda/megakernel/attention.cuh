@@ -280,7 +280,7 @@ NYBBLE_DEVICE void attend(Consumer& self, const Task& task, int item) {
     auto values = [&](int run) { return tile_of(run, 1) + first_token(run) * kPanelRowBytes + value_offset; };
     if (has_output) softmax.add_round(self.lane, runs, values);
     self.sync();
-    if (self.thread < 2 * tiles) self.ring.release(self.ring.peek(self.thread));
+    self.ring.release_together(2 * tiles, self.thread);
     self.ring.advance(2 * tiles);
   }
 

@@ -183,8 +183,7 @@ NYBBLE_DEVICE void take_chunk(DequantizedChunk& dequantized, const RingReader& r
   dequantized.dequantize(p, data, part, last, ptx::opaque(lane) & 31);
   if (part + 1 < DequantizedChunk::kParts) return;
   ptx::fence_shared_for_copies();  // nothing has waited for the loads yet, and the next copy must not overtake them
-  __syncwarp();
-  if (lane == 0) ring.release(slot, ranges);
+  ring.release(slot, ranges, lane);
 }
 
 }  // namespace nybble::megakernel

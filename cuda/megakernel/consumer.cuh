@@ -31,7 +31,7 @@ struct Consumer {
     return {launch, unsigned(ptx::opaque(step)), most_tokens, token};
   }
 
-  NYBBLE_DEVICE void sync() const { ptx::named_sync<1, kConsumers>(); }
+  NYBBLE_DEVICE void sync() const { sync_consumers(); }
 
   NYBBLE_DEVICE void record(const Task& task, Moment moment) const { record_moment(launch, task, moment, thread); }
 };

@@ -14,7 +14,7 @@ namespace nybble::megakernel {
 template <class V>
 struct EpilogueThread {
   const Launch& launch;
-  int thread, step = 0;
+  int thread, step = 0, routings = 0;
 
   NYBBLE_DEVICE Exchange exchange() const { return {launch, unsigned(step), V::kTokens, 0}; }
   NYBBLE_DEVICE void record(const Task& task, Moment moment) const { record_moment(launch, task, moment, thread); }
@@ -120,7 +120,7 @@ NYBBLE_DEVICE void await_batch(const EpilogueThread<V>& self, const Task& task, 
 // In a sum over selected experts, each chunk of a row has its own expert's multiplier.
 NYBBLE_DEVICE void fetch_multipliers(const auto& self, const Gemv& p, int batch, int first_tile, int tiles) {
   const Chunks chunks(p);
-  ptx::named_sync<3, kEpilogueThreads>();  // the other warp may still be reading sums
+  sync_epilogue();  // the other warp may still be reading sums
 #pragma unroll 2
   for (int chunk = self.thread / 8; chunk < tiles * chunks.per_tile(); chunk += kEpilogueThreads / 8) {
     int place = chunks.place_in_tile(chunk);
@@ -145,7 +145,7 @@ NYBBLE_DEVICE void finish_gemv(const EpilogueThread<V>& self, const Task& task) 
   constexpr bool kGates = kEpilogue == kSwiglu || kEpilogue == kSelectedSwiglu;
   const Launch& launch = self.launch;
   const Gemv& p = task.gemv;
-  if constexpr (kEpilogue >= kSelectedSwiglu) await_selection(launch, self.step, p.selected);
+  if constexpr (kEpilogue >= kSelectedSwiglu) control().selections.await(self.routings);
   float scale = 0;
 #pragma unroll 1
   for (int batch = 0; batch * p.tiling.batch_tiles < task.range.count; ++batch) {
@@ -225,7 +225,7 @@ NYBBLE_DEVICE void finish_gemv(const EpilogueThread<V>& self, const Task& task) 
     });
   }
   // The next phase's batches may give a row to another thread.
-  if constexpr (kAdds) ptx::named_sync<3, kEpilogueThreads>();
+  if constexpr (kAdds) sync_epilogue();
 }
 
 // The head has far more rows, so here a thread has several.

@@ -8,17 +8,6 @@
 
 namespace nybble::megakernel {
 
-// Grows from one routing to the next, until it wraps around.
-NYBBLE_DEVICE int32_t routing_ticket(const Launch& launch, int step, int phase) {
-  return unsigned(step) * launch.phase_count + phase;
-}
-
-// The selection needs no second buffer: the next layer's logits depend on all that was done with these.
-NYBBLE_DEVICE void await_selection(const Launch& launch, int step, const Selected& selected) {
-  const unsigned ticket = routing_ticket(launch, step, selected.phase);
-  while (int32_t(ptx::load_acquire_shared(&control().selection.ticket) - ticket) < 0) __nanosleep(20);
-}
-
 // A run of gate and up tiles lies in one selected expert.
 struct SelectedTile {
   int choice, within;
@@ -66,9 +55,9 @@ NYBBLE_DEVICE void select_experts(const Consumer& self, const Task& task) {
     if (self.lane == j) own = last;
   }
   Selection& selection = control().selection;
-  if (self.lane < p.top_k) selection.ids[self.lane] = ~own % kMaxExperts;
-  __syncwarp();
-  if (self.lane == 0) ptx::store_release_shared(&selection.ticket, routing_ticket(self.launch, self.step, task.index));
+  control().selections.write(self.lane, [&] {
+    if (self.lane < p.top_k) selection.ids[self.lane] = ~own % kMaxExperts;
+  });
 
   // The epilogue warps read the rest only after their next barrier.
   auto logit_of = [](uint32_t key) {

@@ -19,44 +19,41 @@
 
 namespace nybble::megakernel {
 
-// Waits until the consumers have begun `step`, and returns whether another follows.
-NYBBLE_DEVICE bool await_step(int step) {
-  int32_t progress;
-  while ((progress = ptx::load_acquire_shared(&control().progress)) < 2 * (step + 1)) __nanosleep(64);
-  return progress != 2 * (step + 1) + 1;
-}
-
 // Whether a step is the last is known as it begins, so the producer never starts a copy that nobody waits for.
 template <class V>
 NYBBLE_DEVICE void produce(const MappedLaunch& launch, int warp) {
   const int lane = threadIdx.x % 32;
   TaskReader<V> tasks(launch, warp);
   RingWriter ring(launch, warp % kProducers);
-  int step = 0, stage = 0;
+  HandoverReader steps(control().steps), selections(control().selections), stages(control().stages);
+  auto turns_out_last = [&] { return steps.await(), is_last_step(); };
+  int step = 0;
   do {
+    steps.advance();
     for (bool more = true; more;) {
       const Task& task = tasks.read();
       more = task.range.next;
+      if (V::kSeveral && begins_stage(task)) stages.advance();
+      if (!V::kSeveral && task.kind == Kind::kRouter) selections.advance();
       if (lane >= ptx::kCopyLanes) continue;
       if (task.kind == Kind::kGemv) {
         const Epilogue epilogue = V::kSeveral ? Epilogue::kPublish : task.gemv.epilogue;
         if (epilogue == Epilogue::kSelectedSwiglu && threadIdx.x % (32 * kProducers) == 0)
           prefetch_past_experts(launch, task.range.next);
-        if (epilogue >= Epilogue::kSelectedSwiglu) await_selection(launch, step, task.gemv.selected);
+        if (epilogue >= Epilogue::kSelectedSwiglu) selections.await();
         if (epilogue == Epilogue::kSelectedSum) {
           feed_selected_sum(ring, task);
-        } else if (!runs_only_last<V>(task.gemv, launch) || !await_step(step)) {
+        } else if (!runs_only_last<V>(task.gemv, launch) || turns_out_last()) {
           feed_gemv(ring, task);
         }
       } else if (task.kind == Kind::kAttention) {
-        V::kSeveral ? await_stage(stage) : void(await_step(step));  // so that earlier keys and values are in the cache
+        V::kSeveral ? stages.await() : steps.await();  // so that earlier keys and values are in the cache
         feed_attention<V>(ring, task, launch, step);
-      } else if (V::kSeveral && begins_stage(task)) {
-        reach_stage(warp % kProducers, ++stage);
       }
     }
     __syncwarp();
-  } while (await_step(step++));
+    ++step;
+  } while (!turns_out_last());
 }
 
 // Every plan begins with the sample and the embedding.
@@ -72,7 +69,11 @@ NYBBLE_DEVICE void begin_step(Consumer& self, TaskReader<V>& tasks) {
     const Draw of = {launch.sequences[0], launch.logits, position_of<V>(launch, self.step, 0)};
     choice = choose(self, sample, of, launch.prompt ? launch.prompt + self.step : nullptr, await_logits(self));
   }
-  if (self.thread == 0) ptx::store_release_shared(&control().progress, 2 * (self.step + 1) + choice.is_last);
+  if (self.warp == 0) {
+    control().steps.write(self.lane, [&] {
+      if (self.lane == 0) control().is_last = choice.is_last;
+    });
+  }
   self.record(sample, Moment::kDone);
   if constexpr (!V::kSeveral) run_embed<V>(self, tasks.read(), choice.token);
 }
@@ -119,6 +120,7 @@ NYBBLE_DEVICE void finish_gemvs(const Launch& launch, int warp) {
       const Task& task = tasks.read();
       self.thread = ptx::opaque(self.thread) & (kEpilogueThreads - 1);
       if (begins_stage(task) || task.kind == Kind::kEmbed) sync_with_epilogue();
+      if (!V::kSeveral && task.kind == Kind::kRouter) ++self.routings;
       if (task.kind == Kind::kGemv && !is_skipped<V>(task.gemv, launch))
         finish(self, task), self.record(task, Moment::kDone);
     } while (tasks.has_more());
@@ -136,9 +138,10 @@ __global__ void __launch_bounds__(megakernel::kThreads, 1)
   using namespace megakernel;
   if (threadIdx.x < kMaxSlots) {
     control().full[threadIdx.x].init(ptx::kCopyLanes);
-    control().empty[threadIdx.x].init(kMaxSlotChunks);
+    control().empty[threadIdx.x].init(kSlotArrivals);
     if (threadIdx.x < kWarps) control().rounds[threadIdx.x][0] = control().rounds[threadIdx.x][1] = 0;
-    if (threadIdx.x == 0) control().progress = control().selection.ticket = 0;
+    if (threadIdx.x == 0) control().steps.init(), control().selections.init(), control().stages.init();
+    if (threadIdx.x == 0) control().consumers.init(kConsumers), control().epilogue.init(kEpilogueThreads);
     if (V::kSeveral && threadIdx.x == 0) control().stage = {};
     ptx::fence_shared_for_copies();
   }

@@ -96,7 +96,6 @@ struct Published {
 
 // A GEMV whose matrix is put together from the experts that a router has selected.
 struct Selected {
-  uint16_t phase;          // the router's
   uint16_t tiles, blocks;  // of one expert, and of one of its tiles
   uint16_t width, chunks;  // of an expert's intermediate vector
 };

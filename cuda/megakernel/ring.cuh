@@ -14,6 +14,11 @@ struct Slot {
   int index = 0, lap = 0;
 };
 
+// The arrivals that free a slot. Where one instruction can count for several, every thread that has read the slot
+// arrives for itself, as racecheck needs to follow the ring. Elsewhere one thread arrives for the others.
+constexpr bool kAllArrive = Arch::kVersion >= 90;
+constexpr int kSlotArrivals = kAllArrive ? kConsumers : kMaxSlotChunks;
+
 struct Source {
   const uint8_t* from;
   int bytes;
@@ -55,9 +60,21 @@ class RingReader : public Ring {
     return {place - lap * slots(), lap};
   }
 
-  // A slot is free once kMaxSlotChunks parts of it have been released.
-  NYBBLE_DEVICE void release(Slot slot, int ranges = kMaxSlotChunks) const {
-    control().empty[slot.index].arrive(ranges);
+  // For a whole warp, which is done with `parts` of the slot's kMaxSlotChunks.
+  NYBBLE_DEVICE void release(Slot slot, int parts, int lane) const {
+    if constexpr (kAllArrive) return control().empty[slot.index].arrive(parts * (kWarps / kMaxSlotChunks));
+    __syncwarp();
+    if (lane == 0) control().empty[slot.index].arrive(parts);
+  }
+
+  // For all consumers, after a barrier: frees the `count` oldest slots.
+  NYBBLE_DEVICE void release_together(int count, int thread) const {
+    if constexpr (kAllArrive) {
+#pragma unroll 1
+      for (int i = 0; i < count; ++i) control().empty[peek(i).index].arrive();
+    } else if (thread < count) {
+      control().empty[peek(thread).index].arrive(kSlotArrivals);
+    }
   }
 
   NYBBLE_DEVICE void advance(int count) {

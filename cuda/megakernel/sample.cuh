@@ -22,17 +22,18 @@ struct Choice {
   bool is_last;
 };
 
-// Calls visit(id, logit after the repetition penalty) for this thread's part of the block's work range.
+// Calls visit(id, logit after the repetition penalty) for this thread's part of the block's work range. A warp's lanes
+// all take every turn of the loops, or ptxas would doubt that they stay together once `visit` has an atomic.
 template <class Visit>
 NYBBLE_DEVICE void for_each_logit(const Consumer& self, const Task& task, const Draw& of, Visit visit) {
   const float penalty = of.sequence.sampling.repetition_penalty;
   const int end = min((task.range.first + task.range.count) * 8, self.launch.vocabulary);
-  for (int first = task.range.first * 8 + self.thread * 4; first < end; first += kConsumers * 4) {
-    float4 logits = *reinterpret_cast<const float4*>(of.logits + first);
-    uint32_t seen = penalty == 1.0f ? 0 : *reinterpret_cast<const uint32_t*>(of.sequence.seen + first);
+  for (int first = task.range.first * 8 + self.thread * 4; in_any_lane(first < end); first += kConsumers * 4) {
+    float4 logits = first < end ? *reinterpret_cast<const float4*>(of.logits + first) : float4{};
+    uint32_t seen = penalty == 1.0f || first >= end ? 0 : *reinterpret_cast<const uint32_t*>(of.sequence.seen + first);
 #pragma unroll 1
-    for (int id = first; id < min(first + 4, end); ++id, seen >>= 8, logits = {logits.y, logits.z, logits.w, 0.0f})
-      visit(id, seen & 1 ? (logits.x > 0 ? logits.x / penalty : logits.x * penalty) : logits.x);
+    for (int i = 0, id = first; i < 4; ++i, ++id, seen >>= 8, logits = {logits.y, logits.z, logits.w, 0.0f})
+      if (id < end) visit(id, seen & 1 ? (logits.x > 0 ? logits.x / penalty : logits.x * penalty) : logits.x);
   }
 }
 

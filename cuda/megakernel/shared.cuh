@@ -3,8 +3,7 @@
 
 #include <cstddef>
 
-#include "megakernel/plan.h"
-#include "ptx/barrier.cuh"
+#include "megakernel/handover.cuh"
 #include "ptx/memory.cuh"
 #include "warp.cuh"
 
@@ -53,15 +52,12 @@ struct PartialResult {
 };
 
 struct Selection {
-  int32_t ticket;  // says which routing the ids are from
   uint16_t ids[kMaxSelected];
   float weights[kMaxSelected], shared_weight;
 };
 
 // With several tokens, the phases from one sample to the next: a pass of the model, or of its MTP head.
 struct Stage {
-  int32_t number;               // of stages begun
-  int32_t reached[kProducers];  // the stage that each producer has come to
   int32_t ids[kMaxTokens], positions[kMaxTokens];
   int32_t newest;  // the token whose logits give the next draft
   int32_t source;  // the token of the stage before whose residual stream the MTP head reads first
@@ -79,7 +75,9 @@ struct Round {
 struct Control {
   Task tasks[kThreads / 32];
   ptx::Mbarrier full[kMaxSlots], empty[kMaxSlots];
-  int32_t progress;  // twice the steps begun, plus 1 if the latest is the last
+  ptx::Mbarrier consumers, epilogue;
+  Handover steps, selections, stages;  // of `is_last`, `selection.ids` and `stage.positions`
+  int32_t is_last;
   Selection selection;
   Stage stage;
   Round round;
@@ -124,8 +122,21 @@ NYBBLE_DEVICE const float* state_before(const Launch& launch, int token) {
 
 NYBBLE_DEVICE void sync_with_epilogue() { ptx::named_sync<2, kConsumers + kEpilogueThreads>(); }
 
+// racecheck loses track of a named barrier when some of its threads also meet at another. So these two, which are
+// rarer, are mbarriers where a warp can sleep at one.
+template <int kId, int kCount>
+NYBBLE_DEVICE void sync_among(auto& barrier) {
+  if constexpr (Arch::kVersion >= 90) {
+    barrier.sync();
+  } else {
+    ptx::named_sync<kId, kCount>();
+  }
+}
+NYBBLE_DEVICE void sync_consumers() { sync_among<1, kConsumers>(control().consumers); }
+NYBBLE_DEVICE void sync_epilogue() { sync_among<3, kEpilogueThreads>(control().epilogue); }
+
 // Valid once the step's token has been embedded.
-NYBBLE_DEVICE bool is_last_step() { return control().progress % 2; }
+NYBBLE_DEVICE bool is_last_step() { return control().is_last; }
 
 enum class Moment { kBegun, kFed, kDone };
 

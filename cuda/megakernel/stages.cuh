@@ -12,24 +12,12 @@ namespace nybble::megakernel {
 
 NYBBLE_DEVICE bool begins_stage(const Task& task) { return task.kind == Kind::kSample || task.kind == Kind::kDraft; }
 
-// A producer tells the consumers that it needs no more of the earlier stages.
-NYBBLE_DEVICE void reach_stage(int producer, int stage) {
-  if (threadIdx.x % 32 == 0) ptx::store_release_shared(&control().stage.reached[producer], stage);
-}
-
-NYBBLE_DEVICE void await_stage(int stage) {
-  while (ptx::load_acquire_shared(&control().stage.number) < stage) __nanosleep(64);
-}
-
 // Threads 0 to kMaxTokens - 1 bring the position of a token each.
 NYBBLE_DEVICE void begin_stage(const Consumer& self, int position) {
-  Stage& stage = control().stage;
   if (self.warp == 0) {
-    const int number = stage.number + 1;
-    while (in_any_lane(ptx::load_acquire_shared(&stage.reached[self.lane % kProducers]) < number)) __nanosleep(20);
-    if (self.lane < kMaxTokens) stage.positions[self.lane] = position;
-    __syncwarp();
-    if (self.lane == 0) ptx::store_release_shared(&stage.number, number);
+    control().stages.write(self.lane, [&] {
+      if (self.lane < kMaxTokens) control().stage.positions[self.lane] = position;
+    });
   }
   self.sync();
 }

@@ -31,6 +31,17 @@ struct alignas(8) HardwareBarrier {
     }
   }
 
+  // Arrives and waits, for whole warps. The vote lets ptxas see that they stay together.
+  NYBBLE_DEVICE void sync() {
+    asm volatile(
+        "{ .reg .b64 phase; .reg .pred done; mbarrier.arrive.shared.b64 phase, [%0]; "
+        "again: mbarrier.try_wait.shared.b64 done, [%0], phase; vote.sync.all.pred done, done, -1; @!done bra.uni "
+        "again; }"
+        :
+        : "r"(shared_address(this))
+        : "memory");
+  }
+
   // At the same barrier in the cluster's block `rank`.
   NYBBLE_DEVICE void arrive_at_rank(int rank) {
     asm volatile(

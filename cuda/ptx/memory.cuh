@@ -70,17 +70,6 @@ NYBBLE_DEVICE void store_to_peer(uint32_t* to, const uint32_t (&w)[4]) {
                : "memory");
 }
 
-// A flag in shared memory, between the warps of a block.
-NYBBLE_DEVICE int32_t load_acquire_shared(const int32_t* from) {
-  int32_t value;
-  asm volatile("ld.acquire.cta.shared.s32 %0, [%1];" : "=r"(value) : "r"(shared_address(from)) : "memory");
-  return value;
-}
-
-NYBBLE_DEVICE void store_release_shared(int32_t* to, int32_t value) {
-  asm volatile("st.release.cta.shared.s32 [%0], %1;" ::"r"(shared_address(to)), "r"(value) : "memory");
-}
-
 // Nanoseconds, by a clock that all multiprocessors share.
 NYBBLE_DEVICE uint64_t global_time() {
   uint64_t time;

@@ -163,12 +163,14 @@ def check(plan, vocabulary, position, records=None):
             assert (first == np.cumsum(count) - count).all(), "ranges overlap"
             assert count.sum() == items(phase, vocabulary), "ranges miss some work"
         if epilogue in (Epilogue.SELECTED_SWIGLU, Epilogue.SELECTED_SUM):
-            router = phase["gemv"]["selected"]["phase"]
-            assert phases[router]["kind"] == Kind.ROUTER
+            router = max(i for i in range(index) if phases[i]["kind"] == Kind.ROUTER)
             assert ranges[count > 0, router]["count"].all(), "a block waits for selection that it never makes"
             for block in np.flatnonzero(count).tolist():  # it has done the routing, and any shared expert
                 own = [precedes.get(each * plan.blocks + block, 0) for each in range(router, index)]
                 precedes[index * plan.blocks + block] = reduce(or_, own, 1 << index * plan.blocks + block)
+        if epilogue == Epilogue.SELECTED_SUM:  # or its epilogue warps could be two selections ahead
+            has_work = ranges[:, router + 1 : index + 1]["count"].any(axis=1)
+            assert has_work[ranges[:, router]["count"] > 0].all(), "a block selects experts for nothing"
         assert 1 <= phase["queue"] <= plan.slots // kernel.PRODUCERS
         if epilogue in (Epilogue.RESIDUAL, Epilogue.SHARED_EXPERT, Epilogue.SELECTED_SUM, Epilogue.LOGITS):
             owner = index + 1 if is_of_a_draft else 0 if epilogue == Epilogue.LOGITS else 1

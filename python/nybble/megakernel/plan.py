@@ -285,7 +285,7 @@ class Plan:
         ranges = self._divide(tiles, gate_up.storage.tile_bytes, together=batch)
         routing = np.zeros(self.blocks, WORK_RANGE)
         routing["count"] = (ranges["count"] > 0) | (self._stream_ranges["count"] > 0)
-        selected = {"phase": len(self._phases), "width": width, "chunks": -(-width // kernel.CHUNK_COLUMNS)}
+        selected = {"width": width, "chunks": -(-width // kernel.CHUNK_COLUMNS)}
         router = {
             "experts": down.experts,
             "top_k": mlp.router.top_k,

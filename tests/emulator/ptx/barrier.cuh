@@ -12,18 +12,27 @@ void named_sync() {
 
 // Like the hardware's, it remembers only the parity of its phase.
 struct alignas(8) Mbarrier {
-  uint32_t expected : 8, arrived : 8, pieces : 16;
-  uint32_t phase;
+  uint16_t expected, arrived;
+  union {
+    uint32_t word;  // that waiting threads watch
+    struct {
+      uint16_t phase, pieces;
+    };
+  };
 
-  void init(uint32_t arrivals) { *this = {arrivals, 0, 0, 0}; }
+  void init(int arrivals) { expected = arrivals, arrived = 0, word = 0; }
   void arrive(int times = 1) { arrived += times, receive(0); }
   void arrive_at_rank(int rank) { emulator::at_rank(this, rank)->arrive(); }
   void receive(int count) {
     pieces -= count / 16;
     if (arrived == expected && pieces == 0) arrived = 0, phase ^= 1;
   }
+  void sync() {
+    const uint32_t parity = phase;
+    arrive(), wait(parity);
+  }
   void wait(uint32_t parity) {
-    if (phase == parity) emulator::sleep_while(phase, parity);
+    while (phase == parity) emulator::sleep_while(word, word);
   }
 };
 

@@ -23,8 +23,6 @@ void load_from_peer(auto& words, const uint32_t* from) { load_relaxed(words, fro
 void store_to_peer(uint32_t* to, const auto& words) { store_relaxed(to, words); }
 inline int32_t load_from_host(const volatile int32_t* from) { return *from; }
 inline void store_to_host(volatile int32_t* to, int32_t value) { *to = value; }
-inline int32_t load_acquire_shared(const int32_t* from) { return *from; }
-inline void store_release_shared(int32_t* to, int32_t value) { *to = value; }
 inline uint64_t global_time() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
 
 }  // namespace nybble::ptx
