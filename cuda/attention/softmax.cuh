@@ -14,12 +14,15 @@ struct Softmax {
   static constexpr int kKeyTiles = C::kKeys / 16, kDimTiles = C::kDim / 16;
   using Scores = Sums[C::kBands][kKeyTiles];
 
-  float peaks[C::kBands][2], totals[C::kBands][2] = {};  // a row's total is spread over its four lanes
-  Sums out[C::kBands][kDimTiles] = {};
+  float peaks[C::kBands][2], totals[C::kBands][2];  // a row's total is spread over its four lanes
+  Sums out[C::kBands][kDimTiles];
 
   NYBBLE_DEVICE Softmax() {
 #pragma unroll
-    for (auto& band : peaks) band[0] = band[1] = -INFINITY;
+    for (int i = 0; i < 2 * C::kBands; ++i) {
+      peaks[i / 2][i % 2] = -INFINITY, totals[i / 2][i % 2] = 0;
+      along_row(out[i / 2], i % 2, [](float& sum, int) { sum = 0; });
+    }
   }
 
   // sink(row) is a score that the row has from the start.
@@ -52,19 +55,6 @@ struct Softmax {
     }
   }
 
-  // The same for a warpgroup with a band to each warp. `meanwhile` runs beside the MMA.
-  NYBBLE_DEVICE void score_together(Scores& scores, const auto& queries, int first_row, const auto& keys,
-                                    auto meanwhile) const {
-    auto& sums = reinterpret_cast<float (&)[2 * kKeyTiles][4]>(scores);
-    ptx::wgmma_fence();
-#pragma unroll
-    for (int column = 0; column < C::kDim; column += 16)
-      ptx::wgmma_shared<T::kType>(sums, queries.along_rows(first_row, column), keys.along_rows(0, column), column > 0);
-    ptx::wgmma_commit();
-    meanwhile();
-    ptx::wgmma_wait<0>(), ptx::pin(sums);
-  }
-
   // Calls visit(value, column) for the lane's part of one of its two rows in some tiles.
   template <int kTiles>
   NYBBLE_DEVICE static void along_row(Sums (&tiles)[kTiles], int lower, auto visit) {
@@ -79,7 +69,7 @@ struct Softmax {
   }
 
   // seen_by(row) gives a test of keys, which count from the lane's first.
-  NYBBLE_DEVICE void mask(Scores& scores, auto seen_by) const {
+  NYBBLE_DEVICE static void mask(Scores& scores, auto seen_by) {
 #pragma unroll
     for (int i = 0; i < 2 * C::kBands; ++i) {
       const auto sees = seen_by(8 * i + threadIdx.x % 32 / 4);
@@ -87,22 +77,31 @@ struct Softmax {
     }
   }
 
-  // Turns scores into weights relative to the highest so far, and brings the earlier sums to that scale.
-  NYBBLE_DEVICE void weigh(Scores& scores, float score_scale) {
+  // Turns the scores of one of the lane's rows into weights relative to its highest so far. shrink(factor) must bring
+  // the row's output to that scale.
+  NYBBLE_DEVICE void weigh_row(Scores& scores, int row, float score_scale, auto shrink) {
     const float scale = fmaxf(score_scale * kLog2E, 1e-30f);  // zero would make NaN of the mask
+    float &peak = peaks[row / 2][row % 2], &total = totals[row / 2][row % 2], highest = peak;
+    along_row(scores[row / 2], row % 2, [&](float score, int) { highest = fmaxf(highest, score); });
+    highest = warp_max(highest, 4);
+    const float offset = highest == -INFINITY ? 0.0f : highest * scale;
+    const float factor = highest == peak ? 1.0f : ptx::exp2(peak * scale - offset);
+    shrink(factor);
+    peak = highest, total *= factor;
+    along_row(scores[row / 2], row % 2, [&](float& score, int) { total += score = ptx::exp2(score * scale - offset); });
+  }
+
+  NYBBLE_DEVICE void shrink_row(int row, float factor) {
+    along_row(out[row / 2], row % 2, [&](float& sum, int) { sum *= factor; });
+  }
+
+  // Once a row has seen some keys its peak seldom moves.
+  NYBBLE_DEVICE void weigh(Scores& scores, float score_scale) {
 #pragma unroll
-    for (int i = 0; i < 2 * C::kBands; ++i) {
-      float &peak = peaks[i / 2][i % 2], &total = totals[i / 2][i % 2], highest = peak;
-      along_row(scores[i / 2], i % 2, [&](float score, int) { highest = fmaxf(highest, score); });
-      highest = warp_max(highest, 4);
-      const float offset = highest == -INFINITY ? 0.0f : highest * scale, shrink = ptx::exp2(peak * scale - offset);
-      // Once a row has seen some keys its peak seldom moves.
-      if (__ballot_sync(kAllLanes, highest != peak)) {
-        const float factor = highest == peak ? 1.0f : shrink;
-        along_row(out[i / 2], i % 2, [&](float& sum, int) { sum *= factor; });
-        peak = highest, total *= factor;
-      }
-      along_row(scores[i / 2], i % 2, [&](float& score, int) { total += score = ptx::exp2(score * scale - offset); });
+    for (int row = 0; row < 2 * C::kBands; ++row) {
+      weigh_row(scores, row, score_scale, [&](float factor) {
+        if (__any_sync(kAllLanes, factor != 1.0f)) shrink_row(row, factor);
+      });
     }
   }
 

@@ -83,7 +83,7 @@ struct SharedMatrix {
   // The same by one warp, for the kRows rows from `first_row` on, which lie `stride` apart from `start` on.
   template <int kRows>
   NYBBLE_DEVICE void request_run(unsigned lane, unsigned first_row, int rows, int columns, const uint16_t* start,
-                                 int stride) const {
+                                 auto stride) const {
     const int own_row = lane / 8, own_column = lane % 8 * 8;
 #pragma unroll
     for (int row = 0; row < kRows; row += 4) {

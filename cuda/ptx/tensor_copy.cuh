@@ -20,12 +20,12 @@ NYBBLE_DEVICE void expect_bytes(Mbarrier& landed, int bytes) {
                : "memory");
 }
 
-// The box of a 4-dimensional map that starts at (0, at[0], at[1], at[2]).
-NYBBLE_DEVICE void copy_box(void* to, const TensorMap& map, const int (&at)[3], Mbarrier& landed) {
+// The box of a 4-dimensional map that starts at (first, at[0], at[1], at[2]).
+NYBBLE_DEVICE void copy_box(void* to, const TensorMap& map, const int (&at)[3], Mbarrier& landed, int first = 0) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {0, %2, %3, %4}], [%5];"
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%6, %2, %3, %4}], [%5];"
       :
-      : "r"(shared_address(to)), "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(shared_address(&landed))
+      : "r"(shared_address(to)), "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(shared_address(&landed)), "r"(first)
       : "memory");
 }
 

@@ -39,7 +39,7 @@ NYBBLE_DEVICE void pin(uint32_t& x) { asm volatile("" : "+r"(x)::"memory"); }
 template <class T, int N>
 NYBBLE_DEVICE void pin(T (&registers)[N]) {
 #pragma unroll
-  for (T& each : registers) pin(each);
+  for (int i = 0; i < N; ++i) pin(registers[i]);
 }
 
 // clang-format off

@@ -35,7 +35,7 @@ template <Operands kOperands, int kGroups>
     float& sum = d[i / 4][i % 4];
     if (!keep) sum = 0;
     for (int word = 0; word < 8; ++word) {
-      const uint32_t address = b * 16 + (i / 4 * 8 + 2 * c + i % 2) * 128 + word * 4;
+      const uint32_t address = (b & 0x3fff) * 16 + (i / 4 * 8 + 2 * c + i % 2) * 128 + word * 4;
       const uint32_t x = *reinterpret_cast<const uint32_t*>(shared + (address ^ (address >> 3 & 0x70)));
       const uint32_t w = registers(4 * g + word % 4)[i / 2 % 2 + word / 4 * 2];
       for (int at = 0; x && at < 32; at += kBits) sum += value(w, at) * value(x, at);
