@@ -25,58 +25,70 @@ struct DirectLaunch : ExpertGemm {
   Divisor by_rows, by_parts;
 };
 
-// A warp's 16 rows: a tile of gate rows and their up rows, or two tiles in a row.
+// A warp's 16 rows: a tile of gate rows and their up rows, or two tiles in a row. It walks along some of their blocks.
 template <class L>
 struct Band {
   const uint8_t* data[2];
   RowFactors factors[2];
+  const uint8_t* ahead;  // a lane's line of the block that is kDirectAhead further on
+  int left;
 
-  NYBBLE_DEVICE Band(const Projection& p, int expert, int band, int lane) {
+  NYBBLE_DEVICE Band(const Projection& p, int expert, int band, int first, int end, int lane) : left(end - first) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const bool is_twin = p.pairing == Pairing::kTwins, is_up = is_twin && i;
       const int tile = is_twin ? band : 2 * band + i;
       const int64_t place = p.w.place(greatest(expert, 0), least(tile, p.w.tiles() - 1));
-      data[i] = (is_up ? p.up.data : p.w.data) + place * p.w.blocks * L::kBlockBytes;
+      data[i] = (is_up ? p.up.data : p.w.data) + (place * p.w.blocks + first) * L::kBlockBytes;
       // Without this branch ptxas needs more than 64 registers.
       factors[i] = expert < 0 ? RowFactors{1, 1} : (is_up ? p.up.factors : p.w.factors)[place * kTileRows + lane / 4];
     }
+    ahead = (lane < 16 ? data[0] : data[1]) + (kDirectAhead * L::kBlockBytes + lane % 16 * 128);
   }
 
-  // As far as they lie before `end`.
+  // E4M3 scales are in range without one.
+  NYBBLE_DEVICE float gain(int i) const { return L::kId == LayoutId::e2m1_e4m3_16 ? 1.0f : factors[i].exact_gain(); }
+
+  // kBlocks from the one that is `first` further on, as far as there are any.
   template <int kBlocks>
-  NYBBLE_DEVICE void prefetch(int block, int end, int lane) const {
-    const uint8_t* tile = lane < 16 ? data[0] : data[1];
+  NYBBLE_DEVICE void prefetch(int first, int lane) const {
 #pragma unroll
     for (int at = 0; at < kBlocks * L::kBlockBytes; at += 16 * 128) {
-      const int own = at + lane % 16 * 128;
-      if (own < least(end - block, kBlocks) * L::kBlockBytes) ptx::prefetch_to_l2(tile + block * L::kBlockBytes + own);
+      if (left > first && at + lane % 16 * 128 < (kBlocks > 1 ? least(left - first, kBlocks) : 1) * L::kBlockBytes)
+        ptx::prefetch_to_l2(ahead + ((first - kDirectAhead) * L::kBlockBytes + at));
     }
+  }
+
+  // The compiler would work out each address anew from the block's number, in as many instructions as dequantizing.
+  NYBBLE_DEVICE void advance() {
+    data[0] = ptx::opaque(data[0]) + L::kBlockBytes, data[1] = ptx::opaque(data[1]) + L::kBlockBytes;
+    ahead = ptx::opaque(ahead) + L::kBlockBytes, --left;
   }
 };
 
-// The sums of the upper and lower tile's row lane / 4, over some blocks.
+// The sums of the upper and lower tile's row lane / 4, over the band's blocks. x is at the first of those, and
+// has so many columns from there on.
 //
 // One token would fill only one column of B. So column n holds the token's values for step n % 4, which one load
 // gives to four MMAs, and each of those keeps its own column.
 template <class L, class T>
-NYBBLE_DEVICE void multiply_band(float (&y)[2], const Band<L>& band, const uint32_t* x, int columns, int first, int end,
-                                 int lane) {
+NYBBLE_DEVICE void multiply_band(float (&y)[2], Band<L>& band, const uint32_t* x, int columns, int lane) {
   const GlobalTable<typename L::Codes::Table, T> table = {lane};
   float sums[4][4] = {};
+  const int column = lane / 4 % 4 * 16 + lane % 4 * 2;
+  x += column / 2, columns -= column;
 #pragma unroll 1
-  for (int block = first; block < end; ++block) {
-    band.template prefetch<1>(block + kDirectAhead, end, lane);
+  for (; band.left > 0; band.advance(), x = ptx::opaque(x) + L::kColumns / 2, columns -= L::kColumns) {
+    band.template prefetch<1>(kDirectAhead, lane);
     uint32_t b[L::kColumns / 32];
 #pragma unroll
     for (int i = 0; i < L::kColumns / 32; ++i) {
-      const int column = block * L::kColumns + lane / 4 % 4 * 16 + lane % 4 * 2, further = i / 2 * 64 + i % 2 * 8;
-      b[i] = further < columns - column ? x[column / 2 + further / 2] : 0;
+      const int further = i / 2 * 64 + i % 2 * 8;
+      b[i] = further < columns ? x[further / 2] : 0;
     }
     Dequantizer<L, T> dequantizers[2];
 #pragma unroll
-    for (int i = 0; i < 2; ++i)
-      dequantizers[i].load(band.data[i] + block * L::kBlockBytes, lane, band.factors[i].exact_gain());
+    for (int i = 0; i < 2; ++i) dequantizers[i].load(band.data[i], lane, band.factors[i].exact_gain());
 #pragma unroll
     for (int step = 0; step < L::kColumns / 16; ++step) {
       uint32_t a[4];
@@ -90,6 +102,48 @@ NYBBLE_DEVICE void multiply_band(float (&y)[2], const Band<L>& band, const uint3
     const float own = lane % 2 ? sums[2][2 * i] + sums[3][2 * i + 1] : sums[0][2 * i] + sums[1][2 * i + 1];
     y[i] = warp_sum(own, 2) * (band.factors[i].multiplier * inverse_of_gain(band.factors[i].gain));
   }
+}
+
+// The same for FP4, whose codes are operands as they are. Column n of B holds the token's values for step n, and in
+// each MMA is zero but for that step's neighbor. So the steps' sums stay apart, and a lane scales only two of them, in
+// place of sixteen pairs of weights.
+template <class L, class T>
+NYBBLE_DEVICE void multiply_fp4_band(float (&y)[2], Band<L>& band, const uint32_t* x, int columns, int lane) {
+  // In bf16 the codes are 2^126 too small, and their products would underflow.
+  constexpr int kLift = T::kType == Dtype::kBfloat16 ? 64 : 0, kShortfall = E2M1Codes::kShortfall<T> - kLift;
+  const int column = lane / 4 * 16 + lane % 4 * 2;
+  x += column / 2, columns -= column;
+#pragma unroll 1
+  for (; band.left > 0; band.advance(), x = ptx::opaque(x) + L::kColumns / 2, columns -= L::kColumns) {
+    band.template prefetch<1>(kDirectAhead, lane);
+    uint32_t b[2];
+    E2M1Codes::Registers codes[2];
+    float scales[2][2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const uint8_t* data = band.data[i];
+      b[i] = 8 * i < columns ? x[4 * i] : 0;
+      if constexpr (kLift != 0) b[i] = T::mul(b[i], ((T::kBias + kLift) << T::kMantissaBits) * 0x10001);
+      codes[i] = E2M1Codes::load(data, lane);
+#pragma unroll
+      for (int j = 0; j < 2; ++j)
+        scales[i][j] = L::scales(data, lane / 4).at((lane % 4 * 2 + j) * L::kGroups / 8).scale * band.gain(i);
+    }
+    float sums[2][4] = {};
+#pragma unroll
+    for (int step = 0; step < 8; ++step) {
+      uint32_t a[4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) a[j] = E2M1Codes::pair<T>(codes[j % 2], 2 * step + j / 2, 0);
+      const bool is_own = lane / 8 == step / 2;
+      ptx::mma<T::kType>(sums[step % 2], a, is_own ? b[0] : 0, is_own ? b[1] : 0);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) y[i / 2] = fmaf(sums[i % 2][i], scales[i / 2][i % 2], y[i / 2]);
+  }
+#pragma unroll
+  for (int i = 0; i < 2; ++i)
+    y[i] = warp_sum(y[i], 4) * power_of_two(kShortfall) * (band.factors[i].multiplier * inverse_of_gain(band.gain(i)));
 }
 
 template <class T>
@@ -138,16 +192,21 @@ __global__ void __launch_bounds__(moe::kDirectWarps * 32, moe::kDirectBlocks<L, 
     const unsigned term = item / p.by_parts, route = row * p.terms + term, source = route / p.assignment.divisor;
     const int first = (item - term * p.parts) * p.span, end = least(first + p.span, p.projection.w.blocks);
     const int expert = p.assignment.ids[route];
-    const Band<L> own(p.projection, expert, band, lane);
-    if (expert >= 0) own.template prefetch<kDirectAhead>(first, end, lane);
+    Band<L> own(p.projection, expert, band, first, end, lane);
+    if (expert >= 0) own.template prefetch<kDirectAhead>(0, lane);
     const float weight = p.weights.data && expert >= 0 ? p.weights(row, term) : 0.0f;
     ptx::wait_for_previous_kernel();
 
     float y[2] = {};
     if (expert >= 0) {
-      const auto* x = reinterpret_cast<const uint32_t*>(p.x.data + source * p.x.stride);
+      const auto* x = reinterpret_cast<const uint32_t*>(p.x.data + source * p.x.stride) + first * L::kColumns / 2;
+      const int columns = p.x.columns - first * L::kColumns;
       const float scale = p.x.scales ? p.x.scales[source] : 1.0f;
-      multiply_band<L, T>(y, own, x, p.x.columns, first, end, lane);
+      if constexpr (std::is_same_v<typename L::Codes, E2M1Codes>) {
+        multiply_fp4_band<L, T>(y, own, x, columns, lane);
+      } else {
+        multiply_band<L, T>(y, own, x, columns, lane);
+      }
       y[0] *= scale, y[1] *= scale;
       if (p.projection.pairing != Pairing::kTwins && 2 * band + 1 == p.projection.w.tiles()) y[1] = 0;
     }

@@ -23,7 +23,8 @@ class Jobs {
     }
     const int owner = __ffs(later) - 1, count = __shfl_sync(kAllLanes, count_, owner), tiles = ceil_div(count, kTokens);
     const unsigned local = index - __shfl_sync(kAllLanes, end_, owner) + tiles * p_.row_tiles;
-    const int row_tile = local / tiles, done = (local - row_tile * tiles) * kTokens;
+    // An expert's last job is short, and in a fixed place it would go to the same blocks again and again.
+    const int row_tile = local / tiles, done = (local + row_tile + base_ + owner) % tiles * kTokens;
     return {base_ + owner, row_tile, __shfl_sync(kAllLanes, first_, owner) + done, least(count - done, kTokens)};
   }
 

@@ -119,6 +119,16 @@ def test_rows_of_an_expert(tier, counts):
     check_moe(tier, with_counts(layer, counts), [SORTED])
 
 
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp4"])
+@pytest.mark.parametrize("exponent", [-20, 20])
+def test_fp4_weights_with_few_tokens_far_from_one(tier, name, exponent):
+    """The SwiGLU squares their size, and the direct kernel multiplies by codes that are 2^126 too small."""
+    if native(tier) != BF16 or (is_emulated(tier) and name not in EMULATED):
+        pytest.skip("this tier has no bfloat16, or not this format")
+    layer = random_layer(3, 288, 160, experts=3, gate_up=name, down=name, dtype=BF16)
+    check_moe(tier, layer._replace(x=(layer.x.astype(F32) * 2.0**exponent).astype(BF16)), [DIRECT])
+
+
 @on_real_tiers
 @pytest.mark.parametrize("empty", [0, 15, 100])  # the search for jobs takes 32 experts at a time
 def test_all_numbers_of_rows_at_once(tier, empty):
