@@ -7,6 +7,8 @@ namespace {
 
 using namespace linear;
 
+constexpr int kMostNarrowTokens = 64;  // with more, a tile of few rows reads x too often unless the weight is small
+
 Tile tile_of(const LinearParams& p, int number) {
   return visit_layout(p.w.layout, [&]<class L>(L) { return tile_for<L>(number - 1, p.x_is_fp8); });
 }
@@ -27,7 +29,7 @@ int64_t tiles_of(const LinearParams& p, const Tile& tile) {
 
 // The time of the busiest multiprocessor, in columns of a tile of 128 x 128. A block's start and end cost as much as
 // some more columns. The persistent tile is twice as large, and a little more efficient. The others take a quarter of
-// the time, since two or more sets of warps share their columns.
+// the time, since two or more sets of warps share their columns, or with 96 tokens a third.
 int64_t cost(const LinearParams& p, const Tile& tile, int splits, int multiprocessors) {
   const int64_t columns = p.x_pieces * (p.x_is_fp8 ? 128 : 64), jobs = tiles_of(p, tile) * splits;
   if (tile.persistent)
@@ -37,7 +39,8 @@ int64_t cost(const LinearParams& p, const Tile& tile, int splits, int multiproce
   const int usable = splits > 2 ? greatest(multiprocessors * 3 / 4, 1) : multiprocessors;
   const bool is_small = tile.rows() < 128;
   const int64_t ends = 640 + (splits > 1 ? (is_small ? 192 : 384) + 128 * (splits - 2) : 0);
-  return ceil_div<int64_t>(jobs, usable) * (columns / (is_small ? 4 : 1) / splits + ends);
+  const int speed = !is_small ? 1 : tile.tokens > kMostNarrowTokens ? 3 : 4;
+  return ceil_div<int64_t>(jobs, usable) * (columns / speed / splits + ends);
 }
 
 int choose_splits(const LinearParams& p, const Tile& tile, int multiprocessors) {
@@ -56,17 +59,18 @@ int64_t best_cost(const LinearParams& p, int number, int multiprocessors) {
 int choose_tile(const LinearParams& p, int multiprocessors) {
   const int widest = kTileCount - kTiles[kTileCount - 1].persistent;
   for (int number = 1; number < widest; ++number)
-    if (can_take(p, number) && p.tokens <= kTiles[number - 1].tokens) return number;
+    if (can_take(p, number) && p.tokens <= least(kTiles[number - 1].tokens, kMostNarrowTokens)) return number;
   return best_cost(p, kTileCount, multiprocessors) < best_cost(p, widest, multiprocessors) ? kTileCount : widest;
 }
 
-// A weight of few rows gives a wide tile too few blocks. The one before it is then better than many splits.
+// A weight of few rows gives a wide tile too few blocks. One of the two before it is then better than many splits.
 int narrowed(const LinearParams& p, int number, int multiprocessors) {
-  constexpr int kNarrow = kTileCount - 2;
-  if (!Arch::kWgmma || number <= kNarrow || !can_take(p, kNarrow)) return number;
-  const bool is_one_wave = tiles_of(p, tile_of(p, kNarrow)) <= multiprocessors;
-  const bool is_faster = best_cost(p, kNarrow, multiprocessors) < best_cost(p, number, multiprocessors);
-  return is_one_wave && is_faster ? kNarrow : number;
+  if (!Arch::kWgmma || number < kTileCount - 1) return number;
+  for (const int narrow : {kTileCount - 3, kTileCount - 2}) {
+    const bool is_one_wave = can_take(p, narrow) && tiles_of(p, tile_of(p, narrow)) <= multiprocessors;
+    if (is_one_wave && best_cost(p, narrow, multiprocessors) < best_cost(p, number, multiprocessors)) return narrow;
+  }
+  return number;
 }
 
 LinearParams some_tokens(LinearParams p, int first, int count) {

@@ -29,8 +29,8 @@ struct Tile {
 // With few tokens a block has few rows, so that every multiprocessor gets some, and leaves room for the next kernel's
 // block to start. With many it has many rows, since x is then most of what it reads from L2.
 #if NYBBLE_TIER_VERSION == 90
-constexpr Tile kTiles[] = {{8, 4, 1, 4, 2},  {16, 4, 1, 3, 2},  {32, 4, 1, 2, 2},
-                           {64, 4, 1, 2, 1}, {128, 8, 1, 1, 1}, {128, 8, 2, 1, 1, true}};
+constexpr Tile kTiles[] = {{8, 4, 1, 4, 2},  {16, 4, 1, 3, 2},  {32, 4, 1, 2, 2},       {64, 4, 1, 2, 1},
+                           {96, 4, 1, 2, 1}, {128, 8, 1, 1, 1}, {128, 8, 2, 1, 1, true}};
 #elif NYBBLE_TIER_VERSION == 120
 constexpr Tile kTiles[] = {{8, 4, 1, 2, 1}, {32, 4, 1, 2, 1}, {64, 8, 1, 1, 1}};
 #elif NYBBLE_TIER_VERSION == 70
