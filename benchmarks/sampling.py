@@ -79,7 +79,7 @@ def topk(tokens: int, width: int) -> Row:
     return in_turn(lambda values, ids: nybble.topk(values, TOP_K, ids=ids), formula, [inputs])
 
 
-def indexed_logits(tokens: int) -> Row:
+def indexed_logits(tokens: int, as_weight: bool) -> Row:
     matrix, x = matrix_of(SHARD, HIDDEN), normal(tokens, HIDDEN, dtype=torch.bfloat16)
     turns = int(COLD_BYTES // (tokens * CANDIDATES * matrix[0].nbytes)) + 1
 
@@ -87,7 +87,8 @@ def indexed_logits(tokens: int) -> Row:
         return (matrix[ids].float() * x[:, None].float()).sum(-1)
 
     inputs = [(x, matrix, ids.clone()) for ids in distinct(SHARD, turns, tokens, CANDIDATES)]
-    return in_turn(lambda x, _, ids: nybble.indexed_logits(x, weight_of(SHARD, HIDDEN, "bf16"), ids), formula, inputs)
+    head = weight_of(SHARD, HIDDEN, "bf16") if as_weight else matrix
+    return in_turn(lambda x, _, ids: nybble.indexed_logits(x, head, ids), formula, inputs)
 
 
 def sample(tokens: int, width: int) -> Row:
@@ -141,7 +142,8 @@ def draft_merge(tokens: int) -> Row:
 
 MAKERS: dict[str, Callable[[int], Row]] = {
     **{f"topk, {TOP_K} of {width}": partial(topk, width=width) for width in (VOCABULARY, CANDIDATES)},
-    f"indexed_logits, {CANDIDATES} x {HIDDEN}": indexed_logits,
+    f"indexed_logits, {CANDIDATES} x {HIDDEN}": partial(indexed_logits, as_weight=False),
+    f"indexed_logits, {CANDIDATES} x {HIDDEN} of a Weight": partial(indexed_logits, as_weight=True),
     **{f"sample, {TOP_K} of {width}": partial(sample, width=width) for width in (VOCABULARY, 4 * TOP_K)},
     f"draft update, tail of {TAIL}": draft_update,
     f"draft merge, tail of {TAIL}": draft_merge,

@@ -53,12 +53,17 @@ struct OverHead : Ranks {
 
   using Ranks::Ranks;
 
-  void read_head(const View& x, int64_t first_id, const WeightArgument& w) {
-    if (w.shape.size() != 2) fail("the weight has shape ", w.shape, ", but must be one matrix, [vocabulary, hidden]");
-    shape("x", x, "[tokens, hidden]", {-1, w.shape[1]});
-    if (first_id < 0 || first_id + w.shape[0] > INT32_MAX)
+  void read_sizes(const View& x, int64_t first_id, const Shape& head) {
+    if (head.size() != 2) fail("the weight has shape ", head, ", but must be one matrix, [vocabulary, hidden]");
+    shape("x", x, "[tokens, hidden]", {-1, head[1]});
+    if (first_id < 0 || first_id + head[0] > INT32_MAX)
       fail("first_id is ", first_id, ", but ids must be from 0 to 2^31 - 2");
-    p.w = w.view, p.rows = w.shape[0], p.first_id = first_id, top.rows = p.tokens = x.shape[0], x_data = x.data;
+    p.rows = head[0], p.first_id = first_id, top.rows = p.tokens = x.shape[0];
+  }
+
+  void read_head(const View& x, int64_t first_id, const WeightArgument& w) {
+    read_sizes(x, first_id, w.shape);
+    p.w = w.view, x_data = x.data;
     input.emplace(activations("x", x), p.tokens, w, arena);
   }
 
@@ -70,12 +75,18 @@ struct OverHead : Ranks {
   }
 };
 
-// (x, ids, weight; first id, weight) -> y
+// (x, ids, an array or a weight; first id, whether it is an array, any weight) -> y
 struct Indexed : OverHead {
   explicit Indexed(Arguments a) : OverHead("indexed_logits") {
     const View &x = a.array(), &ids = a.array();
     const int64_t first_id = a.integer();
-    read_head(x, first_id, WeightArgument(a));
+    if (const View* matrix = a.optional()) {
+      read_sizes(x, first_id, matrix->shape);
+      if (matrix->shape[1] < 1) fail("w has no columns");
+      p.x = activations("x", x), p.matrix = floats("w", *matrix), p.columns = x.shape[1];
+    } else {
+      read_head(x, first_id, WeightArgument(a));
+    }
     p.ids = ids_for("ids", ids, -1);
   }
 
@@ -85,8 +96,9 @@ struct Indexed : OverHead {
 
   void run(std::span<const View> results, Target target) {
     if (!results[0].size()) return;
-    fit(results[1].as<uint8_t>(), target), p.y = destination_of(results[0]);
-    target.tier->indexed_logits(p, target.stream);
+    if (input) fit(results[1].as<uint8_t>(), target);
+    p.y = destination_of(results[0]);
+    tier(target).indexed_logits(p, target.stream);
   }
 };
 

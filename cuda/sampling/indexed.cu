@@ -1,7 +1,7 @@
 // Logits of chosen rows, from the weight's exact values.
 //
 // Four lanes dequantize one block of one row. A thread block has either one row, so that all its loads are in flight at
-// once, or one tile of 8, whose rows lie together in memory.
+// once, or one tile of 8, whose rows lie together in memory. A plain matrix has a kernel of its own.
 #include "arch.cuh"
 #include "ptx/cluster.cuh"
 #include "rows/vec8.cuh"
@@ -75,10 +75,44 @@ __global__ void __launch_bounds__(kMostIndexedThreads) indexed_kernel(const __gr
   if (p.group_rows) p.group_ids[int64_t{token} * p.y.columns + column] = exists ? row + p.first_id : -1;
 }
 
+template <bool kPairs>
+__global__ void __launch_bounds__(kMostIndexedThreads) plain_kernel(const __grid_constant__ IndexedParams p) {
+  const int token = blockIdx.x / p.ids.columns, index = blockIdx.x % p.ids.columns;
+  ptx::follow_previous_kernel();
+  const int64_t row = p.ids.raw(token, index) - p.first_id;
+  float sum = 0;
+  if (row >= 0 && row < p.rows) {
+    const Row<kPairs> x(p.x, token, p.columns), w(p.matrix, row, p.columns);
+    constexpr int kBatch = kPairs ? 4 : 1;  // loads in flight
+#pragma unroll 1
+    for (int first = threadIdx.x * 8; first < p.columns; first += kBatch * blockDim.x * 8) {
+      if constexpr (kPairs) {
+        Words<4> xs[kBatch], ws[kBatch];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i)
+          ws[i] = w.pairs(first + i * blockDim.x * 8), xs[i] = x.pairs(first + i * blockDim.x * 8);
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) sum += Vec8::of(ws[i], p.matrix.dtype).dot(Vec8::of(xs[i], p.x.dtype));
+      } else {
+        sum += w[first].dot(x[first]);
+      }
+    }
+  }
+  if (sum = block_sum(sum); threadIdx.x == 0)
+    store_float(static_cast<uint8_t*>(p.y.data) + token * p.y.stride, Dtype::kFloat32, index, sum);
+}
+
 }  // namespace
 
 void indexed_logits(const IndexedParams& p, Stream stream) {
   const int64_t blocks = int64_t{p.tokens} * p.ids.columns * greatest(p.group_rows / kTileRows, 1);
+  if (p.matrix.data) {
+    const int threads = least(round_up(ceil_div(p.columns, 32), 32), kMostIndexedThreads);
+    const Grid grid = {.blocks = blocks, .threads = threads, .shared_bytes = 128, .overlaps = Arch::kClusters};
+    if (p.x.has_pairs(p.columns) && p.matrix.has_pairs(p.columns))
+      return launch_kernel<plain_kernel<true>>("indexed_logits", p, grid, stream);
+    return launch_kernel<plain_kernel<false>>("indexed_logits", p, grid, stream);
+  }
   const int lanes = !p.group_rows                                 ? 4
                     : blocks > 2 * multiprocessors(stream.device) ? 16
                                                                   : 32;  // for a block of columns

@@ -49,6 +49,7 @@ def test_nothing_is_rounded(name, dtype):
     sampling.check_head(call, sampling.EXACT, x, w, values, 20, vocab_size=70, first_id=1000)
     sampling.check_indexed(call, x, w, values, integers(0, 90, 7, 11), first_id=5)
     sampling.check_indexed(call, x, w, values, np.array([4, 5, 81, 82, *BAD_IDS]), first_id=5)
+    sampling.check_indexed(call, x, values.astype(F32), values, np.array([4, 5, 81, 82, *BAD_IDS]), first_id=5)
 
 
 def test_equal_rows_tie_wherever_they_are():
@@ -183,6 +184,9 @@ _SEEDED = {"noise": None, "seed": 1, "positions": IDS[:, 0]}
         (nybble.head_topk, {"vocab_size": 101}, ValueError, "vocab_size is 101, but must be from 1 to 100"),
         (nybble.head_topk, {"first_id": -1}, ValueError, "first_id is -1"),
         (nybble.head_topk, {"first_id": 2**31 - 100}, ValueError, "first_id is 2147483548"),
+        (nybble.indexed_logits, {"w": [[1.0]]}, TypeError, "w: got a list"),
+        (nybble.indexed_logits, {"w": NOISE[0]}, ValueError, "but must be one matrix"),
+        (nybble.indexed_logits, {"w": np.zeros((9, 64), np.int32)}, TypeError, "w is int32"),
         (nybble.indexed_logits, {"ids": [1]}, TypeError, "ids: got a list"),
         (nybble.indexed_logits, {"ids": IDS[1:]}, ValueError, "ids has shape"),
         (nybble.indexed_logits, {"ids": NOISE}, TypeError, "ids is float32"),

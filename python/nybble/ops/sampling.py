@@ -68,12 +68,13 @@ def head_topk(
 
 
 def indexed_logits(
-    x: Array, w: Weight, ids: Array, *, first_id: int = 0, out: Array | None = None, stream: Any = None
+    x: Array, w: Weight | Array, ids: Array, *, first_id: int = 0, out: Array | None = None, stream: Any = None
 ) -> Array:
     """Compute ``y[t, c] = x[t] @ w[ids[t, c] - first_id]`` in float32, without rounding the weight.
 
     Args:
-        x, w, first_id: As for `head_topk`.
+        x, first_id: As for `head_topk`.
+        w: ``[V, K]``: a `Weight`, or an array of floats, whose rows are faster to pick.
         ids: int32 or int64 ``[M, C]``, or ``[C]`` for all rows. An id that has no row in ``w`` gives 0.
         out, stream: As for `linear`. The result is float32 ``[M, C]``.
     """
@@ -95,9 +96,11 @@ def head_arguments(x: Array, w: Weight, k: object, *, vocab_size: object = None,
     )
 
 
-def indexed_arguments(x: Array, w: Weight, ids: Array, *, first_id: object = 0) -> Arguments:
+def indexed_arguments(x: Array, w: Weight | Array, ids: Array, *, first_id: object = 0) -> Arguments:
+    if not isinstance(w, Weight):
+        return checked("indexed_logits", x=x, ids=ids, w=w), (shard_start("indexed_logits", first_id, 0), 1)
     start = shard_start("indexed_logits", first_id, head_rows("indexed_logits: w", w))
-    return [*checked("indexed_logits", x=x, ids=ids), *w._native], (start, *w._integers)
+    return [*checked("indexed_logits", x=x, ids=ids), *w._native], (start, 0, *w._integers)
 
 
 def head_rows(name: str, w: object) -> int:
@@ -129,8 +132,9 @@ def _head_topk(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDA
 
 
 def _indexed_logits(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any]]:
-    x, ids, *weight = arrays
-    return (ranking.indexed_logits(x.astype(np.float32), _matrix(weight, integers[1:]), ids, integers[0]),)
+    (x, ids, *weight), (first_id, is_array, *sizes) = arrays, integers
+    matrix = weight[0] if is_array else _matrix(weight, sizes)
+    return (ranking.indexed_logits(x.astype(np.float32), matrix, ids, first_id),)
 
 
 def _ranking_sizes(shapes: list[Shape], integers: Sequence[int]) -> list[tuple[Shape, str]]:

@@ -53,7 +53,7 @@ def head_topk(x: Floats, matrix: Floats, k: int, first_id: int) -> tuple[Floats,
 def indexed_logits(x: Floats, matrix: Floats, ids: Ids, first_id: int) -> Floats:
     y = np.zeros((len(x), ids.shape[-1]), np.float32)
     for t, rows in enumerate(np.broadcast_to(rows_of(ids, first_id, len(matrix)), y.shape)):
-        y[t, rows >= 0] = logits(x[t : t + 1], matrix[rows[rows >= 0]])[0]
+        y[t, rows >= 0] = logits(x[t : t + 1], matrix[rows[rows >= 0]].astype(np.float32))[0]
     return y
 
 
