@@ -172,9 +172,15 @@ def test_a_model_too_large_to_calibrate_is_still_quantized(source, tmp_path, cap
     assert "97.7 KiB is available" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("stop", [1, 6, 9], ids=["in the first layer", "in the second", "in the head"])
-def test_an_interrupted_run_resumes(source, tmp_path, capsys, monkeypatch, stop):
+@pytest.mark.parametrize(
+    ("stop", "is_slow", "saved_layers"),
+    [(1, False, 0), (6, False, 1), (9, False, 2), (9, True, 1)],
+    ids=["in the first layer", "in the second", "in the head", "in the pause after a slow write"],
+)
+def test_an_interrupted_run_resumes(source, tmp_path, capsys, monkeypatch, stop, is_slow, saved_layers):
     flags, calls, real = [*SHORT, "--bits", 5.5], [], calibration.round_in_place
+    monkeypatch.setattr("nybble.quantization.journal._SLOW_SECONDS", 0 if is_slow else float("inf"))
+    monkeypatch.setattr("nybble.quantization.journal._PAUSE", 1e12)
     expected = contents(quantized(source, tmp_path / "whole", "int4", *flags))
 
     def counted(*arguments):
@@ -189,7 +195,7 @@ def test_an_interrupted_run_resumes(source, tmp_path, capsys, monkeypatch, stop)
     assert f"The same command will resume from {journal}" in capsys.readouterr().err
     monkeypatch.setattr(samples, "written", None)
     assert contents(quantized(source, tmp_path / "out", "int4", *flags)) == expected
-    assert len(calls) - stop == 9 - (stop - 1) // 4 * 4  # four for each layer that is left, and the head
+    assert len(calls) - stop == 9 - 4 * saved_layers  # four for each layer that is left, and the head
     assert not journal.exists()
 
 

@@ -73,7 +73,9 @@ def test_the_streams_are_those_of_the_original_and_of_the_result(name, where, tm
     for tensor, packed in (pair for results, _ in steps for pair in results.items()):
         values[tensor.name] = np.empty(tensor.shape, np.float32)
         for index in np.ndindex(tensor.shape[:-2]):
-            weight = grid.weight(type(packed)(*(array[index] for array in packed)), tensor.shape[-1])
+            weight = nybble.Weight.from_export(
+                grid.export(type(packed)(*(array[index] for array in packed)), tensor.shape[-1])
+            )
             values[tensor.name][index] = nybble.dequantize(weight)
     architecture = describe(Checkpoint(tmp_path).config(), model.arrays)
     result = CpuBackend(replace(architecture, mtp=None), values, lambda: None, None)

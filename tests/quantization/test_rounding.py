@@ -48,7 +48,7 @@ def nearest(matrix, grid, put=np.copy):
 def calibrated(matrix, grid, original, quantized=None, put=np.copy):
     left = put(matrix)
     packed = round_in_place(left, grid, Moments.of(put(original), put(original if quantized is None else quantized)))
-    stored = nybble.dequantize(grid.weight(packed, matrix.shape[1]))
+    stored = nybble.dequantize(nybble.Weight.from_export(grid.export(packed, matrix.shape[1])))
     np.testing.assert_allclose(np.asarray(left), stored, rtol=1e-6)
     return stored
 

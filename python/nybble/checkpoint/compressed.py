@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nybble._checks import show
-from nybble.weights import Weight
 from nybble.weights.arguments import either
 
 
@@ -70,9 +69,9 @@ class Scheme:
         scale_bits = 8 if FORMATS[self.format].scale_dtype else 32 if self.format == "fp8" else 16
         return prod(shape) * FORMATS[self.format].bits + prod(shape) // (self.group_size or shape[-1]) * scale_bits
 
-    def tensors(self, name: str, weight: Weight) -> dict[str, NDArray[Any]]:
-        """What the checkpoint holds in place of the matrix `name`, which ends in "weight"."""
-        return {name + suffix: array for suffix, array in self._parts(weight.export()).items()}
+    def tensors(self, name: str, export: dict[str, Any]) -> dict[str, NDArray[Any]]:
+        """What the checkpoint holds in place of the matrix `name`, which ends in "weight", from `Weight.export`."""
+        return {name + suffix: array for suffix, array in self._parts(export).items()}
 
     def config(
         self, ignore: Iterable[str], obstacle: str | None, exceptions: Mapping["Scheme", set[str]]

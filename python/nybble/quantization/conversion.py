@@ -132,9 +132,9 @@ class Conversion:
         for name, tensors in self._stacked.items():
             yield {name: np.concatenate([gathered(tensor, self.arrays, None) for tensor in tensors], axis=1)}, 0
         for batch in self._batches():
-            weights = self._quantized(batch, gpu) if calibrated is None else [self._cut(m, calibrated) for m in batch]
-            for matrix, weight in zip(batch, weights, strict=True):
-                yield self._scheme(matrix).tensors(matrix.name, weight), prod(weight.shape)
+            exports = self._quantized(batch, gpu) if calibrated is None else [self._cut(m, calibrated) for m in batch]
+            for matrix, export in zip(batch, exports, strict=True):
+                yield self._scheme(matrix).tensors(matrix.name, export), prod(export["shape"])
 
     def config(self) -> dict[str, Any]:
         config = copy.deepcopy(self._config)
@@ -157,11 +157,11 @@ class Conversion:
     def _scheme(self, matrix: _Matrix) -> Scheme:
         return self.wide_scheme if matrix.source in self._wide else self.scheme
 
-    def _cut(self, matrix: _Matrix, calibrated: Mapping[str, Packed]) -> nybble.Weight:
+    def _cut(self, matrix: _Matrix, calibrated: Mapping[str, Packed]) -> dict[str, Any]:
         tensor = self._tensors.get(matrix.source)
         part = (np.argsort(tensor.stored_rows()),) if tensor and tensor.runs else matrix.part
         packed = Packed(*(array[*part, ...] for array in calibrated[matrix.source]))
-        return Grid(self._scheme(matrix)).weight(packed, self._read(matrix).shape[-1])
+        return Grid(self._scheme(matrix)).export(packed, self._read(matrix).shape[-1])
 
     def _read(self, matrix: _Matrix) -> NDArray[Any]:
         array = self.arrays[matrix.source]
@@ -175,7 +175,7 @@ class Conversion:
             batches.setdefault(key, []).append(matrix)
         return list(batches.values())
 
-    def _quantized(self, batch: list[_Matrix], gpu: int | None) -> list[nybble.Weight]:
+    def _quantized(self, batch: list[_Matrix], gpu: int | None) -> list[dict[str, Any]]:
         matrices = [self._read(matrix) for matrix in batch]
         if len({matrix.dtype for matrix in matrices}) > 1:
             matrices = [matrix.astype(np.float32) for matrix in matrices]
@@ -184,8 +184,8 @@ class Conversion:
             weight = nybble.quantize(_on(gpu, joined), self.scheme.format, group_size=self.scheme.group_size or -1)
         weight = weight.to(np.empty(0))
         if len(batch) == 1:
-            return [weight]
-        return [weight.slice(0, *rows) for rows in pairwise(accumulate(map(len, matrices), initial=0))]
+            return [weight.export()]
+        return [weight.slice(0, *rows).export() for rows in pairwise(accumulate(map(len, matrices), initial=0))]
 
     def _ignored(self) -> list[str]:
         """The matrices that stay as they are, by pattern: the prefix of a name depends on the class that loads it."""

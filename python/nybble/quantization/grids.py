@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from nybble.checkpoint.compressed import Scheme
 from nybble.reference.types import Floats
-from nybble.weights import Weight
 from nybble.weights.fields import join_nibbles
 from nybble.weights.integers import pack_signed
 
@@ -47,18 +46,17 @@ class Grid:
         stored = stored.view(np.uint8) if stored.itemsize == 1 else stored
         return Packed(self._codes(levels), stored, np.full(len(stored), multiplier))
 
-    def weight(self, packed: Packed, columns: int) -> Weight:
-        codes, scales, multipliers = packed
-        match self.format:
-            case "nvfp4":
-                return Weight.from_nvfp4(codes, scales, float(multipliers[0]))
-            case "mxfp4":
-                return Weight.from_mxfp4(codes, scales)
-            case "mxfp8":
-                return Weight.from_mxfp8(codes, scales)
-            case "fp8":
-                return Weight.from_fp8(codes, scales)
-        return Weight.from_integers(codes, scales, bits=self._bits, group_size=self.group_size or -1, columns=columns)
+    def export(self, packed: Packed, columns: int) -> dict[str, Any]:
+        """What `Weight.export` gives for such a matrix."""
+        export = {"format": self.format, "shape": [len(packed.codes), columns], "scales": packed.scales}
+        if self.format.startswith("int"):
+            sizes = {"bits": self._bits, "group_size": self.group_size or -1, "columns": columns}
+            return export | sizes | {"packed": packed.codes}
+        return (
+            export
+            | {"codes": packed.codes}
+            | ({"global_scale": packed.multipliers[0]} if self.format == "nvfp4" else {})
+        )
 
     def _codes(self, levels: Floats) -> NDArray[Any]:
         if self.format.startswith("int"):

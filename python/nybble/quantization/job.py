@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import NamedTuple
@@ -29,6 +30,7 @@ Progress = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
 """From a label and a total to a function that counts what is done."""
 
 _MOST_PARAMETERS = 10e9
+_READERS = 8  # threads
 
 
 class Settings(NamedTuple):
@@ -134,12 +136,19 @@ class Job:
         text = self.sample or [next(prompts) for _ in range(3)]
         options = [nybble.__version__, output, conversion.config(), [tensor.name for tensor in conversion.chosen]]
         digest = hashlib.sha256(json.dumps([options, self.model.hardware, text, tokens, seed, bits]).encode())
-        with self._progress("Checking", memory.parameters(conversion.architecture)) as advance:
-            for tensor in stored_tensors(conversion.architecture):
-                array = conversion.arrays[tensor.name]
-                digest.update(array.reshape(-1).view(np.uint8).data)
-                if not tensor.integers:
-                    with naming(tensor.name):
-                        peak(array.reshape(-1, array.shape[-1]))
-                advance(array.size)
+        tensors = stored_tensors(conversion.architecture)
+        with (
+            self._progress("Checking", memory.parameters(conversion.architecture)) as advance,
+            ThreadPoolExecutor(_READERS) as pool,
+        ):
+            for tensor, own in zip(tensors, pool.map(self._checked_digest, tensors), strict=True):
+                digest.update(own)
+                advance(conversion.arrays[tensor.name].size)
         return digest.hexdigest()
+
+    def _checked_digest(self, tensor: Tensor) -> bytes:
+        array = self._conversion.arrays[tensor.name]
+        if not tensor.integers:
+            with naming(tensor.name):
+                peak(array.reshape(-1, array.shape[-1]))
+        return hashlib.sha256(array.reshape(-1).view(np.uint8).data).digest()

@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,6 +22,7 @@ from nybble.quantization.layerwise import Carry
 
 _Value = TypeVar("_Value")
 _STATE = "state.safetensors"
+_SLOW_SECONDS, _PAUSE = 0.25, 20  # a pause lasts so many times as long as the write
 
 
 class Journal:
@@ -28,6 +30,7 @@ class Journal:
 
     def __init__(self, destination: Destination, digest: str) -> None:
         self._destination, self.folder = destination, destination.beside(f"resume-{digest[:16]}")
+        self._next_state = 0.0  # the time before which none is written
 
     @property
     def has_progress(self) -> bool:
@@ -73,13 +76,18 @@ class Journal:
         return State(saved["layers"].item(), *([side[i] for i in range(len(side))] for side in sides))
 
     def add(self, results: Results, state: State) -> None:
-        """The state is written last, so it never runs ahead of the results."""
+        """The state is written last, so it never runs ahead of the results.
+
+        On a GPU it can take longer to write than a layer takes, so a slow write is followed by a pause.
+        """
         arrays: dict[str, NDArray[Any]] = {}
         for tensor, packed in results.items():
             for i, stored in enumerate(tensor.stored()):
                 for field, array in packed._asdict().items():
                     arrays[f"{stored.name}/{field}"] = array if stored == tensor else array[i]
         self._write(self._step(state.layers), lambda new: save_tensors(arrays, new))
+        if (began := time.monotonic()) < self._next_state:
+            return
         carried = {
             f"{side}/{chunk}/{name}": array
             for side, carries in enumerate((state.original, state.quantized))
@@ -87,6 +95,8 @@ class Journal:
             for name, array in carry.items()
         }
         self._write(self.folder / _STATE, lambda new: save_tensors(carried | {"layers": state.layers}, new))
+        if (seconds := time.monotonic() - began) > _SLOW_SECONDS:
+            self._next_state = began + _PAUSE * seconds
 
     def results(self) -> dict[str, Packed]:
         """By the names of the original's tensors. They are mapped from disk."""
