@@ -1,4 +1,4 @@
-"""The plots of benchmarks/summary.py, batches.py and calibration.py."""
+"""The plots of benchmarks/headline.py, batches.py and calibration.py."""
 
 from pathlib import Path
 from typing import Any, NamedTuple

@@ -1,127 +1,73 @@
-"""The headline figures, each beside its peer and the card's limit, and the plots of them in docs/.
+"""Every benchmark behind the manual's figures, one after another, and the plots in docs/.
 
-Run from the repository's root, after `pip install humming-kernels matplotlib`: python -m benchmarks.summary
+Run from the repository's root: python -m benchmarks.summary [NAME]... [--peer NAME=MODEL]... [--logs FOLDER]
 
-The methods are those of the modules that it calls. A limit is the longer of two times: that of reading the weights
-once, at the rate of a kernel that only reads, and that of the GEMMs, at the rate of cuBLAS in bf16.
+Each runs in a process of its own, and its docstring has its method. The peers come from
+`pip install humming-kernels fla-core matplotlib`, and vLLM runs for the models that have a --peer.
 """
 
 import argparse
-import json
-import statistics
-from collections.abc import Iterator
-from math import prod
+import subprocess
+import sys
+import tempfile
+import time
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-from benchmarks import decode, linear, models, moe
-from benchmarks.plots import Figure, draw
-from benchmarks.torch_decoder import TorchDecoder
-from tests.support.shapes import LLAMA_3_2_1B, QWEN3_5_0_8B, QWEN3_5_35B_A3B
 
-import nybble
-from nybble.engine import speed
-from nybble.layers import Attention
-from nybble.models import describe
-from nybble.runtime import driver, meters
-
-PROMPT, TOKENS = models.PROMPT, models.TOKENS
+class Benchmark(NamedTuple):
+    page: str  # of the manual
+    module: str
+    arguments: tuple[str, ...] = ()
 
 
-class Card(NamedTuple):
-    bytes_per_second: float
-    operations_per_second: float
-
-    @classmethod
-    def measure(cls, gpu: driver.Device) -> "Card":
-        x = torch.randn(8192, 8192, device="cuda", dtype=torch.bfloat16)
-        elapsed = linear.microseconds(linear.cublas(x), x[:4096], torch.empty_like(x[:4096]))
-        return cls(meters.read_limit(gpu), x.numel() * len(x) / elapsed * 1e6)
-
-    def seconds(self, nbytes: float, operations: float = 0) -> float:
-        return max(nbytes / self.bytes_per_second, operations / self.operations_per_second)
-
-
-def torch_decode_rate() -> float:
-    peer = TorchDecoder(describe(QWEN3_5_0_8B), decode.random_arrays(QWEN3_5_0_8B), PROMPT + TOKENS)
-    return statistics.median(decode.torch_rate(peer, list(range(PROMPT))) for _ in range(3))
-
-
-def whole_models(card: Card) -> Iterator[Figure]:
-    for name, config, format in [
-        ("Qwen3.5-0.8B", QWEN3_5_0_8B, "nvfp4"),
-        ("Llama-3.2-1B", LLAMA_3_2_1B, "bf16"),
-        ("Qwen3.5-35B-A3B", QWEN3_5_35B_A3B, "nvfp4"),
-        ("Qwen3.5-0.8B", QWEN3_5_0_8B, "bf16"),
-    ]:
-        model, nbytes = models.random_model(config, format)
-        rate = models.decode_rate(model, PROMPT + TOKENS, 7)
-        peer = ("torch.compile", torch_decode_rate()) if (config, format) == (QWEN3_5_0_8B, "bf16") else ("", None)
-        yield Figure("decode", f"{name}, {format}", rate, 1 / card.seconds(nbytes), *peer)
-        models.random_value.cache_clear()
-
-    architecture, context = describe(config), model.context(decode.LONG_PROMPT + TOKENS)
-    context.prefill([1] * (decode.LONG_PROMPT - 1))
-    limit = 1 / card.seconds(speed.bytes_per_token(architecture, decode.LONG_PROMPT + TOKENS // 2))
-    yield Figure("decode", f"{name}, {format}, after 32,768", speed.tokens_per_second(context, TOKENS), limit)
-
-    body = sum(prod(t.shape) for t in architecture.tensors() if t not in (architecture.embedding, architecture.head))
-    mixers = [layer.mixer for layer in architecture.layers if isinstance(layer.mixer, Attention)]
-    for length in (PROMPT, models.LONG_PROMPT):
-        operations = 2 * length * (body + length * sum(mixer.heads * mixer.head_dim for mixer in mixers))
-        rate = models.prefill_rate(context, length, 7)
-        yield Figure("prefill", f"{name}, {format}, {length:,} tokens", rate, length / card.seconds(nbytes, operations))
+def benchmarks(peers: list[str], folder: Path) -> list[Benchmark]:
+    with_vllm = tuple(f"--peer={peer}" for peer in peers)
+    plain = ["headline", "models", "decode", "linear", "moe", "sequences"]
+    plain += ["paged", "rows", "speculation", "hyper", "sampling", "host_time"]
+    corpus, files = str(folder / "corpus.jsonl"), str(folder / "quantized")
+    return [
+        *(Benchmark("benchmarks.md", module) for module in plain),
+        Benchmark("benchmarks.md", "batches", (*with_vllm, "--plot=docs/batches.svg")),
+        Benchmark("benchmarks.md", "large", ("MiniMax|DeepSeek-V3", *with_vllm)),
+        Benchmark("benchmarks.md", "large", ("GLM|Kimi|Qwen|V4", "--layers=8")),
+        Benchmark("benchmarks.md", "loading", ("dense",)),
+        Benchmark("benchmarks.md", "drafts", ("--real=HuggingFaceTB/SmolLM2-360M-Instruct",)),
+        Benchmark("ngram.md", "ngram"),
+        Benchmark("serving.md", "serving"),
+        Benchmark("quantizing.md", "accuracy"),
+        Benchmark("quantizing.md", "corpus", (corpus,)),
+        Benchmark("quantizing.md", "calibration", (files, f"--text={corpus}")),
+        *(Benchmark("quantizing.md", "calibration_time", (size,)) for size in ("0.8B", "9B")),
+    ]
 
 
-def products(card: Card) -> Iterator[Figure]:
-    for n, k in linear.SHAPES:
-        matrix = torch.randn(n, k, device="cuda", dtype=torch.bfloat16) * k**-0.5
-        x = torch.randn(max(linear.TOKENS), k, device="cuda", dtype=torch.bfloat16)
-        y, kernels = (
-            x.new_empty(len(x), n),
-            (linear.ours(nybble.quantize(matrix, "nvfp4")), linear.humming(matrix, "nvfp4")),
-        )
-        for m in linear.TOKENS:
-            ours, peer = (linear.microseconds(each, x[:m], y[:m]) for each in kernels)
-            limit = 1e6 * card.seconds(n * k * moe.NVFP4_BYTES, 2 * m * n * k)
-            yield Figure("linear", f"{n} x {k}, M = {m:,}", ours, limit, "Humming", peer)
-
-
-def experts(card: Card) -> Iterator[Figure]:
-    for count, hidden, width in moe.SHAPES[:2]:
-        batches = moe.random_batches(count, hidden, width)
-        ours, _, peers = (measurements for _, measurements in moe.kernels(batches, with_humming=True))
-        for batch, (own, _), (peer, _) in zip(batches, ours, peers, strict=True):
-            size, used = 3 * hidden * width, statistics.mean(len(ids.unique()) for ids in batch.routings)
-            limit = 1e6 * card.seconds(used * size * moe.NVFP4_BYTES, 2 * moe.TOP_K * batch.tokens * size)
-            yield Figure("moe", f"{count} experts of {width}, M = {batch.tokens:,}", own, limit, "Humming", peer)
-
-
-def measure() -> tuple[str, list[Figure]]:
-    torch.manual_seed(0)
-    gpu, figures = driver.Device.get(0), []
-    card = Card.measure(gpu)
-    rates = f"reads {card.bytes_per_second / 1e12:.2f} TB/s, cuBLAS {card.operations_per_second / 1e12:.0f} TFLOP/s"
-    print(f"{gpu.name}, tier {gpu.tier}: {rates}\n{'':<48} {'nybble':>9} {'limit':>9} {'peer':>9}")
-    for part in (whole_models, products, experts):
-        for figure in part(card):
-            figures.append(figure)
-            peer = f"{figure.peer:>9.1f} {figure.peer_name}" if figure.peer else ""
-            print(f"{figure.task:<8} {figure.label:<39} {figure.ours:>9.1f} {figure.limit:>9.1f} {peer}", flush=True)
-    return gpu.name, figures
+def run(benchmark: Benchmark, log: Path) -> bool:
+    """Shows what it prints, and keeps that. Returns whether it succeeded."""
+    command = ["-m", f"benchmarks.{benchmark.module}", *benchmark.arguments]
+    print(f"\n## docs/{benchmark.page}: python {' '.join(command)}\n", flush=True)
+    began = time.perf_counter()
+    with subprocess.Popen([sys.executable, "-u", *command], stdout=subprocess.PIPE) as process, log.open("ab") as file:
+        for line in process.stdout or ():
+            file.write(line), sys.stdout.buffer.write(line), sys.stdout.flush()
+    print(f"\n{'Failed' if process.returncode else 'Done'} after {time.perf_counter() - began:.0f} s", flush=True)
+    return not process.returncode
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--save", type=Path, help="also write the figures to this JSON file")
-    parser.add_argument("--load", type=Path, help="measure nothing, and draw the figures of this file")
-    parser.add_argument("--plots", type=Path, default=Path("docs"), help="the folder for the plots")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", help="the modules to run; by default all")
+    parser.add_argument("--peer", action="append", default=[], help="a row's name, and vLLM's hub id or folder for it")
+    parser.add_argument("--logs", type=Path, default=Path("build/benchmarks"), help="for what they print")
     options = parser.parse_args()
-    card, figures = json.loads(options.load.read_text()) if options.load else measure()
-    if options.save:
-        options.save.write_text(json.dumps([card, figures]))
-    draw(card, [Figure(*figure) for figure in figures], options.plots)
+    with tempfile.TemporaryDirectory() as folder:
+        every = benchmarks(options.peer, Path(folder))
+        if unknown := set(options.names) - {each.module for each in every}:
+            parser.error(f"there is no benchmark {', '.join(sorted(unknown))}")
+        options.logs.mkdir(parents=True, exist_ok=True)
+        chosen = [each for each in every if each.module in options.names or not options.names]
+        if failed := [each.module for each in chosen if not run(each, options.logs / f"{each.module}.txt")]:
+            sys.exit(f"Failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
