@@ -65,7 +65,8 @@ def main() -> None:
         if unknown := set(options.names) - {each.module for each in every}:
             parser.error(f"there is no benchmark {', '.join(sorted(unknown))}")
         options.logs.mkdir(parents=True, exist_ok=True)
-        chosen = [each for each in every if each.module in options.names or not options.names]
+        names = [*options.names, "corpus"] if "calibration" in options.names else options.names
+        chosen = [each for each in every if each.module in names or not names]
         if failed := [each.module for each in chosen if not run(each, options.logs / f"{each.module}.txt")]:
             sys.exit(f"Failed: {', '.join(failed)}")
 

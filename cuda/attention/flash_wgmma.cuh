@@ -27,7 +27,7 @@ struct WgmmaConfig {
   static constexpr int kConsumers = 128 * kWarpgroups, kProducers = 128, kThreads = kConsumers + kProducers;
   static constexpr int kConsumerRegisters = kWarpgroups == 2 ? 224 : 160,
                        kProducerRegisters = kWarpgroups == 2 ? 56 : 32;
-  // Shared memory is close to being the limit, so the queries stay in registers where there are enough.
+  // Shared memory's bandwidth is nearly the limit, so the queries stay in registers where there are enough.
   static constexpr bool kKeepsQueries = kDim == 128;
 
   // The queries, the ring, and the barriers.
@@ -157,8 +157,8 @@ class Consumer {
       issue_scores(keys), issue_output(values);
       ptx::wgmma_wait<1>(), keys.empty().arrive();
       weigh(first);
-      // ptxas would wait for the output before it starts on the exponentials. It moves nothing across the waits for the
-      // ring, though, that a vote before them depends on. No total is negative.
+      // No total is ever negative. That test makes the vote depend on the exponentials, which ptxas would otherwise put
+      // off until after the wait for the output. It moves no vote across the waits for the ring.
       const bool shrinks = __any_sync(kAllLanes, factors_[0] != 1.0f || factors_[1] != 1.0f || total(0) + total(1) < 0);
       const Slot used = values;
       take_next(first, keys, values);

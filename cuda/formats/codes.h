@@ -161,7 +161,7 @@ struct E2M1Codes : OnePlane<4> {
   }
   template <class T>
   NYBBLE_HOST_DEVICE static uint32_t pair(const Registers& r, int j, auto) {
-    // For a third, one multiplication makes both shifts, and what else it moves collides with nothing.
+    // For the third code, one multiplication makes both shifts, and what else it moves collides with nothing.
     if (T::kType == Dtype::kBfloat16 && magnitude_at(j) == 0) return (r.word(j) & 0x40074007) * (2 + 64) & 0x81c081c0;
     return widen<E2M1, T>(r.word(j), sign_at(j), magnitude_at(j));
   }

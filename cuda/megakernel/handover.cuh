@@ -25,7 +25,8 @@ struct Handover {
     __syncwarp();
   }
 
-  // Waits until `count` values have been written. The one before must have been already.
+  // Waits until `count` values have been written. The one before must have been already. The epilogue warps may call
+  // this too, without arriving anywhere: between two values they always meet the compute warps in a GEMV.
   NYBBLE_DEVICE void await(int count) { full.wait(~count & 1); }
 };
 

@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(kMostIndexedThreads) plain_kernel(const __grid
 
 void indexed_logits(const IndexedParams& p, Stream stream) {
   const int64_t blocks = int64_t{p.tokens} * p.ids.columns * greatest(p.group_rows / kTileRows, 1);
-  if (p.matrix.data) {
+  if (!p.w.blocks) {
     const int threads = least(round_up(ceil_div(p.columns, 32), 32), kMostIndexedThreads);
     const Grid grid = {.blocks = blocks, .threads = threads, .shared_bytes = 128, .overlaps = Arch::kClusters};
     if (p.x.has_pairs(p.columns) && p.matrix.has_pairs(p.columns))

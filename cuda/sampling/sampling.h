@@ -52,7 +52,7 @@ struct IndexedParams {
   int first_id, group_rows;
   Destination y;
   int32_t* group_ids;  // with groups, each output's row plus first_id, or -1
-  Strided matrix;      // if not null, in place of w; x then needs no alignment
+  Strided matrix;      // in place of a w that has no blocks; x then needs no alignment
 };
 
 // A number for each row, or one for all.

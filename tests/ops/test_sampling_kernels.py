@@ -79,6 +79,10 @@ def test_indexed_logits_of_an_array(run, k, dtype):
         check_indexed(run, x, view(matrix), matrix.astype(F32), np.array([4, 5, 15, 16, *BAD_IDS[:4]]), first_id=5)
 
 
+def test_indexed_logits_of_an_empty_shard(run):
+    check_indexed(run, normal(2, 64), normal(0, 64), np.zeros((0, 64)), np.array([0, 5]))
+
+
 @pytest.mark.parametrize("case", EXACT_HEADS)
 def test_head_topk_of_exact_logits(run, case):
     sampling.check_exact_head(run, **EXACT_HEADS[case])
