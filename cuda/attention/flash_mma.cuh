@@ -34,16 +34,17 @@ NYBBLE_DEVICE SharedMatrix<C::kDim> staged(unsigned first, bool values) {
 template <class C>
 NYBBLE_DEVICE void request_stage(const AttentionParams& p, const QueryTile<C>& tile, int first, int end) {
   const unsigned thread = ptx::own_thread();  // with two bands, no address can be kept
-  if (C::kPaged && first < end) {
-    constexpr int kRun = C::kKeys / C::kWarps;
-    const int row = thread / 32 * kRun;
-#pragma unroll
-    for (int values = 0; values < 2; ++values)
-      tile.template request_run<kRun>(staged<C>(first, values), values ? p.v : p.k, thread % 32, row, first + row, end);
-  }
 #pragma unroll 1
-  for (int values = 0; !C::kPaged && values < 2 && first < end; ++values)
-    tile.template request_tile<C::kThreads>(staged<C>(first, values), values ? p.v : p.k, thread, first, end);
+  for (int values = 0; values < 2 && first < end; ++values) {
+    const Heads<const uint16_t>& array = values ? p.v : p.k;
+    if constexpr (C::kPaged) {
+      constexpr int kRun = C::kKeys / C::kWarps;
+      const int row = thread / 32 * kRun;
+      tile.template request_run<kRun>(staged<C>(first, values), array, thread % 32, row, first + row, end);
+    } else {
+      tile.template request_tile<C::kThreads>(staged<C>(first, values), array, thread, first, end);
+    }
+  }
   ptx::commit_pieces();
 }
 
