@@ -3,7 +3,7 @@
 Run from the repository's root: python -m benchmarks.summary [NAME]... [--peer NAME=MODEL]... [--logs FOLDER]
 
 Each runs in a process of its own, and its docstring has its method. The peers come from
-`pip install humming-kernels fla-core matplotlib`, and vLLM runs for the models that have a --peer.
+`pip install humming-kernels fla-core guidellm matplotlib`, and vLLM runs for the models that have a --peer.
 """
 
 import argparse
@@ -34,6 +34,7 @@ def benchmarks(peers: list[str], folder: Path) -> list[Benchmark]:
         Benchmark("benchmarks.md", "loading", ("dense",)),
         Benchmark("benchmarks.md", "drafts", ("--real=HuggingFaceTB/SmolLM2-360M-Instruct",)),
         Benchmark("ngram.md", "ngram"),
+        Benchmark("serving.md", "clients", with_vllm),
         Benchmark("serving.md", "serving"),
         Benchmark("quantizing.md", "accuracy"),
         Benchmark("quantizing.md", "corpus", (corpus,)),
