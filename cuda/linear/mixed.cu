@@ -36,8 +36,9 @@ NYBBLE_DEVICE void multiply_blocks(float (&sums)[4], const MixedParams& p, const
   }
 }
 
+// Left to choose on Volta, ptxas would spill to fit one more block.
 template <class T>
-__global__ void __launch_bounds__(32 * kMixedWarps) mixed_kernel(const __grid_constant__ MixedParams p) {
+__global__ void __launch_bounds__(32 * kMixedWarps, Arch::kVolta) mixed_kernel(const __grid_constant__ MixedParams p) {
   ptx::follow_previous_kernel();
   int tile = blockIdx.x, index = 0, rows_before = 0;
   for (; tile >= p.weights[index].tiles(); ++index)
