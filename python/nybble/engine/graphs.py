@@ -142,7 +142,7 @@ def chunk_tokens(architecture: Architecture) -> int:
     hidden, layers = architecture.hidden_size, architecture.layers
     quarters = {None: 4, "swiglu": 2}  # of the outputs. Other activations read them from scratch, in float32
     widths = [linear.offsets[-1] * quarters.get(linear.activation, 5) // 4 for linear in find(Linear, layers)]
-    widths += [mlp.router.top_k * (mlp.down.shape[-1] + hidden) // 2 for mlp in find(Experts, layers)]
+    widths += [mlp.router.top_k * (mlp.down.shape[-1] + hidden) // 2 for mlp in find(Experts, architecture)]
     fitting = (
         _ACTIVATION_BYTES // (4 * max(widths) + 12 * hidden * architecture.streams) // _CHUNK_MULTIPLE * _CHUNK_MULTIPLE
     )

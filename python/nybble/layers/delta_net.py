@@ -13,6 +13,7 @@ from nybble.layers.parameters import Linear, Tensor, Vector
 from nybble.layers.ranks import Ranks, cut_sections
 from nybble.ops.conv import causal_conv
 from nybble.ops.recurrent import delta_rule
+from nybble.reference.types import Floats
 
 _LEAST_TAPS = 4  # shorter convolutions get leading zeros, so that the megakernel meets only one shape of state
 
@@ -39,7 +40,7 @@ class DeltaNet:
         channels, _, taps = conv.shape
         self.in_proj = Linear(*self.qkvz, *self.ba, widths=[channels, heads * self.value_dim, heads, heads])
         self.out_proj = Linear(self.output)
-        self.taps = Vector(lambda read: np.pad(read(conv)[:, 0], ((0, 0), (max(_LEAST_TAPS - taps, 0), 0))))
+        self.taps = Vector(lambda read: _with_least_taps(read(conv)[:, 0]))
         self.log_rates, self.step_biases = Vector.of(self.a_log), Vector.of(self.dt_bias)
         self.conv_state = Cache("state", (channels, max(taps, _LEAST_TAPS) - 1))
         self.state = Cache("state", (self.value_heads, self.value_dim, self.key_dim))
@@ -82,6 +83,11 @@ class DeltaNet:
             key_heads=keys.size,
             value_heads=values.size,
         )
+
+
+def _with_least_taps(taps: Floats) -> Floats:
+    missing = _LEAST_TAPS - taps.shape[1]
+    return np.pad(taps, ((0, 0), (missing, 0))) if missing > 0 else taps
 
 
 def convolved(x: Array, taps: Vector, state: Cache, batch: Batch, dilation: int = 1) -> Array:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
 
 from nybble.layers import Linear, Tensor
@@ -54,7 +55,7 @@ class Matrix:
         """0 for a plain matrix."""
         return self.parts[0].shape[0] if len(self.parts[0].shape) == 3 else 0
 
-    @property
+    @cached_property
     def tiles(self) -> int:
         return sum(part.padded_rows for part in self.parts) // TILE_ROWS
 

@@ -21,7 +21,7 @@ Fields = Mapping[str, Any]
 
 def fill(record: Any, fields: Fields | list[Any], convert: Callable[[Any], Any] = lambda value: value) -> None:
     for name, value in enumerate(fields) if isinstance(fields, list) else fields.items():
-        if isinstance(value, dict | list):
+        if isinstance(value, (dict, list)):
             fill(record[name], value, convert)
         else:
             record[name] = convert(value)
