@@ -84,9 +84,6 @@ class QuantizedTensors(Tensors[Any]):
         assert isinstance(self._tensors, Safetensors | ShardedSafetensors)
         return self._tensors.file_of(name)
 
-    def is_quantized(self, name: str) -> bool:
-        return self._entries[name] is not None
-
     def check_claim(self) -> None:
         """Of a whole model. A config that promises quantized weights and has none is that of another checkpoint."""
         if self._schemes.rounds_weights and not any(self._entries.values()):
