@@ -1,5 +1,6 @@
 """The plots of benchmarks/headline.py, batches.py and calibration.py."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +20,14 @@ class Figure(NamedTuple):
     def share(self, value: float) -> float:
         """Of the limit's speed, in percent."""
         return 100 * (value / self.limit if self.task in ("decode", "prefill") else self.limit / value)
+
+
+def _save(canvas: Any, path: Path) -> None:
+    """The same figures give the same SVG."""
+    from matplotlib import rc_context
+
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": path.stem}):
+        canvas.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
 
 
 def _panel(axes: Any, title: str, figures: list[Figure]) -> None:
@@ -44,12 +53,11 @@ def _panel(axes: Any, title: str, figures: list[Figure]) -> None:
 
 
 def draw(card: str, figures: list[Figure], folder: Path) -> None:
-    from matplotlib import rc_context
     from matplotlib.figure import Figure as Canvas
 
     pages = {
         "models": {"decode": "Decode, tokens/s", "prefill": "Prefill, tokens/s"},
-        "products": {"linear": "linear in NVFP4, us", "moe": "moe in NVFP4, us; the peer's is its two products alone"},
+        "products": {"linear": "linear in NVFP4, us", "moe": "moe in NVFP4, us; the peer's is its two GEMMs alone"},
     }
     figures = sorted(figures, key=lambda figure: figure.label if figure.task == "decode" else "")
     for name, titles in pages.items():
@@ -59,34 +67,47 @@ def draw(card: str, figures: list[Figure], folder: Path) -> None:
         for axes, title, group in zip(panels, titles.values(), groups, strict=True):
             _panel(axes, title, group)
         panels[-1].set_xlabel(f"% of the limit of an {card}, with random weights", fontsize=9)
-        with rc_context({"svg.fonttype": "none", "svg.hashsalt": name}):
-            canvas.savefig(folder / f"{name}.svg", metadata={"Date": None, "Creator": None})
+        _save(canvas, folder / f"{name}.svg")
+
+
+def _curves(axes: Any, title: str, engines: dict[str, dict[int, float]]) -> None:
+    for (engine, rates), color in zip(engines.items(), (OURS, PEER), strict=False):
+        axes.plot(rates.values(), [rate / batch for batch, rate in rates.items()], "o-", color=color, label=engine)
+    ours, *peers = engines.values()
+    for batch, rate in ours.items():
+        point, ratios = (rate, rate / batch), [rate / peer[batch] for peer in peers]
+        label = [str(batch), *(f"{ratio:.2f}\u00d7" for ratio in ratios)]
+        note = partial(axes.annotate, xy=point, textcoords="offset points", fontsize=7)
+        if min(ratios, default=1) < 1:  # then the peer's curve is above
+            axes.plot(*point, "o", color=LOSS)
+            note(": ".join(label), xytext=(0, -10), ha="right", color=LOSS)
+        else:
+            note("\n".join(label), xytext=(4, 6), color=OURS)
+    axes.margins(0.12, 0.25)
+    axes.set(xscale="log", ylim=0)
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.yaxis.set_major_formatter("{x:,.0f}")
+    axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
 
 
 def draw_batches(card: str, curves: dict[str, dict[str, dict[int, float]]], path: Path) -> None:
-    """For each model and engine, `curves` has the tokens a second in all at each size of batch."""
-    from matplotlib import rc_context
+    """For each model, `curves` has our tokens a second in all at each size of batch, and then any peer's."""
     from matplotlib.figure import Figure as Canvas
 
-    canvas = Canvas((1 + 3 * len(curves), 3.4), layout="constrained")
-    for axes, (title, engines) in zip(canvas.subplots(1, len(curves), squeeze=False)[0], curves.items(), strict=True):
-        for (engine, rates), color in zip(engines.items(), (OURS, PEER), strict=False):
-            axes.plot(rates.values(), [rate / batch for batch, rate in rates.items()], "o-", color=color, label=engine)
-            for batch, rate in rates.items():
-                axes.annotate(batch, (rate, rate / batch), (4, 3), textcoords="offset points", fontsize=7, color=color)
-        axes.set(xlim=0, ylim=0)
-        axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False)
-    canvas.supxlabel(f"Tokens/s in all, on an {card}, with random weights; the numbers are batch sizes", fontsize=9)
+    rows = -(-len(curves) // 2)
+    canvas = Canvas((9, 0.6 + 2.6 * rows), layout="constrained")
+    for place, (title, engines) in enumerate(curves.items(), 1):
+        _curves(canvas.add_subplot(rows, 2, place), title, engines)
+    key = "Each point has its batch size and its speed over vLLM's. Losses are red."
+    canvas.supxlabel(f"Tokens/s in all, on an {card}, with random weights\n{key}", fontsize=9)
     canvas.supylabel("Tokens/s for each user", fontsize=9)
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "batches"}):
-        canvas.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
+    _save(canvas, path)
 
 
 def draw_quality(title: str, points: dict[str, tuple[float, float, float]], path: Path) -> None:
     """`points` has each file's megabytes, KL divergence and standard error. The names of ours start with "nybble"."""
-    from matplotlib import rc_context
     from matplotlib.figure import Figure as Canvas
 
     canvas = Canvas((8.5, 4.2), layout="constrained")
@@ -101,5 +122,4 @@ def draw_quality(title: str, points: dict[str, tuple[float, float, float]], path
     axes.set(xlim=(left, right + (right - left) / 3), ylim=0, xlabel="MB of tensors", ylabel="KL divergence, nats")
     axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
     axes.spines[["top", "right"]].set_visible(False)
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "quality"}):
-        canvas.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
+    _save(canvas, path)
