@@ -1,6 +1,6 @@
 """What `load(quantize=)` costs a model in each format: KL divergence and top-1 agreement, as a Markdown table.
 
-python benchmarks/accuracy.py [MODEL] [--text FILE] [--device cpu]
+python -m benchmarks.accuracy [MODEL] [--text FILE] [--device cpu]
 
 The default text is model-written for this purpose, so no earlier model has memorized it.
 """

@@ -7,6 +7,7 @@ results. TB/s counts the bytes that must be read and written, once.
 """
 
 import argparse
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -100,7 +101,9 @@ def throughput(row: Row) -> str:
     return f"{elapsed:>9.1f} {nbytes / elapsed / 1e6:>9.2f}"
 
 
-def report(rows: Rows, measure: Callable[[Row], str], heading: str) -> None:
+def report(rows: Rows, measure: Callable[[Row], str], heading: str) -> list[str]:
+    """Returns the labels of the rows that failed."""
+    failed = []
     if rows:
         print(f"\n{'':<62} {heading}")
     for label, make in rows:
@@ -108,7 +111,9 @@ def report(rows: Rows, measure: Callable[[Row], str], heading: str) -> None:
             line = measure(make())
         except Exception as error:  # the other rows are still worth having
             line = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+            failed.append(label)
         print(f"{label:<62} {line}", flush=True)
+    return failed
 
 
 @torch.no_grad()
@@ -123,12 +128,13 @@ def main(description: str | None, small: Rows, large: Rows = (), uncompiled: Row
     torch.manual_seed(0)
     if options.warm:
         share, shares = map(int, options.warm.split("/"))
-        report(small[(share - 1) % shares :: shares], warm, "torch")
-        return
-    info = nybble.device_info()
-    print(f"{info.name}, tier {info.tier}, torch {torch.__version__}")
-    heading = "nybble us {:>6} us  ratio  difference"
-    report(large, throughput, f"{'us':>9} {'TB/s':>9}")
-    report(uncompiled, partial(beside, lambda row: row.formula), heading.format("peer"))
-    if not options.no_torch:
-        report(small, partial(beside, compiled), heading.format("torch"))
+        failed = report(small[(share - 1) % shares :: shares], warm, "torch")
+    else:
+        info = nybble.device_info()
+        print(f"{info.name}, tier {info.tier}, torch {torch.__version__}")
+        heading = "nybble us {:>6} us  ratio  difference"
+        failed = report(large, throughput, f"{'us':>9} {'TB/s':>9}")
+        failed += report(uncompiled, partial(beside, lambda row: row.formula), heading.format("peer"))
+        failed += report([] if options.no_torch else small, partial(beside, compiled), heading.format("torch"))
+    if failed:
+        sys.exit(f"Failed: {'; '.join(failed)}")

@@ -1,12 +1,14 @@
 """Every benchmark behind the manual's figures, one after another, and the plots in docs/.
 
-Run from the repository's root: python -m benchmarks.summary [NAME]... [--peer NAME=MODEL]... [--logs FOLDER]
+Run from the repository's root: python -m benchmarks.summary [NAME]... [--peer NAME=MODEL]... [--converter FILE]
 
 Each runs in a process of its own, and its docstring has its method. The peers come from
-`pip install humming-kernels fla-core guidellm matplotlib`, and vLLM runs for the models that have a --peer.
+`pip install humming-kernels fla-core guidellm matplotlib`. vLLM runs for the models that have a --peer, and llama.cpp
+and llmcompressor with --converter. A plot is redrawn only with its peers. Calibrating takes some hours on the CPU.
 """
 
 import argparse
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -14,61 +16,74 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+CALIBRATED = ("ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct")
+
 
 class Benchmark(NamedTuple):
+    name: str
     page: str  # of the manual
-    module: str
-    arguments: tuple[str, ...] = ()
+    commands: list[list[str]]  # each is a module of this folder, and its arguments
 
 
-def benchmarks(peers: list[str], folder: Path) -> list[Benchmark]:
-    with_vllm = tuple(f"--peer={peer}" for peer in peers)
-    plain = ["headline", "models", "decode", "linear", "moe", "sequences"]
-    plain += ["paged", "rows", "speculation", "hyper", "sampling", "host_time"]
-    corpus, files = str(folder / "corpus.jsonl"), str(folder / "quantized")
+def calibration(converter: Path | None, folder: Path) -> list[list[str]]:
+    corpus, files = folder / "corpus.jsonl", str(folder / "quantized")
+    commands, score = [["corpus", str(corpus)]], ["calibration", f"--text={corpus}"]
+    if converter:
+        commands.append(["calibration_peers", files, f"--converter={converter}", "--gptq", "int4", "nvfp4"])
+    commands.append([*score, files, *(["--plot=docs/quality.svg"] if converter else [])])
+    variants = ["--variants", "nvfp4", "nvfp4, no calibration"]
+    return commands + [[*score, str(folder / model), f"--model={model}", *variants] for model in CALIBRATED]
+
+
+def benchmarks(peers: list[str], converter: Path | None, folder: Path) -> list[Benchmark]:
+    def runs(module: str, *arguments: list[str], page: str = "benchmarks.md") -> Benchmark:
+        return Benchmark(module, page, [[module, *each] for each in arguments or [[]]])
+
+    with_vllm = [f"--peer={peer}" for peer in peers]
     return [
-        *(Benchmark("benchmarks.md", module) for module in plain),
-        Benchmark("benchmarks.md", "batches", (*with_vllm, "--plot=docs/batches.svg")),
-        Benchmark("benchmarks.md", "large", ("MiniMax|DeepSeek-V3", *with_vllm)),
-        Benchmark("benchmarks.md", "large", ("GLM|Kimi|Qwen|V4", "--layers=8")),
-        Benchmark("benchmarks.md", "loading", ("dense",)),
-        Benchmark("benchmarks.md", "drafts", ("--real=HuggingFaceTB/SmolLM2-360M-Instruct",)),
-        Benchmark("ngram.md", "ngram"),
-        Benchmark("serving.md", "clients", with_vllm),
-        Benchmark("serving.md", "serving"),
-        Benchmark("quantizing.md", "accuracy"),
-        Benchmark("quantizing.md", "corpus", (corpus,)),
-        Benchmark("quantizing.md", "calibration", (files, f"--text={corpus}")),
-        *(Benchmark("quantizing.md", "calibration_time", (size,)) for size in ("0.8B", "9B")),
+        *map(runs, ["headline", "models", "decode", "linear", "moe", "sequences"]),
+        *map(runs, ["paged", "rows", "speculation", "hyper", "sampling", "host_time"]),
+        runs("batches", [*with_vllm, "--plot=docs/batches.svg"] if peers else []),
+        runs("large", ["MiniMax|DeepSeek-V3", *with_vllm], ["GLM|Kimi|Qwen|V4", "--layers=8"]),
+        runs("loading", ["dense"]),
+        runs("drafts", ["--real=HuggingFaceTB/SmolLM2-360M-Instruct"]),
+        runs("ngram", page="ngram.md"),
+        runs("clients", with_vllm, page="serving.md"),
+        runs("serving", page="serving.md"),
+        runs("calibration_time", ["0.8B"], ["9B"], page="quantizing.md"),
+        runs("accuracy", page="quantizing.md"),
+        Benchmark("calibration", "quantizing.md", calibration(converter, folder)),
     ]
 
 
-def run(benchmark: Benchmark, log: Path) -> bool:
-    """Shows what it prints, and keeps that. Returns whether it succeeded."""
-    command = ["-m", f"benchmarks.{benchmark.module}", *benchmark.arguments]
-    print(f"\n## docs/{benchmark.page}: python {' '.join(command)}\n", flush=True)
-    began = time.perf_counter()
-    with subprocess.Popen([sys.executable, "-u", *command], stdout=subprocess.PIPE) as process, log.open("ab") as file:
-        for line in process.stdout or ():
-            file.write(line), sys.stdout.buffer.write(line), sys.stdout.flush()
-    print(f"\n{'Failed' if process.returncode else 'Done'} after {time.perf_counter() - began:.0f} s", flush=True)
-    return not process.returncode
+def run(benchmark: Benchmark, logs: Path) -> bool:
+    """Shows what it prints, and keeps that. Returns whether all of its commands succeeded."""
+    statuses = []
+    with (logs / f"{benchmark.name}.txt").open("wb", buffering=0) as log:
+        for module, *arguments in benchmark.commands:
+            command, began = ["-m", f"benchmarks.{module}", *arguments], time.perf_counter()
+            print(f"\n## docs/{benchmark.page}: python {shlex.join(command)}\n", flush=True)
+            with subprocess.Popen([sys.executable, "-u", *command], stdout=subprocess.PIPE) as process:
+                for line in process.stdout or ():
+                    log.write(line), sys.stdout.buffer.write(line), sys.stdout.flush()
+            statuses.append(process.returncode)
+            print(f"\n{'Failed' if statuses[-1] else 'Done'} after {time.perf_counter() - began:.0f} s", flush=True)
+    return not any(statuses)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", help="the modules to run; by default all")
+    parser.add_argument("names", nargs="*", help="the benchmarks to run; by default all")
     parser.add_argument("--peer", action="append", default=[], help="a row's name, and vLLM's hub id or folder for it")
-    parser.add_argument("--logs", type=Path, default=Path("build/benchmarks"), help="for what they print")
+    parser.add_argument("--converter", type=Path, help="llama.cpp's convert_hf_to_gguf.py")
+    parser.add_argument("--logs", type=Path, default=Path("build/benchmarks"), help="the folder for what they print")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        every = benchmarks(options.peer, Path(folder))
-        if unknown := set(options.names) - {each.module for each in every}:
-            parser.error(f"there is no benchmark {', '.join(sorted(unknown))}")
+        every = {each.name: each for each in benchmarks(options.peer, options.converter, Path(folder))}
+        if unknown := [name for name in options.names if name not in every]:
+            parser.error(f"there is no benchmark {', '.join(unknown)}; they are {', '.join(every)}")
         options.logs.mkdir(parents=True, exist_ok=True)
-        names = [*options.names, "corpus"] if "calibration" in options.names else options.names
-        chosen = [each for each in every if each.module in names or not names]
-        if failed := [each.module for each in chosen if not run(each, options.logs / f"{each.module}.txt")]:
+        if failed := [name for name in options.names or every if not run(every[name], options.logs)]:
             sys.exit(f"Failed: {', '.join(failed)}")
 
 
