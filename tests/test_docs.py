@@ -15,7 +15,7 @@ from support.models import SMOL, TINY, arrays_of, random_model
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted(ROOT.glob("docs/*.md"))
-EVERY_PAGE = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *PAGES]
+EVERY_PAGE = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *PAGES]
 ENGINE = {"load", "Model", "Context", "Reply", "Logprob", "Stream", "open_checkpoint"}
 VALUES = {"Weight", "Activations", "NgramServer"}
 NO_OPS = {*ENGINE, *VALUES, "tune", "device_info", "DeviceInfo", "pinned_array", "device_view"}
