@@ -3,6 +3,7 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import combinations
 from random import Random
 
 import jsonschema
@@ -398,13 +399,59 @@ def wide(count, required=False):
         (chain(2001), "limit is 10,000"),
         (wide(1001), "1,001 optional properties"),
         (wide(10_001, required=True), "10,001 required properties"),
+        ({"enum": [1, 1234567890123456789]}, "has 1234567890123456789, but the limit for integers"),
+        (object_of(enum={"const": {"ids": [-(2**53) - 1]}}), "has -9007199254740993"),
+        ({"type": "integer", "minimum": 10**400}, "cannot be enforced"),
+        ({"name": "x", "description": "y", "schema": STRING}, "its key 'schema' is no part of a JSON schema"),
+        ({"blue": {"type": "boolean"}}, "its key 'blue'"),
     ],
-    ids=range(13),
+    ids=range(18),
 )
 def test_bad_schemas_are_refused(schema, message):
     text = text_of("hermes")
     with refused(message):
         grammar_of(text, json_schema=schema)
+
+
+@pytest.mark.parametrize("kind", ["integer", "number"])
+@pytest.mark.parametrize("key", ["minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"])
+@pytest.mark.parametrize("bound", [2**53 - 1, 2**53, -(2**53) - 1, 10**18 - 1, 1234567890123456789, -(10**18), 1e18])
+def test_a_large_bound_allows_nothing_beyond_it(kind, key, bound):
+    text, schema = text_of("hermes"), object_of(const={"type": kind, key: bound})
+    grammar, validator = grammar_of(text, json_schema=schema), jsonschema.Draft202012Validator(schema)
+    for distance in (0, 1, -1, 2, -2, 20, -20, 10**6, -(10**6)):
+        answer = {"const": int(bound) + distance}
+        allowed, valid = allows(text, grammar, json.dumps(answer)), validator.is_valid(answer)
+        assert allowed == valid if abs(distance) == 10**6 else allowed <= valid
+
+
+@pytest.mark.parametrize(
+    ("kind", "least", "most"),
+    [("integer", -(2**63), 2**63 - 1), ("integer", 0, 2**64 - 1), ("number", -1.7976931348623157e308, 3.4e38)],
+)
+def test_the_bounds_of_a_machine_type(kind, least, most):
+    text = text_of("hermes")
+    grammar = grammar_of(text, json_schema={"type": kind, "minimum": least, "maximum": most})
+    allowed = [allows(text, grammar, str(n)) for n in (7, 1234567890123456789, -7, 10**40)]
+    assert allowed == [True, True, least < 0, False]
+
+
+@pytest.mark.parametrize("kind", ["integer", "number"])
+@pytest.mark.parametrize("lower", ["minimum", "exclusiveMinimum"])
+@pytest.mark.parametrize("upper", ["maximum", "exclusiveMaximum"])
+def test_small_bounds_are_those_of_a_validator(kind, lower, upper):
+    text, bounds = text_of("hermes"), [-3, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 3]
+    for least, most in combinations(bounds, 2):
+        validator = jsonschema.Draft202012Validator(schema := {"type": kind, lower: least, upper: most})
+        if valid := list(filter(validator.is_valid, numbers := [*bounds, -1.1, -1e-3, 1e-3, 0.9, 1.1])):
+            grammar = grammar_of(text, json_schema=schema)
+            assert [number for number in numbers if allows(text, grammar, str(number))] == valid
+
+
+def test_values_that_only_look_like_bounds_or_wrappers():
+    text, value = text_of("hermes"), {"maximum": 2**53}
+    assert allows(text, grammar_of(text, json_schema={"const": value, "default": 2**60 + 1}), json.dumps(value))
+    assert allows(text, grammar_of(text, json_schema={"title": "Any", "$defs": {"unused": STRING}}), "[1]")
 
 
 def test_schemas_at_the_limits_work_from_a_thread_with_a_small_stack():

@@ -14,7 +14,7 @@ from nybble.text.replies.harmony import Harmony
 from nybble.text.replies.layout import Answers, Layout
 from nybble.text.replies.reasoning import find_tags
 from nybble.text.replies.tagged import Tagged
-from nybble.text.schemas import checked_schema
+from nybble.text.schemas import answer_schema
 from nybble.text.template import Message
 from nybble.text.tools import Tool, checked_tools, chosen
 from nybble.text.turns import is_harmony
@@ -86,7 +86,7 @@ class Dialect:
         offered = self._checked(tools)
         allowed, required = chosen(offered, tool_choice)
         parallel = parallel and isinstance(tool_choice, str)
-        schema = None if json_schema is None else checked_schema("json_schema", json_schema)
+        schema = None if json_schema is None else answer_schema("json_schema", json_schema)
         any_call = tool_choice == "auto" and parallel and not any(tool.strict for tool in allowed)
         turn = self._text.open_turn(prompt_ids)
         if schema is None and (any_call or not offered) and not self._layout.needs_grammar(turn):

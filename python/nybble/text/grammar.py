@@ -17,7 +17,7 @@ from llguidance.numpy import fill_next_token_bitmask
 from numpy.typing import NDArray
 
 from nybble._checks import one_line
-from nybble.text.schemas import excess
+from nybble.text.schemas import excess, with_sound_bounds
 
 TEXT = "/(?s:.*)/"
 COMMA, COLON = "/, ?/", "/: ?/"
@@ -175,7 +175,8 @@ def any_of(words: Collection[str]) -> str:
 
 
 def _json(schema: Mapping[str, Any]) -> str:
-    return f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT})}"  # a schema's own options could loosen it
+    own = with_sound_bounds(schema) | {"x-guidance": _LAYOUT}  # a schema's own options could loosen it
+    return f"%json {json.dumps(own)}"
 
 
 def _with_deep_stack(work: Callable[[], _T]) -> _T:
