@@ -1,6 +1,9 @@
 """Where stop strings, budgets, calls and the protocols meet."""
 
+import http.client
 import json
+import socket
+import time
 
 import pytest
 
@@ -116,6 +119,33 @@ def test_small_bodies_that_ask_for_much_are_refused(server):
 @pytest.mark.parametrize(("size", "status"), [(60 << 10, 200), (70 << 10, 400)])
 def test_the_limit_on_headers(server, size, status):
     assert server.ask("/health", padding="a" * size).status == status
+
+
+@pytest.mark.parametrize("framing", ["length", "late", "chunked"])
+@pytest.mark.parametrize("connection", ["Upgrade, HTTP2-Settings", "close, Upgrade"])
+def test_an_offer_of_http2_is_declined(server, framing, connection):
+    """Java's client makes one with each request."""
+    body = json.dumps({"prompt": "Why?"}).encode()
+    head = f"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nConnection: {connection}\r\nUpgrade: h2c\r\n"
+    head += "HTTP2-Settings: AAMAAABk\r\nContent-Type: application/json\r\n"
+    if framing == "chunked":
+        parts = [f"{head}Transfer-Encoding: chunked\r\n\r\n{len(body):x}\r\n".encode() + body + b"\r\n0\r\n\r\n"]
+    else:
+        parts = [f"{head}Content-Length: {len(body)}\r\n\r\n".encode(), body]
+    with socket.create_connection(("127.0.0.1", server.port), timeout=30) as client:
+        for _ in range(1 if "close" in connection else 2):
+            for part in parts if framing == "late" else [b"".join(parts)]:
+                client.sendall(part)
+                time.sleep(0.05)
+            (reply := http.client.HTTPResponse(client)).begin()
+            assert (reply.status, json.load(reply)) == (200, server.ask("/tokenize", {"prompt": "Why?"}).json())
+
+
+@pytest.mark.parametrize("start", [b"CONNECT /health", b"GET\x01 /health"])
+def test_what_is_no_request_gets_400(server, start):
+    with socket.create_connection(("127.0.0.1", server.port), timeout=30) as client:
+        client.sendall(start + b" HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert client.recv(12) == b"HTTP/1.1 400"
 
 
 def test_a_template_that_only_drops_old_reasoning_does_not_make_a_model_think(tmp_path):
