@@ -133,20 +133,29 @@ def test_a_pipe_is_one_turn_a_line(folder, model, piped, monkeypatch, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_full_context_forgets_the_oldest_turns(piped, tmp_path):
-    folder = write_chat_model(tmp_path, max_position_embeddings=200)
+@pytest.mark.parametrize(("positions", "context"), [(200, 200), (4096, 193)], ids=["positions", "cache"])
+def test_a_full_context_forgets_the_oldest_turns(piped, tmp_path, positions, context):
+    folder = write_chat_model(tmp_path, max_position_embeddings=positions)
     model, system = nybble.load(folder, device="cpu"), message("system", "Brief")
+    flags = ["--cache-memory", model._backend.memory.bytes_for(context - 1)] if context < positions else []
     turns, kept, expected = [f"Question number {i}" for i in range(6)] + ["Long." * 30], [], []
     for turn in turns:
         kept.append(message("user", turn))
-        while len(model.tokenize([system, *kept])) + 6 > 200:
+        while len(model.tokenize([system, *kept])) + 6 > context:
             del kept[:2]
         expected.append(model.generate([system, *kept], max_tokens=6).text)
         kept.append(message("assistant", expected[-1]))
-    status, out, err = piped(folder, lines(turns).encode(), "--system", "Brief")
+    status, out, err = piped(folder, lines(turns).encode(), "--system", "Brief", *flags)
     assert (status, out) == (0, lines(expected))
     assert "the oldest turn is forgotten" in err
     assert "turns are forgotten" in err
+
+
+def test_a_reply_takes_what_the_cache_has_left(folder, model, piped):
+    chat = [message("user", "Why?")]
+    expected = model.generate(chat, max_tokens=65 - len(model.tokenize(chat))).text
+    flags = "--cache-memory", model._backend.memory.bytes_for(64), "--max-tokens", 100
+    assert piped(folder, b"Why?", *flags)[:2] == (0, lines([expected]))
 
 
 def test_a_line_without_a_reply_is_a_failure_but_costs_no_turns(piped, tmp_path):

@@ -75,15 +75,23 @@ def test_piped_text_is_part_of_the_prompt(generate, stdin, prompts, data, argume
     [
         (b"caf\xe9", "not UTF-8 (it has the byte 0xe9)"),
         (b"y\n" * 4_000_001, "more than 8,000,000"),
+        ("Why?".encode("utf-16-le"), "NUL characters, as UTF-16"),
         (b"\n", "is empty"),
     ],
-    ids=["Latin-1", "endless", "blank"],
+    ids=["Latin-1", "endless", "UTF-16", "blank"],
 )
 def test_piped_text_that_is_refused(generate, stdin, data, expected):
     stdin(data)
     status, out, err = generate()
     assert (status, out, err.count("\n")) == (1, "", 1)
     assert expected in err
+
+
+def test_text_that_is_far_beyond_the_context_is_not_tokenized(generate, stdin, prompts):
+    stdin(b"y\n" * 600_000)
+    status, out, err = generate()
+    assert (status, out, prompts) == (1, "", [])
+    assert "more than 1,048,576 characters, which cannot fit" in err.splitlines()[-1]
 
 
 def test_a_stdin_that_is_not_read(generate, prompts, monkeypatch):

@@ -81,6 +81,8 @@ def test_what_can_never_fit_is_refused_at_once(model):
     assert len(small.generate([1] * 100, max_tokens=29).tokens) == 29
     with refused("100 tokens and a reply of 30 need 120.0 KiB for their caches, but cache_memory is 80.0", MemoryError):
         small.stream([1] * 100, max_tokens=30)
+    with refused("130 tokens and a reply of 70 need 160.0 KiB", MemoryError):
+        small.stream([1] * 130, max_tokens=70)
     with refused("cache_memory, in bytes, is 0.9, but must be an integer", TypeError):
         load(ONE_LAYER, cache_memory=0.9)
 

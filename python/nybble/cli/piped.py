@@ -45,4 +45,6 @@ def _checked(piped: str) -> str:
     except UnicodeEncodeError as error:
         byte = ord(piped[error.start]) & 0xFF
         raise ValueError(f"the piped text is not UTF-8 (it has the byte {byte:#x}); save it as UTF-8") from None
+    if "\0" in piped:
+        raise ValueError("the piped text has NUL characters, as UTF-16 does; save it as UTF-8")
     return piped

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 from nybble.engine.model import Model
@@ -32,18 +33,32 @@ def check_opening(model: Model, opening: Sequence[Mapping[str, Any]], template_o
     model._request([*opening, _PROBE], {"max_tokens": 1, "template_options": template_options})
 
 
-def fitted(model: Model, messages: list[_Message], max_tokens: int, options: Mapping[str, Any]) -> list[_Message]:
-    """`messages` less as few of the oldest turns as leaves room for a reply. A system message and the last stay.
+def check_size(model: Model, text: str) -> None:
+    if len(text) > (limit := model._engine.longest_text):
+        raise ValueError(
+            f"the prompt has more than {limit:,} characters, which cannot fit in {model._engine.context:,} tokens"
+        )
 
-    The room is `max_tokens`, or a quarter of the context if that is less. A turn is a message and its reply.
+
+def fitted(
+    model: Model, messages: list[_Message], max_tokens: int, options: Mapping[str, Any]
+) -> tuple[list[_Message], int]:
+    """`messages` less as few of the oldest turns as leaves room for a reply, and the most tokens of that reply.
+
+    The room is `max_tokens`, or a quarter of the context if that is less. A turn is a message and its reply. A system
+    message and the last one stay.
     """
-    limit, first = model._architecture.max_positions, int(messages[0]["role"] == "system")
+    limit, first = model._engine.context, int(messages[0]["role"] == "system")
 
     def without(turns: int) -> list[_Message]:
         return messages[:first] + messages[first + 2 * turns :]
 
-    def fits(turns: int) -> bool:
-        length = len(model.tokenize(without(turns), template_options=options))
-        return length + min(max_tokens, max(limit // 4, 1)) <= limit
+    @cache
+    def room(turns: int) -> int:
+        return limit - len(model.tokenize(without(turns), template_options=options))
 
-    return messages if fits(0) else without(bisect_left(range((len(messages) - first) // 2), True, key=fits))
+    def fits(turns: int) -> bool:
+        return room(turns) >= min(max_tokens, max(limit // 4, 1))
+
+    turns = 0 if fits(0) else bisect_left(range((len(messages) - first) // 2), True, key=fits)
+    return without(turns), min(max_tokens, max(room(turns), 1))

@@ -31,6 +31,7 @@ from nybble.runtime.interrupts import uninterrupted
 from nybble.text import Text
 
 _SCORED_BYTES = 256 << 20  # of logits, in a step that scores prompts
+_MOST_BYTES_PER_TOKEN, _LEAST_TEXT = 16, 1 << 20  # a token has about four
 
 
 class Statistics(NamedTuple):
@@ -72,6 +73,16 @@ class Engine:
         self._idle = threading.Event()  # not `join`, which after Ctrl-C takes a live thread for ended
         self._idle.set()
 
+    @property
+    def context(self) -> int:
+        """The most tokens of a prompt and its reply together, whose last one is never cached."""
+        return min(self._backend.architecture.max_positions, self._backend.memory.most_tokens + 1)
+
+    @property
+    def longest_text(self) -> int:
+        """In bytes. More cannot be a prompt, and would only take seconds and gigabytes to tokenize."""
+        return max(_MOST_BYTES_PER_TOKEN * self.context, _LEAST_TEXT)
+
     def request(self, prompt: Sequence[int], options: Options) -> Request:
         """One for `submit`. What could never run is refused here."""
         positions, memory = self._backend.architecture.max_positions, self._backend.memory
@@ -81,11 +92,9 @@ class Engine:
             raise ValueError(
                 f"prompt has {len(prompt)} tokens, but must leave room for a reply within the model's {positions}"
             )
-        most = memory.most_tokens + 1  # a reply's last token is never cached
-        limit = min(positions, most if options.max_tokens is None else len(prompt) + options.max_tokens)
-        self._check_room(len(prompt), 1)
-        if memory.limit:  # without one, a reply gets memory for as long as there is any
-            self._check_room(len(prompt), limit - len(prompt))
+        limit = self.context if options.max_tokens is None else min(positions, len(prompt) + options.max_tokens)
+        # Without a limit on memory, a reply gets it for as long as there is any.
+        self._check_room(len(prompt), max(limit - len(prompt), 1) if memory.limit else 1)
         return Request(prompt, options, limit, self._text)
 
     def submit(self, requests: Sequence[Request]) -> None:

@@ -20,7 +20,6 @@ from nybble.server.errors import ApiError, too_long
 from nybble.server.remote import RemoteEngine
 
 _SAMPLING = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-_BYTES_PER_POSITION, _LEAST_BYTES = 16, 1 << 20  # text is refused unread above the larger; a token has about four
 
 
 @dataclass
@@ -44,7 +43,7 @@ class ServedModel:
         self.model, self.name = model, name
         self.engine: Engine | RemoteEngine = model._engine
         self.text, self.vocab_size = model._need_text("serving"), model._architecture.vocab_size
-        self.context = self.engine.request([0], replace(model._options({}), max_tokens=None)).limit
+        self.context, self._longest_text = model._engine.context, model._engine.longest_text
         # Where the authors are silent, clients expect the temperature of the hosted APIs, and not greedy decoding.
         chosen = {} if "do_sample" in defaults.values else {"temperature": defaults.values.get("temperature", 1.0)}
         self.defaults = defaults.settings(chosen, self.context, None)
@@ -162,5 +161,5 @@ class ServedModel:
             raise too_long(len(ids), self.context - 1, "tokens")
 
     def _check_size(self, size: int) -> None:
-        if size > (limit := max(_BYTES_PER_POSITION * self.context, _LEAST_BYTES)):
-            raise too_long(size, limit, "bytes")
+        if size > self._longest_text:
+            raise too_long(size, self._longest_text, "bytes")
