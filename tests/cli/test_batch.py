@@ -4,12 +4,14 @@ import fcntl
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import time
 
 import pexpect
 import pytest
+from safetensors.torch import load_file, save_file
 
 import nybble
 from support.command_line import COMMAND, lines, message, run_command, write_chat_model
@@ -74,11 +76,11 @@ def test_a_file_as_an_editor_saves_it(run, prompts):
     ("data", "cause"),
     [
         (b'{"prompt": "a"}\n\n{"prompt": "b",}', "line 3 of .* is not one JSON object"),
-        (b'[\n{"prompt": "a"}\n]', "line 1 of .* is not one JSON object"),
+        (b'[\n{"prompt": "a"}\n]', "line 1 of .* starts a JSON array"),
         (b'"a"', "must be an object such as"),
         (b'{"prompt": "a", "temprature": 1}', "has the key 'temprature', but may have only"),
         (b'{"id": 1}', "must have either prompt or messages"),
-        (b"[" * 100_000, "line 1 of"),
+        (b'{"a": ' + b"[" * 100_000, "line 1 of"),
         ('{"prompt": "é"}'.encode("utf-16"), "is not UTF-8"),
         (b"\n", "has no prompts"),
     ],
@@ -129,6 +131,17 @@ def test_a_model_is_the_same_under_another_spelling(run, folder, tmp_path, monke
     run(*FLAGS, "-o", tmp_path / "results.jsonl")
     monkeypatch.chdir(folder)
     assert run(*FLAGS, "-o", tmp_path / "results.jsonl", "-m", ".")[2] == "4 of 4 results are there already\n"
+
+
+def test_a_model_is_known_by_its_files(run, folder, tmp_path):
+    run(*FLAGS, "-o", output := tmp_path / "results.jsonl")
+    again = *FLAGS, "-o", output, "-m", shutil.copytree(folder, copy := tmp_path / "copy", copy_function=shutil.copy)
+    assert run(*again)[2] == "4 of 4 results are there already\n"
+    weights = copy / "model.safetensors"
+    save_file({name: 2 * array for name, array in load_file(weights).items()}, weights)
+    status, _, err = run(*again)
+    assert status == 1
+    assert "is no result of these prompts with this model" in err
 
 
 def test_the_output_may_be_a_pipe(run):

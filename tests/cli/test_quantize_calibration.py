@@ -253,6 +253,16 @@ def test_a_budget_for_experts(tmp_path):
         open_in_transformers(folders[1])
 
 
+@pytest.mark.parametrize("line", ['{"text": "One",}', '{"prompt": "One"}'])
+def test_broken_records_are_prose_only_in_a_file_of_text(tmp_path, line):
+    for name in ("a.txt", "a.ndjson", "stdin"):
+        (tmp_path / name).write_text(text := f'{line}\n{{"text": "Two"}}\n')
+    assert documents.read("--text", tmp_path / "a.txt") == [text]
+    for name in ("a.ndjson", "stdin"):
+        with pytest.raises(ValueError, match="whose line 1 is"):
+            documents.read("--text", tmp_path / name)
+
+
 def test_one_record_on_several_lines_and_a_record_without_messages(tmp_path):
     (tmp_path / "chat").write_text(json.dumps({"messages": CHAT}, indent=2))
     assert documents.read("--text", tmp_path / "chat") == [CHAT]

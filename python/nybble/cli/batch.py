@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 import nybble
 from nybble._checks import one_line, show
 from nybble.cli import replies
-from nybble.cli.results import Results, fingerprint
+from nybble.cli.results import Results, fingerprint, identity
 from nybble.cli.terminal import note
 from nybble.engine.conversation import thinking_options
 from nybble.engine.options import Keywords
@@ -32,8 +32,7 @@ class _Job(NamedTuple):
 def run(
     flags: replies.Flags, path: Path, output: Path | None, raw: bool, max_tokens: int | None, usual_max_tokens: int
 ) -> None:
-    local = Path(flags.model).expanduser()
-    source = str(local.resolve()) if local.exists() else flags.model
+    source = identity(flags.model)
     shared = [source, flags.quantize, flags.keep, flags.system, flags.think, flags.seed, flags.chosen, raw, max_tokens]
     records = enumerate(_read(path.expanduser()))
     jobs = [_Job(i, line, record, fingerprint(record, shared)) for i, (line, record) in records]
@@ -91,6 +90,8 @@ def _read(path: Path) -> list[tuple[int, dict[str, Any]]]:
 
 
 def _record(line: str) -> dict[str, Any]:
+    if line.lstrip().startswith("["):
+        raise ValueError("starts a JSON array, but each line must be one object; jq -c '.[]' converts it")
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:

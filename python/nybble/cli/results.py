@@ -10,11 +10,31 @@ from typing import Any
 from nybble.cli.terminal import write
 
 _OPENING = b'{"index": '
+_MODEL_FILES = ("*.safetensors", "*.gguf", "*config.json", "tokenizer.json", "*.jinja")
+_SAMPLES, _SAMPLE_BYTES = 256, 4096  # of each file
 
 
 def fingerprint(*inputs: object) -> str:
     """Of all that a result depends on, so that a resumed run does not mix in those of another."""
     return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def identity(model: str) -> str:
+    """A hub id, or a digest of a local model's files, since training and quantizing write them again in place.
+
+    Either changes most of their bytes, so samples are enough.
+    """
+    if not (path := Path(model).expanduser()).exists():
+        return model
+    digest = hashlib.sha256()
+    for file in sorted(each for pattern in _MODEL_FILES for each in path.glob(pattern)) if path.is_dir() else [path]:
+        if file.is_file():  # loading names what is wrong with any other
+            size = file.stat().st_size
+            with file.open("rb") as opened:
+                for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+                    opened.seek(start)
+                    digest.update(opened.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
 
 
 class Results:

@@ -30,7 +30,8 @@ def read(option: str, path: str | Path) -> list[Document]:
     lines = {f"line {number}": line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
     if not lines:
         raise ValueError(f"{given}, which is empty, but must have some text")
-    whole, is_json = _parsed(text), Path(path).suffix.lower() in (".json", ".jsonl")
+    whole, suffix = _parsed(text), Path(path).suffix.lower()
+    is_json = suffix in (".json", ".jsonl", ".ndjson") if suffix else text.startswith('{"')  # a pipe has none
     items = whole if isinstance(whole, list) else [whole]
     if whole and ((is_json and len(lines) > 1) or _document(items[0]) is not None):
         records = {f"item {number}": record for number, record in enumerate(items, 1)}
