@@ -1,6 +1,7 @@
 """The engine's thread, when a request, the process or its parent ends."""
 
 import multiprocessing
+import pickle
 import subprocess
 import sys
 import threading
@@ -13,6 +14,7 @@ import pytest
 from support.command_line import write_chat_model
 from support.engine import CONFIGS, ONE_LAYER
 from support.errors import refused
+from support.models import arrays_of
 from support.replies import load
 from support.scripted import dictate, is_idle
 
@@ -67,7 +69,7 @@ def test_a_reply_that_the_end_of_the_program_cuts_off_is_an_error(model):
 def test_a_child_that_is_forked_within_a_step_gets_errors_and_does_not_hang(model):
     def child():
         for call in (lambda: list(stream), lambda: model.generate([1]), model.context, lambda: context.step(1)):
-            with refused("forked while the model was generating", RuntimeError):
+            with refused("forked while the model was in use", RuntimeError):
                 call()
 
     context, inside, go = model.context(), threading.Event(), threading.Event()
@@ -78,6 +80,34 @@ def test_a_child_that_is_forked_within_a_step_gets_errors_and_does_not_hang(mode
     go.set()
     process.join(60)
     assert (process.exitcode, list(stream), stream.reply.tokens) == (0, [], [1, 1])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize(("stage", "busy"), [("reload", "model"), ("forward", "model"), ("_draw", "context")])
+def test_nor_does_one_that_is_forked_within_an_update_or_a_call_of_a_context(monkeypatch, stage, busy):
+    def child():
+        for call in [lambda: context.step(1), *([lambda: model.generate([1]), model.context] * (busy == "model"))]:
+            with refused("forked while the (model|context) was in use", RuntimeError):
+                call()
+        assert busy == "model" or model.context().step(1).size
+
+    (model, oracle), inside, go = load(ONE_LAYER), threading.Event(), threading.Event()
+    (context := model.context()).step(1)
+    work = getattr(owner := context._sequence if busy == "context" else model._backend, stage)
+    monkeypatch.setattr(owner, stage, lambda *arguments: (inside.set(), go.wait(), work(*arguments))[-1])
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(model.update, arrays_of(oracle)) if stage == "reload" else pool.submit(context.decode, 1)
+        inside.wait()
+        (process := multiprocessing.get_context("fork").Process(target=child, daemon=True)).start()
+        go.set()
+    process.join(60)
+    assert (process.exitcode, call.exception()) == (0, None)
+
+
+def test_another_process_needs_a_model_of_its_own(model):
+    for each in (model, model.context()):
+        with refused(f"a {type(each).__name__} cannot be pickled", TypeError):
+            pickle.dumps(each)
 
 
 @pytest.mark.parametrize("is_sticky", [False, True])

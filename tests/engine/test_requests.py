@@ -55,7 +55,7 @@ def test_what_a_neighbour_says_changes_no_bit(where, name):
         arrays[embedding][9] = torch.nan
 
     model, _ = load(CONFIGS[name], where, poison)
-    options = {"max_tokens": 3, "logprobs": 8, "logit_bias": {9: float("-inf")}, "temperature": 1.0, "seed": 0}
+    options = {"max_tokens": 3, "logprobs": 8, "logit_bias": {9: np.float32("-inf")}, "temperature": 1.0, "seed": 0}
     own = [11, 12, 13, 14, 15]
     first, second = (model.generate_batch([[a] * 7, own, [b] * 4], **options) for a, b in ((1, 2), (3, 4)))
     assert first[1] == second[1]
@@ -145,6 +145,9 @@ def test_prompt_i_has_seed_plus_i(model):
         ("Hi", {}, TypeError, "must be a list of prompts"),
         ([[1], []], {}, ValueError, r"prompts\[1\]: prompt is empty"),
         ([[1], [1, 999]], {}, ValueError, r"prompts\[1\]: prompt\[1\] is 999"),
+        (["y" * (2**20 + 1)], {}, ValueError, "more than 1,048,576 characters, which cannot fit"),
+        ([[{"role": "user", "content": "y" * 2**19}] * 3], {}, ValueError, "more than 1,048,576 characters"),
+        ([[{"role": "user", "content": [{"text": "y" * 2**19}] * 3}]], {}, ValueError, "more than 1,048,576"),
         ([1, 2], {}, TypeError, r"prompts\[0\]: prompt is 1"),
         ([[1]], {"max_new_tokens": 1}, TypeError, "'max_new_tokens' is no option"),
         ([[1]], {"logit_bias": {999: 1}}, ValueError, "a key of logit_bias is 999"),

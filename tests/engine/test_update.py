@@ -149,21 +149,69 @@ def test_half_an_update_answers_nothing(monkeypatch):
     np.testing.assert_equal(behaviour(model), behaviour(load(ONE_LAYER, 1)))
 
 
-def test_earlier_requests_get_the_old_weights_and_later_ones_the_new():
+def test_each_request_gets_the_weights_of_the_last_update_before_it():
     model, go = load(ONE_LAYER), threading.Event()
     forward, options = model._backend.forward, {"max_tokens": 5, "logprobs": 0}
     model._backend.forward = lambda *arguments: go.wait() and forward(*arguments)
-    streams = [model.stream([1, 2], **options)]
+    streams, updates = [model.stream([1, 2], **options)], []
     with ThreadPoolExecutor() as pool:
-        update = pool.submit(model.update, arrays_of(random_model(ONE_LAYER, 1)))
-        while model._engine._held is None:
-            time.sleep(0.001)
-        streams.append(model.stream([1, 2], **options))
+        for seed in (1, 2, 3):
+            updates.append(pool.submit(model.update, arrays_of(random_model(ONE_LAYER, seed))))
+            while len(model._engine._pauses) < seed:
+                time.sleep(0.001)
+            streams.append(model.stream([1, 2], **options))
         go.set()
-        update.result()
+    assert [update.result() for update in updates] == [None] * 3
     for seed, stream in enumerate(streams):
         assert (list(stream), len(stream.reply.tokens)) == ([], 5)
         check_reply(random_model(ONE_LAYER, seed), [1, 2], options, stream.reply)
+
+
+def check_an_update_within_a_call(place, call):
+    """Just after the context has found its caches to be fresh."""
+    model = load(ONE_LAYER, 0, place)
+    context, _ = prefilled(model, [1, 2])
+    check = context._sequence.check
+
+    def then_update():
+        del context._sequence.check
+        check()
+        model.update(arrays_of(random_model(ONE_LAYER, 1)))
+
+    context._sequence.check = then_update
+    with refused("weights have been updated since this context", RuntimeError):
+        call(context)
+
+
+CALLS = {
+    "step": lambda context: context.step(3),
+    "decode": lambda context: context.decode(3, stop_tokens=()),
+    "copy": lambda context: context.copy().step(3),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_a_context_gives_nothing_from_two_sets_of_weights(call):
+    check_an_update_within_a_call("cpu", CALLS[call])
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_nor_does_it_on_a_gpu(device, call):
+    check_an_update_within_a_call("cuda", CALLS[call])
+
+
+def test_a_context_waits_for_an_update_that_has_begun(monkeypatch):
+    model, inside, go = load(ONE_LAYER), threading.Event(), threading.Event()
+    reload, empty, oracle = model._backend.reload, model.context(), random_model(ONE_LAYER, 1)
+    monkeypatch.setattr(model._backend, "reload", lambda values: (inside.set(), go.wait(), reload(values)))
+    with ThreadPoolExecutor() as pool:
+        pool.submit(model.update, arrays_of(oracle))
+        inside.wait()
+        steps = [pool.submit(empty.step, 3), pool.submit(lambda: model.context().step(3))]
+        time.sleep(0.05)
+        go.set()
+    for step in steps:
+        assert relative_error(step.result(), oracle_logits(oracle, [3])[-1]) < 1e-3
 
 
 def test_a_context_from_before_must_be_reset():
@@ -185,7 +233,7 @@ def test_ctrl_c_while_an_update_waits_changes_nothing():
 
     def interrupt_the_update(*arguments):
         if not go.is_set():
-            while model._engine._held is None:
+            while not model._engine._pauses:
                 time.sleep(0.001)
             time.sleep(0.05)
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)

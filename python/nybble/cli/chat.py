@@ -10,7 +10,7 @@ from typer import Option
 import nybble
 from nybble.cli import options, piped, replies
 from nybble.cli.terminal import note
-from nybble.engine.conversation import check_opening, check_size, fitted, thinking_options
+from nybble.engine.conversation import check_opening, fitted, thinking_options
 from nybble.engine.options import Keywords
 
 _MAX_TOKENS = 1024
@@ -85,7 +85,6 @@ def _turn(
     model: nybble.Model, earlier: list[dict[str, str]], text: str, settings: Keywords, typed: bool
 ) -> list[dict[str, str]]:
     """Print the reply to `text`, and return the messages that the next turn follows."""
-    check_size(model, text)
     asked = [*earlier, {"role": "user", "content": text}]
     messages, max_tokens = fitted(model, asked, settings["max_tokens"], settings["template_options"] or {})
     stream = model.stream(messages, **(settings | {"max_tokens": max_tokens}))

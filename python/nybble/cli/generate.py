@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from nybble.cli import batch, options, piped, replies
-from nybble.engine.conversation import check_size, thinking_options
+from nybble.engine.conversation import thinking_options
 
 _MAX_TOKENS = 256
 
@@ -38,7 +38,7 @@ def generate(
     if not text:
         raise ValueError("the prompt is empty, but must have some text; give it as an argument, or pipe it in")
     loaded = flags.load()
-    check_size(loaded, text)
+    loaded._check_size(text)
     settings = flags.settings(loaded, max_tokens, _MAX_TOKENS)
     opening = flags.opening()
     messages = [*opening, {"role": "user", "content": text}]

@@ -1,7 +1,7 @@
 """What callers pass to `Model` and `Context`, checked and put in the one form that backends take."""
 
 import secrets
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 
 from nybble import frameworks
 from nybble._checks import integer, number, show
@@ -67,3 +67,13 @@ def stop_strings(stop: object) -> tuple[str, ...]:
     if "" in strings:
         raise ValueError("stop has an empty string, but each must have at least one character")
     return tuple(map(str, strings))
+
+
+def characters(prompt: object) -> int:
+    """Of a text, or of the contents of messages. Anything else has none, and is refused elsewhere if it is wrong."""
+    texts = [prompt]
+    if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+        texts = [message.get("content") for message in prompt if isinstance(message, Mapping)]
+    parts = [part for content in texts if isinstance(content, list) for part in content]
+    texts += [part.get("text") for part in parts if isinstance(part, Mapping)]
+    return sum(len(text) for text in texts if isinstance(text, str))

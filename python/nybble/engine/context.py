@@ -1,8 +1,10 @@
 """One sequence of tokens and the caches that go with it."""
 
+import os
 import threading
 from collections.abc import Iterable
 from contextlib import closing
+from typing import NoReturn
 
 import numpy as np
 
@@ -24,7 +26,7 @@ class Context:
         self._capacity = capacity
         self._vocab_size = vocab_size
         self._stop_tokens = stop_tokens
-        self._lock = threading.Lock()
+        self._lock, self._pid = threading.Lock(), os.getpid()
 
     def __len__(self) -> int:
         return len(self._sequence.tokens)
@@ -68,24 +70,26 @@ class Context:
             self._vocab_size, filters | {"repetition_penalty": repetition_penalty, "seed": seed}
         )
         stops = arguments.stop_tokens(stop_tokens, self._vocab_size, self._stop_tokens)
-        with self._lock:
+        with self._turn():
             if not len(self):
                 raise ValueError("the context is empty, but decode needs logits to sample from; call prefill first")
             self._sequence.check()
             n = min(n, self._capacity - len(self))
             if n == 0:
                 return []
-            with closing(self._sequence.decode(n, sampling, stops)) as tokens:
-                return list(tokens)
+            with closing(self._sequence.decode(n, sampling, stops)) as drawn:
+                tokens = list(drawn)
+            self._sequence.check()
+            return tokens
 
     def reset(self) -> None:
         """Forget every token."""
-        with self._lock:
+        with self._turn():
             self._sequence.reset()
 
     def copy(self) -> "Context":
         """An independent context with the same tokens, caches and capacity."""
-        with self._lock:
+        with self._turn():
             return Context(self._sequence.copy(), self._capacity, self._vocab_size, self._stop_tokens)
 
     def __copy__(self) -> "Context":
@@ -94,8 +98,17 @@ class Context:
     def __deepcopy__(self, memo: object) -> "Context":
         return self.copy()
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Context cannot be pickled; keep its tokens, and prefill another with them")
+
+    def _turn(self) -> threading.Lock:
+        if self._pid != os.getpid() and self._lock.locked():  # by a thread that this process does not have
+            raise RuntimeError("this process was forked while the context was in use; make another")
+        self._pid = os.getpid()
+        return self._lock
+
     def _append(self, ids: list[int], all_logits: bool, kind: object) -> Array:
-        with self._lock:
+        with self._turn():
             if len(self) + len(ids) > self._capacity:
                 raise ValueError(
                     f"cannot append {len(ids)} tokens: the context holds {len(self)}, and its capacity is "
@@ -103,6 +116,7 @@ class Context:
                 )
             self._sequence.check()
             logits = self._sequence.append(ids, all_logits)
+            self._sequence.check()
         if not all(np.isfinite(row).all() for row in logits.reshape(-1, logits.shape[-1])):
             raise NonFiniteLogitsError
         foreign = frameworks.is_array(kind) and not isinstance(kind, np.ndarray)

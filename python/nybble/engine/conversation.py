@@ -33,13 +33,6 @@ def check_opening(model: Model, opening: Sequence[Mapping[str, Any]], template_o
     model._request([*opening, _PROBE], {"max_tokens": 1, "template_options": template_options})
 
 
-def check_size(model: Model, text: str) -> None:
-    if len(text) > (limit := model._engine.longest_text):
-        raise ValueError(
-            f"the prompt has more than {limit:,} characters, which cannot fit in {model._engine.context:,} tokens"
-        )
-
-
 def fitted(
     model: Model, messages: list[_Message], max_tokens: int, options: Mapping[str, Any]
 ) -> tuple[list[_Message], int]:
@@ -48,6 +41,7 @@ def fitted(
     The room is `max_tokens`, or a quarter of the context if that is less. A turn is a message and its reply. A system
     message and the last one stay.
     """
+    model._check_size(messages[-1:])
     limit, first = model._engine.context, int(messages[0]["role"] == "system")
 
     def without(turns: int) -> list[_Message]:

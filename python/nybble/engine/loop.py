@@ -50,6 +50,12 @@ class _AbandonedError(Exception):
     """Nobody wants the step any more."""
 
 
+class _Pause:
+    def __init__(self) -> None:
+        self.is_next = threading.Event()
+        self.held = list[Request]()  # those that came after it, and before the next pause
+
+
 class Engine:
     def __init__(self, backend: Backend, text: Text | None, prefix_cache: bool, speculate: str | None = None) -> None:
         self._backend, self._text = backend, text
@@ -67,8 +73,7 @@ class Engine:
         self._launches = backend.decoder and Launches(
             backend, backend.decoder, self._scheduler, self._speculator, lambda: arrivals or cancellations
         )
-        self._lock, self._pausing = threading.Lock(), threading.Lock()
-        self._held: list[Request] | None = None  # the arrivals during a pause
+        self._lock, self._pauses = threading.Lock(), list[_Pause]()
         self._thread: threading.Thread | None = None
         self._idle = threading.Event()  # not `join`, which after Ctrl-C takes a live thread for ended
         self._idle.set()
@@ -105,13 +110,10 @@ class Engine:
             if request.cancelled:
                 self._cancellations.append(request)
         with uninterrupted(), self._lock:
-            if self._held is None:
-                self._enqueue(requests)
-            else:
-                self._held += requests
+            self._queue_behind(self._pauses, requests)
 
     def statistics(self) -> Statistics:
-        scheduler, waiting = self._scheduler, len(self._arrivals) + len(self._held or ())
+        scheduler, waiting = self._scheduler, len(self._arrivals) + len(self._held())
         return Statistics(
             *(len(scheduler.running), scheduler.waiting + waiting, self._backend.memory.usage),
             *(scheduler.preemptions, scheduler.queried_tokens, scheduler.cached_tokens),
@@ -120,18 +122,22 @@ class Engine:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Waits for the requests so far to end. Later ones wait for the block to end."""
-        with self._pausing:
-            try:
-                with self._lock:
-                    self._held = []
-                self._idle.wait()
-                yield
-            finally:
-                with uninterrupted(), self._lock:
-                    held, self._held = self._held, None
-                    if held:
-                        self._enqueue(held)
+        """Waits for the requests and pauses so far to end. Later ones wait for the block to end."""
+        pause, pauses = _Pause(), self._pauses
+        try:
+            with uninterrupted(), self._lock:
+                pauses.append(pause)
+                pauses[0].is_next.set()
+            pause.is_next.wait()
+            self._idle.wait()
+            yield
+        finally:
+            with uninterrupted(), self._lock:
+                if pause in pauses:
+                    self._queue_behind(pauses[: pauses.index(pause)], pause.held)
+                    pauses.remove(pause)
+                if pauses:
+                    pauses[0].is_next.set()
 
     def settle(self, seconds: float = 1.0) -> None:
         """If no request has work left, wait for the thread to let go of the model and its locks."""
@@ -146,9 +152,11 @@ class Engine:
         self.settle(10.0)
 
     def recover_from_fork(self) -> None:
-        """The child has no engine thread, so what that was doing and the locks that it held are lost."""
-        if not self._idle.is_set():
-            self._backend.fault = "this process was forked while the model was generating; load the model again"
+        """The child has no other threads, so what they were doing and the locks that they held are lost."""
+        if is_free := self._backend.lock.acquire(blocking=False):
+            self._backend.lock.release()
+        if self._pauses or not (is_free and self._idle.is_set()):
+            self._backend.fault = "this process was forked while the model was in use; load the model again"
             for request in self._requests():
                 request.fail(RuntimeError(self._backend.fault))
             self._backend.lock = threading.RLock()
@@ -164,7 +172,16 @@ class Engine:
             )
 
     def _requests(self) -> list[Request]:
-        return [*self._arrivals.copy(), *self._scheduler.requests()]
+        return [*self._held(), *self._arrivals.copy(), *self._scheduler.requests()]
+
+    def _held(self) -> list[Request]:
+        return [request for pause in self._pauses.copy() for request in pause.held]
+
+    def _queue_behind(self, pauses: list[_Pause], requests: Sequence[Request]) -> None:
+        if pauses:
+            pauses[-1].held += requests
+        elif requests:
+            self._enqueue(requests)
 
     def _enqueue(self, requests: Sequence[Request]) -> None:
         if self._idle.is_set():

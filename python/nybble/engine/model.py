@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from queue import SimpleQueue
-from typing import Any, Unpack
+from typing import Any, NoReturn, Unpack
 
 from nybble._checks import integer, show
 from nybble.checkpoint import Checkpoint, Source
@@ -94,6 +94,9 @@ class Model:
     def __repr__(self) -> str:
         others = f", as rank 0 of {self._backend.ranks}" if self._backend.ranks > 1 else ""
         return f"<nybble.Model with {len(self._architecture.layers)} layers on {self.device}{others}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Model cannot be pickled or copied; load one in each process, or share it among threads")
 
     @property
     def device(self) -> str:
@@ -212,8 +215,16 @@ class Model:
             self._need_text("stop")
         return options
 
+    def _check_size(self, prompt: Prompt) -> None:
+        """Before a prompt is tokenized."""
+        if arguments.characters(prompt) > (limit := self._engine.longest_text):
+            raise ValueError(
+                f"prompt has more than {limit:,} characters, which cannot fit in {self._engine.context:,} tokens"
+            )
+
     def _request(self, prompt: Prompt, given: Keywords, checked: Options | None = None) -> Request:
         options = checked or self._options(given)
+        self._check_size(prompt)
         ids = self.tokenize(prompt, template_options=given.get("template_options"))
         if (schema := given.get("json_schema")) is not None:
             stops = self._stop_tokens or options.stop_tokens  # each set of them takes a vocabulary of its own

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from numbers import Real
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from nybble._checks import integer, number, show
@@ -99,6 +100,8 @@ def _bias(bias: object, vocab_size: int) -> Bias:
     entries = {}
     for key, value in bias.items():
         token = arguments.token_id("a key of logit_bias", key, vocab_size)
-        is_banned = isinstance(value, float) and value == -math.inf
-        entries[token] = value if is_banned else number(f"logit_bias[{token}]", value, -_LARGEST_BIAS, _LARGEST_BIAS)
+        is_banned = isinstance(value, Real) and value == -math.inf
+        entries[token] = (
+            -math.inf if is_banned else number(f"logit_bias[{token}]", value, -_LARGEST_BIAS, _LARGEST_BIAS)
+        )
     return tuple(sorted(entries.items()))

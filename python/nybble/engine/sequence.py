@@ -1,5 +1,6 @@
 """A model on a device, and one sequence of it: what `Model` and `Context` build on. Arguments are checked already."""
 
+import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Mapping
@@ -37,7 +38,7 @@ class Backend(ABC):
     window_pages: Pool
     states: Pool
     memory: Allocator
-    lock: AbstractContextManager[object]  # held over a step, and until its logits have been copied
+    lock: threading.RLock  # held over a step, and until its logits have been copied
     chunk_tokens: int  # the most in one step
     runs_ahead: bool  # a call only enqueues its work
     decoder: "Decoder | None" = None
@@ -110,12 +111,14 @@ class Sequence(ABC):
             backend.states.zero(self._slot)
 
     def check(self) -> None:
-        """Before the caches are used: they must be from the weights that the model has now."""
-        if self._backend.fault:
-            raise RuntimeError(self._backend.fault)
+        """Before and after the caches are used: they must be from the weights that the model has now."""
+        with self._backend.lock:  # which an update holds
+            fault, version = self._backend.fault, self._backend.version
+        if fault:
+            raise RuntimeError(fault)
         if not self.tokens:
-            self._version = self._backend.version
-        elif self._version != self._backend.version:
+            self._version = version
+        elif self._version != version:
             raise RuntimeError("the model's weights have been updated since this context read its tokens; reset it")
 
     @abstractmethod
@@ -134,6 +137,7 @@ class Sequence(ABC):
             if token < 0:
                 raise NonFiniteLogitsError
             self._step(token)
+            self.check()
             yield token
             if token in stop_tokens:
                 return
@@ -153,7 +157,7 @@ class Sequence(ABC):
             self._backend.window_pages.copy(twin._ring[:used], self._ring[:used])
             self._backend.states.copy([twin._slot], [self._slot])
         twin.tokens += self.tokens
-        twin._rotary_offset = self._rotary_offset
+        twin._rotary_offset, twin._version = self._rotary_offset, self._version
         return twin
 
     @abstractmethod
