@@ -1,6 +1,7 @@
 """`nybble quantize` with calibration and with a budget of bits."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from nybble.cli import main
 from nybble.engine import memory
 from nybble.quantization import calibration, comparison, documents, samples
 from support.checkpoints import stored_as, write_model
-from support.command_line import run_command
+from support.command_line import run_command, write_chat_model
 from support.models import random_tokens, relative_error
 from support.quantizing import CONFIGS, FORMATS, bf16_arrays, contents, exit_status, quantized, values_of, write_source
 
@@ -263,9 +264,37 @@ def test_broken_records_are_prose_only_in_a_file_of_text(tmp_path, line):
             documents.read("--text", tmp_path / name)
 
 
-def test_one_record_on_several_lines_and_a_record_without_messages(tmp_path):
-    (tmp_path / "chat").write_text(json.dumps({"messages": CHAT}, indent=2))
-    assert documents.read("--text", tmp_path / "chat") == [CHAT]
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('\n {\n "prompt": "One"}', "line 2 is {'prompt'"),
+        ('[{"instruction": "One"}]', "item 1 is {'instruction'"),
+        ('[\n{"text": "One"},\n{"text": "Tw', "line 3 is not valid JSON"),
+        ('{"text": "One"}\n\n{"text":\n"Two"}\n5', "line 5 is 5"),
+        ('{"text": ' + "[" * 100_000, "line 1 is nested too deeply"),
+    ],
+    ids=range(5),
+)
+def test_the_place_of_a_broken_record_in_a_pipe(tmp_path, text, cause):
+    (tmp_path / "stdin").write_text(text)
+    with pytest.raises(ValueError, match=f"whose {cause}"):
+        documents.read("--text", tmp_path / "stdin")
+
+
+def test_the_place_of_a_chat_that_the_template_refuses(tmp_path, capsys):
+    template = "{{ raise_exception('No system') if messages[0].role == 'system' else messages[0].content }}"
+    folder = write_chat_model(tmp_path / "model", template=template)
+    records = [{"messages": [{"role": role, "content": "Hi"}]} for role in ("user", "system", "user")]
+    (path := tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, records)))
+    status, _, err = run_command(capsys, "compare", folder, folder, "--text", path, "--device", "cpu")
+    assert status == 1
+    assert re.search("chats.jsonl', whose line 2 does not suit the model: .*No system", err)
+
+
+@pytest.mark.parametrize("name", ["stdin", "a.json", "a.txt"])
+def test_records_on_several_lines_and_a_record_without_messages(tmp_path, name):
+    (tmp_path / name).write_text("\n".join(json.dumps(x, indent=2) for x in ({"messages": CHAT}, {"text": "abc"})))
+    assert documents.read("--text", tmp_path / name) == [CHAT, "abc"]
     (tmp_path / "text").write_text('{"messages": [], "text": "abc"}')
     assert documents.read("--text", tmp_path / "text") == ["abc"]
 
