@@ -258,6 +258,15 @@ def test_the_command_line(tmp_path, capsys):
     assert "on cpu, as rank 0 of 2, in" in notes
 
 
+def test_sigterm_is_left_to_rank_0(tmp_path):
+    """A server that systemd stops needs its ranks to finish its requests."""
+    model = nybble.load(write_chat_model(tmp_path), device="cpu", tensor_parallel=2)
+    before = model.generate("Hi", max_tokens=3)
+    (pid,) = followers(model)
+    os.kill(pid, signal.SIGTERM)
+    assert model.generate("Hi", max_tokens=3) == before
+
+
 def test_a_server_whose_rank_dies(tmp_path):
     flags, body = ("--device", "cpu", "--tensor-parallel", 2), {"prompt": "Hi", "max_tokens": 3}
     with Server(tmp_path / "server", write_chat_model(tmp_path / "model"), *flags, scripted=False) as server:

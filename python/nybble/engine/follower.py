@@ -1,6 +1,7 @@
 """A rank other than 0. It loads its share of the model, and then does to its own pools and graphs what rank 0 does."""
 
 import os
+import signal
 import sys
 import threading
 import time
@@ -91,6 +92,7 @@ class Follower:
 
 def main() -> None:
     rank, descriptor, parent = map(int, sys.argv[1:4])
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # systemd sends it to every process, and rank 0 may want to drain
     threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
     warnings.simplefilter("ignore")  # rank 0 gives the same
     try:
