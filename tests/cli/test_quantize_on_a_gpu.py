@@ -2,14 +2,19 @@
 
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 
+import nybble
 from cli.test_quantize_calibration import CONFIG, divergences, formats, uneven_arrays
 from cli.test_quantize_experts import CONFIGS as MIXTURES
+from cli.test_quantize_results import oracle_for
 from nybble.quantization import calibration, conversion, job, samples
 from nybble.quantization.gpu_layerwise import GpuLayerwise
 from nybble.runtime import driver
+from support.accuracy import Case
 from support.command_line import run_command
+from support.models import random_tokens
 from support.quantizing import bf16_arrays, contents, exit_status, quantized, write_source
 
 TEXT = "".join(chr(33 + i * i % 251 % 90) for i in range(400))
@@ -64,6 +69,19 @@ def test_a_budget_goes_where_the_cpu_puts_it(device, text, tmp_path):
     for name in ("embed_tokens", *(f"layers.1.mlp.{part}_proj" for part in ("gate", "up", "down"))):
         assert on_gpu[f"model.{name}.weight"] == on_cpu[f"model.{name}.weight"] == "int8"
     assert on_gpu["model.layers.0.mlp.up_proj.weight"] == "int4"
+
+
+@pytest.mark.parametrize(("format", "flags"), [("nvfp4", []), ("int4", []), ("nvfp4", ["--bits", 6.5])])
+def test_the_result_runs_in_the_megakernel(device, text, tmp_path, format, flags):
+    source = write_source(tmp_path / "source", config := CONFIG | {"tie_word_embeddings": True})
+    folder = quantized(source, tmp_path / "out", format, *text, *flags, "--device", "cpu")
+    assert set(formats(folder).values()) == {format, *(["int8"] if flags else [])}
+    case, model = (
+        Case.of(config, oracle_for(folder, config), random_tokens(config, 8)),
+        nybble.load(folder, device="cuda"),
+    )
+    assert model.blocks
+    case.check(np.stack([*map(model.context(8).step, case.tokens)]))
 
 
 def test_a_resumed_run_gives_the_same_bytes_and_the_cpu_does_not_take_it_up(device, source, tmp_path, monkeypatch):

@@ -57,13 +57,17 @@ def assert_same_weights(folder, model, rename=lambda name: name):
             np.testing.assert_allclose(actual, values_of(tensor), rtol=relative, atol=subnormal, err_msg=name)
 
 
-def assert_nybble_runs(folder, config):
-    """Against transformers in float32, holding the same values."""
+def oracle_for(folder, config):
+    """transformers in float32, holding the same values."""
     tensors = {name.replace("language_model.", ""): tensor for name, tensor in nybble.open_checkpoint(folder).items()}
     oracle = random_model(config | {"tie_word_embeddings": HEAD not in tensors})
     for name, array in arrays_of(oracle).items():
         array.copy_(torch.tensor(values_of(tensors[name if name in tensors else name.removeprefix("model.")])))
-    tokens = random_tokens(config, 24)
+    return oracle
+
+
+def assert_nybble_runs(folder, config):
+    oracle, tokens = oracle_for(folder, config), random_tokens(config, 24)
     logits = nybble.load(folder, device="cpu").context(24).prefill(tokens, all_logits=True)
     assert relative_error(logits, oracle_logits(oracle, tokens)) < 1e-3
 

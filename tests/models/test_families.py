@@ -23,6 +23,7 @@ from support.engine import emulated
 from support.errors import refused
 from support.families import FAMILIES, YARN
 from support.models import arrays_of, oracle_logits, random_model, random_tokens, relative_error
+from support.replies import check_in_a_batch
 
 FROM_GRAPHS = {
     **dict.fromkeys(["gemma4-small", "gemma4-experts", "gemma4_unified"], "no phases for"),
@@ -252,6 +253,11 @@ def test_from_graphs(device, name, monkeypatch):
     case = case_of(name)
     context = case.model().context(120)
     case.check(np.stack([*context.prefill(case.tokens[:108], all_logits=True), *map(context.step, case.tokens[108:])]))
+
+
+@pytest.mark.parametrize("name", ["minimax_m2", "deepseek_v3", "glm4_moe_lite", "kimi_linear"])
+def test_in_a_batch_from_graphs(device, name):
+    check_in_a_batch(case_of(name), [1, 9, 64] if emulated(device) else [1, 9, 31, 63, 64, 65, 90, 109])
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name not in FROM_GRAPHS])

@@ -22,7 +22,7 @@ from support.errors import refused
 from support.families import FAMILIES
 from support.models import arrays_of, oracle_logits, random_model, random_tokens, relative_error
 from support.quantizing import quantized
-from support.replies import check_reply, load
+from support.replies import check_in_a_batch, check_reply, load
 
 V4, GLM = FAMILIES["deepseek_v4"], FAMILIES["glm5_next"]
 both = pytest.mark.parametrize("config", [V4, GLM], ids=["deepseek_v4", "glm5_next"])
@@ -125,6 +125,12 @@ def test_from_graphs(device, name):
     context, first = case.model().context(), len(case.tokens) - 3
     rows = [*context.prefill(case.tokens[:first], all_logits=True), *map(context.step, case.tokens[first:])]
     case.check(np.stack(rows))
+
+
+@pytest.mark.parametrize("name", ["deepseek_v4", "glm5_next"])
+def test_a_batch_on_both_sides_of_the_budget(device, name):
+    lengths = [3, 23, 24] if emulated(device) else [1, 3, 24, 63, 64, 100, 127, 129]
+    check_in_a_batch(case_of(name, lengths[-1] + 1), lengths)
 
 
 @both

@@ -22,13 +22,14 @@ from nybble.models import describe
 from support import shapes
 from support.accuracy import Case, in_bf16
 from support.checkpoints import write_model
+from support.engine import emulated
 from support.errors import refused
 from support.models import arrays_of, oracle_logits, random_model, relative_error
 from support.mtp import DRAFTS, draft_logits, started
 from support.quantizing import exit_status, quantized
 from support.qwen4 import CONFIGS, case_of, expected_drafts, oracle_of, tokens_with_eos, write_with_head
 from support.ranks import logits_of, on_cpu_ranks
-from support.replies import check_reply
+from support.replies import check_in_a_batch, check_reply
 
 NEXT = "qwen4_exp"
 TABLE = "model.layers.1.ple.ple_embedding."
@@ -284,6 +285,11 @@ def test_from_graphs(device, name):
     context = case.model().context(70)
     chunks = (context.prefill(part, all_logits=True) for part in (case.tokens[:50], case.tokens[50:65]))
     case.check(np.stack([*itertools.chain(*chunks), *map(context.step, case.tokens[65:])]))
+
+
+@each_model
+def test_a_batch_on_both_sides_of_the_budget(device, name):
+    check_in_a_batch(case_of(name, 68), [3, 23, 32] if emulated(device) else [1, 3, 19, 23, 32, 63, 64, 67])
 
 
 @pytest.mark.parametrize("device", ["emulated-70"], indirect=True)

@@ -1,5 +1,7 @@
 """transformers as the judge of a whole reply, and an engine that a test steps by hand."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 import transformers
@@ -93,3 +95,17 @@ def run_together(model, asked):
     for stream in streams:
         list(stream)
     return [stream.reply for stream in streams]
+
+
+def check_in_a_batch(case, lengths):
+    """Prompts of these lengths are read together, and then take a step together. Their next tokens are the case's."""
+    model, rows, steps = case.model(speculate=None), [], []
+    forward, vocabulary = model._backend.forward, range(case.logits.shape[1])
+    model._backend.forward = lambda segments, *rest: steps.append(segments) or forward(segments, *rest)
+    options = {"max_tokens": 2, "logprobs": len(vocabulary), "stop_tokens": ()}
+    asked = [(case.tokens[:n], options | {"logit_bias": {case.tokens[n]: 100.0}}) for n in lengths]
+    for reply in run_together(model, asked):
+        rows += [[each.top[token] for token in vocabulary] for each in reply.logprobs]
+    assert {(segment.start, segment.end) for segment in steps[-1]} == {(n, n + 1) for n in lengths}
+    expected = case.logits[[position for n in lengths for position in (n - 1, n)]]
+    replace(case, logits=expected).check(np.array(rows) + np.logaddexp.reduce(expected, 1, keepdims=True))
