@@ -132,3 +132,19 @@ def test_a_nan_within_a_launch_fails_that_request_alone(several):
 def test_a_mixture_and_the_oldest_tiers_take_one_token(device):
     assert not load(CONFIGS["granitemoe"], "cuda")[0]._backend.decoder.takes(2)
     assert load(CONFIGS["llama"], "cuda")[0]._backend.decoder.takes(2) == device.kernels.has_bf16
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1.0, "seed": 1, "min_p": 0.1}], ids=["alike", "unlike"])
+def test_two_requests_of_a_mixture_take_turns(device, monkeypatch, options):
+    positions, launch, config = [], Megakernel.launch, CONFIGS["granitemoe"]
+    monkeypatch.setattr(
+        Megakernel, "launch", lambda self, f: positions.append(f["sequences"][0]["position"]) or launch(self, f)
+    )
+    model, oracle = load(config, "cuda", speculate=None)
+    asked = [(random_tokens(config, n, n), {"max_tokens": 4} | own) for n, own in [(63, {}), (5, options)]]
+    replies = run_together(model, asked)
+    assert positions[:6] == [63, 5, 64, 6, 65, 7]
+    for (prompt, own), reply in zip(asked, replies, strict=True):
+        assert len(reply.tokens) == 4
+        check_reply(oracle, prompt, own, reply, "cuda")
+    assert is_idle(model)

@@ -20,6 +20,7 @@ from nybble.runtime.driver import Device
 
 _DRAFTERS = {None: Drafter.NONE, "ngram": Drafter.NGRAM, "mtp": Drafter.MTP}
 _MOST_IDLE_BYTES = 256 << 20  # of reading, which is about the least that the megakernel gains over a graph
+_MOST_TURNS = 2  # so few requests share few experts, and a launch for each is faster than a graph for all
 
 
 class Decoder:
@@ -41,6 +42,8 @@ class Decoder:
         stream = {"residual": mtp.hidden.address} if mtp else {}  # so that drafts can begin after any lone token
         self._one = Stepper(megakernel, self.most_steps, pages, {"logits": self.logits.address, **stream}, "decoding")
         self.several = RowStepper(gpu, vocab_size, self.most_steps, self.logits.address)
+        outputs = [{"logits": self.logits[row].address} for row in range(_MOST_TURNS * megakernel.plan.has_experts)]
+        self._turns = [Stepper(megakernel, 1, pages, each, "decoding") for each in outputs]
 
     def takes(self, tokens: int, drafter: str | None = None) -> bool:
         """So many in a step: of as many sequences, or with a drafter of one."""
@@ -51,12 +54,20 @@ class Decoder:
         idle_bytes = (len(lengths) * max(lengths) - sum(lengths)) * self._page_bytes // PAGE_TOKENS
         return idle_bytes <= _MOST_IDLE_BYTES and self.takes(len(lengths))
 
+    def takes_turns(self, sequences: int) -> bool:
+        """Whether a `step` of so many is best as a launch for each."""
+        return 1 < sequences <= len(self._turns)
+
     def step(self, segments: list[Segment], drawn: list[Drawn]) -> DeviceArray:
         """`Backend.forward` for one token of each segment, which leaves the sampling to the caller."""
         places = [(segment.start, place_of(segment, self._states)) for segment in segments]
         tokens = [segment.tokens[0] for segment in segments]
         if len(segments) == 1:
             self._one.enqueue_step(drawn[0].tokens if drawn else tokens[0], *places[0])
+        elif self.takes_turns(len(segments)):
+            on_device = {row + i: ids[i : i + 1] for row, ids in drawn for i in range(len(ids))}
+            for row, (token, place) in enumerate(zip(tokens, places, strict=True)):
+                self._turns[row].enqueue_step(on_device.get(row, token), *place)
         else:
             self.several.enqueue_step(self._planned(len(segments)), tokens, drawn, places)
         return self.logits
@@ -105,11 +116,12 @@ class Decoder:
     def check(self) -> None:
         """Raises, once, if a launch that has ended failed."""
         self.several.check()
-        if self._one.status:
+        if failed := [stepper for stepper in (self._one, *self._turns) if stepper.status]:
             try:
-                self._one.raise_for_status()
+                failed[0].raise_for_status()
             finally:
-                self._one.reset()
+                for stepper in failed:
+                    stepper.reset()
 
     def _planned(self, tokens: int, drafter: str | None = None) -> Megakernel:
         megakernel = self._megakernel.for_rows(Rows(tokens, _DRAFTERS[drafter]))

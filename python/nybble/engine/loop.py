@@ -291,8 +291,9 @@ class Engine:
         return None
 
     def _forward(self, step: Step, drawn: list[Drawn]) -> Array:
-        decoder = self._backend.decoder
-        if decoder and step.rows[0].phase is Phase.DECODE and decoder.suits([row.length for row in step.rows]):
+        decoder, rows = self._backend.decoder, step.rows
+        decodes = rows[0].phase is Phase.DECODE
+        if decoder and decodes and (decoder.takes_turns(len(rows)) or decoder.suits([row.length for row in rows])):
             return decoder.step(step.segments, drawn)
         return self._backend.forward(step.segments, step.scores, drawn)
 

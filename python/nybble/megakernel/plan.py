@@ -147,6 +147,10 @@ class Plan:
         """It needs no other `vectors` than this one."""
         return Plan(*self._arguments, (self, rows))
 
+    @property
+    def has_experts(self) -> bool:
+        return any(phase["kind"] == Kind.ROUTER for phase in self._phases)
+
     def vectors(self) -> list[Vector]:
         """What `phases` needs an address for, besides the layers' own."""
         return list(self._vectors.values())
