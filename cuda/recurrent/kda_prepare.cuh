@@ -15,7 +15,7 @@ struct PrepareMemory {
   union {
     float4 decays[kSteps][2][kWarpThreads];  // each thread's own tiles, until the last step
     struct {
-      alignas(16) float lower[kDeltaChunk][kDeltaChunk + 4];  // as in delta::PrepareMemory
+      alignas(16) delta::Columns lower;
       uint8_t inverse[kDeltaChunk * kDeltaChunk * 2];
     } solving;
   };
@@ -79,8 +79,7 @@ class Preparer {
       if (back <= warp_) store(earlier_[back - 1], warp_ - back);
     __syncthreads();
     const SharedMatrix<kDeltaChunk> inverse = {memory_.solving.inverse, lane_};
-    if (threadIdx.x < kDeltaChunk) delta::invert(memory_.solving.lower, memory_.beta, inverse, threadIdx.x);
-    __syncthreads();
+    delta::invert(memory_.solving.lower, memory_.beta, inverse, warp_);
     delta::store_triangle(prepared_.writes, inverse, warp_);
   }
 

@@ -8,9 +8,11 @@
 
 namespace nybble::delta {
 
+using Columns = float[kDeltaChunk][kDeltaChunk + 4];  // the padding spreads them over the banks
+
 struct PrepareMemory {
   uint8_t keys[kKeyBytes], queries[kKeyBytes];
-  alignas(16) float lower[kDeltaChunk][kDeltaChunk + 4];  // A, by columns. The padding spreads them over the banks.
+  alignas(16) Columns lower;  // A
   float running[kDeltaChunk], beta[kDeltaChunk];
   float scales[2][kDeltaChunk];  // of keys and of queries
 };
@@ -19,33 +21,29 @@ struct PrepareMemory {
 // repeat, each write undoes the one before, and any difference between the two would add up.
 NYBBLE_DEVICE float rounded_beta(float beta) { return Native::value(Native::pack(beta, 0.0f) & 0xffff); }
 
-// One warp, with two tokens to a lane. Those past the end neither decay nor write.
-NYBBLE_DEVICE void load_gates(const Head& head, Chunk chunk, int lane, PrepareMemory& memory) {
+// A thread for each token's decay, and one for its beta. Tokens past the end neither decay nor write.
+NYBBLE_DEVICE void load_gates(const Head& head, Chunk chunk, PrepareMemory& memory) {
   constexpr float kForgotten = -60.0f;  // lower values change nothing, but would cost the running sum its precision
   const DeltaRuleParams& p = head.p;
-  float g[2] = {};
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const int sequence = head.span.sequence, token = chunk.first + 2 * lane + i;
-    float beta = 0;
-    if (2 * lane + i < chunk.count) {
-      g[i] = load_float(p.log_decay.data, p.log_decay_dtype, p.log_decay.offset(sequence, token, head.value_head));
-      beta = load_float(p.beta.data, p.beta_dtype, p.beta.offset(sequence, token, head.value_head));
-      if (p.a_log.data) {
-        g[i] = -fast_exp(p.a_log(0, head.value_head)) * softplus(g[i] + p.dt_bias(0, head.value_head));
-        beta = sigmoid(beta);
-      }
-    }
-    memory.beta[2 * lane + i] = rounded_beta(beta);
-    g[i] = g[i] < kForgotten ? kForgotten : g[i];
+  const int own = threadIdx.x % kDeltaChunk;
+  auto load = [&](const Heads<const void>& gates, Dtype dtype) {
+    const int token = chunk.first + least(own, chunk.count - 1);
+    return load_float(gates.data, dtype, gates.offset(head.span.sequence, token, head.value_head));
+  };
+  if (threadIdx.x < kDeltaChunk) {
+    float g = load(p.log_decay, p.log_decay_dtype);
+    if (p.a_log.data) g = -fast_exp(p.a_log(0, head.value_head)) * softplus(g + p.dt_bias(0, head.value_head));
+    memory.running[own] = own >= chunk.count ? 0.0f : g < kForgotten ? kForgotten : g;
+  } else {
+    const float beta = load(p.beta, p.beta_dtype);
+    memory.beta[own] = own < chunk.count ? rounded_beta(p.a_log.data ? sigmoid(beta) : beta) : 0.0f;
   }
-  float sum = g[0] + g[1];
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const float earlier = __shfl_sync(kAllLanes, sum, (lane - distance) & 31);
-    if (lane >= distance) sum += earlier;
-  }
-  memory.running[2 * lane] = sum - g[1], memory.running[2 * lane + 1] = sum;
+}
+
+// One warp, with two tokens to a lane.
+NYBBLE_DEVICE void accumulate_decays(float* running, int lane) {
+  const float second = running[2 * lane + 1], sum = warp_prefix_sum(running[2 * lane] + second, lane);
+  running[2 * lane] = sum - second, running[2 * lane + 1] = sum;
 }
 
 NYBBLE_DEVICE float inverse_length(const Keys& matrix, int row) {
@@ -84,26 +82,59 @@ NYBBLE_DEVICE void overlap_tile(PrepareMemory& memory, Prepared& prepared, int d
   prepared.reads(down, across, lane) = rounded;
 }
 
-// A thread finds one column by substitution. It is in fp32, since with similar keys the terms nearly cancel.
-NYBBLE_DEVICE void invert(const float (&lower)[kDeltaChunk][kDeltaChunk + 4], const float* betas,
-                          const SharedMatrix<kDeltaChunk>& inverse, int column) {
-  const float beta = betas[column];
-  float x[kDeltaChunk];
+// X = (I + A)^-1 diag(beta), by the whole block, and in fp32, since with similar keys the terms nearly cancel. In
+// quarters, with L = I + A, three warps find X11, X22 and W = L22^-1 L21 by substitution, a column to a thread. Then
+// X21 = -W X11 is a plain product. W and X11 take the places of L21 and L11.
+NYBBLE_DEVICE void invert(Columns& lower, const float* betas, const SharedMatrix<kDeltaChunk>& inverse, int warp) {
+  constexpr int kHalf = kDeltaChunk / 2, kOwnRows = kHalf / kTiles;
+  auto four = [](float& first) -> float4& { return reinterpret_cast<float4&>(first); };
+  const int lane = inverse.lane;
+  alignas(16) float x[kHalf];
+  if (warp < 3) {
+    const bool finds_w = warp == 2;
+    const int corner = warp ? kHalf : 0;
+    const float beta = betas[corner + lane];
 #pragma unroll
-  for (int i = 0; i < kDeltaChunk; ++i) x[i] = i == column ? beta : 0.0f;
+    for (int i = 0; i < kHalf; ++i) x[i] = i == lane ? beta : 0.0f;
 #pragma unroll
-  for (int j = 0; j < kDeltaChunk; ++j) {
+    for (int i = 0; i < kHalf; i += 4)
+      if (finds_w) four(x[i]) = four(lower[lane][kHalf + i]);
 #pragma unroll
-    for (int i = (j + 1) / 4 * 4; i < kDeltaChunk; i += 4) {
-      const float4 a = *reinterpret_cast<const float4*>(&lower[j][i]);
-      if (i > j) x[i] -= a.x * x[j];
-      if (i + 1 > j) x[i + 1] -= a.y * x[j];
-      if (i + 2 > j) x[i + 2] -= a.z * x[j];
-      x[i + 3] -= a.w * x[j];
+    for (int j = 0; j < kHalf; ++j) {
+#pragma unroll
+      for (int i = (j + 1) / 4 * 4; i < kHalf; i += 4) {
+        const float4 a = four(lower[corner + j][corner + i]);
+        if (i > j) x[i] -= a.x * x[j];
+        if (i + 1 > j) x[i + 1] -= a.y * x[j];
+        if (i + 2 > j) x[i + 2] -= a.z * x[j];
+        x[i + 3] -= a.w * x[j];
+      }
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kHalf; i += 4)
+      if (warp != 1) four(lower[lane][corner + i]) = four(x[i]);
+#pragma unroll
+    for (int i = 0; i < kHalf; ++i)
+      if (!finds_w) *inverse.at(corner + i, corner + lane) = Native::pack(x[i], 0.0f);
+  }
+  __syncthreads();
+
+  const int first = kHalf + warp * kOwnRows;
+  float sums[kOwnRows] = {};
+#pragma unroll 2
+  for (int k = 0; k < kHalf; k += 4) {
+    four(x[0]) = four(lower[lane][k]);
+#pragma unroll
+    for (int n = 0; n < kOwnRows; ++n) {
+      const int j = n / 2, i = n % 2 * 4;
+      const float4 w = four(lower[k + j][first + i]);
+      sums[i] -= w.x * x[j], sums[i + 1] -= w.y * x[j], sums[i + 2] -= w.z * x[j], sums[i + 3] -= w.w * x[j];
     }
   }
 #pragma unroll
-  for (int i = 0; i < kDeltaChunk; ++i) *inverse.at(i, column) = Native::pack(x[i], 0.0f);
+  for (int i = 0; i < kOwnRows; ++i) *inverse.at(first + i, lane) = Native::pack(sums[i], 0.0f);
+  __syncthreads();
 }
 
 NYBBLE_DEVICE void store_triangle(Triangle& triangle, const SharedMatrix<kDeltaChunk>& matrix, int warp) {
@@ -149,28 +180,30 @@ __global__ void __launch_bounds__(delta::kWarpThreads, Arch::kAsyncCopy ? 4 : 1)
 
   head.request_keys(memory.keys, chunk, threadIdx.x);
   ptx::commit_pieces();
-  if (warp == 0) load_gates(head, chunk, lane, memory);
+  load_gates(head, chunk, memory);
   ptx::wait_for_pieces<0>();
   __syncthreads();
 
+  if (warp == 0) accumulate_decays(memory.running, lane);
   const bool is_query = threadIdx.x >= kDeltaChunk;
   const float length = p.normalize ? inverse_length({is_query ? memory.queries : memory.keys}, token) : 1.0f;
   memory.scales[is_query][token] = is_query ? length * p.scale : length;
   __syncthreads();
 
 #pragma unroll 1
-  for (int across = 0; across <= warp; ++across) overlap_tile(memory, prepared, warp, across, lane);
-  __syncthreads();
-
-  const SharedMatrix<kDeltaChunk> inverse = {memory.keys, lane};
+  for (int i = warp; i < kTiles * (kTiles + 1) / 2; i += kTiles) {
+    const int down = (i >= 1) + (i >= 3) + (i >= 6);
+    overlap_tile(memory, prepared, down, i - down * (down + 1) / 2, lane);
+  }
   if (is_query) {
     const float running = memory.running[token], last = memory.running[kDeltaChunk - 1], key = memory.scales[0][token];
     prepared.factors[token] = {fast_exp(running) * key, fast_exp(running) * memory.scales[1][token],
                                fast_exp(last - running) * key, fast_exp(last)};
-  } else {
-    invert(memory.lower, memory.beta, inverse, token);
   }
   __syncthreads();
+
+  const SharedMatrix<kDeltaChunk> inverse = {memory.keys, lane};
+  invert(memory.lower, memory.beta, inverse, warp);
   store_triangle(prepared.writes, inverse, warp);
 }
 
