@@ -1,7 +1,7 @@
 // Logits of chosen rows, from the weight's exact values.
 //
 // Four lanes dequantize one block of one row. A thread block has either one row, so that all its loads are in flight at
-// once, or one tile of 8, whose rows lie together in memory. A plain matrix has a kernel of its own.
+// once, or one tile of 8, whose rows lie together in memory. A plain matrix has kernels of its own.
 #include "arch.cuh"
 #include "ptx/cluster.cuh"
 #include "rows/vec8.cuh"
@@ -12,7 +12,8 @@
 namespace nybble::NYBBLE_TIER {
 namespace {
 
-constexpr int kMostIndexedThreads = 512;
+constexpr int kMostIndexedThreads = 512, kMostPlainThreads = 1024;
+constexpr int kPlainLoads = 2;  // that a thread has in flight
 
 // A lane's part of the product of one block.
 template <class L, class T>
@@ -75,44 +76,79 @@ __global__ void __launch_bounds__(kMostIndexedThreads) indexed_kernel(const __gr
   if (p.group_rows) p.group_ids[int64_t{token} * p.y.columns + column] = exists ? row + p.first_id : -1;
 }
 
-template <bool kPairs>
-__global__ void __launch_bounds__(kMostIndexedThreads) plain_kernel(const __grid_constant__ IndexedParams p) {
+// Each line of a kernel's parameters costs a trip to L2 when it is first read, so these are few.
+struct AlignedLaunch {
+  const uint4 *matrix, *x;
+  float* y;
+  int matrix_stride, x_stride, y_stride, pieces;
+  int first_id, rows;
+  Indices ids;
+};
+
+// For a plain matrix of x's type, both aligned. Its time is that of two trips to memory, for the id and for the row.
+template <class T>
+__global__ void __launch_bounds__(kMostPlainThreads) aligned_kernel(const __grid_constant__ AlignedLaunch p) {
+  const int token = blockIdx.x / p.ids.columns, index = blockIdx.x % p.ids.columns;
+  const uint4* x = p.x + int64_t{token} * p.x_stride;
+  const int64_t at = (token * p.ids.row_stride + index * p.ids.column_stride) * (1 + p.ids.is_wide);
+  const int32_t* id = static_cast<const int32_t*>(p.ids.data) + at;
+  if (threadIdx.x == 0) ptx::prefetch_to_l2(id), ptx::prefetch_to_l2(x);
+  ptx::follow_previous_kernel();
+  const int64_t row = (p.ids.is_wide ? *reinterpret_cast<const int64_t*>(id) : *id) - p.first_id;
+  const uint4* w = p.matrix + row * p.matrix_stride;
+  const int pieces = row >= 0 && row < p.rows ? p.pieces : 0;
+  float sum = 0;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < pieces; first += kPlainLoads * blockDim.x) {
+    uint4 xs[kPlainLoads] = {}, ws[kPlainLoads] = {};
+#pragma unroll
+    for (int i = 0, piece = first; i < kPlainLoads; ++i, piece += blockDim.x)
+      if (piece < pieces) ws[i] = __ldcg(w + piece), xs[i] = x[piece];
+#pragma unroll
+    for (int i = 0; i < kPlainLoads; ++i)
+      sum += Vec8::of<T>(bit_cast<Words<4>>(ws[i])).dot(Vec8::of<T>(bit_cast<Words<4>>(xs[i])));
+  }
+  if (sum = block_sum(sum); threadIdx.x == 0) p.y[int64_t{token} * p.y_stride + index] = sum;
+}
+
+__global__ void __launch_bounds__(kMostPlainThreads) plain_kernel(const __grid_constant__ IndexedParams p) {
   const int token = blockIdx.x / p.ids.columns, index = blockIdx.x % p.ids.columns;
   ptx::follow_previous_kernel();
   const int64_t row = p.ids.raw(token, index) - p.first_id;
   float sum = 0;
   if (row >= 0 && row < p.rows) {
-    const Row<kPairs> x(p.x, token, p.columns), w(p.matrix, row, p.columns);
-    constexpr int kBatch = kPairs ? 4 : 1;  // loads in flight
+    const Row x(p.x, token, p.columns), w(p.matrix, row, p.columns);
 #pragma unroll 1
-    for (int first = threadIdx.x * 8; first < p.columns; first += kBatch * blockDim.x * 8) {
-      if constexpr (kPairs) {
-        Words<4> xs[kBatch], ws[kBatch];
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i)
-          ws[i] = w.pairs(first + i * blockDim.x * 8), xs[i] = x.pairs(first + i * blockDim.x * 8);
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) sum += Vec8::of(ws[i], p.matrix.dtype).dot(Vec8::of(xs[i], p.x.dtype));
-      } else {
-        sum += w[first].dot(x[first]);
-      }
-    }
+    for (int column = threadIdx.x * 8; column < p.columns; column += blockDim.x * 8) sum += w[column].dot(x[column]);
   }
   if (sum = block_sum(sum); threadIdx.x == 0)
     store_float(static_cast<uint8_t*>(p.y.data) + token * p.y.stride, Dtype::kFloat32, index, sum);
+}
+
+void of_plain_matrix(const IndexedParams& p, int64_t blocks, Stream stream) {
+  const int threads = least(round_up(ceil_div(p.columns, 8 * kPlainLoads), 32), kMostPlainThreads);
+  const Grid grid = {.blocks = blocks, .threads = threads, .shared_bytes = 128, .overlaps = Arch::kClusters};
+  const bool is_aligned = p.x.is_aligned(p.columns) && p.matrix.is_aligned(p.columns);
+  if (!is_aligned || p.x.dtype != p.matrix.dtype || int(p.y.stride) != p.y.stride)
+    return launch_kernel<plain_kernel>("indexed_logits", p, grid, stream);
+  const AlignedLaunch launch = {.matrix = static_cast<const uint4*>(p.matrix.data),
+                                .x = static_cast<const uint4*>(p.x.data),
+                                .y = static_cast<float*>(p.y.data),
+                                .matrix_stride = int(p.matrix.row_stride / 8),
+                                .x_stride = int(p.x.row_stride / 8),
+                                .y_stride = int(p.y.stride / 4),
+                                .pieces = p.columns / 8,
+                                .first_id = p.first_id,
+                                .rows = p.rows,
+                                .ids = p.ids};
+  visit_half(p.x.dtype, [&]<class T>(T) { launch_kernel<aligned_kernel<T>>("indexed_logits", launch, grid, stream); });
 }
 
 }  // namespace
 
 void indexed_logits(const IndexedParams& p, Stream stream) {
   const int64_t blocks = int64_t{p.tokens} * p.ids.columns * greatest(p.group_rows / kTileRows, 1);
-  if (!p.w.blocks) {
-    const int threads = least(round_up(ceil_div(p.columns, 32), 32), kMostIndexedThreads);
-    const Grid grid = {.blocks = blocks, .threads = threads, .shared_bytes = 128, .overlaps = Arch::kClusters};
-    if (p.x.has_pairs(p.columns) && p.matrix.has_pairs(p.columns))
-      return launch_kernel<plain_kernel<true>>("indexed_logits", p, grid, stream);
-    return launch_kernel<plain_kernel<false>>("indexed_logits", p, grid, stream);
-  }
+  if (!p.w.blocks) return of_plain_matrix(p, blocks, stream);
   const int lanes = !p.group_rows                                 ? 4
                     : blocks > 2 * multiprocessors(stream.device) ? 16
                                                                   : 32;  // for a block of columns
