@@ -60,22 +60,39 @@ __global__ void __launch_bounds__(kMostRowThreads)
   });
 }
 
-// With few rows the time is that of a thread's own instructions and trips to memory. So where each has one piece, all
-// in 16 bits, this makes one trip with a fraction of the code.
+// With few rows the time is that of a thread's own instructions and trips to memory. So where each has one piece, and
+// all are aligned, this makes one trip with a fraction of the code. x and the gate have 16 bits. With kFloats the
+// weight and any residual are float32, and otherwise the weight has 16 bits too.
+template <bool kFloats>
 __global__ void __launch_bounds__(kMostRowThreads)
     short_norm_kernel(const __grid_constant__ WithThreadGroups<NormLaunch> p) {
   const ThreadGroup thread_group(p.thread_groups, p.rows, p.columns);
   auto row_of = [&](const Strided& matrix) { return Row<true>(matrix, thread_group.row, matrix.data ? p.columns : 0); };
   const Row<true> x = row_of(p.x), weight = row_of(p.weight), gate = row_of(p.gate);
   const int column = thread_group.rank * 8;
-  x.prefetch(column), weight.prefetch(column), gate.prefetch(column);
+  auto floats_of = [&](const Strided& matrix) {
+    const float* own = static_cast<const float*>(matrix.data) + matrix.offset(thread_group.row) + column;
+    return kFloats && matrix.data && column < p.columns ? own : nullptr;
+  };
+  const float *float_weight = floats_of(p.weight), *residual = floats_of(p.residual);
+  if (!kFloats) x.prefetch(column), weight.prefetch(column), gate.prefetch(column);
+  if (float_weight && blockIdx.x < 8) ptx::prefetch_to_l2(float_weight);
   ptx::follow_previous_kernel();
-  const Words<4> pairs[] = {x.pairs(column), weight.pairs(column), gate.pairs(column)};
+
+  const Words<4> pairs[] = {x.pairs(column), kFloats ? Words<4>{} : weight.pairs(column), gate.pairs(column)};
+  const Vec8 floats[] = {float_weight ? Vec8::of(float_weight) : Vec8{}, residual ? Vec8::of(residual) : Vec8{}};
   Vec8 y = Vec8::of(pairs[0], p.x.dtype);
+  if (residual) y = floats[1].plus(y);
+  if (residual && thread_group.is_real) y.store(p.sum, thread_group.row, column);
   y = y * rsqrtf(thread_group.sum(y.squares()) * ptx::reciprocal(p.columns) + p.eps);
-  if (p.weight.data) y = weighted(p, y, Vec8::of(pairs[1], p.weight.dtype));
+  if (p.weight.data) y = weighted(p, y, kFloats ? floats[0] : Vec8::of(pairs[1], p.weight.dtype));
   if (p.gate.data) y = gated(p, y, Vec8::of(pairs[2], p.gate.dtype));
   if (thread_group.is_real) y.store(p.y, thread_group.row, column);
+}
+
+bool has_aligned_floats(const Strided& x) {
+  return x.dtype == Dtype::kFloat32 && x.column_stride == 1 &&
+         (reinterpret_cast<uintptr_t>(x.data) | 4 * (x.row_stride | x.leap)) % 16 == 0;
 }
 
 struct SandwichLaunch : SandwichParams {
@@ -126,9 +143,14 @@ void rms_norm(const NormParams& params, Stream stream) {
   const NormLaunch p = {params, strided(params.sum)};
   const RowWork work = {.columns = p.columns, .reduces = true, .pieces = p.gate.data || p.residual.data ? 2 : 4};
   auto has_pairs = [&](const Strided& x) { return !x.data || x.has_pairs(p.columns); };
-  const bool is_short = p.columns <= 8 * kMostRowThreads && !are_many(p.rows, p.columns, stream) && !p.residual.data;
-  if (is_short && has_pairs(p.x) && has_pairs(p.weight) && has_pairs(p.gate))
-    return launch_thread_groups<short_norm_kernel>("rms_norm", p, work, stream);
+  auto has_floats = [&](const Strided& x) { return !x.data || has_aligned_floats(x); };
+  const bool is_short = p.columns <= 8 * kMostRowThreads && !are_many(p.rows, p.columns, stream) && !p.logits.data;
+  if (is_short && has_pairs(p.x) && has_pairs(p.gate)) {
+    if (has_pairs(p.weight) && !p.residual.data)
+      return launch_thread_groups<short_norm_kernel<false>>("rms_norm", p, work, stream);
+    if (has_floats(p.weight) && has_floats(p.residual))
+      return launch_thread_groups<short_norm_kernel<true>>("rms_norm", p, work, stream);
+  }
   if (p.x.has_pairs(p.columns)) return launch_thread_groups<rms_norm_kernel<true>>("rms_norm", p, work, stream);
   launch_thread_groups<rms_norm_kernel<false>>("rms_norm", p, work, stream);
 }
