@@ -3,7 +3,7 @@
 from collections.abc import Container
 from dataclasses import dataclass, is_dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from nybble.frameworks import Array
 from nybble.layers.batch import Batch, Cache
@@ -121,6 +121,11 @@ class Architecture:
         """Without the model itself: that would be a reference cycle, and keep its weights until the next collection."""
         return [part for item in vars(self).values() if item is not self.mtp for part in _parts(item)]
 
+    @cached_property
+    def found(self) -> dict[type, list[Any]]:
+        """The results of `find`, which loading asks dozens of times."""
+        return {}
+
     def tensors(self) -> list[Tensor]:
         """Every tensor that the model reads, once each."""
         return list(dict.fromkeys(find(Tensor, self)))
@@ -132,7 +137,11 @@ class Architecture:
 
 def find(kind: type[_Part], node: object) -> list[_Part]:
     """All parts of some kind within a layer or a model, in order. One that is shared comes several times."""
-    return [part for part in (node.parts if isinstance(node, Architecture) else _parts(node)) if isinstance(part, kind)]
+    if not isinstance(node, Architecture):
+        return [part for part in _parts(node) if isinstance(part, kind)]
+    if kind not in node.found:
+        node.found[kind] = [part for part in node.parts if isinstance(part, kind)]
+    return node.found[kind].copy()
 
 
 def _parts(node: object) -> list[object]:

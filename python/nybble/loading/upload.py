@@ -153,13 +153,15 @@ class Uploader:
         if matrix.order:
             self._device.upload(matrix.order, np.frombuffer(matrix.storage.order, np.int32))
 
-    def _copy(self, matrix: Matrix, runs: list[_Run], data: Array, factors: Array) -> None:
-        """The runs follow each other in the source."""
+    def _copy(self, matrix: Matrix, runs: list[_Run], data: Array | None, factors: Array) -> None:
+        """The runs follow each other in the source. `data` is None if it is in place."""
         step = 2 if matrix.interleaved else 1
         for array, target, size in (
             (data, matrix.data, matrix.storage.tile_bytes),
             (factors, matrix.factors, _TILE_FACTOR_BYTES),
         ):
+            if array is None:
+                continue
             on_host = not self._holds(array)
             source = np.ascontiguousarray(frameworks.to_numpy(array)) if on_host else self._borrowed(array)
             address = source.ctypes.data if isinstance(source, np.ndarray) else source.address
@@ -179,14 +181,20 @@ class Uploader:
                 start, count = run.first_row + first, min(most_rows, run.rows - first)
                 chunk = rows if count == len(rows) else rows[start : start + count]
                 tile = run.tile + first // TILE_ROWS * (2 if matrix.interleaved else 1)
+                out = None if matrix.interleaved else self._tiles(matrix, tile, -(-count // TILE_ROWS))
                 with self._arena.serving():
-                    tiled = self._tiled(
-                        chunk if isinstance(chunk, DeviceArray) else self._put(chunk), matrix.storage.layout
+                    data, factors = self._tiled(
+                        chunk if isinstance(chunk, DeviceArray) else self._put(chunk), matrix.storage.layout, out
                     )
-                self._copy(matrix, [_Run(0, 0, len(chunk), tile)], *tiled)
+                self._copy(matrix, [_Run(0, 0, count, tile)], data if out is None else None, factors)
                 self._advance()
 
-    def _tiled(self, rows: DeviceArray, layout: int) -> tuple[Array, ...]:
+    def _tiles(self, matrix: Matrix, first: int, count: int) -> DeviceArray:
+        storage = matrix.storage
+        shape = count, storage.blocks, storage.block_bytes
+        return DeviceArray(matrix.data + first * storage.tile_bytes, shape, "uint8", self._device.index, None)
+
+    def _tiled(self, rows: DeviceArray, layout: int, out: DeviceArray | None) -> tuple[Array, ...]:
         """For fp16, a power of two brings each row's peak into [2^14, 2^15), so that no bf16 is too large or small."""
         if layout == BF16:
             multipliers = self._ones.get(len(rows)) or self._put(np.ones(len(rows), np.float32))
@@ -194,7 +202,7 @@ class Uploader:
         else:
             self._device.download(peaks := np.empty(len(rows), np.float32), call("row_peaks", [rows], [])[0].address)
             multipliers = self._put(np.ldexp(np.float32(1), np.maximum(np.frexp(peaks)[1] - 15, -60)))
-        return call("quantize", [rows, multipliers], [layout, 0])
+        return call("quantize", [rows, multipliers], [layout, 0], out=out)
 
     def _holds(self, array: Array) -> bool:
         return (array.device if isinstance(array, DeviceArray) else frameworks.cuda_device(array)) == self._device.index
