@@ -45,6 +45,9 @@ def test_each_form_of_the_norm(tier, dtype):
     for other in BF16, F16, F32:
         check_norm(tier, x, weight.astype(BF16), residual=normal(3, 264, dtype=other, seed=3))
     check_norm(tier, x.astype(F32), residual=gate)
+    for options in {}, {"gate": gate}:
+        check_norm(tier, x, weight, offset=1.0, residual=normal(3, 264, dtype=F32, seed=3), **options)
+    check_norm(tier, x[:, :24], residual=normal(3, 24, dtype=F32, seed=3))  # several rows to a warp
 
 
 @pytest.mark.parametrize("out_dtype", [BF16, F16, F32], ids=str)

@@ -72,9 +72,13 @@ def test_every_format(tier, run, name, dtype):
     check_indexed(run, x[: 2 if emulated else 8], w, values, integers(0, n + 18, 9 if emulated else 200), first_id=9)
 
 
-@pytest.mark.parametrize(("k", "dtype"), [(1, BF16), (333, F16), (520, F32), (520, F16), (16392, BF16)], ids=str)
-def test_indexed_logits_of_an_array(run, k, dtype):
-    x, matrix = normal(2, k), (normal(11, k, dtype=F32, seed=1) / k**0.5).astype(dtype)
+@pytest.mark.parametrize(
+    ("k", "x_dtype", "dtype"),
+    [(1, BF16, BF16), (333, BF16, F16), (520, BF16, F32), (520, BF16, F16), (520, F16, F16), (16392, BF16, BF16)],
+    ids=str,
+)
+def test_indexed_logits_of_an_array(run, k, x_dtype, dtype):
+    x, matrix = normal(2, k, dtype=x_dtype), (normal(11, k, dtype=F32, seed=1) / k**0.5).astype(dtype)
     for view in (np.asarray, scattered):
         check_indexed(run, x, view(matrix), matrix.astype(F32), np.array([4, 5, 15, 16, *BAD_IDS[:4]]), first_id=5)
 
