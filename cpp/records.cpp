@@ -91,8 +91,8 @@ void bind_records(nb::module_& plan) {
   RECORD(Drafting, FIELD(drafter) FIELD(mtp_offset) FIELD(history))
   RECORD(Launch, FIELD(phases) FIELD(ranges) FIELD(exchange) FIELD(residual) FIELD(tokens) FIELD(residual_stride)
                  FIELD(phase_count) FIELD(vocabulary) FIELD(input_bytes) FIELD(slots) FIELD(laps_per_slot)
-                 FIELD(patience) FIELD(pages) FIELD(options) FIELD(sequences) FIELD(drafting) FIELD(steps)
-                 FIELD(prompt) FIELD(logits) FIELD(all_logits) FIELD(host_flags) FIELD(timeline))
+                 FIELD(patience) FIELD(pages) FIELD(options) FIELD(only_layout) FIELD(sequences) FIELD(drafting)
+                 FIELD(steps) FIELD(prompt) FIELD(logits) FIELD(all_logits) FIELD(host_flags) FIELD(timeline))
   // clang-format on
 }
 

@@ -9,19 +9,27 @@ namespace nybble {
 // The engine's dense matrices. As bf16 they have no factors.
 using NativeLayout = std::conditional_t<Arch::kBf16, layouts::bf16, layouts::fp16>;
 
-// Calls visitor(L{}) for a low-bit layout.
+struct AnyLayout {};
+
+// Calls visitor(L{}) for a low-bit layout, which the caller may know.
+template <class Known>
 NYBBLE_DEVICE void visit_low_bit(LayoutId id, auto visitor) {
-  switch (id) {
-    default:
+  if constexpr (!std::is_same_v<Known, AnyLayout>) {
+    visitor(Known{});
+  } else {
+    switch (id) {
+      default:
 #define NYBBLE_CASE(name, ...) \
   case LayoutId::name:         \
     return visitor(layouts::name{});
-      NYBBLE_LOW_BIT_LAYOUTS(NYBBLE_CASE)
+        NYBBLE_LOW_BIT_LAYOUTS(NYBBLE_CASE)
 #undef NYBBLE_CASE
+    }
   }
 }
 
 // One value of one of the engine's matrices.
+template <class Known>
 NYBBLE_DEVICE float weight_value(const WeightView& w, int row, int column) {
   if (w.layout == NativeLayout::kId) {
     const BlockRow<NativeLayout> source(w, 0, row, column / NativeLayout::kColumns);
@@ -30,7 +38,7 @@ NYBBLE_DEVICE float weight_value(const WeightView& w, int row, int column) {
   }
   const float multiplier = w.factors[row].multiplier;
   float value;
-  visit_low_bit(w.layout, [&]<class L>(L) {
+  visit_low_bit<Known>(w.layout, [&]<class L>(L) {
     using Reader = Dequantize<L, Native>;
     const BlockRow<L> source(w, 0, row, column / L::kColumns);
     const int lane = source.row * 4 + column / 2 % 4, pair = column % L::kColumns / 8;

@@ -44,7 +44,8 @@ struct Split {
   }
 
   // A block's passes take splits that lie far apart, since a short sequence reaches only the first few.
-  NYBBLE_DEVICE Split(const Launch& launch, const Task& task, int item, int step) : pool(V::kOptions ? task.pool : 0) {
+  NYBBLE_DEVICE Split(const Launch& launch, const Task& task, int item, int step)
+      : pool(V::kOptions || V::kSeveral ? task.pool : 0) {
     const Attention& p = task.attention;
     const int pair = V::kSeveral ? small_quotient(item, p.passes) : item,
               pass = V::kSeveral ? item - pair * p.passes : 0;
@@ -249,12 +250,13 @@ struct RunningSoftmax {
   }
 };
 
+// Returns whether this warp wrote to the cache.
 template <class V>
-NYBBLE_DEVICE void attend(Consumer& self, const Task& task, int item) {
+NYBBLE_DEVICE bool attend(Consumer& self, const Task& task, int item) {
   const Attention& p = task.attention;
   if constexpr (Arch::kVolta || V::kSeveral) self.forget_indices();  // they have many addresses to work out
   const Split<V> split(self.launch, task, item, self.step);
-  if (split.tiles == 0) return;
+  if (split.tiles == 0) return false;
   const int tile_shift = self.launch.pages[0].tile_shift;
   const bool wrote = receive_tokens(self, task, split), has_output = self.warp * 16 < p.head_dim;
   self.sync();
@@ -295,13 +297,15 @@ NYBBLE_DEVICE void attend(Consumer& self, const Task& task, int item) {
       if (column == 0) exchange.publish_copy(task.output, 0, at + p.head_dim, softmax.peak, total);
     }
   }
-  // The producer copies this tile again in the next step. The fence is slow, so it comes after the hand-off.
-  if (wrote) ptx::fence_global_for_copies();
+  return wrote;
 }
 
 template <class V>
 NYBBLE_DEVICE void run_attention(Consumer& self, const Task& task) {
-  for (int i = 0; i < task.range.count; ++i) attend<V>(self, task, task.range.first + i);
+  bool wrote = false;
+  for (int i = 0; i < task.range.count; ++i) wrote |= attend<V>(self, task, task.range.first + i);
+  // The producer copies that tile again in the next step. The fence is slow, so it comes after the last hand-off.
+  if (wrote) ptx::fence_global_for_copies();
 }
 
 }  // namespace nybble::megakernel

@@ -106,8 +106,10 @@ struct DequantizedChunk {
     for (int i = 0; i < kColumns / 8; ++i) pairs[i / 4][i % 4] = ptx::opaque(0);
   }
 
-  // A row's last chunk may have fewer blocks. Its last one then repeats, and meets zeros in the input.
-  NYBBLE_DEVICE void dequantize(const Gemv& p, const uint8_t* chunk, int part, int last, int lane) {
+  // A row's last chunk may have fewer blocks. Its last one then repeats, and meets zeros in the input. Layouts that
+  // leave registers to spare call halfway().
+  template <class Known>
+  NYBBLE_DEVICE void dequantize(const Gemv& p, const uint8_t* chunk, int part, int last, int lane, auto halfway) {
     if (is_dense(p)) {
 #pragma unroll
       for (int i = 0; i < kColumns / 32; ++i) {
@@ -120,11 +122,12 @@ struct DequantizedChunk {
       return;
     }
     const float gain = p.gain;
-    visit_low_bit(LayoutId{p.layout}, [&]<class L>(L) {
+    visit_low_bit<Known>(LayoutId{p.layout}, [&]<class L>(L) {
       using Table = typename L::Codes::Table;
       const GlobalTable<Table, Native> lookup = {lane};
 #pragma unroll
       for (int block = 0; block < kColumns / L::kColumns; ++block) {
+        if (kParts == 1 && kIsLight<L, Native> && 2 * block * L::kColumns == kColumns) halfway();
         Dequantizer<L, Native> dequantizer;
         dequantizer.load(chunk + least(part * kColumns / L::kColumns + block, last) * L::kBlockBytes, lane, gain);
 #pragma unroll
@@ -171,8 +174,9 @@ NYBBLE_DEVICE unsigned input_index(unsigned column) {
 }
 
 // Waits for one of a batch's `total` chunks, dequantizes it, and frees its part of the slot.
+template <class V>
 NYBBLE_DEVICE void take_chunk(DequantizedChunk& dequantized, const RingReader& ring, const Gemv& p,
-                              const Chunks& chunks, int chunk, int part, int total, int lane) {
+                              const Chunks& chunks, int chunk, int part, int total, int lane, auto halfway) {
   const int index = chunks.slot_of(chunk), first = index * chunks.per_slot();
   const Slot slot = ring.peek(index);
   const uint8_t* data = ring.data(slot) + (chunks.offset(chunk) - chunks.offset(first));
@@ -180,7 +184,7 @@ NYBBLE_DEVICE void take_chunk(DequantizedChunk& dequantized, const RingReader& r
   const int ranges = ptx::opaque(chunk == first ? kMaxSlotChunks - others : 1);
   if (index >= ring.slots()) ring.wait_until_free(slot);
   ring.wait_until_full(slot);
-  dequantized.dequantize(p, data, part, last, ptx::opaque(lane) & 31);
+  dequantized.dequantize<typename V::Layout>(p, data, part, last, ptx::opaque(lane) & 31, halfway);
   if (part + 1 < DequantizedChunk::kParts) return;
   ptx::fence_shared_for_copies();  // nothing has waited for the loads yet, and the next copy must not overtake them
   ring.release(slot, ranges, lane);

@@ -20,7 +20,7 @@ NYBBLE_DEVICE void run_embed(const Consumer& self, const Task& task, int id) {
 #pragma unroll 1
   for (int column = task.range.first * 8 + self.thread % kShare; column < end; column += kShare) {
     float* own = launch.residual + (token * launch.residual_stride + column);
-    float value = column < p.columns ? weight_value(p.view(), id, column) * p.scale : 0.0f;
+    float value = column < p.columns ? weight_value<typename V::Layout>(p.view(), id, column) * p.scale : 0.0f;
     self.exchange(token).tagged_store(task.output, column).publish(value);
     if (V::kSeveral && p.feeds_mtp) {
       const float hidden = own[control().stage.source * launch.residual_stride];

@@ -172,7 +172,7 @@ NYBBLE_DEVICE void finish_gemv(const EpilogueThread<V>& self, const Task& task) 
     Past pasts[V::kTokens];
     for_each_token<V>(task, [&](int token, bool exists) {
       pasts[token] = {bias};
-      if (kAdds && live) pasts[token].x = V::kOptions ? __ldcg(residual(token)) + bias : __ldcg(residual(0));
+      if (kAdds && live) pasts[token].x = V::kOptions ? __ldcg(residual(token)) + bias : __ldcg(residual(token));
       if (convolved) {
         const float* from = conv_state(state_before<V>(launch, exists ? token : 0));
         pasts[token] = {__ldcg(from), __ldcg(from + 1), __ldcg(from + 2)};

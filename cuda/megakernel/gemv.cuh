@@ -26,10 +26,10 @@ NYBBLE_DEVICE int lane_of(const Consumer& self) {
 }
 
 template <class V, bool kPrecedesChunks>
-NYBBLE_DEVICE void await_input(Consumer& self, const Task& task) {
+NYBBLE_DEVICE void await_input(Consumer& self, const Task& task, const EarlyPoll& early = {}) {
   if (precedes_chunks<V>(task.gemv.prologue) != kPrecedesChunks) return;
   if (task.follows_few) self.sync();
-  self.forget_indices(), receive_input<V, kPrecedesChunks>(self, task), sync_with_epilogue();
+  self.forget_indices(), receive_input<V, kPrecedesChunks>(self, task, early), sync_with_epilogue();
 }
 
 // Leaves the sums of one part of a chunk for the epilogue.
@@ -75,12 +75,15 @@ NYBBLE_DEVICE void run_gemv(Consumer& self, const Task& task) {
       const uint8_t* x = ordered_input(self, p) +
                          2 * (chunks.place_in_tile(chunk) * kChunkColumns + part * DequantizedChunk::kColumns);
       DequantizedChunk dequantized;
+      EarlyPoll early;
       if (reads) {
-        take_chunk(dequantized, self.ring, p, chunks, chunk, part, total, lane_of<V>(self));
+        take_chunk<V>(dequantized, self.ring, p, chunks, chunk, part, total, lane_of<V>(self), [&] {
+          if (!V::kSeveral && !has_input) early.make(self, task);
+        });
       } else {
         dequantized.clear();  // or ptxas would keep these registers through every other phase
       }
-      if (!has_input) await_input<V, false>(self, task), has_input = true;
+      if (!has_input) await_input<V, false>(self, task, early), has_input = true;
       if (!reads) break;
       multiply_part<V>(self, task, dequantized, x, batch_sums<V::kTokens>(batch % 2) + 8 * chunk, part);
       if (++part < DequantizedChunk::kParts) continue;

@@ -37,10 +37,27 @@ NYBBLE_DEVICE void note_squares(int token, int place, float squares) {
   }
 }
 
+// A thread's first poll of an input that is to be normalized. Sixteen warps take longer to dequantize their first
+// chunks than the input takes to come, so the poll goes out when they are half done, and is back when they finish.
+struct EarlyPoll {
+  uint32_t words[4] = {};
+  float4 factors = {};
+  bool is_made = false;
+
+  NYBBLE_DEVICE void make(const Consumer& self, const Task& task) {
+    const Gemv& p = task.gemv;
+    if (p.prologue != Prologue::kNorm || (self.warp + 1) * 128 > p.columns) return;
+    const int column = ptx::opaque(threadIdx.x) * 4;
+    ptx::load_relaxed(words, self.exchange().expect<4>(task.input, column).from);
+    factors = __ldg(reinterpret_cast<const float4*>(p.norm + column)), is_made = true;
+  }
+};
+
 // Each thread has kDepth tagged loads in flight: of as many tokens from `first` on, or else of one token's columns.
 // RMSNorm's divisor is one number, so it is left for the epilogue.
 template <class V, Prologue kPrologue, int kDepth>
-NYBBLE_DEVICE void gather_tokens(const Consumer& self, const Task& task, uint16_t* input, int first, int warp) {
+NYBBLE_DEVICE void gather_tokens(const Consumer& self, const Task& task, uint16_t* input, int first, int warp,
+                                 const EarlyPoll& early) {
   constexpr int kOwnTokens = V::kSeveral ? kDepth : 1, kStride = kConsumers * 4;
   constexpr bool kGated = kPrologue == Prologue::kGated;
   const Gemv& p = task.gemv;
@@ -69,7 +86,13 @@ NYBBLE_DEVICE void gather_tokens(const Consumer& self, const Task& task, uint16_
         wanted &= column(i) - small_quotient(column(i), stride) * stride < p.selected.width;
       }
       in[i] = exchange.expect<4>(task.input, column(i), wanted);
-      factors[i] = normed && wanted ? __ldg(reinterpret_cast<const float4*>(p.norm + column(i))) : float4{1, 1, 1, 1};
+      if (early.is_made && base < kStride) {
+#pragma unroll
+        for (int j = 0; j < 4; ++j) in[i].words[j] = early.words[j];
+        factors[i] = early.factors;
+      } else {
+        factors[i] = normed && wanted ? __ldg(reinterpret_cast<const float4*>(p.norm + column(i))) : float4{1, 1, 1, 1};
+      }
       if constexpr (kGated) gates[i] = exchange.expect<4>(task.side, column(i), wanted);
     }
     if constexpr (kGated) {  // the gate comes first, and need not keep its registers
@@ -106,14 +129,14 @@ NYBBLE_DEVICE void gather_tokens(const Consumer& self, const Task& task, uint16_
 
 // A narrow input keeps only half of the warps busy, so the halves swap for the next tokens.
 template <class V, Prologue kPrologue, int kDepth>
-NYBBLE_DEVICE void gather_input(const Consumer& self, const Task& task, uint16_t* input) {
+NYBBLE_DEVICE void gather_input(const Consumer& self, const Task& task, uint16_t* input, const EarlyPoll& early = {}) {
   if constexpr (!V::kSeveral) {
-    gather_tokens<V, kPrologue, kDepth>(self, task, input, 0, self.warp);
+    gather_tokens<V, kPrologue, kDepth>(self, task, input, 0, self.warp, early);
   } else {
-    constexpr int kAtOnce = kPrologue == Prologue::kNorm ? V::kTokens / 2 : 4;
+    constexpr int kAtOnce = kPrologue == Prologue::kNorm ? 2 : 4;
 #pragma unroll 1
     for (int first = 0, warp = self.warp; first < task.tokens; first += kAtOnce, warp ^= kWarps / 2)
-      gather_tokens<V, kPrologue, kAtOnce>(self, task, input, first, warp);
+      gather_tokens<V, kPrologue, kAtOnce>(self, task, input, first, warp, {});
   }
 }
 
@@ -195,11 +218,11 @@ NYBBLE_DEVICE int input_stride(const Gemv& p) { return p.tiling.tile_chunks * kC
 // With several tokens, some prologues need the registers in which the others leave a dequantized chunk.
 template <class V>
 NYBBLE_DEVICE bool precedes_chunks(Prologue prologue) {
-  return V::kSeveral && prologue != Prologue::kPlain && (prologue != Prologue::kNorm || V::kTokens > kMmaTokens);
+  return V::kSeveral && prologue != Prologue::kPlain && prologue != Prologue::kNorm;
 }
 
 template <class V, bool kPrecedesChunks>
-NYBBLE_DEVICE void receive_input(const Consumer& self, const Task& task) {
+NYBBLE_DEVICE void receive_input(const Consumer& self, const Task& task, const EarlyPoll& early) {
   const Gemv& p = task.gemv;
   const bool is_in_order = !p.order;
   auto* landing = reinterpret_cast<uint16_t*>(input_memory());
@@ -207,7 +230,7 @@ NYBBLE_DEVICE void receive_input(const Consumer& self, const Task& task) {
     return precedes_chunks<V>(prologue) == kPrecedesChunks && p.prologue == prologue;
   };
   if (is(Prologue::kNorm)) {
-    gather_input<V, Prologue::kNorm, 1>(self, task, landing);
+    gather_input<V, Prologue::kNorm, 1>(self, task, landing, early);
   } else if (is(Prologue::kPlain)) {
     gather_input<V, Prologue::kPlain, 2>(self, task, landing);
   } else if (is(Prologue::kGated)) {

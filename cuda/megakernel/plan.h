@@ -285,6 +285,7 @@ struct Launch {
   uint32_t patience;           // polls before a wait gives up
   Pages pages[kPools];
   Options options;
+  LayoutId only_layout;  // of all low-bit weights, or else bf16
 
   // The call.
   Sequence sequences[kMaxTokens];

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 
+#include "formats/visit.cuh"
 #include "megakernel/handover.cuh"
 #include "ptx/memory.cuh"
 #include "warp.cuh"
@@ -11,8 +12,9 @@ namespace nybble::megakernel {
 
 // An instantiation of the kernel. A token's bits are the same in all, so every sum has one order and the compiler fuses
 // no multiplication with an addition by itself.
-template <int kMostTokens, bool kHasOptions>
+template <int kMostTokens, bool kHasOptions, class LowBitLayout = AnyLayout>
 struct Variant {
+  using Layout = LowBitLayout;
   static constexpr int kTokens = kMostTokens;
   static constexpr bool kOptions = kHasOptions, kSeveral = kTokens > 1;
 };

@@ -94,7 +94,7 @@ def check_same_bits(monkeypatch, always, name, prompt, count, options, **load):
 
 
 @pytest.mark.parametrize("options", OPTIONS)
-@pytest.mark.parametrize("name", [*MODELS, "gguf", "act-order"])
+@pytest.mark.parametrize("name", [*MODELS, "nvfp4", "gguf", "act-order"])
 def test_the_same_bits_at_every_number_accepted(several, monkeypatch, always, name, options):
     """Across the ends of pages, past a window, and past LongRoPE's short length."""
     if emulated(several) and (name not in MODELS or (options == "greedy") != (name == "pages-of-16")):

@@ -261,6 +261,15 @@ def test_the_documented_widths_for_several_tokens(shared_memory, tokens, widest)
         plan(widest + 1)
 
 
+@pytest.mark.parametrize(("up", "down", "expected"), [(0, 0, 0), (3, 0, 3), (3, 3, 3), (3, 4, 0)])
+def test_the_only_low_bit_layout(up, down, expected):
+    def storage(tensor):
+        layout = down if "down_proj" in tensor.name else up if ".mlp." in tensor.name else 0
+        return stored_as(layout, layouts()[layout].columns, tensor)
+
+    assert plan_of(describe(TINY["llama"]), 3, storage).only_layout == expected
+
+
 def test_the_checker_finds_planted_faults():
     architecture = describe(TINY["llama"])
     plan = plan_of(architecture, 7)

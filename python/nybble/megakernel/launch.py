@@ -61,6 +61,7 @@ class Megakernel:
             "patience": _PATIENCE,
             "pages": plan.pages,
             "options": plan.options,
+            "only_layout": plan.only_layout,
             "drafting": {"drafter": plan.rows.drafter},
         }
         fill(self._launch[0], fields)

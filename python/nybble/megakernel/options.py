@@ -1,4 +1,4 @@
-"""What only some models have: which of it the megakernel lacks, and which takes its second instantiation."""
+"""What only some models have: which of it the megakernel lacks, and which takes its instantiations with options."""
 
 from collections.abc import Iterator, Mapping
 

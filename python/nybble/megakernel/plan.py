@@ -28,7 +28,7 @@ from nybble.layers import (
 )
 from nybble.layers.mtp import Mtp, draft_vocabulary
 from nybble.layers.parameters import Read
-from nybble.loading.matrices import Matrices, Matrix
+from nybble.loading.matrices import BF16, Matrices, Matrix
 from nybble.megakernel.limits import (
     LEAST_SLOTS_OF_ROWS,
     DeclinedError,
@@ -48,9 +48,9 @@ WorkRanges = NDArray[np.void]
 _FULL_POOL, _WINDOW_POOL, _MTP_POOL = range(3)
 _LINE_WORDS = kernel.LINE_WORDS  # buffers start on their own 128-byte lines
 
-# Slots in flight for each producer. Polls queue behind them, so only what everyone waits for goes deep: the head, and
-# experts, which cannot be fetched ahead.
-_QUEUE, _DEEP_QUEUE = 2, 4
+# Slots in flight for each producer. Polls queue behind them, so only what everyone waits for goes deeper: experts,
+# which cannot be fetched ahead, and the head.
+_QUEUE, _EXPERT_QUEUE, _HEAD_QUEUE = 2, 3, 4
 _AHEAD = 3  # slots of a producer's queue and of its prefetch to L2, together; polls do not wait behind the latter
 _LIGHT_BYTES = 32 << 10  # with less for a block in the mean GEMV, or several tokens, hand-offs favor one slot
 
@@ -150,6 +150,12 @@ class Plan:
     @property
     def has_experts(self) -> bool:
         return any(phase["kind"] == Kind.ROUTER for phase in self._phases)
+
+    @property
+    def only_layout(self) -> int:
+        """That of all low-bit weights, or else bf16."""
+        layouts = {matrix.storage.layout for run in self._matrices.values() for matrix in run} - {BF16}
+        return layouts.pop() if len(layouts) == 1 else BF16
 
     def vectors(self) -> list[Vector]:
         """What `phases` needs an address for, besides the layers' own."""
@@ -445,13 +451,13 @@ class Plan:
         }
         if x.stream.tag:
             fields["published"] = {**fields.get("published", {}), "stream": x.stream}
-        queue = _DEEP_QUEUE if epilogue == Epilogue.LOGITS or matrix.experts else self._gemv_queue
+        queue = _HEAD_QUEUE if epilogue == Epilogue.LOGITS else _EXPERT_QUEUE if matrix.experts else self._gemv_queue
         self._add(Kind.GEMV, ranges, queue, input=x.buffer, side=x.side, output=output, gemv=fields)
 
     def _add(self, kind: int, ranges: WorkRanges, queue: int = _QUEUE, **fields: Fields | _Buffer | int) -> None:
         depths = {
             "queue": min(queue, self.slots // kernel.PRODUCERS),
-            "ahead": 0 if queue == _DEEP_QUEUE else _AHEAD - queue,
+            "ahead": max(_AHEAD - queue, 0),
         }
         follows_few = bool(self._phases) and self._phases[-1]["kind"] in (Kind.DELTA, Kind.MERGE)
         header = {"kind": kind, "index": len(self._phases), "tokens": self._tokens, "follows_few": follows_few}
