@@ -106,8 +106,8 @@ struct DequantizedChunk {
     for (int i = 0; i < kColumns / 8; ++i) pairs[i / 4][i % 4] = ptx::opaque(0);
   }
 
-  // A row's last chunk may have fewer blocks. Its last one then repeats, and meets zeros in the input. Layouts that
-  // leave registers to spare call halfway().
+  // A row's last chunk may have fewer blocks. Its last one then repeats, and meets zeros in the input. On Hopper,
+  // layouts that leave registers to spare call halfway().
   template <class Known>
   NYBBLE_DEVICE void dequantize(const Gemv& p, const uint8_t* chunk, int part, int last, int lane, auto halfway) {
     if (is_dense(p)) {

@@ -240,7 +240,7 @@ struct Pages {
   int32_t tile_shift;  // log2 of the tokens that one slot of the ring holds
 };
 
-// What only some models have. The kernel has an instantiation of its own for these, and for biases, kSandwich and the
+// What only some models have. The kernel has instantiations of their own for these, and for biases, kSandwich and the
 // last fields of Attention, so that the other models' hand-offs wait for none of it.
 struct Options {
   int32_t any;

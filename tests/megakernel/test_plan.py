@@ -270,6 +270,13 @@ def test_the_only_low_bit_layout(up, down, expected):
     assert plan_of(describe(TINY["llama"]), 3, storage).only_layout == expected
 
 
+def test_an_mtp_head_alone_may_need_the_options():
+    yarn = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+    config = TINY["qwen3_5-ratio2"] | {"rope_parameters": yarn}
+    config["layer_types"] = ["linear_attention"] * config["num_hidden_layers"]
+    assert [plan_of(describe(config, names), 3).options["any"] for names in ([], ["mtp.fc.weight"])] == [False, True]
+
+
 def test_the_checker_finds_planted_faults():
     architecture = describe(TINY["llama"])
     plan = plan_of(architecture, 7)

@@ -42,8 +42,8 @@ class Decoder:
         stream = {"residual": mtp.hidden.address} if mtp else {}  # so that drafts can begin after any lone token
         self._one = Stepper(megakernel, self.most_steps, pages, {"logits": self.logits.address, **stream}, "decoding")
         self.several = RowStepper(gpu, vocab_size, self.most_steps, self.logits.address)
-        outputs = [{"logits": self.logits[row].address} for row in range(_MOST_TURNS * megakernel.plan.has_experts)]
-        self._turns = [Stepper(megakernel, 1, pages, each, "decoding") for each in outputs]
+        rows = range(_MOST_TURNS if megakernel.plan.has_experts else 0)
+        self._turns = [Stepper(megakernel, 1, pages, {"logits": self.logits[row].address}, "decoding") for row in rows]
 
     def takes(self, tokens: int, drafter: str | None = None) -> bool:
         """So many in a step: of as many sequences, or with a drafter of one."""

@@ -139,9 +139,10 @@ def find(kind: type[_Part], node: object) -> list[_Part]:
     """All parts of some kind within a layer or a model, in order. One that is shared comes several times."""
     if not isinstance(node, Architecture):
         return [part for part in _parts(node) if isinstance(part, kind)]
-    if kind not in node.found:
-        node.found[kind] = [part for part in node.parts if isinstance(part, kind)]
-    return node.found[kind].copy()
+    parts, found = node.parts, node.found
+    if kind not in found:
+        found[kind] = [part for part in parts if isinstance(part, kind)]
+    return found[kind].copy()
 
 
 def _parts(node: object) -> list[object]:

@@ -38,7 +38,7 @@ def lacking(architecture: Architecture) -> Iterator[str]:
 
 def options(architecture: Architecture) -> Fields:
     """The fields of the kernel's Options that belong to the model."""
-    mixers = find(Attention, architecture)
+    mixers = find(Attention, architecture) + find(Attention, architecture.mtp)
     temperature, period = next((mixer.rotary.temperature for mixer in mixers if mixer.rotary.temperature), (0, 1))
     gelu = any(mlp.activation == "geglu" for mlp in find(Mlp, architecture))
     own = {"gelu": gelu, "logit_cap": architecture.logit_cap or 0, "temperature": temperature}
