@@ -55,7 +55,11 @@ def in_context(context: nybble.Context, seed: int) -> object:
 
 def in_requests(model: nybble.Model, requests: int, drafts: int, seed: int) -> object:
     options = {"max_tokens": ROUND // requests + 1, "temperature": 3 * seed, "top_p": 0.95, "seed": seed}
-    with mock.patch.object(Policy, "drafts", return_value=drafts):
+
+    def always(*_: object) -> int:  # a Mock would keep its calls, which looks like a leak
+        return drafts
+
+    with mock.patch.object(Policy, "drafts", always):
         replies = model.generate_batch([range(1, 40 + i) for i in range(requests)], stop_tokens=(), **options)
     if any(reply.error or bool(reply.drafted) != bool(drafts) for reply in replies):
         raise SystemExit(f"a reply failed, or made no drafts: {replies[0].error}")
