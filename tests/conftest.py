@@ -1,5 +1,6 @@
 import copy
 import functools
+import gc
 
 import pytest
 
@@ -21,6 +22,12 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: runs on a real GPU")
+
+
+def pytest_collection_finish():
+    """Or each full collection of garbage would walk through the frameworks' modules, and through all of the tests."""
+    gc.collect()
+    gc.freeze()
 
 
 def _real_device(request, monkeypatch, tier=None, shared_memory=None):
