@@ -84,7 +84,9 @@ def engine_rate(model: nybble.Model, prompts: Prompts, clients: int) -> float:
 
 
 @contextmanager
-def serving(command: list[str]) -> Iterator[None]:
+def serving(command: list[str]) -> Iterator[float]:
+    """Yields the seconds until it was ready."""
+    began = time.perf_counter()
     with subprocess.Popen([*command, "--port", str(PORT)], stdout=sys.stderr) as server:
         try:
             while server.poll() is None:
@@ -93,7 +95,7 @@ def serving(command: list[str]) -> Iterator[None]:
                 time.sleep(0.1)
             else:
                 raise RuntimeError(f"{command[0]} did not start")
-            yield
+            yield time.perf_counter() - began
         finally:
             server.terminate()
 
@@ -136,7 +138,8 @@ def main() -> None:
             servers["vLLM"] = ["vllm", "serve", peer, f"--tokenizer={path}", "--max-model-len=8448", *dummy]
         print(f"{'Server':<8}{'Clients':<18}{'Tokens/s':>9}{'Of the engine':>15}{'First token, ms':>17}")
         for name, command in servers.items():
-            with serving(command):
+            with serving(command) as seconds:
+                print(f"{name:<8}was ready after {seconds:.1f} s", flush=True)
                 for row in ROWS:
                     _, (rate, wait) = (under_clients(folder, prompts, row) for _ in range(2))
                     print(
