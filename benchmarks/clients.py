@@ -4,6 +4,7 @@ Run from the repository's root, after `pip install guidellm`: python -m benchmar
 
 The model has the shapes of Qwen3.5-0.8B in bf16, and SmolLM3's tokenizer, filled up to that vocabulary. Each client
 streams one greedy chat completion after another. Every row runs twice, and the first time only warms the server up.
+Random weights soon repeat themselves, so drafts are off.
 """
 
 import argparse
@@ -129,10 +130,10 @@ def main() -> None:
     peer = dict(each.split("=", 1) for each in parser.parse_args().peer).get(NAME)
     with tempfile.TemporaryDirectory() as path:
         write_model(folder := Path(path))
-        prompts = Prompts(model := nybble.load(folder))
+        prompts = Prompts(model := nybble.load(folder, speculate=None))
         alone = {clients: engine_rate(model, prompts, clients) for clients in {row.clients for row in ROWS}}
         del model
-        servers = {"nybble": [sys.executable, "-m", "nybble", "serve", "--model", path]}
+        servers = {"nybble": [sys.executable, "-m", "nybble", "serve", "--model", path, "--speculate=none"]}
         if peer:
             dummy = ["--load-format=dummy", "--language-model-only", "--gdn-prefill-backend=triton"]
             servers["vLLM"] = ["vllm", "serve", peer, f"--tokenizer={path}", "--max-model-len=8448", *dummy]
