@@ -4,6 +4,7 @@ Run from the repository's root: python -m benchmarks.batches [PATTERN] [--peer N
 
 Every request has its own random prompt of 520 tokens. Decode is the difference between a run that generates 257 tokens
 for each and one that generates 1, so it includes the scheduler and, for nybble alone, the detokenizer.
+The last column is the rate of prefill, from the shorter run of the largest batch.
 """
 
 import argparse
@@ -16,7 +17,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from benchmarks import plots
@@ -37,6 +38,11 @@ ROWS = [  # each ends with the number of runs whose median counts
     ("Qwen3.5-35B-A3B", QWEN3_5_35B_A3B, "nvfp4", 1),
     ("gpt-oss-20b", GPT_OSS_20B, MX_EXPERTS, 3),
 ]
+PEER_ENVIRONMENT = {  # each saves minutes of compiling
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": "0",
+    "VLLM_DEEP_GEMM_WARMUP": "skip",
+}
 
 Generate = Callable[[list[list[int]], int], list[int]]
 """From prompts and a number of tokens, to the length of each reply."""
@@ -44,25 +50,30 @@ Generate = Callable[[list[list[int]], int], list[int]]
 _RANDOM = np.random.default_rng(0)
 
 
+class Rates(NamedTuple):
+    """Tokens a second in all."""
+
+    decode: dict[int, float]  # for each size of batch
+    prefill: float | None = None
+
+
 def random_prompt(length: int) -> list[int]:
     return _RANDOM.integers(1000, 40000, length).tolist()
 
 
-def decode_rates(generate: Generate, runs: int, sizes: Sequence[int] = BATCHES) -> dict[int, float]:
-    """Tokens a second in all, for each size of batch."""
-
+def measure(generate: Generate, runs: int, sizes: Sequence[int] = BATCHES) -> Rates:
     def seconds(batch: int, tokens: int) -> float:
         prompts, began = [random_prompt(PROMPT) for _ in range(batch)], time.perf_counter()
         assert generate(prompts, tokens) == [tokens] * batch
         return time.perf_counter() - began
 
-    def rate(batch: int) -> float:
+    decode = {}
+    for batch in sizes:
         for tokens in (2 + batch // 4, 1):  # to warm up, first long enough for all requests to be running at once
             seconds(batch, tokens)
         long, short = (statistics.median(seconds(batch, tokens) for _ in range(runs)) for tokens in (TOKENS + 1, 1))
-        return batch * TOKENS / (long - short)
-
-    return {batch: rate(batch) for batch in sizes}
+        decode[batch] = batch * TOKENS / (long - short)
+    return Rates(decode, batch * PROMPT / short)
 
 
 def own(model: nybble.Model) -> Generate:
@@ -85,6 +96,7 @@ def spread_routing(model: Any) -> None:
 
 def peer(source: str, **overrides: Any) -> Generate:
     """vLLM's defaults, but for the prefix cache. It reads only the config of `source`, which names any quantization."""
+    os.environ.update(PEER_ENVIRONMENT)
     os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # to pickle a function for its own worker
     from vllm import LLM, SamplingParams
 
@@ -104,11 +116,11 @@ def peer(source: str, **overrides: Any) -> Generate:
     return generate
 
 
-def _measure_peer(source: str, runs: int, sizes: Sequence[int], overrides: dict[str, Any]) -> dict[int, float]:
-    return decode_rates(peer(source, **overrides), runs, sizes)
+def _measure_peer(source: str, runs: int, sizes: Sequence[int], overrides: dict[str, Any]) -> Rates:
+    return measure(peer(source, **overrides), runs, sizes)
 
 
-def peer_rates(source: str, runs: int, sizes: Sequence[int] = BATCHES, **overrides: Any) -> dict[int, float]:
+def peer_rates(source: str, runs: int, sizes: Sequence[int] = BATCHES, **overrides: Any) -> Rates:
     """In a process of its own, whose memory is all given back."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(_measure_peer, source, runs, sizes, overrides).result()
@@ -139,9 +151,10 @@ def with_tokenizer(config: dict[str, Any], format: str) -> nybble.Model:
         return random_model(config, format, tokenizer=folder)[0]
 
 
-def report(label: str, rates: dict[int, float]) -> dict[int, float]:
-    print(f"{label:<32}", *(f"{rate:>7,.0f}" for rate in rates.values()), flush=True)
-    return rates
+def report(label: str, rates: Rates) -> dict[int, float]:
+    figures = filter(None, [*rates.decode.values(), rates.prefill])
+    print(f"{label:<32}", *(f"{rate:>7,.0f}" for rate in figures), flush=True)
+    return rates.decode
 
 
 def main() -> None:
@@ -151,10 +164,10 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="tokens/s for each user against tokens/s in all; needs matplotlib")
     arguments = parser.parse_args()
     peers, card, curves = dict(each.split("=", 1) for each in arguments.peer), driver.Device.get(0).name, {}
-    print(f"{card}\n{'tokens/s at a batch of':<32}", *(f"{batch:>7}" for batch in BATCHES))
+    print(f"{card}\n{'tokens/s at a batch of':<32}", *(f"{batch:>7}" for batch in BATCHES), "prefill")
     for name, config, format, runs in (row for row in ROWS if re.search(arguments.only, row[0])):
         model, label = with_tokenizer(config, format), f"{name}, {format}"
-        curves[label] = {"nybble": report(label, decode_rates(own(model), runs))}
+        curves[label] = {"nybble": report(label, measure(own(model), runs))}
         for cause, length, tokens in AHEAD if config is QWEN3_5_0_8B else ():
             waits = first_token_milliseconds(model, random_prompt(length), tokens)
             print(f"  first token behind {cause}: {statistics.median(waits):.1f} ms, at most {max(waits):.1f}")

@@ -9,6 +9,7 @@ Random weights soon repeat themselves, so drafts are off.
 
 import argparse
 import json
+import os
 import random
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.request import urlopen
 
+from benchmarks.batches import PEER_ENVIRONMENT
 from benchmarks.loading import write
 from huggingface_hub import snapshot_download
 from tests.support.shapes import QWEN3_5_0_8B
@@ -136,7 +138,9 @@ def main() -> None:
         servers = {"nybble": [sys.executable, "-m", "nybble", "serve", "--model", path, "--speculate=none"]}
         if peer:
             dummy = ["--load-format=dummy", "--language-model-only", "--gdn-prefill-backend=triton"]
-            servers["vLLM"] = ["vllm", "serve", peer, f"--tokenizer={path}", "--max-model-len=8448", *dummy]
+            sizes = ["--max-model-len=8448", "--max-num-seqs=256"]
+            servers["vLLM"] = ["vllm", "serve", peer, f"--tokenizer={path}", *sizes, *dummy]
+            os.environ.update(PEER_ENVIRONMENT)
         print(f"{'Server':<8}{'Clients':<18}{'Tokens/s':>9}{'Of the engine':>15}{'First token, ms':>17}")
         for name, command in servers.items():
             with serving(command) as seconds:

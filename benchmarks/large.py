@@ -75,14 +75,16 @@ def main() -> None:
     arguments = parser.parse_args()
     peers, gpu = dict(each.split("=", 1) for each in arguments.peer), driver.Device.get(0)
     bandwidth = meters.read_limit(gpu)
-    print(f"{gpu.name}, {bandwidth / 1e12:.2f} TB/s\n{'tokens/s at a batch of':<32}", *(f"{n:>7}" for n in BATCHES))
+    print(f"{gpu.name}, {bandwidth / 1e12:.2f} TB/s")
+    print(f"{'tokens/s at a batch of':<32}", *(f"{batch:>7}" for batch in BATCHES), "prefill")
     for name in (name for name in ROWS if re.search(arguments.only, name)):
         layers = arguments.layers or layers_that_fit(ROWS[name], gpu.memory()[1])
         config = first_layers(ROWS[name], layers)
         model = batches.with_tokenizer(config, FP8_BODY)
         random_value.cache_clear(), torch.cuda.empty_cache()
-        batches.report(f"{name}, {layers} layers", batches.decode_rates(batches.own(model), 1, BATCHES))
-        batches.report("  limit", {batch: batch * bandwidth / step_bytes(config, batch) for batch in BATCHES})
+        batches.report(f"{name}, {layers} layers", batches.measure(batches.own(model), 1, BATCHES))
+        limits = {batch: batch * bandwidth / step_bytes(config, batch) for batch in BATCHES}
+        batches.report("  limit", batches.Rates(limits))
         del model
         if name in peers:
             options = {"hf_overrides": {"num_hidden_layers": layers}, "gpu_memory_utilization": 0.9}

@@ -1,6 +1,5 @@
 """The plots of benchmarks/headline.py, batches.py and calibration.py."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -77,12 +76,9 @@ def _curves(axes: Any, title: str, engines: dict[str, dict[int, float]]) -> None
     for batch, rate in ours.items():
         point, ratios = (rate, rate / batch), [rate / peer[batch] for peer in peers]
         label = [str(batch), *(f"{ratio:.2f}\u00d7" for ratio in ratios)]
-        note = partial(axes.annotate, xy=point, textcoords="offset points", fontsize=7)
-        if min(ratios, default=1) < 1:  # then the peer's curve is above
-            axes.plot(*point, "o", color=LOSS)
-            note(": ".join(label), xytext=(0, -10), ha="right", color=LOSS)
-        else:
-            note("\n".join(label), xytext=(4, 6), color=OURS)
+        color, lift = (LOSS, 12) if min(ratios, default=1) < 1 else (OURS, 6)  # a loss has the peer's curve above it
+        axes.plot(*point, "o", color=color)
+        axes.annotate("\n".join(label), point, (4, lift), textcoords="offset points", fontsize=7, color=color)
     axes.margins(0.12, 0.25)
     axes.set(xscale="log", ylim=0)
     axes.xaxis.set_major_formatter("{x:,.0f}")
