@@ -121,7 +121,7 @@ def test_float32_arrays_serve_as_weights_on_the_host(framework):
     assert error(framework.get(y), swiglu(product(x, np.concatenate([matrix, values])))) < 1e-6
 
 
-@pytest.mark.parametrize("rows", [1, 2, 8, 9])
+@pytest.mark.parametrize("rows", [1, 2, 8, 9, 64, 65])
 @pytest.mark.parametrize("shape", [(301, 500), (3, 70_000)])
 def test_a_few_rows_by_a_large_array(rows, shape):
     x, matrix = normal(rows, shape[1], dtype=np.float32), normal(*shape, dtype=np.float32, seed=1)

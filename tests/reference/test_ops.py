@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
 from nybble.reference.activations import sigmoid, silu, softplus
-from nybble.reference.attention import attention
+from nybble.reference.attention import Scoring, attend_one, attention
 from nybble.reference.norms import l2_norm, rms_norm
 from nybble.reference.paged import look_up, turn_halves
 from nybble.reference.recurrent import Batch, Tokens, causal_conv, steps
@@ -57,6 +57,16 @@ def test_attention(normal, count):
     assert relative_error(attention(q[-count:], k, v, scale=0.4), expected[-count:]) < 1e-6
 
 
+@pytest.mark.parametrize("length", [1, 512, 1100], ids=["one key", "one block", "three blocks"])
+def test_one_query_with_a_cap_and_sinks(normal, length):
+    q, k, v, sinks = normal(6, 128), normal(length, 2, 128), normal(length, 2, 24), normal(6) + 4
+    keys, values = (torch.tensor(x).double().repeat_interleave(3, dim=1) for x in (k, v))
+    scores = 3 * torch.tanh(torch.einsum("hd,shd->hs", torch.tensor(q).double(), keys) * 0.2 / 3)
+    weights = torch.cat([scores, torch.tensor(sinks)[:, None]], dim=1).softmax(1)[:, :-1]
+    expected = torch.einsum("hs,shd->hd", weights, values)
+    assert relative_error(attend_one(q, k, v, Scoring(0.2, 3.0, sinks)), expected) < 2e-6
+
+
 @pytest.mark.parametrize("taps", [1, 2, 4])
 def test_causal_conv_carries_its_state(normal, taps):
     x, weight = normal(7, 5), normal(5, taps)
@@ -66,12 +76,16 @@ def test_causal_conv_carries_its_state(normal, taps):
     assert relative_error(np.concatenate(parts), expected) < 1e-6
 
 
-@pytest.mark.parametrize(("count", "decay", "identical"), [(3, 0.5, False), (64, 1e-12, False), (256, 0.9999, True)])
-def test_delta_rule(normal, count, decay, identical):
-    q, k, v, beta = normal(count, 2, 8), normal(count, 2, 8), normal(count, 6, 5), sigmoid(normal(count, 6))
+@pytest.mark.parametrize(
+    ("count", "decay", "identical", "width"),
+    [(3, 0.5, False, 5), (64, 1e-12, False, 5), (256, 0.9999, True, 5), (3, 0.5, False, 2048)],
+    ids=["short", "forgetful", "identical", "in two blocks"],
+)
+def test_delta_rule(normal, count, decay, identical, width):
+    q, k, v, beta = normal(count, 2, 8), normal(count, 2, 8), normal(count, 6, width), sigmoid(normal(count, 6))
     if identical:
         q, k, v, beta = (np.repeat(x[:1], count, axis=0) for x in (q, k, v, beta))
-    log_decay, state = np.full((count, 6), np.log(decay), np.float32), normal(6, 5, 8)
+    log_decay, state = np.full((count, 6), np.log(decay), np.float32), normal(6, width, 8)
     y, new_state = delta_rule(l2_norm(q) * 8**-0.5, l2_norm(k), v, log_decay, beta, state)
 
     inputs = (torch.tensor(x)[None] for x in (q.repeat(3, axis=1), k.repeat(3, axis=1), v, log_decay, beta))

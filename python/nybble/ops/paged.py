@@ -247,19 +247,19 @@ def latent_arguments(
     )
 
 
+def _normalized(heads: NDArray[Any], weight: NDArray[Any], eps: float, offset: float) -> NDArray[Any]:
+    x, weight = heads.astype(np.float32, copy=False), weight.astype(np.float32, copy=False)
+    return rounded(rms_norm(x, weight, eps=eps, offset=offset), dtype_name(heads))
+
+
 def _rope_cache(arrays: list[NDArray[Any]], integers: Sequence[int]) -> tuple[NDArray[Any], ...]:
     eps, offset = map(float_from, integers[:2])
     rest = iter(arrays)
     q, k, v, positions, rotary, slots = islice(rest, 6)
     angles, known = reference.look_up(rotary, positions)
-
-    def normalized(heads: NDArray[Any], has_weight: int) -> NDArray[Any]:
-        if not has_weight:
-            return heads
-        x, weight = heads.astype(np.float32, copy=False), next(rest).astype(np.float32, copy=False)
-        return rounded(rms_norm(x, weight, eps=eps, offset=offset), dtype_name(heads))
-
-    both = np.concatenate([normalized(q, integers[2]), normalized(k, integers[3])], axis=1, dtype=np.float32)
+    q = _normalized(q, next(rest), eps, offset) if integers[2] else q
+    k = _normalized(k, next(rest), eps, offset) if integers[3] else k
+    both = np.concatenate([q, k], axis=1, dtype=np.float32)
     rotary_scale, temperature = map(float_from, integers[4:6])
     both = reference.turn_halves(both, angles if rotary_scale == 1 else angles * np.float32(rotary_scale))
     if temperature:

@@ -1,5 +1,6 @@
 """Rotary positions and grouped-query attention."""
 
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from nybble.reference.activations import soft_cap
 from nybble.reference.types import Floats
 
 _QUERIES = 64  # at a time, so that the scores stay in the cache, and few of them are masked
+_BLOCK_VALUES = 1 << 17  # of keys or values, which stay in the cache while each head reads them
 
 _Bounds = NDArray[np.intp]
 
@@ -45,6 +47,18 @@ def attend(q: Floats, k: Floats, v: Floats, starts: _Bounds, ends: _Bounds, scor
     return y
 
 
+def attend_one(q: Floats, k: Floats, v: Floats, scoring: Scoring) -> Floats:
+    """One query ``[heads, dim]`` sees all of the keys. Each head has its own GEMVs, since a GEMM would repack them."""
+    (length, kv_heads, dim), step = k.shape, max(_BLOCK_VALUES // k[0].size, 1)
+    blocks = [slice(start, start + step) for start in range(0, length, step)]
+    grouped = (q * scoring.scale).reshape(kv_heads, -1, 1, dim)
+    keys, values = k.transpose(1, 2, 0)[:, None], v.transpose(1, 0, 2)[:, None]
+    scores = np.concatenate([grouped @ keys[..., block] for block in blocks], axis=-1)
+    weights, totals = _exponentials(soft_cap(scores, scoring.cap) if scoring.cap else scores, scoring)
+    y: Floats = reduce(np.add, [weights[..., block] @ values[:, :, block] for block in blocks]) / totals
+    return y.reshape(len(q), -1)
+
+
 def _attend(q: Floats, k: Floats, v: Floats, starts: _Bounds, ends: _Bounds, scoring: Scoring) -> Floats:
     (count, heads, dim), (length, kv_heads, _) = q.shape, k.shape
     grouped = q.transpose(1, 0, 2).reshape(kv_heads, -1, dim)
@@ -55,9 +69,16 @@ def _attend(q: Floats, k: Floats, v: Floats, starts: _Bounds, ends: _Bounds, sco
         np.copyto(scores[..., fewest:], -np.inf, where=np.arange(fewest, length) >= ends[:, None])
     if latest := starts[-1]:
         np.copyto(scores[..., :latest], -np.inf, where=np.arange(latest) < starts[:, None])
-    scores -= (peaks := scores.max(axis=-1, keepdims=True))
-    weights = np.exp(scores, out=scores)
+    weights, totals = _exponentials(scores, scoring)
     y: Floats = (weights.reshape(kv_heads, -1, length) @ v.transpose(1, 0, 2)).reshape(heads, count, -1)
-    totals = weights.sum(axis=-1, keepdims=True)
-    y /= totals if scoring.sinks is None else totals + np.exp(scoring.sinks[:, None, None] - peaks)
+    y /= totals
     return y.transpose(1, 0, 2)
+
+
+def _exponentials(scores: Floats, scoring: Scoring) -> tuple[Floats, Floats]:
+    """The softmax's numerators, in place, and its denominators. The heads are the axes before the last two."""
+    scores -= (peaks := scores.max(axis=-1, keepdims=True))
+    totals = np.exp(scores, out=scores).sum(axis=-1, keepdims=True)
+    if scoring.sinks is not None:
+        totals += np.exp(scoring.sinks.reshape(*scores.shape[:-2], 1, 1) - peaks)
+    return scores, totals

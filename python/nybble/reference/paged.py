@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nybble.reference.attention import Scoring, attend, turned
+from nybble.reference.attention import Scoring, attend, attend_one, turned
 from nybble.reference.encoding import encode_scaled, exponents
 from nybble.reference.types import Floats
 
@@ -19,8 +19,8 @@ def look_up(table: NDArray[Any], positions: Indices) -> tuple[Floats, NDArray[np
     """Cosines and then sines, ``[T, 1, R]``, and whether each position has them. `table` may be frequencies."""
     if table.ndim == 1:
         angles = positions[:, None, None] * table.astype(np.float64)  # float32 drifts far out
-        rows = np.concatenate([np.cos(angles), np.sin(angles)], axis=-1, dtype=np.float32)
-        return rows, (positions >= 0) & (positions < 2**31 - 1)
+        rows = np.concatenate([np.cos(angles), np.sin(angles)], axis=-1).astype(np.float32)
+        return rows, positions.astype(np.uint64) < 2**31 - 1
     known = (positions >= 0) & (positions < len(table))
     rows = np.zeros((len(positions), 1, table.shape[1]), np.float32)
     rows[known, 0] = table[positions[known]]
@@ -82,10 +82,15 @@ def attention(
         skipped = max(length - (stop - start) + 1 - window, 0) // size if window else 0  # pages that no query sees
         length -= skipped * size
         tokens, k, v = _cached(keys, values, pages[skipped:][: -(-length // size)], length)
+        k, v = k.astype(np.float32, copy=False), v.astype(np.float32, copy=False)
+        if stop - start == 1:
+            first = tokens.searchsorted(length - window) if window else 0
+            if first < len(k) and y.size:
+                y[start] = attend_one(q[start], k[first:], v[first:], scoring)
+            continue
         own = np.arange(length - (stop - start), length)
         ends = tokens.searchsorted(own, "right")
         starts = tokens.searchsorted(own - window, "right") if window else np.zeros_like(ends)
-        k, v = k.astype(np.float32, copy=False), v.astype(np.float32, copy=False)
         y[start:stop] = attend(q[start:stop], k, v, starts, ends, scoring)
     return y
 

@@ -11,6 +11,8 @@ from nybble.reference.types import Floats
 
 Indices = NDArray[np.int64]
 
+_BLOCK_VALUES = 1 << 16  # of a state, which stay in the cache through a token's three passes
+
 
 def forget_gate(raw: Floats, a_log: Floats, dt_bias: Floats, lower_bound: float | None = None) -> Floats:
     """The logarithm of the decay."""
@@ -18,12 +20,14 @@ def forget_gate(raw: Floats, a_log: Floats, dt_bias: Floats, lower_bound: float 
     return -rate * softplus(x) if lower_bound is None else lower_bound * sigmoid(rate * x)
 
 
-def advance(state: Floats, k: Floats, decay: Floats, v: Floats, beta: Floats) -> Floats:
-    """One token. ``k`` and ``decay`` are ``[heads, key]``, ``v`` is ``[heads, value]`` and ``beta`` ``[heads, 1]``."""
-    state = state * decay[:, None, :]
-    prediction = state @ k[:, :, None]  # from the decayed state
-    state += beta[:, :, None] * (v[:, :, None] - prediction) * k[:, None, :]
-    return state
+def advance(state: Floats, k: Floats, decay: Floats, v: Floats, beta: Floats) -> None:
+    """One token, in place. `k` and `decay` are ``[heads, key]``, `v` ``[heads, value]`` and `beta` ``[heads, 1]``."""
+    step = max(_BLOCK_VALUES // max(k.shape[1] * v.shape[1], 1), 1)
+    for heads in (slice(start, start + step) for start in range(0, len(state), step)):
+        block = state[heads]
+        block *= decay[heads, None, :]
+        prediction = (block @ k[heads, :, None])[..., 0]  # from the decayed state
+        block += np.einsum("hv,hk->hvk", beta[heads] * (v[heads] - prediction), k[heads])
 
 
 @dataclass(frozen=True)
@@ -48,10 +52,10 @@ class Tokens:
         q, k = (np.tile(x, (1, ratio, 1)) if tiled_heads else np.repeat(x, ratio, axis=1) for x in (q, k))
         return cls(q, (k, np.broadcast_to(np.exp(log_decay), k.shape), v, beta[..., None]))
 
-    def step(self, t: int, state: Floats) -> tuple[Floats, Floats]:
-        """The state after token `t`, and its result."""
-        state = advance(state, *(x[t] for x in self.updates))
-        return state, (state @ self.q[t, :, :, None])[..., 0]
+    def step(self, t: int, state: Floats) -> Floats:
+        """Advances `state` by token `t`, and returns that token's result."""
+        advance(state, *(x[t] for x in self.updates))
+        return (state @ self.q[t, :, :, None])[..., 0]
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,8 @@ class Batch:
     checkpoints: Indices | None = None
 
     def sequences(self, tokens: int) -> Iterator[tuple[int, range]]:
-        return enumerate(map(range, self.offsets[:-1].clip(0, tokens), self.offsets[1:].clip(0, tokens)))
+        bounds = [min(max(offset, 0), tokens) for offset in self.offsets.tolist()]
+        return enumerate(map(range, bounds[:-1], bounds[1:]))
 
     def checkpoint(self, i: int, t: int) -> list[int]:
         """The slot, if any, that keeps the state of sequence `i` after its token `t`."""
@@ -111,9 +116,9 @@ def steps(tokens: Tokens, batch: Batch, pool: Floats) -> Floats:
         slots, column = np.atleast_1d(batch.slots[i]), 0 if batch.accepted is None else int(batch.accepted[i]) - 1
         if not (0 <= column < len(slots) and 0 <= slots[column] < len(pool)):
             continue
-        state = pool[slots[column]]
+        state = pool[slots[column]].astype(np.float32, copy=batch.slots.ndim == 2)
         for t, token in enumerate(span):
-            state, y[token] = tokens.step(token, state)
+            y[token] = tokens.step(token, state)
             _store(pool, batch.checkpoint(i, t), state)
             if batch.slots.ndim == 2:
                 _store(pool, slots[t : t + 1].tolist(), state)
@@ -132,12 +137,12 @@ def replay(tokens: Tokens, batch: Batch, pool: Floats, drafts: Floats) -> Floats
     for i, span in batch.sequences(len(y)):
         if not 0 <= (slot := batch.slots[i]) < len(pool):
             continue
-        state = pool[slot]
+        state = pool[slot].astype(np.float32)
         for t in range(0 if batch.accepted is None else min(batch.accepted[i], room)):
-            state = advance(state, *np.split(drafts[slot, :, t], [key, 2 * key, 2 * key + value], axis=-1))
+            advance(state, *np.split(drafts[slot, :, t], [key, 2 * key, 2 * key + value], axis=-1))
         pool[slot] = state
         for t, token in enumerate(span):
-            state, y[token] = tokens.step(token, state)
+            y[token] = tokens.step(token, state)
             _store(pool, batch.checkpoint(i, t), state)
             if t < room:
                 drafts[slot, :, t] = np.concatenate([x[token] for x in tokens.updates], axis=-1)
