@@ -1,4 +1,5 @@
 // The fibers behind device.h. A test switches between them up to a billion times, so one jumps straight to the next.
+#include <sched.h>
 #include <ucontext.h>
 
 #include <memory>
@@ -167,7 +168,11 @@ void sleep_while(const uint32_t& word, uint32_t value, uint32_t turns) {
 void poll(const uint32_t& word) {
   auto& [seen, count] = turn.warp->loads[turn.lane];
   const std::pair now = {&word, word};
-  if (std::ranges::find(seen, now) != std::end(seen)) return sleep_while(word, word, 16);
+  if (std::ranges::find(seen, now) != std::end(seen)) {
+    static uint32_t in_vain;
+    if (++in_vain % 1024 == 0) sched_yield();  // the word may be another rank's, whose process needs this core
+    return sleep_while(word, word, 16);
+  }
   seen[count++ % std::size(seen)] = now;
   yield();
 }

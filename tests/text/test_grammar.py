@@ -1,5 +1,6 @@
 """Whatever a grammar allows is valid, and what models write is allowed."""
 
+import functools
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -69,17 +70,22 @@ class Run:
     def __init__(self, text, grammar, size=SIZE):
         self.text, self.matcher, self.size, self.tokens = text, grammar.matcher(), size, []
 
-    def allowed(self):
+    @functools.cached_property
+    def bits(self):
         mask = np.full(-(-self.size // 32), -1, np.int32)
         self.matcher.fill(mask)
-        return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).tolist()
+        return np.unpackbits(mask.view(np.uint8), bitorder="little").view(bool)
+
+    def allowed(self):
+        return np.flatnonzero(self.bits).tolist()
 
     def feed(self, tokens):
         for token in tokens:
-            if token not in self.allowed():
+            if not self.bits[token]:
                 return False
             self.matcher.advance(token)
             self.tokens.append(token)
+            del self.bits
         return True
 
     def pieces(self):
@@ -101,15 +107,15 @@ def allows(text, grammar, reply):
 
 def random_replies(text, grammar, count, scraps=SCRAPS):
     """The pieces of replies from a model that writes markup and random tokens, and is glad to stop."""
-    random, stops = Random(0), stops_of(text)
+    random, stops, encoded = Random(0), list(stops_of(text)), [text.encode(scrap) for scrap in scraps]
     for _ in range(count):
         run = Run(text, grammar)
-        while not (stops <= set(allowed := run.allowed()) and (set(allowed) == stops or random.random() < 0.1)):
+        while not (run.bits[stops].all() and (run.bits.sum() == len(stops) or random.random() < 0.1)):
             assert len(run.tokens) < 5000, "".join(run.pieces())
             if random.random() < 0.7:
-                run.feed(text.encode(random.choice(scraps)))
+                run.feed(random.choice(encoded))
             else:
-                run.feed([random.choice([token for token in allowed if token not in stops])])
+                run.feed([random.choice([token for token in run.allowed() if token not in stops])])
         yield run.pieces()
 
 
