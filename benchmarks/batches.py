@@ -95,7 +95,7 @@ def spread_routing(model: Any) -> None:
 
 
 def peer(source: str, **overrides: Any) -> Generate:
-    """vLLM's defaults, but for the prefix cache. It reads only the config of `source`, which names any quantization."""
+    """vLLM without its prefix cache. It reads only the config of `source`, which names any quantization."""
     os.environ.update(PEER_ENVIRONMENT)
     os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # to pickle a function for its own worker
     from vllm import LLM, SamplingParams
