@@ -4,7 +4,8 @@ python -m benchmarks.corpus corpus.jsonl
 python -m benchmarks.calibration_peers FOLDER --converter llama.cpp/convert_hf_to_gguf.py    # optional
 python -m benchmarks.calibration FOLDER --text corpus.jsonl [--model MODEL] [--plot FILE]
 
-It writes the variants that FOLDER lacks, and then scores every model in it, all on the CPU and in memory at once.
+It writes the variants that FOLDER lacks, and then scores every model in it, with all of them in memory at once. Both
+happen on the CPU, but for the variant "nvfp4, on a GPU" and with --score-on.
 """
 
 import argparse
@@ -19,13 +20,15 @@ from nybble.cli.quantize import quantize
 from nybble.quantization import comparison, documents
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VARIANTS = {
+ON_THE_CPU = {
     "nvfp4": {"format": "nvfp4"},
     "nvfp4, no calibration": {"format": "nvfp4", "calibration": "none"},
     "int4": {"format": "int4"},
     "int4, no calibration": {"format": "int4", "calibration": "none"},
     "nvfp4, 5.29 bits": {"format": "nvfp4", "bits": 5.29},
 }
+VARIANTS = {name: {**each, "device": "cpu"} for name, each in ON_THE_CPU.items()}
+VARIANTS["nvfp4, on a GPU"] = {"format": "nvfp4", "device": "cuda"}
 
 
 def main() -> None:
@@ -33,7 +36,8 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=list(VARIANTS))
+    parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=list(ON_THE_CPU))
+    parser.add_argument("--score-on", default="cpu", metavar="DEVICE")
     parser.add_argument("--documents", type=int, help="take only so many of the first")
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
@@ -41,11 +45,11 @@ def main() -> None:
     for name in options.variants:
         if not (output := options.folder / f"nybble {name}").exists():
             began = time.process_time()
-            quantize(options.model, output=str(output), device="cpu", **VARIANTS[name])
+            quantize(options.model, output=str(output), **VARIANTS[name])
             print(f"{name}: {time.process_time() - began:.0f} CPU seconds", flush=True)
 
     paths = sorted(p for p in options.folder.iterdir() if p.suffix == ".gguf" or (p / "config.json").exists())
-    original, *others = (nybble.load(source, device="cpu") for source in (options.model, *paths))
+    original, *others = (nybble.load(source, device=options.score_on) for source in (options.model, *paths))
     ids = comparison.tokenized(original, held_out)
     with progress("Comparing", sum(map(len, ids))) as advance:
         results = comparison.compare(original, others, ids, advance)

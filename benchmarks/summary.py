@@ -31,8 +31,10 @@ def calibration(converter: Path | None, folder: Path) -> list[list[str]]:
     if converter:
         commands.append(["calibration_peers", files, f"--converter={converter}", "--gptq", "int4", "nvfp4"])
     commands.append([*score, files, *(["--plot=docs/quality.svg"] if converter else [])])
-    variants = ["--variants", "nvfp4", "nvfp4, no calibration"]
-    return commands + [[*score, str(folder / model), f"--model={model}", *variants] for model in CALIBRATED]
+    with_gpu = ["--score-on=cuda", "--variants", "nvfp4, on a GPU"]
+    commands.append([*score, str(folder / "on a GPU"), *with_gpu])
+    with_gpu += ["nvfp4", "nvfp4, no calibration"]
+    return commands + [[*score, str(folder / model), f"--model={model}", *with_gpu] for model in CALIBRATED]
 
 
 def benchmarks(peers: list[str], converter: Path | None, folder: Path) -> list[Benchmark]:
