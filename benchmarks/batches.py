@@ -1,6 +1,6 @@
 """Decode speed of batches through `generate_batch`, on random weights, beside vLLM on its dummy weights.
 
-Run from the repository's root: python -m benchmarks.batches [PATTERN] [--peer NAME=MODEL]... [--plot FILE.svg]
+Run from the repository's root: python -m benchmarks.batches [PATTERN] [--vllm] [--plot FILE.svg]
 
 Every request has its own random prompt of 520 tokens. Decode is the difference between a run that generates 257 tokens
 for each and one that generates 1, so it includes the scheduler and, for nybble alone, the detokenizer.
@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from benchmarks import plots
+from benchmarks import plots, vllm_models
 from benchmarks.models import MX_EXPERTS, random_model
 from tests.support.shapes import GPT_OSS_20B, LLAMA_3_2_1B, QWEN3_5_0_8B, QWEN3_5_9B, QWEN3_5_35B_A3B
 from tokenizers import Tokenizer, decoders, models
@@ -38,11 +38,6 @@ ROWS = [  # each ends with the number of runs whose median counts
     ("Qwen3.5-35B-A3B", QWEN3_5_35B_A3B, "nvfp4", 1),
     ("gpt-oss-20b", GPT_OSS_20B, MX_EXPERTS, 3),
 ]
-PEER_ENVIRONMENT = {  # each saves minutes of compiling
-    "VLLM_USE_FLASHINFER_SAMPLER": "0",
-    "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": "0",
-    "VLLM_DEEP_GEMM_WARMUP": "skip",
-}
 
 Generate = Callable[[list[list[int]], int], list[int]]
 """From prompts and a number of tokens, to the length of each reply."""
@@ -95,8 +90,8 @@ def spread_routing(model: Any) -> None:
 
 
 def peer(source: str, **overrides: Any) -> Generate:
-    """vLLM without its prefix cache. It reads only the config of `source`, which names any quantization."""
-    os.environ.update(PEER_ENVIRONMENT)
+    """vLLM without its prefix cache."""
+    os.environ.update(vllm_models.ENVIRONMENT)
     os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # to pickle a function for its own worker
     from vllm import LLM, SamplingParams
 
@@ -120,9 +115,9 @@ def _measure_peer(source: str, runs: int, sizes: Sequence[int], overrides: dict[
     return measure(peer(source, **overrides), runs, sizes)
 
 
-def peer_rates(source: str, runs: int, sizes: Sequence[int] = BATCHES, **overrides: Any) -> Rates:
+def peer_rates(name: str, runs: int, sizes: Sequence[int] = BATCHES, **overrides: Any) -> Rates:
     """In a process of its own, whose memory is all given back."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    with vllm_models.folder(name) as source, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(_measure_peer, source, runs, sizes, overrides).result()
 
 
@@ -160,10 +155,10 @@ def report(label: str, rates: Rates) -> dict[int, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("only", nargs="?", default="", help="a pattern for the names of the models to measure")
-    parser.add_argument("--peer", action="append", default=[], help="a row's name, and vLLM's hub id or folder for it")
+    parser.add_argument("--vllm", action="store_true", help="also measure vLLM")
     parser.add_argument("--plot", type=Path, help="tokens/s for each user against tokens/s in all; needs matplotlib")
     arguments = parser.parse_args()
-    peers, card, curves = dict(each.split("=", 1) for each in arguments.peer), driver.Device.get(0).name, {}
+    card, curves = driver.Device.get(0).name, {}
     print(f"{card}\n{'tokens/s at a batch of':<32}", *(f"{batch:>7}" for batch in BATCHES), "prefill")
     for name, config, format, runs in (row for row in ROWS if re.search(arguments.only, row[0])):
         model, label = with_tokenizer(config, format), f"{name}, {format}"
@@ -172,8 +167,8 @@ def main() -> None:
             waits = first_token_milliseconds(model, random_prompt(length), tokens)
             print(f"  first token behind {cause}: {statistics.median(waits):.1f} ms, at most {max(waits):.1f}")
         del model
-        if name in peers:
-            curves[label]["vLLM"] = report("  vLLM", peer_rates(peers[name], runs))
+        if arguments.vllm:
+            curves[label]["vLLM"] = report("  vLLM", peer_rates(name, runs))
     if arguments.plot:
         plots.draw_batches(card, curves, arguments.plot)
 

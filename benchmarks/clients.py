@@ -1,6 +1,6 @@
 """`nybble serve` under guidellm's clients, beside the engine alone and `vllm serve`, on random weights.
 
-Run from the repository's root, after `pip install guidellm`: python -m benchmarks.clients [--peer Qwen3.5-0.8B=MODEL]
+Run from the repository's root, after `pip install guidellm`: python -m benchmarks.clients [--vllm]
 
 The model has the shapes of Qwen3.5-0.8B in bf16, and SmolLM3's tokenizer, filled up to that vocabulary. Each client
 streams one greedy chat completion after another. Every row runs twice, and the first time only warms the server up.
@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.request import urlopen
 
-from benchmarks.batches import PEER_ENVIRONMENT
+from benchmarks import vllm_models
 from benchmarks.loading import write
 from huggingface_hub import snapshot_download
 from tests.support.shapes import QWEN3_5_0_8B
@@ -128,19 +128,19 @@ def under_clients(folder: Path, prompts: Prompts, row: Row) -> tuple[float, floa
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--peer", action="append", default=[], help=f"{NAME}, and vLLM's hub id or folder for it")
-    peer = dict(each.split("=", 1) for each in parser.parse_args().peer).get(NAME)
-    with tempfile.TemporaryDirectory() as path:
+    parser.add_argument("--vllm", action="store_true", help="also measure vLLM")
+    with_vllm = parser.parse_args().vllm
+    with tempfile.TemporaryDirectory() as path, vllm_models.folder(NAME) as peer:
         write_model(folder := Path(path))
         prompts = Prompts(model := nybble.load(folder, speculate=None))
         alone = {clients: engine_rate(model, prompts, clients) for clients in {row.clients for row in ROWS}}
         del model
         servers = {"nybble": [sys.executable, "-m", "nybble", "serve", "--model", path, "--speculate=none"]}
-        if peer:
+        if with_vllm:
             dummy = ["--load-format=dummy", "--language-model-only", "--gdn-prefill-backend=triton"]
             sizes = ["--max-model-len=8448", "--max-num-seqs=256"]
             servers["vLLM"] = ["vllm", "serve", peer, f"--tokenizer={path}", *sizes, *dummy]
-            os.environ.update(PEER_ENVIRONMENT)
+            os.environ.update(vllm_models.ENVIRONMENT)
         print(f"{'Server':<8}{'Clients':<18}{'Tokens/s':>9}{'Of the engine':>15}{'First token, ms':>17}")
         for name, command in servers.items():
             with serving(command) as seconds:

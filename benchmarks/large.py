@@ -1,6 +1,6 @@
 """The large models at their published widths, with as many layers as fit: decode beside the read limit, and vLLM.
 
-Run from the repository's root: python -m benchmarks.large [PATTERN] [--peer NAME=MODEL]... [--layers N]
+Run from the repository's root: python -m benchmarks.large [PATTERN] [--vllm] [--layers N]
 
 The method is that of benchmarks/batches.py. Layers fit if their weights take at most 70% of the card. A limit counts
 the weights once, and of the experts those that a batch meets when tokens are routed uniformly.
@@ -12,7 +12,7 @@ from math import prod
 from typing import Any
 
 import torch
-from benchmarks import batches
+from benchmarks import batches, vllm_models
 from benchmarks.models import FP8_BODY, random_value
 from tests.support import shapes
 
@@ -70,10 +70,10 @@ def step_bytes(config: dict[str, Any], batch: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("only", nargs="?", default="", help="a pattern for the names of the models to measure")
-    parser.add_argument("--peer", action="append", default=[], help="a row's name, and vLLM's hub id or folder for it")
+    parser.add_argument("--vllm", action="store_true", help="also measure vLLM, for the first two")
     parser.add_argument("--layers", type=int, help="in place of as many as fit")
     arguments = parser.parse_args()
-    peers, gpu = dict(each.split("=", 1) for each in arguments.peer), driver.Device.get(0)
+    gpu = driver.Device.get(0)
     bandwidth = meters.read_limit(gpu)
     print(f"{gpu.name}, {bandwidth / 1e12:.2f} TB/s")
     print(f"{'tokens/s at a batch of':<32}", *(f"{batch:>7}" for batch in BATCHES), "prefill")
@@ -86,9 +86,9 @@ def main() -> None:
         limits = {batch: batch * bandwidth / step_bytes(config, batch) for batch in BATCHES}
         batches.report("  limit", batches.Rates(limits))
         del model
-        if name in peers:
+        if arguments.vllm and name in vllm_models.CONFIGS:
             options = {"hf_overrides": {"num_hidden_layers": layers}, "gpu_memory_utilization": 0.9}
-            batches.report("  vLLM", batches.peer_rates(peers[name], 1, BATCHES, **options))
+            batches.report("  vLLM", batches.peer_rates(name, 1, BATCHES, **options))
 
 
 if __name__ == "__main__":

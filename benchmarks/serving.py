@@ -3,7 +3,7 @@
 Run from the repository's root: python -m benchmarks.serving
 
 The tokenizer and chat template are the model's. Its forward is replaced by one that always gives the same word, so no
-GPU is needed. docs/serving.md has the commands that measure a real model's speed through the server.
+GPU is needed. benchmarks/clients.py measures a model's speed through the server.
 """
 
 import argparse
