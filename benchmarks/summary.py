@@ -1,13 +1,14 @@
 """Every benchmark behind the manual's figures, one after another, and the plots in docs/.
 
-Run from the repository's root: python -m benchmarks.summary [NAME]... [--peer NAME=MODEL]... [--converter FILE]
+Run from the repository's root: python -m benchmarks.summary [NAME]... [--vllm] [--converter FILE]
 
-Each runs in a process of its own, and its docstring has its method. The peers come from
-`pip install humming-kernels fla-core guidellm matplotlib`. vLLM runs for the models that have a --peer, and llama.cpp
-and llmcompressor with --converter. A plot is redrawn only with its peers. Calibrating takes some hours on the CPU.
+Each runs in a process of its own, and its docstring has its method. Beside the `test` extra they need CuPy, and
+`pip install humming-kernels fla-core guidellm matplotlib`. --vllm needs vllm 0.26.0. --converter needs llmcompressor,
+and llama-imatrix and llama-quantize on the PATH. A plot is redrawn only with its peers. Calibrating takes hours.
 """
 
 import argparse
+import os
 import shlex
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 CALIBRATED = ("ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct")
+ON_ONE_THREAD = {"batches", "large", "clients", "calibration"}
 
 
 class Benchmark(NamedTuple):
@@ -37,15 +39,15 @@ def calibration(converter: Path | None, folder: Path) -> list[list[str]]:
     return commands + [[*score, str(folder / model), f"--model={model}", *with_gpu] for model in CALIBRATED]
 
 
-def benchmarks(peers: list[str], converter: Path | None, folder: Path) -> list[Benchmark]:
+def benchmarks(vllm: bool, converter: Path | None, folder: Path) -> list[Benchmark]:
     def runs(module: str, *arguments: list[str], page: str = "benchmarks.md") -> Benchmark:
         return Benchmark(module, page, [[module, *each] for each in arguments or [[]]])
 
-    with_vllm = [f"--peer={peer}" for peer in peers]
+    with_vllm = ["--vllm"] if vllm else []
     return [
         *map(runs, ["headline", "models", "decode", "linear", "moe", "sequences"]),
         *map(runs, ["paged", "rows", "speculation", "hyper", "sampling", "host_time"]),
-        runs("batches", [*with_vllm, "--plot=docs/batches.svg"] if peers else []),
+        runs("batches", [*with_vllm, "--plot=docs/batches.svg"] if vllm else []),
         runs("large", ["MiniMax|DeepSeek-V3", *with_vllm], ["GLM|Kimi|Qwen|V4", "--layers=8"]),
         runs("loading", ["dense"]),
         runs("drafts", ["--real=HuggingFaceTB/SmolLM2-360M-Instruct"]),
@@ -54,18 +56,19 @@ def benchmarks(peers: list[str], converter: Path | None, folder: Path) -> list[B
         runs("serving", page="serving.md"),
         runs("calibration_time", ["0.8B"], ["9B"], page="quantizing.md"),
         runs("accuracy", page="quantizing.md"),
+        runs("rounding", page="weights.md"),
         Benchmark("calibration", "quantizing.md", calibration(converter, folder)),
     ]
 
 
 def run(benchmark: Benchmark, logs: Path) -> bool:
     """Shows what it prints, and keeps that. Returns whether all of its commands succeeded."""
-    statuses = []
+    statuses, env = [], os.environ | ({"OMP_NUM_THREADS": "1"} if benchmark.name in ON_ONE_THREAD else {})
     with (logs / f"{benchmark.name}.txt").open("wb", buffering=0) as log:
         for module, *arguments in benchmark.commands:
             command, began = ["-m", f"benchmarks.{module}", *arguments], time.perf_counter()
             print(f"\n## docs/{benchmark.page}: python {shlex.join(command)}\n", flush=True)
-            with subprocess.Popen([sys.executable, "-u", *command], stdout=subprocess.PIPE) as process:
+            with subprocess.Popen([sys.executable, "-u", *command], stdout=subprocess.PIPE, env=env) as process:
                 for line in process.stdout or ():
                     log.write(line), sys.stdout.buffer.write(line), sys.stdout.flush()
             statuses.append(process.returncode)
@@ -76,12 +79,12 @@ def run(benchmark: Benchmark, logs: Path) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", help="the benchmarks to run; by default all")
-    parser.add_argument("--peer", action="append", default=[], help="a row's name, and vLLM's hub id or folder for it")
+    parser.add_argument("--vllm", action="store_true", help="also measure vLLM")
     parser.add_argument("--converter", type=Path, help="llama.cpp's convert_hf_to_gguf.py")
     parser.add_argument("--logs", type=Path, default=Path("build/benchmarks"), help="the folder for what they print")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        every = {each.name: each for each in benchmarks(options.peer, options.converter, Path(folder))}
+        every = {each.name: each for each in benchmarks(options.vllm, options.converter, Path(folder))}
         if unknown := [name for name in options.names if name not in every]:
             parser.error(f"there is no benchmark {', '.join(unknown)}; they are {', '.join(every)}")
         options.logs.mkdir(parents=True, exist_ok=True)
