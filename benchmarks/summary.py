@@ -4,7 +4,8 @@ Run from the repository's root: python -m benchmarks.summary [NAME]... [--vllm] 
 
 Each runs in a process of its own, and its docstring has its method. Beside the `test` extra they need CuPy, and
 `pip install humming-kernels fla-core guidellm matplotlib`. --vllm needs vllm 0.26.0. --converter needs llmcompressor,
-and llama-imatrix and llama-quantize on the PATH. A plot is redrawn only with its peers. Calibrating takes hours.
+and llama-imatrix and llama-quantize on the PATH. Both packages pin their dependencies, so give each an environment of
+its own, and name its benchmarks. A plot is redrawn only with its peers. Calibrating takes hours.
 """
 
 import argparse
