@@ -20,15 +20,14 @@ from nybble.cli.quantize import quantize
 from nybble.quantization import comparison, documents
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ON_THE_CPU = {
+VARIANTS = {
     "nvfp4": {"format": "nvfp4"},
     "nvfp4, no calibration": {"format": "nvfp4", "calibration": "none"},
     "int4": {"format": "int4"},
     "int4, no calibration": {"format": "int4", "calibration": "none"},
     "nvfp4, 5.29 bits": {"format": "nvfp4", "bits": 5.29},
+    "nvfp4, on a GPU": {"format": "nvfp4", "device": "cuda"},
 }
-VARIANTS = {name: {**each, "device": "cpu"} for name, each in ON_THE_CPU.items()}
-VARIANTS["nvfp4, on a GPU"] = {"format": "nvfp4", "device": "cuda"}
 
 
 def main() -> None:
@@ -36,7 +35,9 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=list(ON_THE_CPU))
+    parser.add_argument(
+        "--variants", nargs="*", choices=VARIANTS, default=[n for n in VARIANTS if "device" not in VARIANTS[n]]
+    )
     parser.add_argument("--score-on", default="cpu", metavar="DEVICE")
     parser.add_argument("--documents", type=int, help="take only so many of the first")
     parser.add_argument("--plot", type=Path)
@@ -45,7 +46,7 @@ def main() -> None:
     for name in options.variants:
         if not (output := options.folder / f"nybble {name}").exists():
             began = time.process_time()
-            quantize(options.model, output=str(output), **VARIANTS[name])
+            quantize(options.model, output=str(output), **({"device": "cpu"} | VARIANTS[name]))
             print(f"{name}: {time.process_time() - began:.0f} CPU seconds", flush=True)
 
     paths = sorted(p for p in options.folder.iterdir() if p.suffix == ".gguf" or (p / "config.json").exists())

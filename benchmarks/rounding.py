@@ -6,9 +6,9 @@ Run from the repository's root: python -m benchmarks.rounding
 import numpy as np
 
 import nybble
+from nybble.checkpoint.compressed import FORMATS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FORMATS = ("nvfp4", "fp4", "mxfp4", "mxfp8", "fp8", "int4", "int8")
 
 
 def main() -> None:
@@ -16,7 +16,7 @@ def main() -> None:
     matrices = [tensors[name].astype(np.float32) for name in tensors if name.endswith("_proj.weight")]
     total = sum(np.square(m).sum(dtype=float) for m in matrices)
     print(f"{MODEL}, {len(matrices)} matrices")
-    for format in FORMATS:
+    for format in (*FORMATS, "fp4"):
         error = sum(np.square(nybble.dequantize(nybble.quantize(m, format)) - m).sum(dtype=float) for m in matrices)
         print(f"{format:<6} {np.sqrt(error / total):.4f}", flush=True)
 
